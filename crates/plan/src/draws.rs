@@ -1,0 +1,130 @@
+//! Keyed random draws.
+//!
+//! The generator and the samplers are our own, so that no upgrade of a dependency can reorder a
+//! resumed run. Golden tests pin them: their output must never change.
+
+const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// SplitMix64's finaliser: a bijection in which every input bit reaches every output bit.
+pub(crate) fn mix(mut x: u64) -> u64 {
+    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
+/// The key for `part` under `key`.
+pub(crate) fn derive(key: u64, part: u64) -> u64 {
+    mix(mix(key.wrapping_add(GOLDEN_GAMMA)) ^ part)
+}
+
+/// A record within an epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RecordId {
+    /// Its number in source order.
+    pub number: u64,
+    /// Which repeat of the data it belongs to.
+    pub repeat: u64,
+}
+
+/// Names a stage by kind and occurrence, so that adding another kind of stage changes no draw.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StageKey(u64);
+
+impl StageKey {
+    /// The key of the `occurrence`-th stage of this kind, from 0.
+    pub fn new(kind: &str, occurrence: usize) -> Self {
+        let kind = kind.bytes().fold(0, |key, byte| derive(key, byte.into()));
+        Self(derive(kind, occurrence as u64))
+    }
+
+    /// The stage's draws for one record.
+    pub fn draws(self, seed: u64, epoch: u64, record: RecordId) -> Draws {
+        Draws::new([seed, epoch, record.repeat, record.number].into_iter().fold(self.0, derive))
+    }
+}
+
+/// A stream of random numbers (SplitMix64) that depends on its key alone.
+#[derive(Clone, Debug)]
+pub struct Draws(u64);
+
+impl Draws {
+    /// The stream for `key`.
+    pub fn new(key: u64) -> Self {
+        Self(key)
+    }
+
+    /// 64 uniform bits.
+    pub fn bits(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(GOLDEN_GAMMA);
+        mix(self.0)
+    }
+
+    /// Uniform in `0..bound`, with a bias under `bound / 2^64`.
+    pub fn below(&mut self, bound: u64) -> u64 {
+        ((u128::from(self.bits()) * u128::from(bound)) >> 64) as u64
+    }
+
+    /// Uniform in `low..high`.
+    pub fn uniform(&mut self, low: f64, high: f64) -> f64 {
+        low + (high - low) * ((self.bits() >> 11) as f64 / (1u64 << 53) as f64)
+    }
+
+    /// A value in `low..high` whose logarithm is uniform.
+    pub fn log_uniform(&mut self, low: f64, high: f64) -> f64 {
+        // The system's exp and log may differ between CPUs in the last bit; libm's do not.
+        libm::exp(self.uniform(libm::log(low), libm::log(high)))
+    }
+
+    /// True with probability `p`.
+    pub fn chance(&mut self, p: f64) -> bool {
+        self.uniform(0.0, 1.0) < p
+    }
+
+    /// Puts `items` in a uniformly random order.
+    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+        for last in (1..items.len()).rev() {
+            items.swap(last, self.below(last as u64 + 1) as usize);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_generator_is_splitmix64() {
+        let mut draws = Draws::new(0);
+        assert_eq!([draws.bits(), draws.bits()], [0xe220_a839_7b1d_cdaf, 0x6e78_9e6a_a1b9_65f4]);
+    }
+
+    #[test]
+    fn golden_draws() {
+        let record = RecordId { number: 12_345, repeat: 2 };
+        let mut draws = StageKey::new("random_flip", 1).draws(7, 3, record);
+        let mut items = [0, 1, 2, 3, 4, 5];
+        draws.shuffle(&mut items);
+        let values = (draws.below(1000), draws.uniform(1.0, 2.0), draws.log_uniform(0.75, 1.5));
+        assert_eq!(
+            format!("{items:?} {values:?}"),
+            "[2, 0, 1, 4, 5, 3] (845, 1.149348589563726, 1.1324655829701542)"
+        );
+    }
+
+    #[test]
+    fn every_part_of_the_key_counts() {
+        let first = |kind, occurrence, seed, epoch, repeat, number| {
+            StageKey::new(kind, occurrence).draws(seed, epoch, RecordId { number, repeat }).bits()
+        };
+        let all = std::collections::HashSet::from([
+            first("a", 0, 0, 0, 0, 0),
+            first("b", 0, 0, 0, 0, 0),
+            first("a", 1, 0, 0, 0, 0),
+            first("a", 0, 1, 0, 0, 0),
+            first("a", 0, 0, 1, 0, 0),
+            first("a", 0, 0, 0, 1, 0),
+            first("a", 0, 0, 0, 0, 1),
+        ]);
+        assert_eq!(all.len(), 7);
+    }
+}

@@ -1,0 +1,149 @@
+//! The shards of a data set, with their sizes and record counts.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::Schema;
+
+/// A file as a listing found it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct File {
+    /// An absolute path or a URL. Errors quote it.
+    pub url: String,
+    /// Its size in bytes.
+    pub size: u64,
+    /// A tag that changes when the file is replaced. Reads are conditional on it.
+    pub version: String,
+}
+
+/// What a scan of one shard tells the planner.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summary {
+    /// How many records it holds.
+    pub records: u64,
+    /// About how many bytes they take once read and decompressed. The default shuffle depends on
+    /// this, so a format's way of counting can never change.
+    pub bytes: u64,
+    /// The record counts of the blocks that the file imposes, such as row groups or a gzip stream,
+    /// none of them 0. Empty if any range of records can be read on its own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub blocks: Vec<u64>,
+    /// Bytes after the last whole record, in a cut file that the pipeline chose to read anyway.
+    #[serde(default)]
+    pub lost_bytes: u64,
+}
+
+/// One input file and what it holds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shard {
+    /// The file.
+    pub file: File,
+    /// Its contents.
+    pub summary: Summary,
+}
+
+/// Consecutive records of one shard: the unit of reading and caching.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Block {
+    /// The shard's place in the manifest.
+    pub shard: usize,
+    /// The records, counted from 0 in that shard.
+    pub records: Range<u64>,
+}
+
+/// A data set: its shards in source order, and the fields of their records.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// The shards, in source order.
+    pub shards: Vec<Shard>,
+    /// The fields that the source yields.
+    pub schema: Schema,
+    /// An image folder's labels, by number.
+    #[serde(default)]
+    pub classes: Vec<String>,
+    /// Whether the records are in the trainer's memory, where any order costs the same.
+    #[serde(default)]
+    pub resident: bool,
+}
+
+impl Manifest {
+    /// The records in all shards.
+    pub fn records(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.summary.records).sum()
+    }
+
+    /// The bytes of all records, once read.
+    pub fn bytes(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.summary.bytes).sum()
+    }
+
+    /// Names the data by relative names, sizes and counts, so it survives a move.
+    pub fn fingerprint(&self) -> String {
+        let root = self.root().len();
+        let mut hash = Sha256::new();
+        for Shard { file, summary } in &self.shards {
+            let name = &file.url[root..];
+            hash.update((name.len() as u64).to_le_bytes());
+            hash.update(name);
+            hash.update(file.size.to_le_bytes());
+            hash.update(summary.records.to_le_bytes());
+        }
+        short_hex(hash)
+    }
+
+    /// The deepest folder that holds every shard, with its closing slash.
+    pub fn root(&self) -> &str {
+        let Some(first) = self.shards.first() else { return "" };
+        let mut root = folder_of(&first.file.url);
+        for shard in &self.shards {
+            while !shard.file.url.starts_with(root) {
+                root = folder_of(&root[..root.len() - 1]);
+            }
+        }
+        root
+    }
+}
+
+fn folder_of(url: &str) -> &str {
+    &url[..url.rfind('/').map_or(0, |slash| slash + 1)]
+}
+
+pub(crate) fn short_hex(hash: Sha256) -> String {
+    hash.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[cfg(test)]
+impl Manifest {
+    /// Seekable shards with these record counts.
+    pub(crate) fn of_counts(counts: &[u64], record_bytes: u64) -> Self {
+        let shard = |(number, &records): (usize, &u64)| {
+            let bytes = records * record_bytes;
+            Shard {
+                file: File { url: format!("/data/{number}"), size: bytes, version: "1".into() },
+                summary: Summary { records, bytes, ..Summary::default() },
+            }
+        };
+        Self { shards: counts.iter().enumerate().map(shard).collect(), ..Self::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fingerprint_survives_a_move_but_no_change() {
+        let manifest = Manifest::of_counts(&[3, 4], 10);
+        let mut moved = manifest.clone();
+        for shard in &mut moved.shards {
+            shard.file.url = shard.file.url.replace("/data/", "s3://bucket/elsewhere/");
+            shard.file.version = "2".into();
+        }
+        assert_eq!(moved.fingerprint(), manifest.fingerprint());
+        assert_ne!(Manifest::of_counts(&[4, 3], 10).fingerprint(), manifest.fingerprint());
+        moved.shards[1].file.url.push('x');
+        assert_ne!(moved.fingerprint(), manifest.fingerprint());
+    }
+}

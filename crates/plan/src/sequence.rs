@@ -1,0 +1,210 @@
+//! The stages that decide which records come, and in what order: `shuffle`, `take`, `skip`,
+//! `repeat` and `batch`.
+
+use serde::Deserialize;
+
+use crate::{Error, Pipeline, Result, Stage};
+
+/// The largest batch, in records per rank.
+const MAX_BATCH_SIZE: u64 = 1 << 24;
+
+/// The arguments of `shuffle`, in records.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Shuffle {
+    pub buffer_size: Option<u64>,
+    pub block_size: Option<u64>,
+}
+
+/// The arguments of `batch`.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Batching {
+    /// Records in one rank's batch.
+    pub size: u64,
+    /// Whether to keep whole steps only.
+    #[serde(default)]
+    pub drop_remainder: bool,
+    /// The ragged fields to pad, each with its filler.
+    #[serde(default)]
+    pub pad: crate::Args,
+    /// The name of the field that tells records from the filler of a short batch.
+    pub mask: Option<String>,
+}
+
+/// What a run of `skip` and `take` stages leaves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Slice {
+    pub skip: u64,
+    pub take: Option<u64>,
+}
+
+impl Slice {
+    /// The length left of `len`, where `None` is endless.
+    pub fn len(self, len: Option<u64>) -> Option<u64> {
+        let left = len.map(|len| len.saturating_sub(self.skip));
+        left.into_iter().chain(self.take).min()
+    }
+
+    fn is_whole(self) -> bool {
+        self == Self::default()
+    }
+}
+
+/// A `repeat`, and the slice taken of its output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Repeat {
+    /// `None` is endless.
+    pub count: Option<u64>,
+    pub slice: Slice,
+}
+
+/// A pipeline's ordering stages in a normal form, innermost first.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sequence {
+    /// The records that each pass covers, in source order.
+    pub(crate) subset: Slice,
+    pub(crate) shuffle: Option<Shuffle>,
+    /// What is kept of each shuffled pass.
+    pub(crate) pass: Slice,
+    pub(crate) repeats: Vec<Repeat>,
+    pub(crate) batching: Option<Batching>,
+    /// What is kept of the steps.
+    pub(crate) steps: Slice,
+    /// A `repeat` after `batch`. Each round ends in a tail of its own.
+    pub(crate) rounds: Option<Repeat>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Count {
+    n: u64,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Times {
+    count: Option<u64>,
+}
+
+impl Sequence {
+    /// The kinds of stage that belong to the sequence.
+    pub const KINDS: [&str; 5] = ["shuffle", "take", "skip", "repeat", "batch"];
+
+    /// Collects and checks the ordering stages, ignoring all others.
+    pub fn new(pipeline: &Pipeline) -> Result<Self> {
+        let mut sequence = Self::default();
+        for (index, stage) in pipeline.stages.iter().enumerate() {
+            sequence.add(stage).map_err(|error| stage.blame(index, error))?;
+        }
+        Ok(sequence)
+    }
+
+    /// The arguments of `batch`. Without that stage, records come one at a time.
+    pub fn batching(&self) -> Option<&Batching> {
+        self.batching.as_ref()
+    }
+
+    /// Records in one rank's batch.
+    pub fn batch_size(&self) -> u64 {
+        self.batching().map_or(1, |batching| batching.size)
+    }
+
+    /// The positions in one round over `records` records, or `None` if there is no end.
+    pub(crate) fn round_len(&self, records: u64) -> Option<u64> {
+        self.lens(records).pop().flatten()
+    }
+
+    /// The length of a sliced pass, then of each repeat's sliced output.
+    pub(crate) fn lens(&self, records: u64) -> Vec<Option<u64>> {
+        let mut len = self.pass.len(self.subset.len(Some(records)));
+        let mut lens = vec![len];
+        for repeat in &self.repeats {
+            len = repeat.slice.len(repeated(len, repeat.count));
+            lens.push(len);
+        }
+        lens
+    }
+
+    fn add(&mut self, stage: &Stage) -> Result<()> {
+        match stage.kind.as_str() {
+            "shuffle" => self.add_shuffle(stage.args()?),
+            "batch" => self.add_batch(stage.args()?),
+            "repeat" => self.add_repeat(stage.args::<Times>()?.count),
+            "take" => {
+                let (Count { n }, slice) = (stage.args()?, self.last_slice());
+                slice.take = Some(slice.take.map_or(n, |take| take.min(n)));
+                Ok(())
+            }
+            "skip" => {
+                let (Count { n }, slice) = (stage.args()?, self.last_slice());
+                slice.skip = slice.skip.saturating_add(n);
+                slice.take = slice.take.map(|take| take.saturating_sub(n));
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn last_slice(&mut self) -> &mut Slice {
+        match (&mut self.rounds, &self.batching, self.repeats.last_mut(), &self.shuffle) {
+            (Some(rounds), ..) => &mut rounds.slice,
+            (None, Some(_), ..) => &mut self.steps,
+            (None, None, Some(repeat), _) => &mut repeat.slice,
+            (None, None, None, Some(_)) => &mut self.pass,
+            (None, None, None, None) => &mut self.subset,
+        }
+    }
+
+    fn add_shuffle(&mut self, shuffle: Shuffle) -> Result<()> {
+        let problem = if self.batching.is_some() {
+            "it would only reorder whole batches; move it before batch"
+        } else if self.shuffle.is_some() {
+            "the pipeline shuffles already, and one shuffle mixes both files and records; remove one"
+        } else if self.repeats.iter().any(|repeat| !repeat.slice.is_whole()) {
+            "it cannot follow a take or skip of repeated records; move it before repeat"
+        } else if shuffle.buffer_size == Some(0) || shuffle.block_size == Some(0) {
+            "buffer_size and block_size must be at least 1"
+        } else if shuffle.block_size > shuffle.buffer_size.or(shuffle.block_size) {
+            "block_size cannot exceed buffer_size"
+        } else {
+            self.shuffle = Some(shuffle);
+            return Ok(());
+        };
+        Err(Error::pipeline(problem))
+    }
+
+    fn add_batch(&mut self, batching: Batching) -> Result<()> {
+        if self.batching.is_some() {
+            return Err(Error::pipeline("the pipeline is batched already; remove one batch"));
+        }
+        if !(1..=MAX_BATCH_SIZE).contains(&batching.size) {
+            return Err(Error::pipeline(format!("size must be from 1 to {MAX_BATCH_SIZE}")));
+        }
+        self.batching = Some(batching);
+        Ok(())
+    }
+
+    fn add_repeat(&mut self, count: Option<u64>) -> Result<()> {
+        let repeat = Repeat { count, slice: Slice::default() };
+        match (&self.batching, &self.rounds) {
+            (None, _) => self.repeats.push(repeat),
+            (Some(_), None) => self.rounds = Some(repeat),
+            (Some(_), Some(_)) => {
+                return Err(Error::pipeline("only one repeat may follow batch; merge the two"));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The length of `count` repeats of `len`. A length too large to reach counts as endless.
+pub(crate) fn repeated(len: Option<u64>, count: Option<u64>) -> Option<u64> {
+    if len == Some(0) || count == Some(0) {
+        return Some(0);
+    }
+    len?.checked_mul(count?).filter(|&len| len < ENDLESS)
+}
+
+/// Positions stay below this, which leaves room for arithmetic on them.
+pub(crate) const ENDLESS: u64 = 1 << 62;
