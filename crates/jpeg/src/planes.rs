@@ -1,0 +1,216 @@
+//! From coefficients to rows of pixels, one row of MCUs at a time so that the samples stay in
+//! cache.
+
+use std::ops::Range;
+
+use crate::block::Block;
+use crate::header::Header;
+use crate::kernels::{Kernels, PIXELS};
+use crate::{Declined, Region, require};
+
+/// A region and the MCUs its pixels depend on.
+pub struct Window {
+    region: Region,
+    pub columns: Range<usize>,
+    pub rows: Range<usize>,
+}
+
+impl Window {
+    pub fn new(header: &Header, region: Region) -> Result<Self, Declined> {
+        let mcus = |start: usize, length: usize, size: usize, blocks: usize| {
+            require(start < size && (1..=size - start).contains(&length))?;
+            // Upsampling blends in the chroma of the neighbouring pixel.
+            let reach = blocks - 1;
+            Ok(start.saturating_sub(reach) / (8 * blocks)
+                ..size.min(start + length + reach).div_ceil(8 * blocks))
+        };
+        let columns = mcus(region.left, region.width, header.width, header.across)?;
+        let rows = mcus(region.top, region.height, header.height, header.down)?;
+        Ok(Self { region, columns, rows })
+    }
+}
+
+/// The latest rows of one component, across the window.
+#[derive(Default)]
+struct Plane {
+    samples: Vec<u8>,
+    stride: usize,
+    /// Rows kept: a power of two.
+    rows: usize,
+}
+
+impl Plane {
+    #[inline(always)]
+    fn offset(&self, row: usize) -> usize {
+        (row & (self.rows - 1)) * self.stride
+    }
+
+    /// The samples from the start of `row` on. At least [`PIXELS`] more follow its end.
+    #[inline(always)]
+    fn row(&self, row: usize) -> &[u8] {
+        &self.samples[self.offset(row)..]
+    }
+}
+
+#[derive(Default)]
+pub struct Planes {
+    planes: [Plane; 3],
+    /// One row of each chroma component at full resolution.
+    chroma: [Vec<u8>; 2],
+    /// One row of chroma blended vertically, times four, with a sample of margin at each end.
+    blended: Vec<u16>,
+    rgbx: Vec<u8>,
+}
+
+impl Planes {
+    pub fn reset(&mut self, header: &Header, window: &Window) {
+        for (index, plane) in self.planes.iter_mut().enumerate() {
+            let (across, down) = if index == 0 { (header.across, header.down) } else { (1, 1) };
+            plane.stride = 8 * across * window.columns.len();
+            // Vertical upsampling looks back into the previous row of MCUs.
+            plane.rows = 8 * down * header.down;
+            plane.samples.resize(plane.stride * plane.rows + 2 * PIXELS, 0);
+        }
+        let width = self.planes[0].stride + 4 * PIXELS;
+        self.chroma.iter_mut().for_each(|row| row.resize(width, 0));
+        self.blended.resize(width, 0);
+        self.rgbx.resize(4 * window.region.width.next_multiple_of(PIXELS), 0);
+    }
+
+    /// Turns a row of MCUs into samples, and zeroes its blocks.
+    pub fn fill(
+        &mut self,
+        kernels: impl Kernels,
+        header: &Header,
+        mcu_row: usize,
+        blocks: &mut [Block],
+    ) -> Result<(), Declined> {
+        let mcu_blocks = header.mcu_blocks();
+        for index in 0..mcu_blocks {
+            let component = header.component_of(index);
+            let (plane, quantizer) =
+                (&mut self.planes[component], &header.components()[component].quantizer);
+            let (row, column, step) = match component {
+                0 => (
+                    mcu_row * header.down + index / header.across,
+                    index % header.across,
+                    8 * header.across,
+                ),
+                _ => (mcu_row, 0, 8),
+            };
+            let (start, stride) = (plane.offset(8 * row) + 8 * column, plane.stride);
+            let (samples, blocks) = (&mut plane.samples[start..], &mut blocks[index..]);
+            require(kernels.run(
+                #[inline(always)]
+                move || {
+                    let mut exact = true;
+                    for (mcu, block) in blocks.iter_mut().step_by(mcu_blocks).enumerate() {
+                        exact &= kernels.idct(block, quantizer, &mut samples[mcu * step..], stride);
+                    }
+                    exact
+                },
+            ))?;
+        }
+        Ok(())
+    }
+
+    /// Calls `row` with each row of the region that `mcu_row` completes.
+    pub fn deliver(
+        &mut self,
+        kernels: impl Kernels,
+        header: &Header,
+        window: &Window,
+        mcu_row: usize,
+        row: &mut dyn FnMut(&[u8]),
+    ) {
+        let Region { top, width, height, .. } = window.region;
+        // With vertical upsampling, the last row of an MCU waits for the chroma below it.
+        let first_row =
+            |mcu_row: usize| (8 * header.down * mcu_row).saturating_sub(header.down - 1).max(top);
+        let end =
+            if mcu_row + 1 == window.rows.end { top + height } else { first_row(mcu_row + 1) };
+        for y in first_row(mcu_row)..end {
+            kernels.run(
+                #[inline(always)]
+                || self.convert(kernels, header, window, y),
+            );
+            row(&self.rgbx[..4 * width]);
+        }
+    }
+
+    /// Leaves row `y` of the image, within the region, in `rgbx`.
+    #[inline(always)]
+    fn convert(&mut self, kernels: impl Kernels, header: &Header, window: &Window, y: usize) {
+        let origin = 8 * header.across * window.columns.start;
+        let left = window.region.left - origin;
+        let luma = &self.planes[0].row(y)[left..];
+        if header.components().len() == 1 {
+            for (pixel, &grey) in self.rgbx.as_chunks_mut().0.iter_mut().zip(luma) {
+                *pixel = ((u32::from(grey) * 0x01_0101) | 0xff00_0000).to_le_bytes();
+            }
+            return;
+        }
+        let [cb, cr] = if (header.across, header.down) == (1, 1) {
+            [self.planes[1].row(y), self.planes[2].row(y)]
+        } else {
+            let near = y / header.down;
+            let far = match (header.down, y % 2) {
+                (1, _) => near,
+                (_, 0) => near.saturating_sub(1),
+                _ => (near + 1).min((header.height - 1) / 2),
+            };
+            for (plane, out) in self.planes[1..].iter().zip(&mut self.chroma) {
+                let count = plane.stride.min((header.width - origin).div_ceil(header.across));
+                let (near, far) = (plane.row(near), plane.row(far));
+                if header.across == 1 {
+                    blend_rows(&near[..count], far, 1 + y as u16 % 2, out);
+                } else {
+                    let biases = if header.down == 1 { [4, 8] } else { [8, 7] };
+                    widen_rows(near, far, count, biases, &mut self.blended, out);
+                }
+            }
+            [&self.chroma[0][..], &self.chroma[1][..]]
+        };
+        let chroma = cb[left..].as_chunks().0.iter().zip(cr[left..].as_chunks().0);
+        for ((rgbx, y), (cb, cr)) in
+            self.rgbx.as_chunks_mut().0.iter_mut().zip(luma.as_chunks().0).zip(chroma)
+        {
+            kernels.to_rgbx(y, cb, cr, rgbx);
+        }
+    }
+}
+
+/// Three parts of `near` to one of `far`.
+#[inline(always)]
+fn blend_rows(near: &[u8], far: &[u8], bias: u16, out: &mut [u8]) {
+    for ((out, &near), &far) in out.iter_mut().zip(near).zip(far) {
+        *out = ((3 * u16::from(near) + u16::from(far) + bias) >> 2) as u8;
+    }
+}
+
+/// Blends `count` samples likewise, then doubles them: three parts of each to one of its neighbour
+/// on that side.
+#[inline(always)]
+fn widen_rows(
+    near: &[u8],
+    far: &[u8],
+    count: usize,
+    biases: [u16; 2],
+    blended: &mut [u16],
+    out: &mut [u8],
+) {
+    // Whole vectors are quicker than a scalar tail.
+    let padded = count.next_multiple_of(PIXELS);
+    for ((sum, &near), &far) in blended[1..=padded].iter_mut().zip(near).zip(far) {
+        *sum = 3 * u16::from(near) + u16::from(far);
+    }
+    blended[0] = blended[1];
+    blended[count + 1] = blended[count];
+    let neighbours = blended.iter().zip(&blended[2..]);
+    for ((out, &own), (&before, &after)) in
+        out.as_chunks_mut().0.iter_mut().zip(&blended[1..=padded]).zip(neighbours)
+    {
+        let (even, odd) = ((3 * own + before + biases[0]) >> 4, (3 * own + after + biases[1]) >> 4);
+        *out = (even | odd << 8).to_le_bytes();
+    }
+}

@@ -1,0 +1,84 @@
+//! The entropy-coded data with its stuffing and markers taken out, so that reading bits needs no
+//! tests.
+
+use std::ops::Range;
+
+use crate::header::Header;
+use crate::kernels::{CHUNK, Kernels};
+use crate::{Declined, require};
+
+/// Readable bytes after the data: a reader checks its position only once an MCU, which is at most 6
+/// blocks of 64 symbols of 27 bits.
+const PADDING: usize = 2048;
+
+/// The most data taken, so that a position in bits fits in a `u32`.
+const MAX_BYTES: usize = 1 << 28;
+
+#[derive(Default)]
+pub struct Stream {
+    bytes: Vec<u8>,
+    /// Where each restart interval starts, in bits, then where the last one ends.
+    bounds: Vec<u32>,
+}
+
+impl Stream {
+    /// Copies the whole scan. Declines unless each restart marker is there, in order, and the end
+    /// marker follows.
+    pub fn load(&mut self, kernels: impl Kernels, header: &Header) -> Result<(), Declined> {
+        let data = header.data;
+        require(data.len() <= MAX_BYTES)?;
+        if self.bytes.len() < data.len() + PADDING {
+            self.bytes.resize(data.len() + PADDING, 0);
+        }
+        self.bounds.clear();
+        self.bounds.push(0);
+        let intervals = header.mcus().div_ceil(header.interval);
+        let (bytes, bounds) = (&mut self.bytes[..], &mut self.bounds);
+        kernels.run(
+            #[inline(always)]
+            move || {
+                let (mut from, mut to) = (0, 0);
+                loop {
+                    while let Some(chunk) = data[from..].first_chunk() {
+                        bytes[to..to + CHUNK].copy_from_slice(chunk);
+                        if let Some(plain) = kernels.find_ff(chunk) {
+                            (from, to) = (from + plain, to + plain);
+                            break;
+                        }
+                        (from, to) = (from + CHUNK, to + CHUNK);
+                    }
+                    match data[from..] {
+                        [0xff, 0, ..] => {
+                            bytes[to] = 0xff;
+                            (from, to) = (from + 2, to + 1);
+                        }
+                        [0xff, marker, ..] => {
+                            let finished = bounds.len();
+                            bounds.push(8 * to as u32);
+                            if finished == intervals {
+                                bytes[to..to + PADDING].fill(0);
+                                return require(marker == 0xd9);
+                            }
+                            require(usize::from(marker) == 0xd0 + (finished - 1) % 8)?;
+                            from += 2;
+                        }
+                        [byte, ..] => {
+                            bytes[to] = byte;
+                            (from, to) = (from + 1, to + 1);
+                        }
+                        [] => return Err(Declined),
+                    }
+                }
+            },
+        )
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The bits of a restart interval.
+    pub fn interval(&self, index: usize) -> Range<usize> {
+        self.bounds[index] as usize..self.bounds[index + 1] as usize
+    }
+}
