@@ -110,6 +110,11 @@ impl Sequence {
         self.batching().map_or(1, |batching| batching.size)
     }
 
+    /// Whether the pipeline shuffles.
+    pub fn is_shuffled(&self) -> bool {
+        self.shuffle.is_some()
+    }
+
     /// The positions in one round over `records` records, or `None` if there is no end.
     pub(crate) fn round_len(&self, records: u64) -> Option<u64> {
         self.lens(records).pop().flatten()
@@ -208,3 +213,6 @@ pub(crate) fn repeated(len: Option<u64>, count: Option<u64>) -> Option<u64> {
 
 /// Positions stay below this, which leaves room for arithmetic on them.
 pub(crate) const ENDLESS: u64 = 1 << 62;
+
+/// Where the next round begins if a round has no end. No training run gets this far.
+pub(crate) const ENDLESS_ROUND: u64 = 1 << 42;

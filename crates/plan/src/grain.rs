@@ -1,0 +1,52 @@
+//! How finely a data set is shuffled. The defaults depend on the manifest alone, and can never
+//! change: they decide the order.
+
+use crate::{Manifest, sequence::Shuffle};
+
+/// Blocks grow with the data set between these sizes, to spare object stores.
+const BLOCK_BYTES: (u64, u64) = (16 << 10, 256 << 10);
+const BLOCKS_IN_DATA_SET: u64 = 16_384;
+/// Mixing depends on the blocks in a window, so a window has this many while they fit.
+const BLOCKS_IN_WINDOW: u64 = 2048;
+const MIN_BLOCKS_IN_WINDOW: u64 = 256;
+const WINDOW_BYTES: u64 = 128 << 20;
+/// Blocks that a file imposes are large, so their windows get more room.
+const IMPOSED_WINDOW_BYTES: u64 = 256 << 20;
+/// Bounds a window's table of slots, which outweighs very small records.
+const WINDOW_RECORDS: u64 = 1 << 20;
+
+/// The sizes of blocks and windows, in records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grain {
+    /// The records in a block, except at a shard's end and where the file imposes blocks.
+    pub block: u64,
+    /// The records in a window, about.
+    pub window: u64,
+}
+
+impl Grain {
+    pub(crate) fn new(manifest: &Manifest, shuffle: Option<Shuffle>) -> Self {
+        let records = manifest.records().max(1);
+        let records_in = |bytes: u64| (bytes / (manifest.bytes() / records).max(1)).max(1);
+        let block_bytes =
+            (manifest.bytes() / BLOCKS_IN_DATA_SET).clamp(BLOCK_BYTES.0, BLOCK_BYTES.1);
+        let imposed = manifest.shards.iter().any(|shard| !shard.summary.blocks.is_empty());
+        let window_bytes = match (imposed, shuffle) {
+            (true, Some(_)) => IMPOSED_WINDOW_BYTES,
+            _ => (block_bytes * BLOCKS_IN_WINDOW).min(WINDOW_BYTES),
+        };
+        let Shuffle { buffer_size, block_size } = shuffle.unwrap_or_default();
+        let window = match (buffer_size, manifest.resident) {
+            (Some(size), _) => size.min(u32::MAX.into()),
+            (None, true) => WINDOW_RECORDS,
+            (None, false) => records_in(window_bytes).min(WINDOW_RECORDS),
+        };
+        let block = block_size.unwrap_or(match manifest.resident {
+            true if records <= window => records,
+            true => 1,
+            false => records_in(block_bytes).min(window / MIN_BLOCKS_IN_WINDOW).max(1),
+        });
+        let block = block.min(u32::MAX.into());
+        Self { block, window: window.max(block) }
+    }
+}
