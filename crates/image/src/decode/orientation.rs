@@ -1,0 +1,115 @@
+//! EXIF orientation: reading the tag and turning pixels upright.
+
+use std::ops::Range;
+
+use crate::Size;
+use crate::geometry::Rect;
+use crate::scratch::reuse;
+use crate::sink::Sink;
+
+const ORIENTATION_TAG: u32 = 0x112;
+
+/// How to turn a stored image upright: reverse its rows, reverse its columns, then transpose it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Orientation {
+    reverse_rows: bool,
+    reverse_columns: bool,
+    transpose: bool,
+}
+
+impl Orientation {
+    pub const UPRIGHT: Self = Self::from_tag(1);
+
+    /// Values that EXIF does not define mean upright.
+    pub const fn from_tag(value: u32) -> Self {
+        Self {
+            reverse_rows: matches!(value, 3 | 4 | 6 | 7),
+            reverse_columns: matches!(value, 2 | 3 | 7 | 8),
+            transpose: matches!(value, 5..=8),
+        }
+    }
+
+    /// Damaged metadata means upright, since the pixels may well be sound.
+    pub fn from_exif(exif: &[u8]) -> Self {
+        Self::from_tag(read_tag(exif.strip_prefix(b"Exif\0\0").unwrap_or(exif)).unwrap_or(1))
+    }
+
+    pub fn upright_size(self, stored: Size) -> Size {
+        if self.transpose { Size { height: stored.width, width: stored.height } } else { stored }
+    }
+
+    /// A sink for stored rows that gathers `region` of the upright image at the start of `buffer`.
+    pub fn sink<'a>(
+        self,
+        stored: Size,
+        region: &Rect,
+        channels: usize,
+        buffer: &'a mut Vec<u8>,
+    ) -> impl Sink + use<'a> {
+        let Rect { rows, columns } = region.clone();
+        let (rows, columns) = if self.transpose { (columns, rows) } else { (rows, columns) };
+        let mirror = |range: Range<usize>, len, reverse| {
+            if reverse { len - range.end..len - range.start } else { range }
+        };
+        let region = Rect {
+            rows: mirror(rows, stored.height, self.reverse_rows),
+            columns: mirror(columns, stored.width, self.reverse_columns),
+        };
+        UprightSink {
+            orientation: self,
+            out: reuse(buffer, region.size().pixels() * channels),
+            region,
+        }
+    }
+}
+
+/// Finds the orientation in the first directory of a TIFF structure, which is what EXIF is.
+fn read_tag(tiff: &[u8]) -> Option<u32> {
+    let big_endian = tiff.starts_with(b"MM");
+    let number = |at: usize, len: usize| {
+        let bytes = tiff.get(at..)?.get(..len)?.iter();
+        let append = |value: u32, byte: &u8| value << 8 | u32::from(*byte);
+        Some(if big_endian { bytes.fold(0, append) } else { bytes.rev().fold(0, append) })
+    };
+    let directory = number(4, 4)? as usize;
+    let mut entries = (0..number(directory, 2)? as usize).map(|index| directory + 2 + 12 * index);
+    let entry = entries.find(|&entry| number(entry, 2) == Some(ORIENTATION_TAG))?;
+    // The type should be 3 (16 bits), but some writers use 4 or 9 (32 bits).
+    number(entry + 8, if matches!(number(entry + 2, 2)?, 4 | 9) { 4 } else { 2 })
+}
+
+struct UprightSink<'a> {
+    orientation: Orientation,
+    /// In stored coordinates.
+    region: Rect,
+    out: &'a mut [u8],
+}
+
+impl UprightSink<'_> {
+    fn place<const CHANNELS: usize>(&mut self, y: usize, row: &[u8]) {
+        let Size { height, width } = self.region.size();
+        let y = if self.orientation.reverse_rows { height - 1 - y } else { y };
+        let (start, step) = if self.orientation.transpose { (y, height) } else { (y * width, 1) };
+        let places = self.out.as_chunks_mut::<CHANNELS>().0[start..].iter_mut().step_by(step);
+        let pixels = row.as_chunks().0[..width].iter();
+        if self.orientation.reverse_columns {
+            places.zip(pixels.rev()).for_each(|(place, pixel)| *place = *pixel);
+        } else {
+            places.zip(pixels).for_each(|(place, pixel)| *place = *pixel);
+        }
+    }
+}
+
+impl Sink for UprightSink<'_> {
+    fn region(&self) -> Rect {
+        self.region.clone()
+    }
+
+    fn push(&mut self, y: usize, row: &[u8], channels: usize) {
+        match channels {
+            1 => self.place::<1>(y, row),
+            3 => self.place::<3>(y, row),
+            _ => self.place::<4>(y, row),
+        }
+    }
+}

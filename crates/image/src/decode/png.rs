@@ -1,0 +1,83 @@
+//! PNG. Of an animation, the image that a plain viewer shows.
+
+use std::io::{Cursor, ErrorKind};
+
+use png::{ColorType, DecodingError, Transformations};
+
+use super::{Header, Layout, Orientation};
+use crate::scratch::reuse;
+use crate::{ImageError, Size};
+
+const SIGNATURE_LEN: usize = 8;
+/// It has no body, so its length is also what every chunk adds to its body.
+const END_CHUNK: &[u8] = b"\0\0\0\0IEND\xae\x42\x60\x82";
+
+fn decoder(bytes: &[u8]) -> png::Decoder<Cursor<&[u8]>> {
+    let mut options = png::DecodeOptions::default();
+    // Pillow trusts the checksum of the pixel data and overlooks those of its chunks, which some writers get wrong.
+    options.set_ignore_crc(true);
+    options.set_ignore_adler32(false);
+    options.set_ignore_text_chunk(true);
+    options.set_ignore_iccp_chunk(true);
+    let mut decoder = png::Decoder::new_with_options(Cursor::new(bytes), options);
+    decoder.set_transformations(Transformations::EXPAND | Transformations::STRIP_16);
+    decoder
+}
+
+pub(super) fn header(bytes: &[u8]) -> Result<Header, ImageError> {
+    let (width, height) = decoder(bytes).read_header_info().map_err(error)?.size();
+    // It may come after the pixels.
+    let exif = chunks(bytes).find(|(kind, _)| *kind == b"eXIf");
+    Ok(Header {
+        size: Size { height: height as usize, width: width as usize },
+        orientation: exif.map_or(Orientation::UPRIGHT, |(_, body)| Orientation::from_exif(body)),
+    })
+}
+
+/// The type and body of every whole chunk.
+fn chunks(bytes: &[u8]) -> impl Iterator<Item = (&[u8; 4], &[u8])> {
+    let mut rest = bytes.get(SIGNATURE_LEN..).unwrap_or_default();
+    std::iter::from_fn(move || {
+        let (len, chunk) = rest.split_first_chunk()?;
+        let (kind, body) = chunk.split_first_chunk()?;
+        let (body, after) = body.split_at_checked(u32::from_be_bytes(*len) as usize)?;
+        rest = after.get(4..)?;
+        Some((kind, body))
+    })
+}
+
+pub(super) fn decode(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageError> {
+    if chunks(bytes).any(|(kind, _)| kind == b"IEND") {
+        return decode_closed(bytes, frame);
+    }
+    // Some writers leave out the closing chunk. The image is sound if the whole chunks hold all of its pixels.
+    let whole =
+        SIGNATURE_LEN + chunks(bytes).map(|(_, body)| body.len() + END_CHUNK.len()).sum::<usize>();
+    decode_closed(&[&bytes[..whole], END_CHUNK].concat(), frame)
+        .map_err(|_| ImageError::truncated("png"))
+}
+
+fn decode_closed(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageError> {
+    let mut reader = decoder(bytes).read_info().map_err(error)?;
+    let len = reader.output_buffer_size().ok_or_else(|| error(DecodingError::LimitsExceeded))?;
+    let decoded = reader.next_frame(reuse(frame, len)).map_err(error)?;
+    if (decoded.width, decoded.height) != reader.info().size() {
+        return Err(ImageError::unreadable("png", "its first frame does not fill it"));
+    }
+    match decoded.color_type {
+        ColorType::Grayscale => Ok(Layout::Gray),
+        ColorType::GrayscaleAlpha => Ok(Layout::GrayAlpha),
+        ColorType::Rgb => Ok(Layout::Rgb),
+        ColorType::Rgba => Ok(Layout::Rgba),
+        ColorType::Indexed => Err(ImageError::unreadable("png", "its palette is missing")),
+    }
+}
+
+fn error(error: DecodingError) -> ImageError {
+    match error {
+        DecodingError::IoError(error) if error.kind() == ErrorKind::UnexpectedEof => {
+            ImageError::truncated("png")
+        }
+        error => ImageError::unreadable("png", error),
+    }
+}

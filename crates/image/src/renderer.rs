@@ -1,0 +1,159 @@
+//! Runs the passes of a list of steps.
+
+use crate::copy::CopySink;
+use crate::decode::{Decoder, Encoded};
+use crate::nearest::Nearest;
+use crate::pass::{Filter, Pass};
+use crate::resize::Resizer;
+use crate::scratch::{reuse, trim};
+use crate::sink::{Sink, feed};
+use crate::{DecodeOptions, ImageError, Size, Step};
+
+/// An image to render.
+#[derive(Clone, Copy, Debug)]
+pub enum Input<'a> {
+    /// The bytes of an image file. Its format is recognised from its content.
+    Encoded(&'a [u8], DecodeOptions),
+    /// Decoded pixels.
+    Pixels {
+        /// Rows of interleaved channels, with no gaps.
+        data: &'a [u8],
+        /// The size of the image.
+        size: Size,
+        /// The bytes in a pixel.
+        channels: usize,
+    },
+}
+
+/// Renders images. It holds only scratch memory, so keep one for each thread and reuse it.
+#[derive(Default)]
+pub struct Renderer {
+    kernels: Kernels,
+    /// The images between passes.
+    between: [Vec<u8>; 2],
+}
+
+impl Renderer {
+    /// Decodes `input` if needed, applies `steps` and writes every byte of `out`, which must have exactly the length
+    /// of the result.
+    ///
+    /// Only the pixels that reach the result are computed, yet the bytes are those of applying each step in a call of
+    /// its own. A truncated image is an error whichever part is needed. After an error, `out` holds no meaning.
+    pub fn render(
+        &mut self,
+        input: Input,
+        steps: &[Step],
+        out: &mut [u8],
+    ) -> Result<(), ImageError> {
+        let encoded;
+        let (source, size, channels) = match input {
+            Input::Encoded(bytes, options) => {
+                encoded = Encoded::open(bytes, options)?;
+                (Source::Encoded(&encoded), encoded.size(), options.mode.channels())
+            }
+            Input::Pixels { data, size, channels } => {
+                check_len("input", data.len(), size.checked()?, channels)?;
+                (Source::Pixels { data, width: size.width }, size, channels)
+            }
+        };
+        let result_size =
+            steps.iter().try_fold(size, |size, step| size.after(&[*step]).checked())?;
+        check_len("output", out.len(), result_size, channels)?;
+
+        let mut steps = steps;
+        let pass = Pass::take(size, &mut steps);
+        if let (Pass::Copy { rows, columns }, Source::Pixels { data, width }) = (&pass, source) {
+            CopySink::new(rows, columns, channels, out).push_image(data, width);
+            return Ok(());
+        }
+        let result = self.run(source, pass, steps, channels, out);
+        self.trim();
+        result
+    }
+
+    /// Runs `pass`, then the passes of `steps`.
+    fn run(
+        &mut self,
+        source: Source,
+        pass: Pass,
+        mut steps: &[Step],
+        channels: usize,
+        out: &mut [u8],
+    ) -> Result<(), ImageError> {
+        if steps.is_empty() {
+            return self.kernels.run(source, &pass, channels, out);
+        }
+        let [current, spare] = &mut self.between;
+        let mut size = pass.size();
+        self.kernels.run(source, &pass, channels, reuse(current, size.pixels() * channels))?;
+        loop {
+            let source = Source::Pixels { data: current, width: size.width };
+            let pass = Pass::take(size, &mut steps);
+            if steps.is_empty() {
+                return self.kernels.run(source, &pass, channels, out);
+            }
+            size = pass.size();
+            self.kernels.run(source, &pass, channels, reuse(spare, size.pixels() * channels))?;
+            std::mem::swap(current, spare);
+        }
+    }
+
+    fn trim(&mut self) {
+        self.kernels.decoder.trim();
+        self.kernels.resizer.trim();
+        self.kernels.nearest.trim();
+        self.between.iter_mut().for_each(trim);
+    }
+}
+
+#[inline]
+fn check_len(what: &str, len: usize, size: Size, channels: usize) -> Result<(), ImageError> {
+    if channels > 0 && size.pixels().checked_mul(channels) == Some(len) {
+        return Ok(());
+    }
+    let shape = (size.height, size.width, channels);
+    Err(ImageError::new(format_args!(
+        "the {what} of {len} bytes is not an image of shape {shape:?}"
+    )))
+}
+
+#[derive(Clone, Copy)]
+enum Source<'a> {
+    Encoded(&'a Encoded<'a>),
+    Pixels { data: &'a [u8], width: usize },
+}
+
+#[derive(Default)]
+struct Kernels {
+    decoder: Decoder,
+    resizer: Resizer,
+    nearest: Nearest,
+}
+
+impl Kernels {
+    fn run(
+        &mut self,
+        source: Source,
+        pass: &Pass,
+        channels: usize,
+        out: &mut [u8],
+    ) -> Result<(), ImageError> {
+        let sink: &mut dyn Sink = match pass {
+            Pass::Copy { rows, columns } => &mut CopySink::new(rows, columns, channels, out),
+            Pass::Resize { filter: Filter::Bilinear, rows, columns } => {
+                &mut self.resizer.sink(rows, columns, channels, out)?
+            }
+            Pass::Resize { filter: Filter::Nearest, rows, columns } => {
+                &mut self.nearest.sink(rows, columns, channels, out)
+            }
+        };
+        match source {
+            Source::Encoded(encoded) => self.decoder.decode(encoded, sink),
+            Source::Pixels { data, width } => {
+                let start = sink.region().origin(width) * channels;
+                feed(sink, &data[start..], width * channels, channels);
+                Ok(())
+            }
+        }
+    }
+}

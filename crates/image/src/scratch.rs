@@ -1,0 +1,20 @@
+//! Buffers that are reused from one image to the next.
+
+/// A buffer past this size is given back after use, so that one huge image does not pin memory on every thread.
+const KEPT_BYTES: usize = 8 << 20;
+
+/// The first `len` items of `buffer`, which grows if needed. They may hold stale values.
+pub(crate) fn reuse<T: Copy + Default>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
+    if buffer.len() < len {
+        // A fresh zeroed allocation copies nothing, and costs no memory until it is written.
+        *buffer = vec![T::default(); len];
+    }
+    &mut buffer[..len]
+}
+
+/// Frees `buffer` if it is oversized.
+pub(crate) fn trim<T>(buffer: &mut Vec<T>) {
+    if buffer.capacity() * size_of::<T>() > KEPT_BYTES {
+        *buffer = Vec::new();
+    }
+}
