@@ -1,0 +1,21 @@
+//! The file formats that hold records.
+//!
+//! Opening a source is [`check`], [`list`] and [`manifest`], which [`scan`]s each shard once for
+//! its index. A [`Dataset`] then reads blocks. To add a format, implement `Format` in a new file
+//! and name it in `format::FORMATS`.
+
+mod dataset;
+mod format;
+mod index;
+mod index_cache;
+mod input;
+mod open;
+mod store;
+#[cfg(test)]
+mod testing;
+mod tfrecord;
+
+pub use dataset::{Dataset, Rows};
+pub use format::MAX_RECORD_BYTES;
+pub use open::{Scanner, check, index_key, list, manifest, scan};
+pub use store::{IndexSource, IndexStore};

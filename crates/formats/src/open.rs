@@ -1,0 +1,110 @@
+//! From a source to its manifest.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use forebay_plan::{Error, File, Manifest, Pipeline, Result, Schema, Shard, Source};
+use forebay_storage::{Allow, Storage};
+use futures::{StreamExt, stream};
+use sha2::{Digest, Sha256};
+
+use crate::{
+    IndexStore,
+    format::{self, Options},
+    index::{self, Index},
+};
+
+const MAX_SCANS: usize = 256;
+
+/// Checks a source's kind and arguments with no IO. Gives its schema, unless the data decides that.
+pub fn check(source: &Source) -> Result<Option<Schema>> {
+    let format = format::find(&source.kind)?;
+    if source.paths.is_empty() {
+        return Err(Error::pipeline("no paths are given").context(&source.kind));
+    }
+    format.check(source)
+}
+
+/// The files of a source, in source order.
+pub async fn list(storage: &Storage, source: &Source, allow: &Allow) -> Result<Vec<File>> {
+    check(source)?;
+    storage.list(&source.paths, allow, format::find(&source.kind)?.wanted()).await
+}
+
+/// Reads one shard for its index. The work runs on the storage's threads, a few scans at a time.
+pub async fn scan(storage: &Storage, pipeline: &Pipeline, file: &File) -> Result<Bytes> {
+    let (format, options) = (format::find(&pipeline.source.kind)?, Options::new(pipeline));
+    storage.with_cursor(file, move |cursor| Ok(format.scan(cursor, &options)?.encode())).await
+}
+
+/// The name under which a shard's index is stored: a hash of all that it depends on.
+pub fn index_key(pipeline: &Pipeline, file: &File) -> String {
+    let Options { source, truncated } = Options::new(pipeline);
+    let facts = (index::VERSION, source.kind, source.args.to_string(), truncated, file);
+    let hash = Sha256::digest(serde_json::to_vec(&facts).expect("these have no maps"));
+    hash[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Whoever runs scans.
+#[async_trait]
+pub trait Scanner: Send + Sync {
+    /// The result of [`scan`].
+    async fn scan(&self, pipeline: &Pipeline, file: &File) -> Result<Bytes>;
+}
+
+#[async_trait]
+impl Scanner for Storage {
+    async fn scan(&self, pipeline: &Pipeline, file: &File) -> Result<Bytes> {
+        scan(self, pipeline, file).await
+    }
+}
+
+/// Counts the records of `files`, scanning those that `store` has no index for. `progress` is told
+/// the shards done and their total. If several shards are bad, the error is the first one's.
+pub async fn manifest(
+    pipeline: &Pipeline,
+    files: Vec<File>,
+    store: &IndexStore,
+    scanner: &dyn Scanner,
+    progress: &(dyn Fn(u64, u64) + Sync),
+) -> Result<Manifest> {
+    let schema = check(&pipeline.source)?.unwrap_or_default();
+    let (done, total) = (&AtomicU64::new(0), files.len() as u64);
+    progress(0, total);
+    let open = |file: File| async move {
+        let index = index_of(pipeline, &file, store, scanner).await?;
+        progress(done.fetch_add(1, Relaxed) + 1, total);
+        Ok::<_, Error>(Shard { file, summary: index.summary })
+    };
+    let mut opened = stream::iter(files).map(open).buffered(MAX_SCANS);
+    let mut shards = Vec::new();
+    while let Some(shard) = opened.next().await {
+        shards.push(shard?);
+    }
+    Ok(Manifest { shards, schema, ..Manifest::default() })
+}
+
+async fn index_of(
+    pipeline: &Pipeline,
+    file: &File,
+    store: &IndexStore,
+    scanner: &dyn Scanner,
+) -> Result<Index> {
+    let key = index_key(pipeline, file);
+    let stored = || async { Index::decode(&store.get(&key).await?).ok() };
+    if let Some(index) = stored().await {
+        return Ok(index);
+    }
+    let scan = async {
+        // The process that held the lock has probably done the work.
+        if let Some(index) = stored().await {
+            return Ok(index);
+        }
+        let bytes = scanner.scan(pipeline, file).await?;
+        let index = Index::decode(&bytes).map_err(|error| error.in_file(&file.url))?;
+        store.put(&key, bytes).await;
+        Ok(index)
+    };
+    store.exclusively(&key, scan).await
+}

@@ -1,0 +1,161 @@
+//! TFRecord: each record is its length, a checksum of that, the payload and its checksum.
+
+use forebay_columns::{Buffer, RowError, Strings, Table, View, Views};
+use forebay_plan::{DType, Error, Field, Result, Schema, Source};
+use forebay_storage::Cursor;
+
+use crate::{
+    Rows,
+    format::{Format, NoArgs, Options, Wanted, check_record_size, has_extension},
+    index::{Index, Offsets},
+    input::Input,
+};
+
+const HEADER: usize = 12;
+const FOOTER: usize = 4;
+
+pub(crate) struct TfRecord;
+
+fn schema() -> Schema {
+    Schema::new(vec![Field::scalar("record", DType::Bytes)])
+}
+
+#[inline]
+pub(crate) fn checksum(bytes: &[u8]) -> [u8; 4] {
+    crc_fast::crc32_iscsi(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+}
+
+/// The length of the payload, if `bytes` begin with a sound header.
+#[inline]
+fn payload_len(bytes: &[u8]) -> Option<u64> {
+    let (len, rest) = bytes.split_first_chunk::<8>()?;
+    (*rest.first_chunk()? == checksum(len)).then(|| u64::from_le_bytes(*len))
+}
+
+impl Format for TfRecord {
+    fn check(&self, source: &Source) -> Result<Option<Schema>> {
+        source.args::<NoArgs>().map(|_| Some(schema()))
+    }
+
+    fn wanted(&self) -> fn(&str) -> bool {
+        // Shards go by many names, so only the usual companions are left out.
+        |name| !has_extension(name, &["json", "txt", "md", "pbtxt", "idx", "index", "csv", "yaml"])
+    }
+
+    fn scan(&self, cursor: Cursor, options: &Options) -> Result<Index> {
+        let (mut input, mut offsets) = (Input::new(cursor), Offsets::default());
+        let mut header = [0; HEADER];
+        let end = loop {
+            let (start, record) = (input.position(), offsets.records());
+            let count = input.read(&mut header)?;
+            if count == 0 {
+                break start;
+            }
+            if count == HEADER {
+                let len = payload_len(&header).ok_or_else(|| broken(record, start))?;
+                check_record_size(len).map_err(|error| error.at_record(record))?;
+                if input.skip(len + FOOTER as u64)? {
+                    offsets.push(start);
+                    continue;
+                }
+            }
+            options.accept_cut(record)?;
+            break start;
+        };
+        let mut index = Index::of_offsets(offsets, end, schema());
+        index.summary.lost_bytes = input.position() - end;
+        Ok(index)
+    }
+
+    fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
+        let buffer = std::mem::take(&mut buffers[0]);
+        let (bytes, first) = (&buffer[..], wanted.records.start);
+        let (mut views, mut faults) = (Vec::with_capacity(wanted.rows()), Vec::new());
+        let mut place = 0;
+        for record in first - wanted.index.offsets.skipped(first)..wanted.records.end {
+            let start = place + HEADER;
+            let end = payload_len(&bytes[place..])
+                .filter(|len| len.saturating_add((start + FOOTER) as u64) <= bytes.len() as u64)
+                .ok_or_else(|| wanted.mismatch(record))? as usize
+                + start;
+            place = end + FOOTER;
+            if record < first {
+                continue;
+            }
+            if checksum(&bytes[start..end]) == bytes[end..place] {
+                views.push(View::new(0, start..end));
+            } else {
+                faults.push(RowError::new(views.len(), "the record does not match its checksum"));
+                views.push(View::new(0, 0..0));
+            }
+        }
+        let mut table = Table::new(views.len());
+        if let [record] = wanted.fields {
+            let views = Views { buffers: vec![buffer.freeze()], views };
+            let column = Strings { dtype: record.field.dtype, views }.into();
+            table.columns = vec![(record.name.clone(), column)];
+        }
+        Ok(Rows { table, faults })
+    }
+}
+
+fn broken(record: u64, offset: u64) -> Error {
+    Error::data(if record == 0 {
+        "this is not a TFRecord file, or its start is damaged; check the paths".into()
+    } else {
+        format!("the length at byte {offset} does not match its checksum; copy the file again")
+    })
+    .at_record(record)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{Opened, strings};
+
+    fn shard(records: &[Vec<u8>]) -> Vec<u8> {
+        let frame = |record: &Vec<u8>| {
+            let len = (record.len() as u64).to_le_bytes();
+            [&len[..], &checksum(&len), record, &checksum(record)].concat()
+        };
+        records.iter().flat_map(frame).collect()
+    }
+
+    fn records() -> Vec<Vec<u8>> {
+        (0..70).map(|n| vec![n as u8; n * 7]).collect()
+    }
+
+    #[test]
+    fn any_range_reads_back() {
+        let records = records();
+        let data =
+            Opened::new("read_tfrecord", "", &[("a", &shard(&records)), ("b", b"")]).unwrap();
+        assert_eq!(data.job.manifest.records(), 70);
+        for range in [0..70, 5..5, 17..18, 31..66, 69..70] {
+            let rows = data.read(0, range.clone()).unwrap();
+            assert_eq!(strings(&rows, "record"), records[range.start as usize..range.end as usize]);
+        }
+    }
+
+    #[test]
+    fn a_flipped_payload_bit_costs_one_record() {
+        let mut bytes = shard(&records());
+        bytes[16 + HEADER] ^= 1;
+        let rows = Opened::new("read_tfrecord", "", &[("a", &bytes)]).unwrap().read(0, 0..70);
+        let rows = rows.unwrap();
+        assert_eq!(rows.faults.iter().map(|fault| fault.row).collect::<Vec<_>>(), [1]);
+        assert_eq!(strings(&rows, "record")[2..], records()[2..]);
+    }
+
+    #[test]
+    fn a_cut_shard_fails_unless_accepted() {
+        let bytes = shard(&records());
+        let files = [("cut", &bytes[..bytes.len() - 3])];
+        let error = Opened::new("read_tfrecord", "", &files).err().unwrap();
+        assert!(error.path().unwrap().ends_with("cut") && error.record() == Some(69), "{error}");
+        let stage = "[[stage]]\nkind = 'skip_errors'\ntruncated = true";
+        let data = Opened::new("read_tfrecord", stage, &files).unwrap();
+        let summary = &data.job.manifest.shards[0].summary;
+        assert_eq!((summary.records, summary.lost_bytes), (69, 69 * 7 + 13));
+    }
+}

@@ -1,0 +1,132 @@
+//! Which data a server may read.
+
+use std::{
+    path::{Component, Path, PathBuf},
+    sync::Arc,
+};
+
+use forebay_plan::{Error, Result};
+
+use crate::{absolute, is_local, unescape, url::percent_decode};
+
+/// The folders and URL prefixes given to `--allow`.
+#[derive(Clone, Debug)]
+pub struct Allow(Option<Arc<Prefixes>>);
+
+#[derive(Debug, Default)]
+struct Prefixes {
+    /// With links resolved.
+    folders: Vec<PathBuf>,
+    /// With no closing slash.
+    urls: Vec<String>,
+}
+
+impl Allow {
+    /// No restriction.
+    pub fn all() -> Self {
+        Self(None)
+    }
+
+    /// Only what lies under these folders and URLs. A prefix is a whole number of path parts:
+    /// `/data` does not cover `/data2`. A bare scheme such as `s3://` covers every bucket.
+    pub fn prefixes(prefixes: &[String]) -> Result<Self> {
+        let mut all = Prefixes::default();
+        for prefix in prefixes {
+            let prefix = absolute(prefix).map_err(|error| error.context("--allow"))?;
+            if is_local(&prefix) {
+                all.folders.push(resolve(Path::new(&unescape(&prefix))));
+            } else if is_plain(&prefix) {
+                all.urls.push(prefix.strip_suffix('/').unwrap_or(&prefix).to_owned());
+            } else {
+                return Err(Error::pipeline(format!("--allow {prefix:?} must not hold . or ..")));
+            }
+        }
+        Ok(Self(Some(Arc::new(all))))
+    }
+
+    /// Refuses an absolute path or a URL that leads outside the prefixes. It may block on the disk.
+    pub fn check(&self, url: &str) -> Result<()> {
+        let Some(prefixes) = &self.0 else { return Ok(()) };
+        let allowed = if is_local(url) {
+            let path = resolve(Path::new(url));
+            url.starts_with('/') && prefixes.folders.iter().any(|folder| path.starts_with(folder))
+        } else {
+            let covers = |prefix: &String| {
+                url.strip_prefix(prefix)
+                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+            };
+            is_plain(url) && prefixes.urls.iter().any(covers)
+        };
+        if allowed {
+            return Ok(());
+        }
+        Err(Error::access(
+            "this lies or leads outside the data that the service may read; add its place to the \
+             dispatcher's --allow",
+        )
+        .in_file(url))
+    }
+}
+
+/// Whether no server could read a part of this URL as a step upwards, however often it decodes.
+fn is_plain(url: &str) -> bool {
+    let mut url = url.to_owned();
+    for _ in 0..4 {
+        // URL parsers drop tabs and line ends, and some servers drop what follows a semicolon.
+        url.retain(|c| !c.is_ascii_control());
+        if url.split(['/', '\\', ';', '?', '#']).any(|part| matches!(part.trim(), "." | "..")) {
+            return false;
+        }
+        let decoded = percent_decode(&url);
+        if decoded == url {
+            // Text that does not decode as UTF-8 may still hide an encoded dot or slash.
+            let url = url.to_ascii_lowercase();
+            return !["%2e", "%2f", "%5c", "%25"].iter().any(|code| url.contains(code));
+        }
+        url = decoded;
+    }
+    false
+}
+
+/// Where `path` leads, following links as far as it exists.
+fn resolve(path: &Path) -> PathBuf {
+    if let Ok(real) = path.canonicalize() {
+        return real;
+    }
+    let mut real = PathBuf::new();
+    for part in path.components() {
+        if part == Component::ParentDir {
+            real.pop();
+        } else {
+            real.push(part);
+            real = real.canonicalize().unwrap_or(real);
+        }
+    }
+    real
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn urls_stay_under_their_prefix() {
+        let allow = Allow::prefixes(&["s3://b/data/".into(), "http://host".into()]).unwrap();
+        for url in ["s3://b/data", "s3://b/data/a%20b..c", "http://host/x"] {
+            assert!(allow.check(url).is_ok(), "{url}");
+        }
+        for url in [
+            "s3://b/data2/x",
+            "s3://b/data/../x",
+            "http://host.example/x",
+            "http://host@other/x",
+            "http://host/%2e%2E/x",
+            "http://host/%252e%252e%252fx",
+            "http://host/%ff/%2e%2e/x",
+            "http://host/.\t./x",
+            "/etc",
+        ] {
+            assert!(allow.check(url).unwrap_err().message().contains("--allow"), "{url}");
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Listing and ranged reads, on local disks and object stores.
+//!
+//! Every future here is `Send` and runs on any executor: whatever waits is handed to the IO
+//! runtime, and stops when the future is dropped.
+
+mod allow;
+mod cursor;
+mod glob;
+mod local;
+mod stats;
+mod task;
+mod url;
+mod walk;
+
+use std::{ops::Range, path::Path, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use forebay_columns::Buffer;
+use forebay_plan::{Error, File, Result};
+use tokio::{runtime::Handle, sync::Semaphore};
+
+pub use allow::Allow;
+pub use cursor::{Cursor, from_io};
+pub use glob::{MAX_FILES, unescape};
+pub use stats::Stats;
+pub use url::{absolute, is_local};
+
+use crate::{local::Descriptors, stats::Counters, task::Task};
+
+/// Bytes wanted from one file.
+#[derive(Clone, Debug)]
+pub struct Request<'a> {
+    /// The file, as it was listed.
+    pub file: &'a File,
+    /// The bytes.
+    pub range: Range<u64>,
+}
+
+/// Receives a request's number and its bytes.
+pub type Sink<'a> = &'a mut (dyn FnMut(usize, Buffer) -> Result<()> + Send);
+
+/// The way to every file. Clones share connections, descriptors and counters.
+#[derive(Clone)]
+pub struct Storage(Arc<Shared>);
+
+struct Shared {
+    io: Handle,
+    counters: Counters,
+    descriptors: Descriptors,
+    cursors: Arc<Semaphore>,
+}
+
+impl Storage {
+    /// Storage that waits on the runtime `io`.
+    pub fn new(io: Handle) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self(Arc::new(Shared {
+            io,
+            counters: Counters::default(),
+            descriptors: Descriptors::new(),
+            cursors: Arc::new(Semaphore::new((2 * cores).clamp(8, 32))),
+        }))
+    }
+
+    /// The files that `patterns` name: each pattern's sorted by name, and the patterns in order.
+    ///
+    /// A folder stands for the files at any depth in it whose names `wanted` accepts. Folders and
+    /// wildcards pass over hidden files and system litter. A pattern with no match is an error.
+    pub async fn list(
+        &self,
+        patterns: &[String],
+        allow: &Allow,
+        wanted: fn(&str) -> bool,
+    ) -> Result<Vec<File>> {
+        let mut files = Vec::new();
+        for pattern in patterns {
+            let (pattern, allow) = (absolute(pattern)?, allow.clone());
+            require_local(&pattern)?;
+            let mut found = self.unblock(move || walk::list(&pattern, &allow, wanted)).await??;
+            found.sort_unstable_by(|a, b| a.url.cmp(&b.url));
+            found.dedup_by(|a, b| a.url == b.url);
+            files.append(&mut found);
+            glob::check_count(files.len())?;
+        }
+        Ok(files)
+    }
+
+    /// Reads every request and hands each one's bytes to `sink`, in any order, while they are still
+    /// in the CPU's cache. If a file has changed since it was listed, the call fails, and what
+    /// `sink` got must be thrown away. Keep the requests for one file together.
+    pub async fn read_each(&self, requests: &[Request<'_>], sink: Sink<'_>) -> Result<()> {
+        for Request { file, range } in requests {
+            require_local(&file.url)?;
+            if range.start > range.end || range.end > file.size {
+                return Err(Error::data("the file is cut short").in_file(&file.url));
+            }
+        }
+        local::read_each(self, requests, sink).await
+    }
+
+    /// Reads one range, on the condition that the file is still as it was listed.
+    pub async fn read(&self, file: &File, range: Range<u64>) -> Result<Buffer> {
+        let mut bytes = Buffer::default();
+        let mut keep = |_, buffer| {
+            bytes = buffer;
+            Ok(())
+        };
+        self.read_each(&[Request { file, range }], &mut keep).await?;
+        Ok(bytes)
+    }
+
+    /// Runs `work` on a thread of its own with a blocking reader of `file`. Only a few run at a
+    /// time. Once this future is dropped, the reader fails.
+    pub async fn with_cursor<T: Send + 'static>(
+        &self,
+        file: &File,
+        work: impl FnOnce(Cursor) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        require_local(&file.url)?;
+        let turn = self.0.cursors.clone().acquire_owned().await;
+        let wanted = Arc::new(());
+        let cursor = Cursor::new(self, file, Arc::downgrade(&wanted)).await?;
+        let work = move || {
+            let _turn = turn;
+            work(cursor)
+        };
+        self.unblock(work).await?.map_err(|error| error.in_file(&file.url))
+    }
+
+    /// A whole object, or `None` if there is none.
+    pub async fn get(&self, url: &str) -> Result<Option<Bytes>> {
+        require_local(url)?;
+        let path = url.to_owned();
+        self.unblock(move || local::get(&path)).await?
+    }
+
+    /// Writes a whole object. A reader sees all of it or none of it.
+    pub async fn put(&self, url: &str, bytes: Bytes) -> Result<()> {
+        require_local(url)?;
+        let path = url.to_owned();
+        let put = move || {
+            local::put(Path::new(&path), &bytes).map_err(|error| local::fault(&error, &path))
+        };
+        self.unblock(put).await?
+    }
+
+    /// What has been read so far.
+    pub fn stats(&self) -> Stats {
+        self.0.counters.snapshot()
+    }
+
+    /// Runs blocking `work` away from the caller's thread.
+    pub async fn unblock<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        Task(self.0.io.spawn_blocking(work)).await
+    }
+
+    /// Waits on the IO runtime's clock.
+    pub async fn sleep(&self, time: Duration) -> Result<()> {
+        self.spawn(async move { tokio::time::sleep(time).await }).await
+    }
+
+    fn spawn<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> Task<T> {
+        Task(self.0.io.spawn(work))
+    }
+}
+
+fn require_local(url: &str) -> Result<()> {
+    if is_local(url) {
+        return Ok(());
+    }
+    Err(Error::pipeline("only local files can be read").in_file(url))
+}
+
+/// The error for a file that is no longer as it was listed.
+fn replaced(url: &str) -> Error {
+    Error::data("the file was changed or removed after the job began; start the job again")
+        .in_file(url)
+}
+
+#[cfg(test)]
+mod tests;
