@@ -24,7 +24,8 @@ impl<'a> CopySink<'a> {
         }
     }
 
-    /// Takes every row at once from an image `width` pixels wide. On small images a call per row would dominate.
+    /// Takes every row at once from an image `width` pixels wide. On small images a call per row
+    /// would dominate.
     #[inline]
     pub fn push_image(self, pixels: &[u8], width: usize) {
         if !self.region.is_empty() {
@@ -109,7 +110,8 @@ mod avx2 {
             rows,
             len,
         };
-        // SAFETY: the CPU has AVX2, the assertion covers every row, and each arm checks its kernel's least length.
+        // SAFETY: the CPU has AVX2, the assertion covers every row, and each arm checks its
+        // kernel's least length.
         unsafe {
             match (flip, target.channels, len) {
                 (false, _, 32..=SHORT_ROW_BYTES) => copy_rows(block),
@@ -134,7 +136,8 @@ mod avx2 {
     /// Needs valid rows of at least 32 bytes.
     #[target_feature(enable = "avx2")]
     unsafe fn copy_rows(Block { from, to, strides, rows, len }: Block) {
-        // Column by column, so that the inner loop is the long one. The last column overlaps the one before.
+        // Column by column, so that the inner loop is the long one. The last column overlaps the
+        // one before.
         for x in (0..len).step_by(32).map(|x| x.min(len - 32)) {
             for y in 0..rows {
                 // SAFETY: `x + 32 <= len`.
@@ -150,8 +153,8 @@ mod avx2 {
     #[target_feature(enable = "avx2")]
     unsafe fn flip_rows<const CHANNELS: usize>(Block { from, to, strides, rows, len }: Block) {
         let step = 16 / CHANNELS * CHANNELS;
-        // Reverses the whole pixels at the end of 16 bytes into their start. With three channels one byte is left
-        // over, which the next store overwrites.
+        // Reverses the whole pixels at the end of 16 bytes into their start. With three channels
+        // one byte is left over, which the next store overwrites.
         let forward: [u8; 16] = std::array::from_fn(|i| {
             (16 + i % CHANNELS).wrapping_sub((i / CHANNELS + 1) * CHANNELS) as u8
         });
@@ -159,7 +162,8 @@ mod avx2 {
         let last: [u8; 16] = std::array::from_fn(|i| {
             ((15 - i) / CHANNELS * CHANNELS + CHANNELS - 1 - (15 - i) % CHANNELS) as u8
         });
-        // SAFETY: the masks are 16 bytes long, `x + 16 <= len`, and byte 17 is read only from rows of 18 or more.
+        // SAFETY: the masks are 16 bytes long, `x + 16 <= len`, and byte 17 is read only from rows
+        // of 18 or more.
         unsafe {
             let (forward, last) =
                 (_mm_loadu_si128(forward.as_ptr().cast()), _mm_loadu_si128(last.as_ptr().cast()));

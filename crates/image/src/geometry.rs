@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use crate::ImageError;
 
-/// The most pixels an image may have, before or after any step. Pillow refuses images at the same size.
+/// The most pixels an image may have, before or after any step. Pillow refuses images at the same
+/// size.
 pub const MAX_PIXELS: usize = 178_956_970;
 
 /// The size of an image in pixels.
@@ -60,9 +61,11 @@ pub enum Step {
         /// The size of the result.
         size: Size,
     },
-    /// Resizes as Pillow's antialiased bilinear filter does. Every channel is filtered alone, alpha included.
+    /// Resizes as Pillow's antialiased bilinear filter does. Every channel is filtered alone, alpha
+    /// included.
     Resize(Size),
-    /// Resizes as Pillow's nearest neighbour does. Pixels are only moved, so wider types can pass as extra channels.
+    /// Resizes as Pillow's nearest neighbour does. Pixels are only moved, so wider types can pass
+    /// as extra channels.
     ResizeNearest(Size),
     /// Mirrors left and right.
     Flip,

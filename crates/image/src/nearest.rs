@@ -20,7 +20,8 @@ struct Picks {
 impl Picks {
     /// Returns the source positions needed and the output positions that are not padding.
     fn plan(&mut self, axis: &Axis) -> (Range<usize>, Range<usize>) {
-        // Pillow adds up the step rather than multiplying, which decides positions that fall on an edge.
+        // Pillow adds up the step rather than multiplying, which decides positions that fall on an
+        // edge.
         let step = axis.before.len as f64 / axis.resized as f64;
         let centers = std::iter::successors(Some(step * 0.5), |center| Some(center + step));
         self.resized.clear();

@@ -1,5 +1,5 @@
-//! Folds a list of steps into passes. Crops and flips only rename coordinates, so a pass holds any number of them
-//! around one resize.
+//! Folds a list of steps into passes. Crops and flips only rename coordinates, so a pass holds any
+//! number of them around one resize.
 
 use std::ops::Range;
 
@@ -61,7 +61,8 @@ impl View {
     }
 }
 
-/// What a pass does along one axis: `before`, then a resize from `before.len` to `resized`, then `after`.
+/// What a pass does along one axis: `before`, then a resize from `before.len` to `resized`, then
+/// `after`.
 #[derive(Debug)]
 pub(crate) struct Axis {
     pub before: View,
@@ -75,7 +76,8 @@ pub(crate) enum Filter {
     Nearest,
 }
 
-/// One trip over the pixels. Only columns are ever reversed, so rows can be taken in the order they are decoded.
+/// One trip over the pixels. Only columns are ever reversed, so rows can be taken in the order they
+/// are decoded.
 #[derive(Debug)]
 pub(crate) enum Pass {
     Copy { rows: View, columns: View },

@@ -7,7 +7,7 @@ use crate::pass::{Filter, Pass};
 use crate::resize::Resizer;
 use crate::scratch::{reuse, trim};
 use crate::sink::{Sink, feed};
-use crate::{DecodeOptions, ImageError, Size, Step};
+use crate::{Adjustment, DecodeOptions, ImageError, Size, Step};
 
 /// An image to render.
 #[derive(Clone, Copy, Debug)]
@@ -29,16 +29,17 @@ pub enum Input<'a> {
 #[derive(Default)]
 pub struct Renderer {
     kernels: Kernels,
-    /// The images between passes.
+    /// The images between passes. The first also holds the copy that some adjustments read from.
     between: [Vec<u8>; 2],
 }
 
 impl Renderer {
-    /// Decodes `input` if needed, applies `steps` and writes every byte of `out`, which must have exactly the length
-    /// of the result.
+    /// Decodes `input` if needed, applies `steps` and writes every byte of `out`, which must have
+    /// exactly the length of the result.
     ///
-    /// Only the pixels that reach the result are computed, yet the bytes are those of applying each step in a call of
-    /// its own. A truncated image is an error whichever part is needed. After an error, `out` holds no meaning.
+    /// Only the pixels that reach the result are computed, yet the bytes are those of applying each
+    /// step in a call of its own. A truncated image is an error whichever part is needed. After an
+    /// error, `out` holds no meaning.
     pub fn render(
         &mut self,
         input: Input,
@@ -69,6 +70,34 @@ impl Renderer {
         let result = self.run(source, pass, steps, channels, out);
         self.trim();
         result
+    }
+
+    /// Applies `adjustment` to `pixels` in place.
+    ///
+    /// # Panics
+    ///
+    /// If `channels` is neither 1 nor 3, or `pixels` is not an image of `size` with that many
+    /// channels.
+    pub fn adjust(
+        &mut self,
+        pixels: &mut [u8],
+        size: Size,
+        channels: usize,
+        adjustment: Adjustment,
+    ) {
+        assert_eq!(
+            size.pixels().checked_mul(channels),
+            Some(pixels.len()),
+            "the pixels do not have the given shape"
+        );
+        let scratch = &mut self.between[0];
+        match channels {
+            1 | 3 if pixels.is_empty() => {}
+            1 => adjustment.apply::<1>(pixels, size, scratch),
+            3 => adjustment.apply::<3>(pixels, size, scratch),
+            _ => panic!("adjustments need 1 or 3 channels, not {channels}"),
+        }
+        trim(scratch);
     }
 
     /// Runs `pass`, then the passes of `steps`.
@@ -154,6 +183,27 @@ impl Kernels {
                 feed(sink, &data[start..], width * channels, channels);
                 Ok(())
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn scratch_is_kept_unless_it_is_oversized() {
+        let mut renderer = Renderer::default();
+        let pixel = Size { height: 1, width: 1 };
+        for (side, kept) in [(100, 10_000), (3000, 0)] {
+            let steps = [
+                Step::ResizeNearest(Size { height: side, width: side }),
+                Step::ResizeNearest(pixel),
+            ];
+            renderer
+                .render(Input::Pixels { data: &[7], size: pixel, channels: 1 }, &steps, &mut [0])
+                .unwrap();
+            assert_eq!(renderer.between[0].capacity(), kept);
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Buffers that are reused from one image to the next.
 
-/// A buffer past this size is given back after use, so that one huge image does not pin memory on every thread.
-const KEPT_BYTES: usize = 8 << 20;
+/// A buffer past this size is given back after use, so that one huge image does not pin memory on
+/// every thread.
+pub(crate) const KEPT_BYTES: usize = 8 << 20;
 
 /// The first `len` items of `buffer`, which grows if needed. They may hold stale values.
 pub(crate) fn reuse<T: Copy + Default>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {

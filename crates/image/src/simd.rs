@@ -19,7 +19,8 @@ impl Avx2 {
     }
 }
 
-/// Runs `work`, compiled for AVX2 where the CPU has it. Mark the closure and what it calls `#[inline(always)]`.
+/// Runs `work`, compiled for AVX2 where the CPU has it. Mark the closure and what it calls
+/// `#[inline(always)]`.
 #[inline]
 #[allow(unsafe_code)]
 pub(crate) fn vectorized<T>(work: impl FnOnce() -> T) -> T {

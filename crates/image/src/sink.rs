@@ -17,7 +17,8 @@ pub(crate) trait Sink {
     fn push(&mut self, y: usize, row: &[u8], pixel_bytes: usize);
 }
 
-/// Feeds `sink` from `pixels`, which starts at the region's first pixel and has `stride` bytes to a row.
+/// Feeds `sink` from `pixels`, which starts at the region's first pixel and has `stride` bytes to a
+/// row.
 pub(crate) fn feed(sink: &mut dyn Sink, pixels: &[u8], stride: usize, channels: usize) {
     let region = sink.region();
     if !region.is_empty() {

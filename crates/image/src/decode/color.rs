@@ -11,6 +11,8 @@ pub(super) enum Layout {
     Gray,
     GrayAlpha,
     Rgb,
+    /// With a fourth byte of no meaning.
+    Rgbx,
     Rgba,
 }
 
@@ -20,7 +22,7 @@ impl Layout {
             Layout::Gray => 1,
             Layout::GrayAlpha => 2,
             Layout::Rgb => 3,
-            Layout::Rgba => 4,
+            Layout::Rgbx | Layout::Rgba => 4,
         }
     }
 }
@@ -51,7 +53,7 @@ impl<'a> Converter<'a> {
             (Layout::Gray, Mode::Gray) | (Layout::Rgb, Mode::Rgb) | (Layout::Rgba, Mode::Rgba) => {
                 return self.sink.push(y, row, layout.pixel_bytes());
             }
-            (Layout::Rgba, Mode::Rgb) if self.sink.skips_fourth_byte() => {
+            (Layout::Rgbx | Layout::Rgba, Mode::Rgb) if self.sink.skips_fourth_byte() => {
                 return self.sink.push(y, row, 4);
             }
             (Layout::Gray, Mode::Rgb) => convert(row, line, |[v]| [v, v, v]),
@@ -61,8 +63,13 @@ impl<'a> Converter<'a> {
             (Layout::GrayAlpha, Mode::Rgba) => convert(row, line, |[v, a]| [v, v, v, a]),
             (Layout::Rgb, Mode::Gray) => convert(row, line, |[r, g, b]| [luma(r, g, b)]),
             (Layout::Rgb, Mode::Rgba) => convert(row, line, |[r, g, b]| [r, g, b, 255]),
-            (Layout::Rgba, Mode::Gray) => convert(row, line, |[r, g, b, _]| [luma(r, g, b)]),
-            (Layout::Rgba, Mode::Rgb) => convert(row, line, |[r, g, b, _]| [r, g, b]),
+            (Layout::Rgbx, Mode::Rgba) => convert(row, line, |[r, g, b, _]| [r, g, b, 255]),
+            (Layout::Rgbx | Layout::Rgba, Mode::Gray) => {
+                convert(row, line, |[r, g, b, _]| [luma(r, g, b)])
+            }
+            (Layout::Rgbx | Layout::Rgba, Mode::Rgb) => {
+                convert(row, line, |[r, g, b, _]| [r, g, b])
+            }
         }
         self.sink.push(y, line, self.mode.channels());
     }
@@ -83,4 +90,10 @@ fn convert<const FROM: usize, const TO: usize>(
                 .for_each(|(to, from)| *to = pixel(*from))
         },
     );
+}
+
+/// Sample `index` of a row whose samples have 1, 2, 4 or 8 bits, highest first.
+#[inline]
+pub(super) fn packed_sample(row: &[u8], index: usize, bits: usize) -> u8 {
+    row[index * bits / 8] << (index * bits % 8) >> (8 - bits)
 }

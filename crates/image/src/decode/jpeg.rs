@@ -1,13 +1,16 @@
 //! JPEG, decoded row by row and no further than the last row needed.
+//!
+//! `forebay-jpeg` takes the common baseline files and skips what lies outside the region. The
+//! library takes the rest.
 
 use zune_jpeg::errors::DecodeErrors;
 use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::options::DecoderOptions;
 use zune_jpeg::{JpegDecoder, ScanlineReadStatus};
 
-use super::{Converter, Header, Layout, Orientation};
+use super::{Converter, Header, Layout, Orientation, contain_panic};
 use crate::geometry::Rect;
-use crate::scratch::{reuse, trim};
+use crate::scratch::{KEPT_BYTES, reuse, trim};
 use crate::{ImageError, Size};
 
 const START_OF_SCAN: u8 = 0xda;
@@ -17,7 +20,8 @@ const APP1: u8 = 0xe1;
 /// The tallest row of blocks. With room for it, the library decodes straight into our buffer.
 const STRIPE_ROWS: usize = 32;
 
-/// The marker segments of a file, as marker and body. Stray bytes and compressed data are passed over.
+/// The marker segments of a file, as marker and body. Stray bytes and compressed data are passed
+/// over.
 struct Segments<'a>(&'a [u8]);
 
 impl<'a> Iterator for Segments<'a> {
@@ -77,8 +81,8 @@ pub(super) fn header(bytes: &[u8]) -> Result<Header, ImageError> {
     Err(ImageError::truncated("jpeg"))
 }
 
-/// Whether the compressed data is followed by its closing marker. Compressed data cannot contain that marker, and
-/// nearly every file ends with it.
+/// Whether the compressed data is followed by its closing marker. Compressed data cannot contain
+/// that marker, and nearly every file ends with it.
 fn is_closed(bytes: &[u8]) -> bool {
     bytes.ends_with(&[0xff, END_OF_IMAGE])
         || Segments(bytes)
@@ -88,6 +92,7 @@ fn is_closed(bytes: &[u8]) -> bool {
 
 #[derive(Default)]
 pub(super) struct Decoder {
+    baseline: forebay_jpeg::Decoder,
     stripe: Vec<u8>,
 }
 
@@ -100,7 +105,27 @@ impl Decoder {
         out: &mut Converter,
     ) -> Result<(), ImageError> {
         let closed = is_closed(bytes);
-        self.decode_with_library(bytes, closed, size, region, out)
+        let Size { height, width } = region.size();
+        let wanted = forebay_jpeg::Region {
+            left: region.columns.start,
+            top: region.rows.start,
+            width,
+            height,
+        };
+        let mut y = 0;
+        let mut push = |row: &[u8]| {
+            out.push(y, row, Layout::Rgbx);
+            y += 1;
+        };
+        let done = closed && self.baseline.decode_rows(bytes, wanted, &mut push).is_ok();
+        if bytes.len() > KEPT_BYTES {
+            // Its scratch holds a copy of the compressed data.
+            self.baseline = forebay_jpeg::Decoder::default();
+        }
+        if done {
+            return Ok(());
+        }
+        contain_panic(|| self.decode_with_library(bytes, closed, size, region, out))
     }
 
     fn decode_with_library(
@@ -111,8 +136,9 @@ impl Decoder {
         region: &Rect,
         out: &mut Converter,
     ) -> Result<(), ImageError> {
-        // Strict mode would refuse irregularities that Pillow accepts. Incremental mode only refuses to invent
-        // missing data, which is how a file that lacks just its closing marker is told from a truncated one.
+        // Strict mode would refuse irregularities that Pillow accepts. A file with no closing
+        // marker is read to its last row in incremental mode, which refuses to make up missing
+        // data.
         let options = DecoderOptions::default()
             .set_strict_mode(false)
             .set_max_width(size.width)

@@ -1,10 +1,18 @@
 //! Recognises an image's format, reads its header and decodes the part that a sink needs.
 
+mod bmp;
 mod color;
+mod directory;
+mod gif;
 mod jpeg;
 mod orientation;
 mod png;
+mod tiff;
+mod webp;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+pub(crate) use self::color::luma;
 use self::color::{Converter, Layout};
 use self::orientation::Orientation;
 use crate::geometry::Rect;
@@ -12,8 +20,10 @@ use crate::scratch::trim;
 use crate::sink::{Sink, feed};
 use crate::{ImageError, Size};
 
-/// The channels to decode to. The values are those of Pillow's `convert`, except that 16-bit grey is scaled to 8 bits
-/// rather than clipped.
+pub(crate) const DECODER_PANICKED: &str = "unreadable image: its decoder gave up on damaged data";
+
+/// The channels to decode to. The values are those of Pillow's `convert`, except that 16-bit grey
+/// is scaled to 8 bits rather than clipped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Mode {
     /// Red, green and blue. Alpha is dropped.
@@ -41,11 +51,13 @@ impl Mode {
 pub struct DecodeOptions {
     /// The channels to produce.
     pub mode: Mode,
-    /// Whether to turn the image upright as its EXIF orientation says.
+    /// Whether to turn the image upright as its EXIF orientation says. As in Pillow, a TIFF always
+    /// is.
     pub apply_exif_orientation: bool,
 }
 
-/// The size that `encoded` decodes to, from its header alone. Refuses images over [`MAX_PIXELS`](crate::MAX_PIXELS).
+/// The size that `encoded` decodes to, from its header alone. Refuses images over
+/// [`MAX_PIXELS`](crate::MAX_PIXELS).
 pub fn probe(encoded: &[u8], options: DecodeOptions) -> Result<Size, ImageError> {
     Ok(Encoded::open(encoded, options)?.size())
 }
@@ -76,19 +88,27 @@ pub(crate) struct Encoded<'a> {
 
 impl<'a> Encoded<'a> {
     pub fn open(bytes: &'a [u8], options: DecodeOptions) -> Result<Self, ImageError> {
+        let is_tiff = matches!(bytes, [b'I', b'I', 42 | 43, 0, ..] | [b'M', b'M', 0, 42 | 43, ..]);
         let (format, mut header) = match bytes {
             [0xff, 0xd8, 0xff, ..] => (Format::Jpeg, jpeg::header(bytes)?),
             [0x89, b'P', b'N', b'G', ..] => (Format::Frame(png::decode), png::header(bytes)?),
+            [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => {
+                (Format::Frame(webp::decode), contain_panic(|| webp::header(bytes))?)
+            }
+            [b'G', b'I', b'F', b'8', ..] => (Format::Frame(gif::decode), gif::header(bytes)?),
+            [b'B', b'M', ..] => (Format::Frame(bmp::decode), bmp::header(bytes)?),
+            _ if is_tiff => (Format::Frame(tiff::decode), contain_panic(|| tiff::header(bytes))?),
             [] => return Err(ImageError::new("the image is empty (0 bytes)")),
             _ => {
                 let start = bytes[..bytes.len().min(12)].escape_ascii();
-                return Err(ImageError::new(format_args!(
-                    "not a jpeg or png image: it starts with \"{start}\""
-                )));
+                let message = format!(
+                    "not a jpeg, png, webp, gif, bmp or tiff image: it starts with \"{start}\""
+                );
+                return Err(ImageError::new(message));
             }
         };
         header.size.checked()?;
-        if !options.apply_exif_orientation {
+        if !options.apply_exif_orientation && !is_tiff {
             header.orientation = Orientation::UPRIGHT;
         }
         Ok(Self { bytes, format, header, mode: options.mode })
@@ -138,7 +158,7 @@ impl Decoder {
         match image.format {
             Format::Jpeg => self.jpeg.decode(image.bytes, size, &region, &mut converter),
             Format::Frame(decode) => {
-                let layout = decode(image.bytes, &mut self.frame)?;
+                let layout = contain_panic(|| decode(image.bytes, &mut self.frame))?;
                 for y in 0..region.rows.len() {
                     let start = (region.origin(size.width) + y * size.width) * layout.pixel_bytes();
                     converter.push(y, &self.frame[start..], layout);
@@ -154,6 +174,14 @@ impl Decoder {
     }
 }
 
+/// Runs a library's decoder. Some panic on certain damaged files, which must cost one record and
+/// not the worker.
+fn contain_panic<T>(decode: impl FnOnce() -> Result<T, ImageError>) -> Result<T, ImageError> {
+    // Nothing but scratch outlives the call.
+    catch_unwind(AssertUnwindSafe(decode))
+        .unwrap_or_else(|_| Err(ImageError::new(DECODER_PANICKED)))
+}
+
 /// Asks for one pixel, so that a broken image is noticed even when the result is all padding.
 struct Discard;
 
@@ -163,4 +191,17 @@ impl Sink for Discard {
     }
 
     fn push(&mut self, _: usize, _: &[u8], _: usize) {}
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_in_a_library_becomes_an_error() {
+        assert_eq!(
+            contain_panic::<()>(|| panic!("out of range")).unwrap_err().to_string(),
+            DECODER_PANICKED
+        );
+    }
 }

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use super::directory;
 use crate::Size;
 use crate::geometry::Rect;
 use crate::scratch::reuse;
 use crate::sink::Sink;
 
-const ORIENTATION_TAG: u32 = 0x112;
+const ORIENTATION_TAG: u16 = 0x112;
 
 /// How to turn a stored image upright: reverse its rows, reverse its columns, then transpose it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +32,9 @@ impl Orientation {
 
     /// Damaged metadata means upright, since the pixels may well be sound.
     pub fn from_exif(exif: &[u8]) -> Self {
-        Self::from_tag(read_tag(exif.strip_prefix(b"Exif\0\0").unwrap_or(exif)).unwrap_or(1))
+        let tiff = exif.strip_prefix(b"Exif\0\0").unwrap_or(exif);
+        directory::find(tiff, ORIENTATION_TAG)
+            .map_or(Self::UPRIGHT, |(_, value)| Self::from_tag(value))
     }
 
     pub fn upright_size(self, stored: Size) -> Size {
@@ -61,21 +64,6 @@ impl Orientation {
             region,
         }
     }
-}
-
-/// Finds the orientation in the first directory of a TIFF structure, which is what EXIF is.
-fn read_tag(tiff: &[u8]) -> Option<u32> {
-    let big_endian = tiff.starts_with(b"MM");
-    let number = |at: usize, len: usize| {
-        let bytes = tiff.get(at..)?.get(..len)?.iter();
-        let append = |value: u32, byte: &u8| value << 8 | u32::from(*byte);
-        Some(if big_endian { bytes.fold(0, append) } else { bytes.rev().fold(0, append) })
-    };
-    let directory = number(4, 4)? as usize;
-    let mut entries = (0..number(directory, 2)? as usize).map(|index| directory + 2 + 12 * index);
-    let entry = entries.find(|&entry| number(entry, 2) == Some(ORIENTATION_TAG))?;
-    // The type should be 3 (16 bits), but some writers use 4 or 9 (32 bits).
-    number(entry + 8, if matches!(number(entry + 2, 2)?, 4 | 9) { 4 } else { 2 })
 }
 
 struct UprightSink<'a> {

@@ -14,7 +14,8 @@ const END_CHUNK: &[u8] = b"\0\0\0\0IEND\xae\x42\x60\x82";
 
 fn decoder(bytes: &[u8]) -> png::Decoder<Cursor<&[u8]>> {
     let mut options = png::DecodeOptions::default();
-    // Pillow trusts the checksum of the pixel data and overlooks those of its chunks, which some writers get wrong.
+    // Pillow trusts the checksum of the pixel data and overlooks those of its chunks, which some
+    // writers get wrong.
     options.set_ignore_crc(true);
     options.set_ignore_adler32(false);
     options.set_ignore_text_chunk(true);
@@ -50,7 +51,8 @@ pub(super) fn decode(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageE
     if chunks(bytes).any(|(kind, _)| kind == b"IEND") {
         return decode_closed(bytes, frame);
     }
-    // Some writers leave out the closing chunk. The image is sound if the whole chunks hold all of its pixels.
+    // Some writers leave out the closing chunk. The image is sound if the whole chunks hold all of
+    // its pixels.
     let whole =
         SIGNATURE_LEN + chunks(bytes).map(|(_, body)| body.len() + END_CHUNK.len()).sum::<usize>();
     decode_closed(&[&bytes[..whole], END_CHUNK].concat(), frame)

@@ -1,7 +1,8 @@
 //! The bilinear filters in AVX2, for up to four channels.
 //!
-//! A vector holds two pixels, with a 32-bit lane for each channel. That is wide enough for Pillow's 22-bit weights,
-//! and the ring keeps the same form, so that nothing is packed or unpacked between the two filters.
+//! A vector holds two pixels, with a 32-bit lane for each channel. That is wide enough for Pillow's
+//! 22-bit weights, and the ring keeps the same form, so that nothing is packed or unpacked between
+//! the two filters.
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
@@ -34,6 +35,7 @@ impl Pair {
 const GROUP: usize = 4;
 /// Longer horizontal windows take a kernel that gives each tap a lane, rather than each channel.
 const SHORT_TAPS: usize = 6;
+const PREFETCH_BYTES: usize = 4096;
 
 #[derive(Default)]
 struct State {
@@ -45,16 +47,19 @@ struct State {
     pairs: usize,
     /// For each pair of output pixels, where their windows start in a source row, in bytes.
     offsets: Vec<[usize; 2]>,
-    /// For each pair of output pixels, a vector for each tap of a short window, or for four taps of a long one.
+    /// For each pair of output pixels, a vector for each tap of a short window, or for four taps of
+    /// a long one.
     weights: Vec<Pair>,
-    /// How many bytes of a source row the horizontal filter may load. Those past the region get no weight.
+    /// How many bytes of a source row the horizontal filter may load. Those past the region get no
+    /// weight.
     reach: usize,
     /// A copy of a source row that is shorter than `reach`.
     padded: Vec<u8>,
     ring: Vec<Pair>,
     /// An output row, with room for the last stores to overshoot.
     line: Vec<u8>,
-    /// Each spreads one pixel (short windows) or one channel (long windows) of four pixels over four lanes.
+    /// Each spreads one pixel (short windows) or one channel (long windows) of four pixels over
+    /// four lanes.
     spread: [Pair; 4],
     /// Drops the unused channels of four pixels.
     compact: Pair,
@@ -180,7 +185,8 @@ struct Horizontal<'a> {
 }
 
 impl Horizontal<'_> {
-    /// Loads four pixels from each of two windows, starting at `tap`, which must be one of their taps.
+    /// Loads four pixels from each of two windows, starting at `tap`, which must be one of their
+    /// taps.
     #[inline]
     #[target_feature(enable = "avx2")]
     unsafe fn load(&self, [left, right]: [usize; 2], tap: usize) -> __m256i {
@@ -220,6 +226,12 @@ impl Horizontal<'_> {
         for ((out, &offsets), weights) in
             out.iter_mut().zip(self.offsets).zip(self.weights.chunks_exact(taps.div_ceil(4)))
         {
+            // Long windows mean a big image, which is rarely in cache.
+            for offset in offsets {
+                _mm_prefetch::<_MM_HINT_T0>(
+                    self.row.as_ptr().wrapping_add(offset + PREFETCH_BYTES).cast(),
+                );
+            }
             let mut sums = [_mm256_setzero_si256(); 4];
             for (index, weight) in weights.iter().enumerate() {
                 // SAFETY: `4 * index < taps`.

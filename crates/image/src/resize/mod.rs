@@ -1,8 +1,9 @@
 //! The antialiased bilinear pass, byte for byte as Pillow 13's.
 //!
-//! Each source row is filtered horizontally as it arrives, into a ring of the last few rows. An output row is
-//! filtered vertically from the ring as soon as its window is complete, so no whole image is ever held. Images
-//! that shrink mostly in height go through the two filters in the other order.
+//! Each source row is filtered horizontally as it arrives, into a ring of the last few rows. An
+//! output row is filtered vertically from the ring as soon as its window is complete, so no whole
+//! image is ever held. Images that shrink mostly in height go through the two filters in the other
+//! order.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -17,13 +18,14 @@ use crate::pass::Axis;
 use crate::sink::{Sink, Target};
 use crate::{ImageError, Size};
 
-/// The most memory that the ring or the weights may take. Only absurd shapes, such as a column stretched into a row,
-/// come near it.
+/// The most memory that the ring or the weights may take. Only absurd shapes, such as a column
+/// stretched into a row, come near it.
 const MAX_SCRATCH_BYTES: usize = 1 << 30;
 
 /// The two filters on one kind of CPU. Each kind lays out its ring as it likes.
 trait Kernel {
-    /// Gets ready for an image whose source pixels lie `pixel_bytes` apart, with a ring of `slots` rows.
+    /// Gets ready for an image whose source pixels lie `pixel_bytes` apart, with a ring of `slots`
+    /// rows.
     fn prepare(&mut self, columns: &Weights, channels: usize, pixel_bytes: usize, slots: usize);
 
     /// Filters `row` horizontally into `slot`.

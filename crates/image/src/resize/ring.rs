@@ -30,7 +30,8 @@ impl ByteRing {
         &mut self.ring[slot * self.blocks..].as_flattened_mut()[..self.row_len]
     }
 
-    /// Blends one slot for each weight, from `first_slot` round the ring. The result runs on past the row.
+    /// Blends one slot for each weight, from `first_slot` round the ring. The result runs on past
+    /// the row.
     pub fn blend(&mut self, first_slot: usize, weights: &[u32]) -> &[u8] {
         let (ring, blocks) = (&self.ring[..self.blocks * self.slots], self.blocks);
         let line = &mut self.line[..blocks];

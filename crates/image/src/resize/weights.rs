@@ -40,7 +40,8 @@ pub(super) fn most_taps(axis: &Axis) -> usize {
 }
 
 impl Weights {
-    /// The order of the floating-point operations is Pillow's, and so are the results, to the last bit.
+    /// The order of the floating-point operations is Pillow's, and so are the results, to the last
+    /// bit.
     pub fn plan(&mut self, axis: &Axis) {
         let Axis { before, after, .. } = axis;
         let scale = before.len as f64 / axis.resized as f64;

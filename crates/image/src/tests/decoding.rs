@@ -65,6 +65,7 @@ fn noisy_files() -> Vec<Vec<u8>> {
     );
     files.push(png(gray.size, &gray.data, |e| e.set_color(png::ColorType::Grayscale)));
     files.push(png(four.size, &four.data, |e| e.set_color(png::ColorType::Rgba)));
+    files.extend(super::formats::noisy_files());
     files
 }
 
@@ -229,7 +230,10 @@ fn damaged_files_never_panic() {
                 damaged[random.below(span)] = random.below(256) as u8;
             }
             let input = Input::Encoded(&damaged, options(MODES[round % 3]));
-            refused += usize::from(render(&mut renderer, input, &[crop(3, 5, 30, 30)]).is_err());
+            if let Err(error) = render(&mut renderer, input, &[crop(3, 5, 30, 30)]) {
+                assert_ne!(error.to_string(), crate::decode::DECODER_PANICKED);
+                refused += 1;
+            }
         }
     }
     assert!(refused > 100);

@@ -1,8 +1,12 @@
-//! Tests through the public interface. They live in the crate so that they can also run the portable kernels.
+//! Tests through the public interface. They live in the crate so that they can also run the
+//! portable kernels.
 //!
-//! Golden hashes were computed from the output of Pillow 13. Changing one means a new [`KERNEL_VERSION`](crate::KERNEL_VERSION).
+//! Golden hashes were computed from the output of Pillow 13. Changing one means a new
+//! `KERNEL_VERSION`.
 
+mod adjustments;
 mod decoding;
+mod formats;
 mod geometry;
 mod samples;
 

@@ -51,6 +51,13 @@ const SAMPLES: &[(&str, u64)] = &[
     ("png/tbbn3p08.png", 0x5b31d979c8cff038),
     ("png/tbrn2c08.png", 0x3b50c773926f557e),
     ("png/tm3n3p02.png", 0x8e958d0239e4b325),
+    ("webp/anim.webp", 0xd24523880e2b5abc),
+    ("webp/blue-purple-pink.lossless.webp", 0xf2d2b0aa77357aa9),
+    ("webp/blue-purple-pink.lossy.webp", 0x39ab8c8b807b5caa),
+    ("webp/flower.webp", 0x8692b46a9bfcea49),
+    ("webp/gopher-doc.1bpp.lossless.webp", 0xbfd41f8382c0996a),
+    ("webp/yellow_rose.lossy-with-alpha.webp", 0x504eded0b05a4367),
+    ("webp/yellow_rose.lossy.webp", 0xc8b5cb8e4fc4b0d7),
 ];
 
 #[test]
@@ -65,7 +72,7 @@ fn real_files_decode_as_in_pillow() {
         assert_fusion_is_exact(&mut renderer, &mut random, input);
         let half = Input::Encoded(&file[..file.len() / 2], options(Mode::Rgb));
         // The first frame of an animation may be whole.
-        if !["png/apng-ball.png", "webp/anim.webp"].contains(&name) {
+        if name != "png/apng-ball.png" {
             assert!(render(&mut renderer, half, &[crop(0, 0, 1, 1)]).is_err(), "half of {name}");
         }
     }
