@@ -1,0 +1,243 @@
+//! Joining parts into a batch, and the `pad` and `mask` arguments of `batch`.
+
+use forebay_columns::{
+    Arrays, Buffer, Column, Dense, RowError, Shapes, Table, Values, View, Views,
+};
+use forebay_plan::{Args, Batching, DType, Result, Shape};
+
+use crate::{
+    literal,
+    op::fault,
+    rows,
+    scope::{Scope, Type},
+};
+
+/// Rows this long are left where they are when parts are joined.
+const MIN_SHARED_ROW: usize = 16 << 10;
+/// The most bytes that padding may make of one field of one batch.
+const MAX_PADDED_BYTES: usize = 4 << 30;
+
+/// What `batch` does to the fields.
+#[derive(Default)]
+pub(crate) struct Batcher {
+    /// The place of `batch` in the pipeline.
+    pub stage: Option<usize>,
+    pub size: usize,
+    pub pad: Args,
+    pub mask: Option<String>,
+}
+
+impl Batcher {
+    pub fn new(batching: &Batching, stage: usize) -> Self {
+        let (pad, mask) = (batching.pad.clone(), batching.mask.clone());
+        Self { stage: Some(stage), size: batching.size as usize, pad, mask }
+    }
+
+    /// The fields of a batch, given those of a record after the last stage.
+    pub fn check(&self, scope: &Scope) -> Result<Scope> {
+        let mut scope = scope.clone();
+        for (name, filler) in &self.pad {
+            let Some(known) = scope.get(name).map_err(|error| error.context("pad"))? else {
+                continue;
+            };
+            let shape = match &known.shape {
+                _ if known.dtype.size().is_none() => {
+                    return Err(known.refuse(name, "but only numbers can be padded"));
+                }
+                Shape::Ragged(item) => {
+                    Shape::Array([None].into_iter().chain(item.iter().copied().map(Some)).collect())
+                }
+                Shape::Array(dims) if dims.is_empty() => {
+                    return Err(known.refuse(name, "so there is nothing to pad"));
+                }
+                shape => shape.clone(),
+            };
+            literal::encode(filler, known.dtype)
+                .map_err(|error| error.context(format_args!("pad of {name:?}")))?;
+            scope.set(name, Some(Type { shape, ..known }))?;
+        }
+        if let Some(mask) = &self.mask {
+            let flag = Some(Type::new(DType::Bool, Shape::SCALAR));
+            scope.add(mask, flag).map_err(|error| error.context("mask"))?;
+        }
+        Ok(scope)
+    }
+
+    pub fn collate(&self, mut parts: Vec<Table>) -> Result<Table, RowError> {
+        if parts.len() > 1 {
+            parts.iter_mut().flat_map(|part| &mut part.columns).for_each(|(_, c)| share_rows(c));
+        }
+        let mut batch = Table::concat(parts).map_err(|error| RowError::new(0, error.message()))?;
+        for (name, column) in &mut batch.columns {
+            let filler = self.pad.get(&**name);
+            settle_nulls(column, name, filler.is_some())?;
+            if let Some(filler) = filler {
+                let filler = literal::encode(filler, column.dtype());
+                pad(column, name, &filler.map_err(|error| fault(0, name, error))?)?;
+            }
+            if let Values::Arrays(arrays) = &mut column.values {
+                let shape = arrays.common_shape().map_err(|error| uneven(arrays, name, error))?;
+                arrays.shapes = Shapes::Same(shape.to_vec());
+            }
+            column.compact();
+        }
+        Ok(batch)
+    }
+
+    pub fn finish(&self, batch: &mut Table) -> Result<(), RowError> {
+        for (_, column) in &mut batch.columns {
+            if let Values::Arrays(arrays) = &column.values {
+                column.values = Values::Dense(arrays.stack()?);
+            }
+        }
+        if let Some(mask) = &self.mask {
+            let rows = batch.rows;
+            batch.rows = rows.max(self.size);
+            batch.columns.iter_mut().for_each(|(_, column)| fill(column, batch.rows));
+            let mut flags = Dense::stale(DType::Bool, vec![batch.rows]);
+            flags.data[..rows].fill(1);
+            flags.data[rows..].fill(0);
+            batch.set(mask.as_str(), flags);
+        }
+        Ok(())
+    }
+}
+
+/// Turns long dense rows into views, which are joined without a copy.
+fn share_rows(column: &mut Column) {
+    if let Values::Dense(dense) = &mut column.values
+        && (MIN_SHARED_ROW..=crate::MAX_VALUE_BYTES).contains(&dense.row_bytes())
+    {
+        let lens = std::iter::repeat_n(dense.row_bytes(), dense.shape[0]);
+        let views = Views::packed(std::mem::take(&mut dense.data).freeze(), lens);
+        let shapes = Shapes::Same(dense.shape[1..].to_vec());
+        column.values = Values::Arrays(Arrays { dtype: dense.dtype, shapes, views });
+    }
+}
+
+/// A missing float is NaN and a missing list is empty, as their placeholders are. Only strings
+/// keep their marks.
+fn settle_nulls(column: &mut Column, name: &str, padded: bool) -> Result<(), RowError> {
+    let holds_nan = column.dtype().is_float();
+    match (rows::first_null(column), &mut column.values) {
+        (_, Values::Strings(_)) => return Ok(()),
+        (_, Values::Ragged(ragged)) => {
+            settle_nulls(&mut ragged.items, name, false).map_err(|error| RowError {
+                row: rows::row_of_item(&ragged.offsets, error.row),
+                ..error
+            })?
+        }
+        (Some(_), Values::Arrays(_)) if padded => {}
+        (Some(row), _) if !holds_nan => {
+            let problem = format!(
+                "the value is missing, which {} cannot express; add fill_null({{{name:?}: ...}})",
+                column.dtype()
+            );
+            return Err(fault(row, name, problem));
+        }
+        _ => {}
+    }
+    column.nulls = None;
+    Ok(())
+}
+
+fn uneven(arrays: &Arrays, name: &str, error: RowError) -> RowError {
+    let remedy = match arrays.shapes.get(error.row).len() {
+        3 => format!("add resize({name:?}, (height, width)) or a crop"),
+        _ => format!("pad it with batch(pad={{{name:?}: 0}})"),
+    };
+    fault(error.row, name, format_args!("{}; {remedy}", error.message))
+}
+
+/// Extends every row to the largest size in each dimension.
+fn pad(column: &mut Column, name: &str, filler: &[u8]) -> Result<(), RowError> {
+    let (count, dtype) = (column.rows(), column.dtype());
+    let (mut largest, rows): (Vec<usize>, Vec<_>) = match &column.values {
+        Values::Arrays(arrays) if arrays.common_shape().is_err() => {
+            let rows =
+                (0..count).map(|row| (arrays.views.get(row), arrays.shapes.get(row).to_vec()));
+            let rank = (0..count).map(|row| arrays.shapes.get(row).len()).max();
+            (vec![0; rank.unwrap_or(0)], rows.collect())
+        }
+        Values::Ragged(ragged) => {
+            let Values::Dense(items) = &ragged.items.values else {
+                return Err(fault(0, name, "only lists of numbers can be padded"));
+            };
+            let (len, item) = (items.row_bytes(), &items.shape[1..]);
+            let longest = ragged.offsets.windows(2).map(|pair| (pair[1] - pair[0]) as usize);
+            let (row, longest) = longest.enumerate().max_by_key(|row| row.1).unwrap_or_default();
+            let mut out = padded(dtype, [&[count, longest], item].concat(), name, row)?;
+            for (row, pair) in ragged.offsets.windows(2).enumerate() {
+                let values = &items.data[pair[0] as usize * len..pair[1] as usize * len];
+                let slot = &mut out.data[row * longest * len..][..longest * len];
+                slot[..values.len()].copy_from_slice(values);
+                rows::repeat_into(&mut slot[values.len()..], filler);
+            }
+            *column = out.into();
+            return Ok(());
+        }
+        _ => return Ok(()),
+    };
+    for (row, (data, shape)) in rows.iter().enumerate() {
+        if shape.len() != largest.len() && !data.is_empty() {
+            let rank = largest.len();
+            let problem = format!("its shape is {shape:?}, but others have {rank} dimensions");
+            return Err(fault(row, name, problem));
+        }
+        largest.iter_mut().zip(shape).for_each(|(most, &dim)| *most = dim.max(*most));
+    }
+    let longest = (0..count).max_by_key(|&row| rows[row].0.len()).unwrap_or(0);
+    let mut out = padded(dtype, [&[count], &largest[..]].concat(), name, longest)?;
+    rows::repeat_into(&mut out.data, filler);
+    let len = out.row_bytes();
+    for (row, (data, shape)) in rows.iter().enumerate().filter(|(_, row)| !row.0.is_empty()) {
+        copy_into_corner(data, shape, &mut out.data[row * len..][..len], &largest);
+    }
+    *column = out.into();
+    Ok(())
+}
+
+fn padded(dtype: DType, shape: Vec<usize>, name: &str, row: usize) -> Result<Dense, RowError> {
+    let bytes = shape.iter().fold(dtype.size().unwrap_or(1), |len, &dim| len.saturating_mul(dim));
+    if bytes > MAX_PADDED_BYTES {
+        let problem =
+            format!("padding to {shape:?} is over the limit of 4 GiB; use smaller batches");
+        return Err(fault(row, name, problem));
+    }
+    Ok(Dense::stale(dtype, shape))
+}
+
+/// Copies an array that is not empty to the start of each dimension of a larger one.
+fn copy_into_corner(data: &[u8], shape: &[usize], out: &mut [u8], out_shape: &[usize]) {
+    if shape.get(1..) == out_shape.get(1..) {
+        return out[..data.len()].copy_from_slice(data);
+    }
+    let slots = out.chunks_exact_mut(out.len() / out_shape[0]);
+    for (data, slot) in data.chunks_exact(data.len() / shape[0]).zip(slots) {
+        copy_into_corner(data, &shape[1..], slot, &out_shape[1..]);
+    }
+}
+
+/// Adds zeros or empty values, up to `rows` rows.
+fn fill(column: &mut Column, rows: usize) {
+    let extra = rows - column.rows();
+    if extra == 0 {
+        return;
+    }
+    column.nulls.iter_mut().for_each(|nulls| nulls.resize(rows, false));
+    match &mut column.values {
+        Values::Dense(dense) => {
+            let mut data = Buffer::with_capacity(rows * dense.row_bytes());
+            data.extend_from_slice(&dense.data);
+            data.extend_stale(extra * dense.row_bytes()).fill(0);
+            (dense.data, dense.shape[0]) = (data, rows);
+        }
+        Values::Strings(strings) => {
+            let Views { buffers, views } = &mut strings.views;
+            buffers.resize_with(buffers.len().max(1), Default::default);
+            views.resize(rows, View::new(0, 0..0));
+        }
+        Values::Ragged(ragged) => ragged.offsets.resize(rows + 1, ragged.offsets[rows - extra]),
+        Values::Arrays(_) => unreachable!("arrays are stacked first"),
+    }
+}

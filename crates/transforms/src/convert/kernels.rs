@@ -1,0 +1,174 @@
+//! The loops behind `cast`, `normalize` and `channels_first`.
+
+use forebay_plan::DType;
+
+use super::number;
+
+/// Values in a block. It is a multiple of every SIMD width, and of 1 to 4 channels.
+const BLOCK: usize = 192;
+
+/// `value * scale + shift`, with a pair of constants for each channel.
+#[derive(Clone, Debug)]
+pub(crate) struct Affine {
+    pairs: Vec<(f64, f64)>,
+    /// The constants repeated to the length of a block, to line up with interleaved channels.
+    scales: Vec<f32>,
+    shifts: Vec<f32>,
+}
+
+impl Affine {
+    /// `pairs` holds the scale and shift of at least one channel.
+    pub fn new(pairs: Vec<(f64, f64)>) -> Self {
+        let tiled = pairs.iter().cycle().take(BLOCK.next_multiple_of(pairs.len()));
+        let (scales, shifts) = tiled.map(|&(scale, shift)| (scale as f32, shift as f32)).unzip();
+        Self { pairs, scales, shifts }
+    }
+
+    /// Multiplies only: adding a negative zero changes nothing, not even the sign of a zero.
+    pub fn scale(scale: f64) -> Self {
+        Self::new(vec![(scale, -0.0)])
+    }
+
+    pub fn channels(&self) -> usize {
+        self.pairs.len()
+    }
+
+    pub fn is_identity(&self) -> bool {
+        self.pairs == [(1.0, 0.0)]
+    }
+
+    /// Converts `data`, which is all of one `channel`, or else has the channels interleaved. Fails
+    /// with the place and value of a number that does not fit.
+    pub fn apply(
+        &self,
+        channel: Option<usize>,
+        (data, from): (&[u8], DType),
+        (out, to): (&mut [u8], DType),
+    ) -> Result<(), (usize, String)> {
+        let channel = channel.or((self.channels() == 1).then_some(0));
+        if from == to && self.is_identity() {
+            out.copy_from_slice(data);
+            return Ok(());
+        }
+        if matches!(from, DType::U8 | DType::F32) && to.is_float() && to != DType::F64 {
+            vectorized(
+                #[inline(always)]
+                || self.in_f32(channel, (data, from), (out, to)),
+            );
+            return Ok(());
+        }
+        let (from_size, to_size) = (from.size().unwrap_or(1), to.size().unwrap_or(1));
+        let blocks = data.chunks(BLOCK * from_size).zip(out.chunks_mut(BLOCK * to_size));
+        let exact = self.is_identity() && !from.is_float() && !to.is_float();
+        let pairs = channel.map_or(&self.pairs[..], |channel| &self.pairs[channel..=channel]);
+        let mut pairs = pairs.iter().cycle();
+        for (block, (data, out)) in blocks.enumerate() {
+            let (start, count) = (block * BLOCK, data.len() / from_size);
+            if exact {
+                let values = &mut [0; BLOCK][..count];
+                number::load_ints(data, from, values);
+                number::store_ints(values, to, out)
+                    .map_err(|place| (start + place, values[place].to_string()))?;
+            } else {
+                let values = &mut [0.0; BLOCK][..count];
+                number::load_floats(data, from, values);
+                if !self.is_identity() {
+                    for (value, (scale, shift)) in values.iter_mut().zip(&mut pairs) {
+                        *value = *value * scale + shift;
+                    }
+                }
+                number::store_floats(values, to, out)
+                    .map_err(|place| (start + place, format!("{:?}", values[place])))?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn in_f32(&self, channel: Option<usize>, from: (&[u8], DType), to: (&mut [u8], DType)) {
+        let byte = |[value]: [u8; 1]| f32::from(value);
+        let (data, out) = (from.0, to.0);
+        match (from.1, to.1) {
+            (DType::U8, DType::F32) => self.map(channel, data, out, byte, f32::to_le_bytes),
+            (DType::U8, DType::F16) => self.map(channel, data, out, byte, number::f16_bytes),
+            (DType::U8, _) => self.map(channel, data, out, byte, number::bf16_bytes),
+            (_, DType::F32) => self.map(channel, data, out, f32::from_le_bytes, f32::to_le_bytes),
+            (_, DType::F16) => self.map(channel, data, out, f32::from_le_bytes, number::f16_bytes),
+            _ => self.map(channel, data, out, f32::from_le_bytes, number::bf16_bytes),
+        }
+    }
+
+    /// The product is rounded before the sum, so CPUs with and without FMA agree.
+    #[inline(always)]
+    fn map<const N: usize, const M: usize>(
+        &self,
+        channel: Option<usize>,
+        data: &[u8],
+        out: &mut [u8],
+        load: impl Fn([u8; N]) -> f32,
+        store: impl Fn(f32) -> [u8; M],
+    ) {
+        let (data, out) = (data.as_chunks::<N>().0, out.as_chunks_mut::<M>().0);
+        if let Some(channel) = channel {
+            let (scale, shift) = (self.scales[channel], self.shifts[channel]);
+            for (slot, value) in out.iter_mut().zip(data) {
+                *slot = store(load(*value) * scale + shift);
+            }
+            return;
+        }
+        for (out, data) in out.chunks_mut(self.scales.len()).zip(data.chunks(self.scales.len())) {
+            let constants = self.scales.iter().zip(&self.shifts);
+            for ((slot, value), (scale, shift)) in out.iter_mut().zip(data).zip(constants) {
+                *slot = store(load(*value) * scale + shift);
+            }
+        }
+    }
+}
+
+/// Turns interleaved channels into one plane for each. A value is `size` bytes.
+pub(crate) fn to_planes(data: &[u8], channels: usize, size: usize, out: &mut [u8]) {
+    #[inline(always)]
+    fn three<const N: usize>(data: &[u8], out: &mut [u8]) {
+        let pixels = data.as_chunks::<N>().0.as_chunks::<3>().0;
+        let (first, rest) = out.as_chunks_mut::<N>().0.split_at_mut(pixels.len());
+        let (second, third) = rest.split_at_mut(pixels.len());
+        for (((pixel, first), second), third) in pixels.iter().zip(first).zip(second).zip(third) {
+            [*first, *second, *third] = *pixel;
+        }
+    }
+    fn any<const N: usize>(data: &[u8], channels: usize, out: &mut [u8]) {
+        let (data, out) = (data.as_chunks::<N>().0, out.as_chunks_mut::<N>().0);
+        for (channel, plane) in out.chunks_exact_mut(data.len() / channels).enumerate() {
+            let pixels = data.chunks_exact(channels);
+            plane.iter_mut().zip(pixels).for_each(|(slot, pixel)| *slot = pixel[channel]);
+        }
+    }
+    match (channels, size) {
+        _ if channels == 1 || data.is_empty() => out.copy_from_slice(data),
+        (3, 1) => vectorized(
+            #[inline(always)]
+            || three::<1>(data, out),
+        ),
+        (3, 4) => three::<4>(data, out),
+        (_, 1) => any::<1>(data, channels, out),
+        (_, 2) => any::<2>(data, channels, out),
+        (_, 4) => any::<4>(data, channels, out),
+        _ => any::<8>(data, channels, out),
+    }
+}
+
+/// Runs `work`, compiled for AVX2 if the CPU has it. It and what it calls must be inlined.
+#[inline(always)]
+#[allow(unsafe_code)]
+fn vectorized(work: impl FnOnce()) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2(work: impl FnOnce()) {
+            work();
+        }
+        // SAFETY: the CPU has AVX2.
+        return unsafe { with_avx2(work) };
+    }
+    work();
+}

@@ -1,0 +1,147 @@
+//! Recognises keys, and the usual encoding of a feature that is one number.
+//!
+//! Writers encode such a map entry as `0a L 0a K key 12 N+4 kind N+2 0a N value`, where the value
+//! is N bytes and L is K + N + 8. A few comparisons of whole words verify all of it.
+
+use super::{Feature, wire::Kind};
+
+/// Bytes from the start of an entry: enough for any whose length takes one byte, and a word more.
+pub(super) type Window = [u8; 160];
+
+/// How to recognise one feature's entries.
+#[derive(Clone, Copy)]
+pub(super) struct Pattern {
+    /// The entry's first 16 bytes, where `mask` has ones: all but L, up to the key's end.
+    head: [u64; 2],
+    mask: [u64; 2],
+    /// The six bytes after the key, if N were 0.
+    tail: u64,
+    key_len: u8,
+    /// `Bytes` stands for every feature that is not one number.
+    kind: Kind,
+}
+
+/// The bytes of a key that a pattern's head holds.
+const HEAD_KEY: usize = 12;
+
+impl Pattern {
+    /// Matches nothing.
+    pub const NEVER: Self =
+        Self { head: [1, 1], mask: [0, 0], tail: 0, key_len: 0, kind: Kind::Bytes };
+
+    pub fn new(feature: &Feature) -> Self {
+        let key = feature.name.as_bytes();
+        if key.len() >= 0x80 {
+            return Self::NEVER;
+        }
+        let (mut head, mut mask, len) = ([0; 16], [0; 16], key.len().min(HEAD_KEY));
+        head[..4].copy_from_slice(&[0x0a, 0, 0x0a, key.len() as u8]);
+        head[4..4 + len].copy_from_slice(&key[..len]);
+        mask[..4 + len].fill(0xff);
+        mask[1] = 0x80;
+        let words = |bytes: [u8; 16]| [word(&bytes, 0), word(&bytes, 8)];
+        Self {
+            head: words(head),
+            mask: words(mask),
+            tail: u64::from_le_bytes([0x12, 4, (feature.kind as u8) << 3 | 2, 2, 0x0a, 0, 0, 0]),
+            key_len: key.len() as u8,
+            kind: if feature.is_one_number() { feature.kind } else { Kind::Bytes },
+        }
+    }
+
+    /// Whether the window starts with a short entry whose key is `key`, the pattern's own.
+    #[inline(always)]
+    pub fn matches<'a>(&self, window: &Window, key: impl FnOnce() -> &'a [u8]) -> bool {
+        let differs = |half: usize| word(window, 8 * half) & self.mask[half] ^ self.head[half];
+        let len = usize::from(self.key_len & 0x7f);
+        differs(0) | differs(1) == 0 && (len <= HEAD_KEY || window[4..4 + len] == *key())
+    }
+
+    /// The bits of the number in an entry that matches, if it is encoded the usual way.
+    #[inline(always)]
+    pub fn number(&self, window: &Window) -> Option<u64> {
+        let key_len = usize::from(self.key_len & 0x7f);
+        let len = u64::from(window[1]).wrapping_sub(key_len as u64 + 8);
+        let tail = self.tail.wrapping_add(len.wrapping_mul(0x0100_0100_0100));
+        if word(window, 4 + key_len) & 0xffff_ffff_ffff != tail {
+            return None;
+        }
+        let value = word(window, 10 + key_len);
+        match self.kind {
+            Kind::Int => {
+                let ends = !value & 0x8080_8080_8080_8080;
+                if ends != 0 {
+                    let found = u64::from(ends.trailing_zeros() / 8 + 1);
+                    return (found == len).then_some(join_sevens(value & (ends ^ (ends - 1))));
+                }
+                let (ninth, tenth) = (window[18 + key_len], window[19 + key_len]);
+                let top = match len {
+                    9 if ninth < 0x80 => u64::from(ninth),
+                    10 if ninth >= 0x80 && tenth < 0x80 => u64::from(ninth & 0x7f | tenth << 7),
+                    _ => return None,
+                };
+                Some(join_sevens(value) | top << 56)
+            }
+            Kind::Float => (len == 4).then_some(value & 0xffff_ffff),
+            Kind::Bytes => None,
+        }
+    }
+}
+
+#[inline(always)]
+fn word<const N: usize>(bytes: &[u8; N], at: usize) -> u64 {
+    u64::from_le_bytes(bytes[at..at + 8].try_into().expect("a word is eight bytes"))
+}
+
+/// Packs the low seven bits of each byte.
+#[inline(always)]
+fn join_sevens(x: u64) -> u64 {
+    let x = x & 0x007f_007f_007f_007f | (x & 0x7f00_7f00_7f00_7f00) >> 1;
+    let x = x & 0x0000_3fff_0000_3fff | (x & 0x3fff_0000_3fff_0000) >> 2;
+    x & 0x0fff_ffff | (x >> 32) << 28
+}
+
+/// Finds a feature by its key: an open-addressed table that only the pipeline's names go into.
+pub(super) struct Keys(Vec<u32>);
+
+impl Keys {
+    const EMPTY: u32 = u32::MAX;
+
+    pub fn new(features: &[Feature]) -> Self {
+        let mut table = vec![Self::EMPTY; (features.len() * 8).next_power_of_two()];
+        for (slot, feature) in features.iter().enumerate() {
+            let mut place = hash(feature.name.as_bytes());
+            while table[place & (table.len() - 1)] != Self::EMPTY {
+                place += 1;
+            }
+            place &= table.len() - 1;
+            table[place] = slot as u32;
+        }
+        Self(table)
+    }
+
+    /// The first feature that may have this key and that `is_it` confirms.
+    #[inline(always)]
+    pub fn find(&self, key: &[u8], is_it: impl Fn(usize) -> bool) -> Option<usize> {
+        let places = (hash(key)..).map(|place| self.0[place & (self.0.len() - 1)]);
+        places.take_while(|&slot| slot != Self::EMPTY).map(|slot| slot as usize).find(|&s| is_it(s))
+    }
+}
+
+#[inline(always)]
+fn hash(key: &[u8]) -> usize {
+    let mix =
+        |hash: u64, word: u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let len = key.len();
+    let last = match (key.last_chunk::<8>(), key.first_chunk::<4>(), key.last_chunk::<4>()) {
+        (Some(last), ..) => u64::from_le_bytes(*last),
+        (_, Some(a), Some(b)) => {
+            u64::from(u32::from_le_bytes(*a)) << 32 | u64::from(u32::from_le_bytes(*b))
+        }
+        _ if len == 0 => 0,
+        _ => u64::from_le_bytes([key[0], key[len / 2], key[len - 1], len as u8, 0, 0, 0, 0]),
+    };
+    let words = key.as_chunks::<8>().0.iter().map(|word| u64::from_le_bytes(*word));
+    let hash = mix(words.fold(0, mix), last);
+    (mix(hash, hash >> 32) >> 36) as usize
+}

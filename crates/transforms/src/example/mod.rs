@@ -1,0 +1,14 @@
+//! A parser of `tf.train.Example` that writes straight into columns.
+
+mod builder;
+mod feature;
+mod infer;
+mod keys;
+mod parser;
+mod wire;
+
+pub use self::infer::{needs_sample, resolve};
+pub(crate) use self::{feature::Feature, parser::Parser};
+
+/// The field that holds a serialized Example.
+pub(crate) const RECORD: &str = "record";

@@ -1,0 +1,211 @@
+//! Parses a run of Examples into columns.
+//!
+//! Records nearly always repeat their key order, so each entry is first tried as the feature that
+//! stood in its place last time. A miss costs a hash look-up, and an unusual encoding the general
+//! reader. Every path gives the same result.
+
+use forebay_columns::{Column, RowError, Views};
+
+use super::{
+    Feature,
+    builder::{self, Builder, Problem},
+    keys::{Keys, Pattern, Window},
+    wire::{self, MALFORMED, Malformed, Reader},
+};
+use crate::program::list;
+
+/// Rows of single numbers are gathered this many at a time, then copied to their columns. Writing
+/// to dozens of columns in turn would make them evict each other from the CPU's cache.
+const TILE_ROWS: usize = 32;
+/// Entries past this many in a record are not predicted.
+const MAX_PREDICTED: usize = 4096;
+
+/// A parser of some features.
+pub(crate) struct Parser {
+    features: Vec<Feature>,
+    patterns: Vec<Pattern>,
+    keys: Keys,
+}
+
+/// What a record has shown of a feature so far. The last entry with its key counts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Found {
+    Nothing,
+    /// Its number is in the tile.
+    Number,
+    /// Its message is yet to be read.
+    Message,
+}
+
+/// The state of one call.
+struct Scan<'a> {
+    /// The feature that each entry of the last record was, with its pattern.
+    order: Vec<(Pattern, u32)>,
+    found: Vec<Found>,
+    messages: Vec<Reader<'a>>,
+    tile: Vec<[u64; TILE_ROWS]>,
+}
+
+impl Parser {
+    pub fn new(features: Vec<Feature>) -> Self {
+        let patterns = features.iter().map(Pattern::new).collect();
+        Self { keys: Keys::new(&features), patterns, features }
+    }
+
+    pub fn features(&self) -> &[Feature] {
+        &self.features
+    }
+
+    /// A column for each feature. Byte strings point into `records`.
+    pub fn parse(&self, records: &Views) -> Result<Vec<Column>, RowError> {
+        let count = self.features.len();
+        let mut builders: Vec<_> = self.features.iter().map(|f| Builder::new(f, records)).collect();
+        let is_number: Vec<_> = self.features.iter().map(Feature::is_one_number).collect();
+        let mut scan = Scan {
+            order: Vec::with_capacity(count),
+            found: vec![Found::Nothing; count],
+            messages: vec![Reader::default(); count],
+            tile: vec![[0; TILE_ROWS]; count],
+        };
+        for (tile, views) in records.views.chunks(TILE_ROWS).enumerate() {
+            for (cell, view) in views.iter().enumerate() {
+                let row = tile * TILE_ROWS + cell;
+                let record = Reader::new(&records.buffers[view.buffer as usize], view.range());
+                scan.found.fill(Found::Nothing);
+                self.scan(record, cell, &mut scan).map_err(|_| RowError::new(row, MALFORMED))?;
+                if scan.found.iter().fold(true, |all, &found| all & (found == Found::Number)) {
+                    continue;
+                }
+                for (slot, &found) in scan.found.iter().enumerate() {
+                    let message = match found {
+                        Found::Number => continue,
+                        Found::Message => scan.messages[slot],
+                        Found::Nothing => Reader::default(),
+                    };
+                    let feature = &self.features[slot];
+                    let read = if is_number[slot] {
+                        builder::one_number(feature, message).map(|n| scan.tile[slot][cell] = n)
+                    } else {
+                        builders[slot].push(message, view.buffer)
+                    };
+                    read.map_err(|problem| RowError::new(row, explain(problem, feature, record)))?;
+                }
+            }
+            for slot in (0..count).filter(|&slot| is_number[slot]) {
+                builders[slot].push_numbers(&scan.tile[slot][..views.len()]);
+            }
+        }
+        Ok(builders.into_iter().map(|builder| builder.finish(records)).collect())
+    }
+
+    /// Finds the features in one record.
+    #[inline]
+    fn scan<'a>(
+        &self,
+        mut record: Reader<'a>,
+        cell: usize,
+        scan: &mut Scan<'a>,
+    ) -> Result<(), Malformed> {
+        let mut place = 0;
+        while let Some(mut entries) = record.message()? {
+            loop {
+                place += self.predicted(&mut entries, place, cell, scan);
+                if entries.at > entries.end {
+                    return Err(Malformed);
+                }
+                if entries.is_empty() {
+                    break;
+                }
+                let slot = self.unpredicted(&mut entries, cell, scan)?;
+                let guess = slot.map_or((Pattern::NEVER, 0), |s| (self.patterns[s], s as u32));
+                match scan.order.get_mut(place) {
+                    Some(old) => *old = guess,
+                    None if place < MAX_PREDICTED => scan.order.push(guess),
+                    None => {}
+                }
+                place += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads entries for as long as they are the numbers predicted, and counts them. The last may
+    /// run past the end of `entries`.
+    #[inline(always)]
+    fn predicted(&self, entries: &mut Reader, place: usize, cell: usize, scan: &mut Scan) -> usize {
+        let Reader { buffer, mut at, end } = *entries;
+        let (found, cell) = (&mut scan.found[..], cell % TILE_ROWS);
+        let tile = &mut scan.tile[..found.len()];
+        let Some(last) = buffer.len().checked_sub(size_of::<Window>()) else { return 0 };
+        let (end, mut count) = (end.min(last), 0);
+        for (pattern, slot) in scan.order.get(place..).unwrap_or_default() {
+            let slot = *slot as usize;
+            if at < end
+                && let Some(window) = buffer[at..].first_chunk()
+                && pattern.matches(window, || self.features[slot].name.as_bytes())
+                && let Some(bits) = pattern.number(window)
+            {
+                (found[slot], tile[slot][cell]) = (Found::Number, bits);
+                at += 2 + usize::from(window[1]);
+                count += 1;
+            } else {
+                break;
+            }
+        }
+        entries.at = at;
+        count
+    }
+
+    /// Reads one entry, and says which feature it is.
+    #[inline]
+    fn unpredicted<'a>(
+        &self,
+        entries: &mut Reader<'a>,
+        cell: usize,
+        scan: &mut Scan<'a>,
+    ) -> Result<Option<usize>, Malformed> {
+        let name = |slot: usize| self.features[slot].name.as_bytes();
+        let window: Option<&Window> = entries.buffer[entries.at..].first_chunk();
+        if let Some(window @ &[0x0a, len @ ..0x80, 0x0a, key_len @ ..0x80, ..]) = window {
+            let key = &window[4..4 + usize::from(key_len)];
+            let slot = self.keys.find(key, |s| self.patterns[s].matches(window, || name(s)));
+            if let Some(slot) = slot
+                && let Some(bits) = self.patterns[slot].number(window)
+            {
+                (scan.found[slot], scan.tile[slot][cell]) = (Found::Number, bits);
+                entries.at += 2 + usize::from(len);
+                return Ok(Some(slot));
+            }
+        }
+        let Some(entry) = entries.message()? else { return Ok(None) };
+        let (key, message) = entry.entry()?;
+        let slot = self.keys.find(key, |slot| name(slot) == key);
+        if let Some(slot) = slot {
+            (scan.found[slot], scan.messages[slot]) = (Found::Message, message);
+        }
+        Ok(slot)
+    }
+}
+
+#[cold]
+fn explain(problem: Problem, feature: &Feature, record: Reader) -> String {
+    let name = &feature.name;
+    if let Problem::Other(why) = problem {
+        return format!("feature {name:?}: {why}");
+    }
+    let entries = wire::entries(record).unwrap_or_default();
+    if entries.iter().any(|(key, _)| *key == name.as_bytes()) {
+        return format!("feature {name:?} has no value; give it a default");
+    }
+    let mut keys: Vec<_> = entries.iter().map(|(key, _)| String::from_utf8_lossy(key)).collect();
+    keys.sort();
+    keys.dedup();
+    // The likeliest names go first, since a long list is cut short.
+    let short = |text: &str| text.chars().take(100).collect::<String>();
+    keys.sort_by_cached_key(|key| strsim::levenshtein(&short(key), &short(name)));
+    let keys: Vec<_> = keys.iter().map(|key| format!("{:?}", short(key))).collect();
+    format!(
+        "feature {name:?} is missing; the record has {}; mend the name or give it a default",
+        list(&keys)
+    )
+}

@@ -1,0 +1,217 @@
+//! The protobuf encoding of an Example, read the general way.
+//!
+//! An Example's field 1 is `Features`, as is a SequenceExample's. Its field 1 repeats map entries
+//! of a key (1) and a `Feature` (2). That has one list, of bytes (1), floats (2) or integers (3),
+//! whose field 1 holds the values, packed or not.
+
+use std::ops::Range;
+
+use forebay_plan::DType;
+
+/// The bytes are not the message that they should be.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Malformed;
+
+pub(super) const MALFORMED: &str = "the record is not a valid tf.train.Example";
+
+/// The kinds of list, with their field numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Bytes = 1,
+    Float = 2,
+    Int = 3,
+}
+
+impl Kind {
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Bytes => DType::Bytes,
+            Self::Float => DType::F32,
+            Self::Int => DType::I64,
+        }
+    }
+}
+
+/// A field's value.
+pub(super) enum Wire<'a> {
+    Varint(u64),
+    Fixed32(Reader<'a>),
+    Fixed64,
+    Delimited(Reader<'a>),
+}
+
+/// The unread part of a message. It keeps its place in the buffer, so that values can be views.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Reader<'a> {
+    pub buffer: &'a [u8],
+    pub at: usize,
+    pub end: usize,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(buffer: &'a [u8], range: Range<usize>) -> Self {
+        Self { buffer, at: range.start, end: range.end }
+    }
+
+    pub fn bytes(&self) -> &'a [u8] {
+        &self.buffer[self.at..self.end]
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.at >= self.end
+    }
+
+    #[inline]
+    pub fn varint(&mut self) -> Result<u64, Malformed> {
+        let mut value = 0;
+        for (place, &byte) in self.bytes().iter().take(10).enumerate() {
+            value |= u64::from(byte & 0x7f) << (7 * place);
+            if byte < 0x80 {
+                self.at += place + 1;
+                return Ok(value);
+            }
+        }
+        Err(Malformed)
+    }
+
+    #[inline]
+    fn take(&mut self, len: u64) -> Result<Self, Malformed> {
+        if len > (self.end - self.at) as u64 {
+            return Err(Malformed);
+        }
+        let taken = Self { end: self.at + len as usize, ..*self };
+        self.at = taken.end;
+        Ok(taken)
+    }
+
+    /// The next field's number and value.
+    #[inline(always)]
+    pub fn field(&mut self) -> Result<Option<(u64, Wire<'a>)>, Malformed> {
+        if self.is_empty() {
+            return Ok(None);
+        }
+        let tag = self.varint()?;
+        let value = match tag & 7 {
+            _ if tag < 8 => return Err(Malformed),
+            0 => Wire::Varint(self.varint()?),
+            1 => self.take(8).map(|_| Wire::Fixed64)?,
+            2 => Wire::Delimited(self.varint().and_then(|len| self.take(len))?),
+            5 => Wire::Fixed32(self.take(4)?),
+            _ => return Err(Malformed),
+        };
+        Ok(Some((tag >> 3, value)))
+    }
+
+    /// The next message in field 1, passing over other fields.
+    #[inline(always)]
+    pub fn message(&mut self) -> Result<Option<Self>, Malformed> {
+        loop {
+            match self.field()? {
+                Some((1, Wire::Delimited(message))) => return Ok(Some(message)),
+                Some((1, _)) => return Err(Malformed),
+                Some(_) => {}
+                None => return Ok(None),
+            }
+        }
+    }
+
+    /// Reads this as a map entry: its key and its `Feature`.
+    #[inline]
+    pub fn entry(mut self) -> Result<(&'a [u8], Self), Malformed> {
+        let (mut key, mut feature) = (&[][..], Self { at: self.end, ..self });
+        while let Some(field) = self.field()? {
+            match field {
+                (1, Wire::Delimited(value)) => key = value.bytes(),
+                (2, Wire::Delimited(value)) => feature = value,
+                (1 | 2, _) => return Err(Malformed),
+                _ => {}
+            }
+        }
+        Ok((key, feature))
+    }
+
+    /// Reads this as a `Feature`, which may have no kind.
+    #[inline]
+    pub fn list(mut self) -> Result<Option<List<'a>>, Malformed> {
+        let mut found: Option<List> = None;
+        loop {
+            let fields = self;
+            let kind = match self.field()? {
+                None => return Ok(found),
+                Some((1, Wire::Delimited(_))) => Kind::Bytes,
+                Some((2, Wire::Delimited(_))) => Kind::Float,
+                Some((3, Wire::Delimited(_))) => Kind::Int,
+                Some((1..=3, _)) => return Err(Malformed),
+                Some(_) => continue,
+            };
+            // Lists of one kind are joined, and another kind replaces them.
+            if found.is_none_or(|list| list.kind != kind) {
+                found = Some(List { kind, fields });
+            }
+        }
+    }
+}
+
+/// The values of a `Feature`.
+#[derive(Clone, Copy)]
+pub(super) struct List<'a> {
+    pub kind: Kind,
+    fields: Reader<'a>,
+}
+
+/// Some values of a [`List`].
+pub(super) enum Run<'a> {
+    Bytes(Range<usize>),
+    /// Any number of little-endian floats.
+    Floats(&'a [u8]),
+    Int(u64),
+}
+
+impl<'a> List<'a> {
+    /// Hands over the values in order, and counts them.
+    #[inline]
+    pub fn for_each(mut self, mut take: impl FnMut(Run<'a>)) -> Result<usize, Malformed> {
+        let mut count = 0;
+        while let Some((number, value)) = self.fields.field()? {
+            let (1..=3, Wire::Delimited(mut list)) = (number, value) else { continue };
+            while let Some((number, value)) = list.field()? {
+                match (self.kind, value) {
+                    _ if number != 1 => {}
+                    (Kind::Bytes, Wire::Delimited(value)) => {
+                        take(Run::Bytes(value.at..value.end));
+                        count += 1;
+                    }
+                    (Kind::Float, Wire::Delimited(floats) | Wire::Fixed32(floats))
+                        if floats.bytes().len() % 4 == 0 =>
+                    {
+                        take(Run::Floats(floats.bytes()));
+                        count += floats.bytes().len() / 4;
+                    }
+                    (Kind::Int, Wire::Varint(value)) => {
+                        take(Run::Int(value));
+                        count += 1;
+                    }
+                    (Kind::Int, Wire::Delimited(mut packed)) => {
+                        while !packed.is_empty() {
+                            take(Run::Int(packed.varint()?));
+                            count += 1;
+                        }
+                    }
+                    _ => return Err(Malformed),
+                }
+            }
+        }
+        Ok(count)
+    }
+}
+
+/// Every key of an Example, with its `Feature`.
+pub(super) fn entries(mut record: Reader<'_>) -> Result<Vec<(&[u8], Reader<'_>)>, Malformed> {
+    let mut entries = Vec::new();
+    while let Some(mut features) = record.message()? {
+        while let Some(entry) = features.message()? {
+            entries.push(entry.entry()?);
+        }
+    }
+    Ok(entries)
+}

@@ -1,0 +1,86 @@
+//! One record's image on its way through a chain.
+
+use forebay_columns::{Column, Values};
+use forebay_image::{DecodeOptions, Input, Renderer, Size, Step, probe};
+use forebay_plan::DType;
+
+use crate::rows::RowWriter;
+
+/// An image, and the steps that are yet to be applied to it.
+pub(super) struct Canvas<'a> {
+    input: Input<'a>,
+    steps: Vec<Step>,
+    /// The size after the steps.
+    pub size: Size,
+    /// `None` for an array of two dimensions.
+    channels: Option<usize>,
+}
+
+impl<'a> Canvas<'a> {
+    pub fn new() -> Self {
+        let size = Size { height: 0, width: 0 };
+        let input = Input::Pixels { data: &[], size, channels: 0 };
+        Self { input, steps: Vec::new(), size, channels: None }
+    }
+
+    /// Starts over with a row of `column`.
+    #[inline]
+    pub fn load(
+        &mut self,
+        column: &'a Column,
+        row: usize,
+        decode: Option<DecodeOptions>,
+    ) -> Result<(), String> {
+        self.steps.clear();
+        if let (Some(options), Values::Strings(strings)) = (decode, &column.values) {
+            let bytes = strings.views.get(row);
+            self.size = probe(bytes, options).map_err(|error| error.to_string())?;
+            self.input = Input::Encoded(bytes, options);
+            self.channels = Some(options.mode.channels());
+            return Ok(());
+        }
+        let (data, shape) = column.array(row).ok_or("it does not hold an image")?;
+        (self.size, self.channels) = match *shape {
+            [height, width] if !data.is_empty() => (Size { height, width }, None),
+            [height, width, channels] if !data.is_empty() => {
+                (Size { height, width }, Some(channels))
+            }
+            _ => return Err(format!("its shape {shape:?} is not that of an image")),
+        };
+        // Wider values pass as more channels.
+        let channels = self.channels.unwrap_or(1) * column.dtype().size().unwrap_or(1);
+        self.input = Input::Pixels { data, size: self.size, channels };
+        Ok(())
+    }
+
+    /// Queues steps. A mask holds labels, so its pixels are never blended.
+    #[inline]
+    pub fn push(&mut self, steps: &[Step], is_mask: bool) -> Result<(), String> {
+        for &step in steps {
+            self.size = self.size.after(&[step]).checked().map_err(|error| error.to_string())?;
+            self.steps.push(match step {
+                Step::Resize(size) if is_mask => Step::ResizeNearest(size),
+                step => step,
+            });
+        }
+        Ok(())
+    }
+
+    /// Renders the image as the next row of `writer`.
+    #[inline]
+    pub fn write(
+        &mut self,
+        renderer: &mut Renderer,
+        writer: &mut RowWriter,
+        row: usize,
+    ) -> Result<(), String> {
+        let shape = [self.size.height, self.size.width, self.channels.unwrap_or(1)];
+        let out = writer.next(row, &shape[..2 + usize::from(self.channels.is_some())])?;
+        renderer.render(self.input, &self.steps, out).map_err(|error| error.to_string())
+    }
+}
+
+/// The dtype of the images made from a column.
+pub(super) fn pixel_dtype(column: &Column) -> DType {
+    Some(column.dtype()).filter(|dtype| dtype.size().is_some()).unwrap_or(DType::U8)
+}

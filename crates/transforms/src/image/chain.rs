@@ -1,0 +1,189 @@
+//! Runs consecutive image stages a row at a time, so that geometry fuses with decoding and pixels
+//! stay in the CPU's cache.
+
+use std::{
+    cell::Cell,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use forebay_columns::{Column, RowError, Table, prefetch};
+use forebay_image::{DecodeOptions, Renderer};
+
+use super::{
+    Action, ImageOp,
+    canvas::{Canvas, pixel_dtype},
+};
+use crate::{
+    op::{Context, Origin, Stopwatch, fault, take_column},
+    rows::{self, RowWriter},
+};
+
+/// Longer rows give the CPU time to notice that they are read in order.
+const MAX_PREFETCH_BYTES: usize = 8 << 10;
+const PREFETCH_ROWS: usize = 2;
+
+thread_local!(static RENDERER: Cell<Option<Box<Renderer>>> = const { Cell::new(None) });
+
+/// Image stages that run together.
+#[derive(Default)]
+pub(crate) struct Chain {
+    tracks: Vec<Track>,
+    links: Vec<Link>,
+}
+
+/// One field of a chain.
+struct Track {
+    field: Arc<str>,
+    decode: Option<DecodeOptions>,
+    /// The stage that answers for the time and the faults of rendering: the costliest.
+    origin: Origin,
+    resized: bool,
+    /// Whether every row comes out with the same shape.
+    fixed: bool,
+}
+
+struct Link {
+    origin: Origin,
+    op: ImageOp,
+    /// The places of the stage's fields among the tracks.
+    tracks: Vec<usize>,
+}
+
+impl Chain {
+    pub fn push(&mut self, origin: Origin, op: ImageOp, fixed: bool) {
+        let mut tracks = Vec::new();
+        for field in &op.fields {
+            let place = self.tracks.iter().take_while(|track| *track.field != **field).count();
+            if place == self.tracks.len() {
+                let field = field.as_str().into();
+                self.tracks.push(Track { field, decode: None, origin, resized: false, fixed });
+            }
+            let track = &mut self.tracks[place];
+            track.fixed = fixed;
+            match &op.action {
+                Action::Decode(options) => track.decode = Some(*options),
+                Action::Geometry(geometry) if geometry.resizes() => {
+                    if track.decode.is_none() && !track.resized {
+                        track.origin = origin;
+                    }
+                    track.resized = true;
+                }
+                _ => {}
+            }
+            tracks.push(place);
+        }
+        self.links.push(Link { origin, op, tracks });
+    }
+
+    /// Takes over the stages of a chain on other fields.
+    pub fn append(&mut self, other: Self) {
+        for mut link in other.links {
+            link.tracks.iter_mut().for_each(|place| *place += self.tracks.len());
+            self.links.push(link);
+        }
+        self.tracks.extend(other.tracks);
+    }
+
+    pub fn fields(&self) -> impl Iterator<Item = &str> {
+        self.tracks.iter().map(|track| &*track.field)
+    }
+
+    pub fn is_heavy(&self) -> bool {
+        self.links.iter().any(|link| link.op.heavy)
+    }
+
+    pub fn describe(&self) -> String {
+        let kinds: Vec<_> = self.links.iter().map(|link| link.origin.kind).collect();
+        let fused = if kinds.len() > 1 { ", in one pass" } else { "" };
+        format!("{}: {}{fused}", kinds.join(" + "), self.fields().collect::<Vec<_>>().join(", "))
+    }
+
+    pub fn run(
+        &self,
+        table: &mut Table,
+        context: &Context,
+        watch: &mut Stopwatch,
+    ) -> Result<(), RowError> {
+        let take = |track: &Track| {
+            let column = take_column(table, &track.field);
+            let column = column.and_then(|column| match rows::first_null(&column) {
+                Some(row) => Err(rows::missing(row, &track.field)),
+                None => Ok(column),
+            });
+            column.map_err(|error| track.origin.blame(error))
+        };
+        let inputs = self.tracks.iter().map(take).collect::<Result<Vec<_>, _>>()?;
+        // A panic drops the renderer, with whatever state it was left in.
+        let mut renderer = RENDERER.take().unwrap_or_default();
+        let outputs = self.render(&inputs, &mut renderer, context, watch);
+        RENDERER.set(Some(renderer));
+        watch.lap(self.tracks[0].origin.index);
+        for (track, output) in self.tracks.iter().zip(outputs?) {
+            table.columns.insert(0, (track.field.clone(), output.finish()));
+        }
+        Ok(())
+    }
+
+    fn render(
+        &self,
+        inputs: &[Column],
+        renderer: &mut Renderer,
+        context: &Context,
+        _watch: &mut Stopwatch,
+    ) -> Result<Vec<RowWriter>, RowError> {
+        let rows = context.records.len();
+        // The size that a stage gives depends on the size before it, and never on its draws.
+        let uniform = inputs.iter().all(rows::is_uniform);
+        let writer = |(track, input): (&Track, &Column)| {
+            RowWriter::new(pixel_dtype(input), rows, track.fixed || uniform || rows == 1)
+        };
+        let mut writers: Vec<_> = self.tracks.iter().zip(inputs).map(writer).collect();
+        let mut canvases: Vec<_> = inputs.iter().map(|_| Canvas::new()).collect();
+        let mut steps = Vec::new();
+        for row in 0..rows {
+            context.progress.store(row, Relaxed);
+            let fail = |origin: Origin, place: usize, why: String| {
+                origin.blame(fault(row, &self.tracks[place].field, why))
+            };
+            for (place, (track, input)) in self.tracks.iter().zip(inputs).enumerate() {
+                if let Some((ahead, _)) = input.array((row + PREFETCH_ROWS).min(rows - 1))
+                    && ahead.len() <= MAX_PREFETCH_BYTES
+                {
+                    prefetch(ahead);
+                }
+                let loaded = canvases[place].load(input, row, track.decode);
+                loaded.map_err(|why| fail(track.origin, place, why))?;
+            }
+            for Link { origin, op, tracks } in &self.links {
+                let image = tracks[0];
+                match &op.action {
+                    Action::Decode(_) => {}
+                    Action::Geometry(geometry) => {
+                        let size = canvases[image].size;
+                        steps.clear();
+                        (geometry.draw(size, &mut context.draws(origin.key, row), &mut steps))
+                            .map_err(|why| fail(*origin, image, why))?;
+                        for &place in tracks {
+                            let canvas = &mut canvases[place];
+                            if canvas.size != size {
+                                let (mask, name) = (canvas.size, &self.tracks[image].field);
+                                let why = format!(
+                                    "the mask is {} by {}, but {name:?} is {} by {}",
+                                    mask.height, mask.width, size.height, size.width
+                                );
+                                return Err(fail(*origin, place, why));
+                            }
+                            let pushed = canvas.push(&steps, place != image);
+                            pushed.map_err(|why| fail(*origin, place, why))?;
+                        }
+                    }
+                }
+            }
+            for (place, (canvas, writer)) in canvases.iter_mut().zip(&mut writers).enumerate() {
+                let written = canvas.write(renderer, writer, row);
+                written.map_err(|why| fail(self.tracks[place].origin, place, why))?;
+            }
+        }
+        Ok(writers)
+    }
+}

@@ -1,0 +1,32 @@
+//! What happens to records: every per-record stage, the type checks and the planner.
+//!
+//! [`check`] finds a pipeline's mistakes with no IO. [`Program::compile`] rewrites it into steps
+//! that give the same bytes for less work. A batch is made by [`Program::run`] on each of its
+//! parts, then [`Program::collate`], then [`Program::finish`] on the trainer.
+//!
+//! To add a stage, write a file in `stages/` and add a line to the list in `stages/mod.rs`.
+
+mod args;
+mod batch;
+mod checker;
+mod convert;
+mod example;
+mod image;
+mod literal;
+mod op;
+mod planner;
+mod program;
+mod rows;
+mod scope;
+mod stages;
+#[cfg(test)]
+mod tests;
+
+pub use checker::check;
+pub use example::{needs_sample, resolve};
+pub use forebay_image::KERNEL_VERSION;
+pub use op::Context;
+pub use program::Program;
+
+/// The most bytes that a stage may make of one field of one record.
+pub const MAX_VALUE_BYTES: usize = 1 << 30;

@@ -1,0 +1,116 @@
+//! What a checked stage hands to the planner, and what it is given when it runs.
+
+use std::{
+    collections::HashSet,
+    fmt::Display,
+    sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    time::Instant,
+};
+
+use forebay_columns::{Column, RowError, Table};
+use forebay_plan::{Draws, RecordId, StageKey};
+
+use crate::{convert::Convert, image::ImageOp};
+
+/// Which records a table holds.
+#[derive(Clone, Copy, Debug)]
+pub struct Context<'a> {
+    /// The job's seed.
+    pub seed: u64,
+    /// The epoch.
+    pub epoch: u64,
+    /// One for each row.
+    pub records: &'a [RecordId],
+    /// Heavy stages store the row that they are at, so that a panic or a hang can be traced to it.
+    pub progress: &'a AtomicUsize,
+}
+
+impl Context<'_> {
+    pub(crate) fn draws(&self, key: StageKey, row: usize) -> Draws {
+        key.draws(self.seed, self.epoch, self.records[row])
+    }
+}
+
+/// The work of one stage, by how it can be fused.
+pub(crate) enum Op {
+    /// Works on whole columns, alone.
+    Table(Box<dyn TableOp>),
+    /// Works on images. Neighbours run together, a row at a time.
+    Image(ImageOp),
+    /// Changes a field's type or layout. Neighbours run together, on the trainer if they come last.
+    Convert(String, Convert),
+    /// Only changes which fields are delivered.
+    Nothing,
+    /// Sets how many bad records may be skipped.
+    SkipErrors(u64),
+}
+
+impl Op {
+    pub fn table(op: impl TableOp + 'static) -> Self {
+        Self::Table(Box::new(op))
+    }
+}
+
+/// The fields that later stages, or the batch, need.
+pub(crate) type Live = HashSet<String>;
+
+/// A stage that works on whole columns. It may leave columns behind, and in any order.
+pub(crate) trait TableOp: Send + Sync {
+    /// Turns the fields needed after this stage into those needed before it, and gives up work that
+    /// nothing needs. Returns whether any work is left.
+    fn prune(&mut self, live: &mut Live) -> bool;
+
+    /// Whether it reads or writes this field.
+    fn touches(&self, field: &str) -> bool;
+
+    /// What it does after pruning, for `explain`.
+    fn describe(&self) -> String;
+
+    fn run(&self, table: &mut Table, context: &Context) -> Result<(), RowError>;
+}
+
+/// A stage's place in the pipeline.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Origin {
+    pub index: usize,
+    pub kind: &'static str,
+    pub key: StageKey,
+}
+
+impl Origin {
+    /// Puts the stage's name in front of an error.
+    #[cold]
+    pub fn blame(&self, error: RowError) -> RowError {
+        let message = format!("{} (stage {}): {}", self.kind, self.index + 1, error.message);
+        RowError { message, ..error }
+    }
+}
+
+/// A fault in one field of one row.
+#[cold]
+pub(crate) fn fault(row: usize, field: &str, problem: impl Display) -> RowError {
+    RowError::new(row, format!("field {field:?}: {problem}"))
+}
+
+/// Takes out a column that the type check promised.
+pub(crate) fn take_column(table: &mut Table, field: &str) -> Result<Column, RowError> {
+    table.remove(field).ok_or_else(|| fault(0, field, "the record lacks it"))
+}
+
+/// Charges the time between laps to stages.
+pub(crate) struct Stopwatch<'a> {
+    nanos: &'a [AtomicU64],
+    last: Instant,
+}
+
+impl<'a> Stopwatch<'a> {
+    pub fn start(nanos: &'a [AtomicU64]) -> Self {
+        Self { nanos, last: Instant::now() }
+    }
+
+    pub fn lap(&mut self, stage: usize) {
+        let now = Instant::now();
+        self.nanos[stage].fetch_add((now - self.last).as_nanos() as u64, Relaxed);
+        self.last = now;
+    }
+}

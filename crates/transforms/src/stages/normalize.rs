@@ -1,0 +1,66 @@
+//! `normalize`: subtracts a mean and divides by a deviation, channel by channel.
+
+use forebay_plan::{DType, Result, Shape, Stage};
+use serde::Deserialize;
+
+use crate::{
+    args::{OneOrMany, ensure},
+    convert::{Affine, Change, Convert},
+    op::Op,
+    scope::{Scope, Type},
+};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Args {
+    field: String,
+    mean: OneOrMany<f64>,
+    std: OneOrMany<f64>,
+    dtype: Option<DType>,
+}
+
+pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
+    let Args { field, mean, std, dtype } = stage.args()?;
+    let (mean, std, dtype) = (mean.as_slice(), std.as_slice(), dtype.unwrap_or(DType::F32));
+    let channels = mean.len().max(std.len());
+    ensure(dtype.is_float(), "dtype must be float16, bfloat16, float32 or float64")?;
+    ensure(
+        channels > 0 && [mean, std].iter().all(|list| list.len() == 1 || list.len() == channels),
+        "mean and std must each be one number, or one for each channel",
+    )?;
+    ensure(mean.iter().all(|mean| mean.is_finite()), "mean must be finite")?;
+    ensure(std.iter().all(|&std| std.is_normal() && std > 0.0), "std must be above 0")?;
+
+    let input = scope.numbers(&field)?;
+    let is_uint8 = input.as_ref().is_some_and(|input| input.dtype == DType::U8);
+    ensure(
+        !is_uint8 || mean.iter().all(|&mean| mean <= 1.0),
+        "uint8 is first scaled to [0, 1], so a mean over 1 is a mistake; divide mean and std by \
+         255, or cast to float32 first",
+    )?;
+    let planar = input.as_ref().map_or(Ok(false), |input| is_planar(input, &field, channels))?;
+    scope.set(
+        &field,
+        input.clone().map(|input| Type { dtype, planar: planar || input.planar, ..input }),
+    )?;
+
+    let unit = if is_uint8 { 255.0 } else { 1.0 };
+    let pairs = mean.iter().cycle().zip(std.iter().cycle()).take(channels);
+    let affine = Affine::new(pairs.map(|(mean, std)| (1.0 / (unit * std), -mean / std)).collect());
+    Ok(Op::Convert(field, Convert { input, change: Change::Numbers { dtype, affine, planar } }))
+}
+
+/// Whether the channels are the first dimension rather than the last.
+fn is_planar(input: &Type, field: &str, channels: usize) -> Result<bool> {
+    let fits =
+        |dim: Option<&Option<usize>>| dim.is_some_and(|dim| dim.is_none_or(|n| n == channels));
+    match &input.shape {
+        _ if channels == 1 => Ok(false),
+        Shape::Unknown => Ok(input.planar),
+        Shape::Ragged(item) if item.last() == Some(&channels) => Ok(false),
+        Shape::Array(dims) if !input.planar && fits(dims.last()) => Ok(false),
+        // Some data sets store their images with channels first.
+        Shape::Array(dims) if dims.len() == 3 && fits(dims.first()) => Ok(true),
+        _ => Err(input.refuse(field, &format!("but mean and std are for {channels} channels"))),
+    }
+}

@@ -1,0 +1,76 @@
+//! `parse_example`: turns serialized `tf.train.Example` records into fields.
+
+use forebay_columns::{RowError, Table};
+use forebay_plan::{Result, Stage};
+use serde::Deserialize;
+
+use crate::{
+    example::{Feature, Parser, RECORD},
+    op::{Context, Live, Op, TableOp, take_column},
+    program::list,
+    rows,
+    scope::Scope,
+};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Args {
+    features: Option<toml::Table>,
+}
+
+pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
+    let Args { features } = stage.args()?;
+    scope.bytes(RECORD)?;
+    scope.remove(RECORD);
+    let Some(features) = features else {
+        scope.open = true;
+        return Ok(Op::Nothing);
+    };
+    let mut parsed = Vec::new();
+    for (name, spec) in features {
+        let feature = Feature::new(&name, spec)
+            .map_err(|error| error.context(format_args!("feature {name:?}")))?;
+        scope.add(&name, Some(feature.field_type()))?;
+        parsed.push(feature);
+    }
+    Ok(Op::table(ParseExample { parser: Parser::new(parsed), unused: 0 }))
+}
+
+struct ParseExample {
+    parser: Parser,
+    unused: usize,
+}
+
+impl TableOp for ParseExample {
+    fn prune(&mut self, live: &mut Live) -> bool {
+        let all = self.parser.features();
+        let needed: Vec<_> = all.iter().filter(|f| live.remove(&*f.name)).cloned().collect();
+        if needed.is_empty() {
+            return false;
+        }
+        *self = Self { unused: all.len() - needed.len(), parser: Parser::new(needed) };
+        live.insert(RECORD.to_owned());
+        true
+    }
+
+    fn touches(&self, field: &str) -> bool {
+        field == RECORD || self.parser.features().iter().any(|feature| *feature.name == *field)
+    }
+
+    fn describe(&self) -> String {
+        let names: Vec<_> = self.parser.features().iter().map(|feature| &*feature.name).collect();
+        match self.unused {
+            0 => list(&names),
+            unused => format!("{} ({unused} more never parsed)", list(&names)),
+        }
+    }
+
+    fn run(&self, table: &mut Table, _: &Context) -> Result<(), RowError> {
+        let records = rows::into_views(take_column(table, RECORD)?, RECORD)?;
+        let columns = self.parser.parse(&records)?;
+        table.columns.retain(|(name, _)| !self.touches(name));
+        let names = self.parser.features().iter().map(|feature| feature.name.clone());
+        table.columns.extend(names.zip(columns));
+        Ok(())
+    }
+}

@@ -1,0 +1,80 @@
+//! `random_resized_crop`: cuts out a rectangle of random area and aspect ratio, and resizes it.
+
+use forebay_image::{Size, Step};
+use forebay_plan::{Draws, Result, Stage};
+use serde::Deserialize;
+
+use crate::{
+    args::{RATIOS, Sides, range},
+    image::{Geometry, plan_geometry, round},
+    op::Op,
+    scope::Scope,
+};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Args {
+    field: String,
+    size: Sides,
+    scale: Option<Vec<f64>>,
+    ratio: Option<Vec<f64>>,
+    #[serde(default)]
+    masks: Vec<String>,
+}
+
+pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
+    let Args { field, size, scale, ratio, masks } = stage.args()?;
+    let crop = RandomResizedCrop {
+        size: size.or_square(),
+        scale: range("scale", scale.as_deref().unwrap_or(&[0.08, 1.0]), [0.0, 100.0])?,
+        ratio: range("ratio", ratio.as_deref().unwrap_or(&[3.0 / 4.0, 4.0 / 3.0]), RATIOS)?,
+    };
+    plan_geometry(scope, field, masks, crop)
+}
+
+struct RandomResizedCrop {
+    size: Size,
+    scale: [f64; 2],
+    ratio: [f64; 2],
+}
+
+impl RandomResizedCrop {
+    /// The top, left and size of the crop. After ten that do not fit, it is the largest central one.
+    fn crop(&self, image: Size, draws: &mut Draws) -> (usize, usize, Size) {
+        let [narrowest, widest] = self.ratio;
+        for _ in 0..10 {
+            let area = image.pixels() as f64 * draws.uniform(self.scale[0], self.scale[1]);
+            let ratio = draws.log_uniform(narrowest, widest);
+            let (height, width) = (round((area / ratio).sqrt()), round((area * ratio).sqrt()));
+            if (1..=image.height).contains(&height) && (1..=image.width).contains(&width) {
+                let top = draws.below((image.height - height + 1) as u64) as usize;
+                let left = draws.below((image.width - width + 1) as u64) as usize;
+                return (top, left, Size { height, width });
+            }
+        }
+        let (mut size, ratio) = (image, image.width as f64 / image.height as f64);
+        if ratio < narrowest {
+            size.height = round(image.width as f64 / narrowest).clamp(1, image.height);
+        } else if ratio > widest {
+            size.width = round(image.height as f64 * widest).clamp(1, image.width);
+        }
+        ((image.height - size.height) / 2, (image.width - size.width) / 2, size)
+    }
+}
+
+impl Geometry for RandomResizedCrop {
+    fn resizes(&self) -> bool {
+        true
+    }
+
+    fn size(&self, _: Option<Size>) -> Option<Size> {
+        Some(self.size)
+    }
+
+    fn draw(&self, size: Size, draws: &mut Draws, steps: &mut Vec<Step>) -> Result<(), String> {
+        let (top, left, size) = self.crop(size, draws);
+        steps.push(Step::Crop { top: top as isize, left: left as isize, size });
+        steps.push(Step::Resize(self.size));
+        Ok(())
+    }
+}
