@@ -7,7 +7,9 @@ use std::array::from_fn;
 use bytemuck::cast;
 
 use crate::block::Block;
-use crate::kernels::{CHUNK, COLUMN_LIMIT, COLUMN_SHIFT, Kernels, PIXELS, ROW_SHIFT, WEIGHTS};
+use crate::kernels::{
+    CHUNK, COLUMN_LIMIT, COLUMN_SHIFT, Kernels, PIXELS, ROW_SHIFT, Samples, WEIGHTS,
+};
 
 /// Proof that the CPU has the features this module enables.
 #[derive(Clone, Copy)]
@@ -37,9 +39,9 @@ impl Kernels for Avx2 {
     }
 
     #[inline(always)]
-    fn idct(self, block: &mut Block, quantizer: &Block, samples: &mut [u8], stride: usize) -> bool {
+    fn idct(self, block: &Block, quantizer: &Block) -> (Samples, bool) {
         // SAFETY: `self` exists only if the CPU has the features.
-        unsafe { idct(block, quantizer, samples, stride) }
+        unsafe { idct(block, quantizer) }
     }
 
     #[inline(always)]
@@ -85,9 +87,8 @@ const PAIRED: [[i32; 4]; 4] = {
 
 #[inline]
 #[target_feature(enable = "avx2")]
-fn idct(block: &mut Block, quantizer: &Block, samples: &mut [u8], stride: usize) -> bool {
+fn idct(block: &Block, quantizer: &Block) -> (Samples, bool) {
     let (coefficients, steps): ([__m256i; 4], [__m256i; 4]) = (cast(block.0), cast(quantizer.0));
-    *block = Block::ZERO;
     let mut sums = _mm256_setzero_si256();
     let mut pairs = coefficients;
     for (pair, step) in pairs.iter_mut().zip(steps) {
@@ -95,46 +96,41 @@ fn idct(block: &mut Block, quantizer: &Block, samples: &mut [u8], stride: usize)
         *pair = _mm256_mullo_epi16(*pair, step);
     }
 
-    // Each column gives its samples `n` and `7 - n` together: two rows, which then take a half of a
-    // register each.
+    // The columns give their samples `n` and `7 - n` together, which make two rows.
     let two_rows = |n: usize| {
         let term = |pair: usize| _mm256_madd_epi16(pairs[pair], _mm256_set1_epi32(PAIRED[pair][n]));
-        let rows = butterfly::<COLUMN_SHIFT>([term(0), term(1), term(2), term(3)], 0);
-        transform_rows(_mm256_permute4x64_epi64::<0b11_01_10_00>(rows))
+        let (even, odd) = (_mm256_add_epi32(term(0), term(1)), _mm256_add_epi32(term(2), term(3)));
+        transform_rows(butterfly::<COLUMN_SHIFT>(even, odd, 0))
     };
     let unmirror = cast([[0_u8, 1, 2, 3, 7, 6, 5, 4, 8, 9, 10, 11, 15, 14, 13, 12]; 2]);
     let narrow =
         |a, b| -> [[u8; 8]; 4] { cast(_mm256_shuffle_epi8(_mm256_packus_epi16(a, b), unmirror)) };
     let [r0, r1, r7, r6] = narrow(two_rows(0), two_rows(1));
     let [r2, r3, r5, r4] = narrow(two_rows(2), two_rows(3));
-    for (index, row) in [r0, r1, r2, r3, r4, r5, r6, r7].iter().enumerate() {
-        samples[index * stride..index * stride + 8].copy_from_slice(row);
-    }
-    _mm256_movemask_epi8(_mm256_cmpgt_epi32(sums, _mm256_set1_epi32(COLUMN_LIMIT))) == 0
+    let over = _mm256_cmpgt_epi32(sums, _mm256_set1_epi32(COLUMN_LIMIT));
+    ([r0, r1, r2, r3, r4, r5, r6, r7], _mm256_movemask_epi8(over) == 0)
 }
 
-/// Transforms the row in each half, giving its samples in the order 0, 1, 2, 3, 7, 6, 5, 4.
+/// Transforms two rows, whose even frequencies are in the low half and odd ones in the high half.
+/// Gives a row in each half, its samples in the order 0, 1, 2, 3, 7, 6, 5, 4.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn transform_rows(rows: __m256i) -> __m256i {
-    let pairs = [
-        _mm256_shuffle_epi32::<0x00>(rows),
-        _mm256_shuffle_epi32::<0x55>(rows),
-        _mm256_shuffle_epi32::<0xaa>(rows),
-        _mm256_shuffle_epi32::<0xff>(rows),
-    ];
-    let term = |pair: usize| _mm256_madd_epi16(pairs[pair], cast([PAIRED[pair]; 2]));
-    butterfly::<ROW_SHIFT>([term(0), term(1), term(2), term(3)], 128)
+    let sum = |low, high| {
+        let low = _mm256_madd_epi16(low, cast([PAIRED[0], PAIRED[2]]));
+        _mm256_add_epi32(low, _mm256_madd_epi16(high, cast([PAIRED[1], PAIRED[3]])))
+    };
+    let first = sum(_mm256_shuffle_epi32::<0x00>(rows), _mm256_shuffle_epi32::<0x55>(rows));
+    let second = sum(_mm256_shuffle_epi32::<0xaa>(rows), _mm256_shuffle_epi32::<0xff>(rows));
+    let even = _mm256_permute2x128_si256::<0x20>(first, second);
+    butterfly::<ROW_SHIFT>(even, _mm256_permute2x128_si256::<0x31>(first, second), 128)
 }
 
-/// The even terms plus the odd ones, then minus them, rounded, raised by `level` and packed to 16
-/// bits.
+/// The sums and then the differences, rounded, raised by `level` and packed to 16 bits.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn butterfly<const SHIFT: i32>(terms: [__m256i; 4], level: i32) -> __m256i {
-    let bias = _mm256_set1_epi32((2 * level + 1) << (SHIFT - 1));
-    let even = _mm256_add_epi32(_mm256_add_epi32(terms[0], bias), terms[1]);
-    let odd = _mm256_add_epi32(terms[2], terms[3]);
+fn butterfly<const SHIFT: i32>(even: __m256i, odd: __m256i, level: i32) -> __m256i {
+    let even = _mm256_add_epi32(even, _mm256_set1_epi32((2 * level + 1) << (SHIFT - 1)));
     _mm256_packs_epi32(
         _mm256_srai_epi32::<SHIFT>(_mm256_add_epi32(even, odd)),
         _mm256_srai_epi32::<SHIFT>(_mm256_sub_epi32(even, odd)),

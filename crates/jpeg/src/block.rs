@@ -1,8 +1,8 @@
 //! How the 64 coefficients of a block lie in memory.
 
 /// Coefficients or quantizer steps, each at its [`slot`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(align(64))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
 pub struct Block(pub [i16; 64]);
 
 impl Block {

@@ -27,6 +27,9 @@ pub const ROW_SHIFT: i32 = 18;
 /// column is sure to fit in 16 bits. Real pixels give at most 2,900 before quantization.
 pub const COLUMN_LIMIT: i32 = (0x7fff << COLUMN_SHIFT) / 11363;
 
+/// The rows of a decoded block.
+pub type Samples = [[u8; 8]; 8];
+
 pub trait Kernels: Copy {
     /// Calls `work`. Whatever is inlined into it is compiled for this instruction set.
     fn run<T>(self, work: impl FnOnce() -> T) -> T;
@@ -34,9 +37,9 @@ pub trait Kernels: Copy {
     /// The index of the first 0xff.
     fn find_ff(self, chunk: &[u8; CHUNK]) -> Option<usize>;
 
-    /// Dequantizes `block`, writes its 8 rows of samples `stride` apart, and zeroes it. Returns
-    /// false, with the samples unspecified, if a column exceeds [`COLUMN_LIMIT`].
-    fn idct(self, block: &mut Block, quantizer: &Block, samples: &mut [u8], stride: usize) -> bool;
+    /// Dequantizes and transforms `block`. The flag is false, and the samples are unspecified, if a
+    /// column exceeds [`COLUMN_LIMIT`].
+    fn idct(self, block: &Block, quantizer: &Block) -> (Samples, bool);
 
     fn to_rgbx(
         self,
@@ -63,7 +66,7 @@ impl Kernels for Portable {
         if any { chunk.iter().position(|&byte| byte == 0xff) } else { None }
     }
 
-    fn idct(self, block: &mut Block, quantizer: &Block, samples: &mut [u8], stride: usize) -> bool {
+    fn idct(self, block: &Block, quantizer: &Block) -> (Samples, bool) {
         let mut rows = [[0; 8]; 8];
         let mut sums = [0; 8];
         for (row, values) in rows.iter_mut().enumerate() {
@@ -74,13 +77,9 @@ impl Kernels for Portable {
                 *value = product as i16;
             }
         }
-        *block = Block::ZERO;
-        let columns = transform(transform(rows, COLUMN_SHIFT), ROW_SHIFT);
-        for (row, values) in columns.iter().enumerate() {
-            samples[row * stride..][..8]
-                .copy_from_slice(&values.map(|value| (value + 128).clamp(0, 255) as u8));
-        }
-        sums.iter().all(|&sum| sum <= COLUMN_LIMIT)
+        let rows = transform(transform(rows, COLUMN_SHIFT), ROW_SHIFT);
+        let samples = rows.map(|row| row.map(|value| (value + 128).clamp(0, 255) as u8));
+        (samples, sums.iter().all(|&sum| sum <= COLUMN_LIMIT))
     }
 
     #[inline]

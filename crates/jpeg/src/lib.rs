@@ -14,24 +14,29 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
-mod bits;
 mod block;
+mod entries;
 mod header;
 mod huffman;
+mod index;
 mod kernels;
+mod lanes;
 mod planes;
-mod scan;
+mod states;
 mod stream;
+mod tables;
 #[cfg(test)]
 mod tests;
+mod walk;
 
-use block::Block;
 use header::Header;
-use huffman::Tables;
+use index::{Blocks, Index};
 use kernels::{Kernels, Portable};
+use lanes::Ends;
 use planes::{Planes, Window};
-use scan::Scan;
 use stream::Stream;
+use tables::Tables;
+use walk::Walker;
 
 /// A rectangle of an image as it is stored, in pixels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,13 +62,27 @@ fn require(condition: bool) -> Result<(), Declined> {
 }
 
 /// Scratch space for decoding. Keep one a thread: once warm, it allocates nothing.
-#[derive(Default)]
 pub struct Decoder {
     tables: Tables,
     stream: Stream,
-    /// The coefficients of one row of MCUs. All zero between rows.
-    blocks: Vec<Block>,
+    ends: Box<[Ends; walk::LANES]>,
+    index: Index,
+    /// The coefficients of the MCUs in hand. All zero between uses.
+    blocks: Box<Blocks>,
     planes: Planes,
+}
+
+impl Default for Decoder {
+    fn default() -> Self {
+        Self {
+            tables: Tables::default(),
+            stream: Stream::default(),
+            ends: bytemuck::zeroed_box(),
+            index: Index::default(),
+            blocks: bytemuck::zeroed_box(),
+            planes: Planes::default(),
+        }
+    }
 }
 
 impl Decoder {
@@ -91,34 +110,25 @@ impl Decoder {
     pub fn walk(&mut self, jpeg: &[u8], region: Region) -> Result<(), Declined> {
         #[cfg(target_arch = "x86_64")]
         if let Some(avx2) = avx2::Avx2::detect() {
-            return self.walk_with(avx2, jpeg, region);
+            return self.locate(avx2, jpeg, region).map(drop);
         }
-        self.walk_with(Portable, jpeg, region)
+        self.locate(Portable, jpeg, region).map(drop)
     }
 
-    #[cfg(feature = "bench")]
-    fn walk_with(
-        &mut self,
-        kernels: impl Kernels,
-        jpeg: &[u8],
-        region: Region,
-    ) -> Result<(), Declined> {
-        let (header, window) = self.prepare(kernels, jpeg, region)?;
-        let mut scan = Scan::new(&header, &self.tables, &self.stream);
-        let last = window.rows.end * header.mcu_columns() - 1;
-        scan.decode(kernels, last..last + 1, &mut [Block::ZERO; 6])
-    }
-
-    fn prepare<'a>(
+    /// Checks the file and finds the blocks that `region` needs.
+    fn locate<'a>(
         &mut self,
         kernels: impl Kernels,
         jpeg: &'a [u8],
         region: Region,
     ) -> Result<(Header<'a>, Window), Declined> {
+        let Self { tables, stream, ends, index, .. } = self;
         let header = Header::parse(jpeg)?;
         let window = Window::new(&header, region)?;
-        self.stream.load(kernels, &header)?;
-        self.tables.load(kernels, &header);
+        stream.load(kernels, &header)?;
+        tables.load(kernels, &header)?;
+        index.reset(&header, tables, &window);
+        Walker { kernels, tables, stream, index }.run(&header, &window, ends)?;
         Ok((header, window))
     }
 
@@ -129,20 +139,27 @@ impl Decoder {
         region: Region,
         row: &mut dyn FnMut(&[u8]),
     ) -> Result<(), Declined> {
-        let (header, window) = self.prepare(kernels, jpeg, region)?;
-        let mut scan = Scan::new(&header, &self.tables, &self.stream);
-        self.blocks.clear();
-        self.blocks.resize(window.columns.len() * header.mcu_blocks(), Block::ZERO);
-        self.planes.reset(&header, &window);
+        let (header, window) = self.locate(kernels, jpeg, region)?;
+        let Self { tables, stream, index, blocks, planes, .. } = self;
+        planes.reset(&header, &window);
+        let mut done = 0;
         for mcu_row in window.rows.clone() {
-            let first = mcu_row * header.mcu_columns();
-            scan.decode(
-                kernels,
-                first + window.columns.start..first + window.columns.end,
-                &mut self.blocks,
-            )?;
-            self.planes.fill(kernels, &header, mcu_row, &mut self.blocks)?;
-            self.planes.deliver(kernels, &header, &window, mcu_row, row);
+            let first = mcu_row * header.mcu_columns() + window.columns.start;
+            let mut column = 0;
+            while column < window.columns.len() {
+                let until_restart = header.interval - (first + column) % header.interval;
+                let mcus = (window.columns.len() - column).min(until_restart).min(index::MAX_MCUS);
+                index.read(kernels, tables, stream, done..done + mcus, blocks);
+                planes.fill(
+                    kernels,
+                    &header,
+                    mcu_row,
+                    column,
+                    &mut blocks[..mcus * header.mcu_blocks()],
+                )?;
+                (column, done) = (column + mcus, done + mcus);
+            }
+            planes.deliver(kernels, &header, &window, mcu_row, row);
         }
         Ok(())
     }

@@ -13,6 +13,8 @@ pub struct Window {
     region: Region,
     pub columns: Range<usize>,
     pub rows: Range<usize>,
+    /// MCUs across the image.
+    stride: usize,
 }
 
 impl Window {
@@ -26,7 +28,22 @@ impl Window {
         };
         let columns = mcus(region.left, region.width, header.width, header.across)?;
         let rows = mcus(region.top, region.height, header.height, header.down)?;
-        Ok(Self { region, columns, rows })
+        Ok(Self { region, columns, rows, stride: header.mcu_columns() })
+    }
+
+    pub fn first_mcu(&self) -> usize {
+        self.rows.start * self.stride + self.columns.start
+    }
+
+    /// One past the last MCU of the window.
+    pub fn end_mcu(&self) -> usize {
+        (self.rows.end - 1) * self.stride + self.columns.end
+    }
+
+    /// One past the last MCU of the window before `limit`, which must be past its first.
+    pub fn end_mcu_before(&self, limit: usize) -> usize {
+        let row = (limit - 1 - self.columns.start) / self.stride;
+        limit.min(row * self.stride + self.columns.end).min(self.end_mcu())
     }
 }
 
@@ -77,15 +94,17 @@ impl Planes {
         self.rgbx.resize(4 * window.region.width.next_multiple_of(PIXELS), 0);
     }
 
-    /// Turns a row of MCUs into samples, and zeroes its blocks.
+    /// Turns MCUs into samples, from the `first` of the window's row on, and zeroes their blocks.
     pub fn fill(
         &mut self,
         kernels: impl Kernels,
         header: &Header,
         mcu_row: usize,
+        first: usize,
         blocks: &mut [Block],
     ) -> Result<(), Declined> {
         let mcu_blocks = header.mcu_blocks();
+        let mut exact = true;
         for index in 0..mcu_blocks {
             let component = header.component_of(index);
             let (plane, quantizer) =
@@ -94,24 +113,35 @@ impl Planes {
                 0 => (
                     mcu_row * header.down + index / header.across,
                     index % header.across,
-                    8 * header.across,
+                    header.across,
                 ),
-                _ => (mcu_row, 0, 8),
+                _ => (mcu_row, 0, 1),
             };
-            let (start, stride) = (plane.offset(8 * row) + 8 * column, plane.stride);
+            let (start, stride) =
+                (plane.offset(8 * row) + 8 * (column + first * step), plane.stride);
             let (samples, blocks) = (&mut plane.samples[start..], &mut blocks[index..]);
-            require(kernels.run(
+            exact &= kernels.run(
                 #[inline(always)]
                 move || {
-                    let mut exact = true;
-                    for (mcu, block) in blocks.iter_mut().step_by(mcu_blocks).enumerate() {
-                        exact &= kernels.idct(block, quantizer, &mut samples[mcu * step..], stride);
+                    let (mut exact, count) = (true, (blocks.len() - 1) / mcu_blocks * step + 1);
+                    let mut rows = samples.chunks_mut(stride);
+                    let mut rows: [_; 8] = std::array::from_fn(|_| {
+                        &mut rows.next().expect("8 rows").as_chunks_mut().0[..count]
+                    });
+                    let (mut block, mut column) = (0, 0);
+                    while column < count {
+                        let (samples, fits) = kernels.idct(&blocks[block], quantizer);
+                        blocks[block] = Block::ZERO;
+                        for (row, samples) in rows.iter_mut().zip(samples) {
+                            row[column] = samples;
+                        }
+                        (exact, block, column) = (exact & fits, block + mcu_blocks, column + step);
                     }
                     exact
                 },
-            ))?;
+            );
         }
-        Ok(())
+        require(exact)
     }
 
     /// Calls `row` with each row of the region that `mcu_row` completes.

@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use crate::header::Header;
 use crate::kernels::{CHUNK, Kernels};
+use crate::lanes::LOOKAHEAD;
 use crate::{Declined, require};
 
-/// Readable bytes after the data: a reader checks its position only once an MCU, which is at most 6
-/// blocks of 64 symbols of 27 bits.
-const PADDING: usize = 2048;
+/// Bytes after the data, of no meaning: a lane may take a batch of steps from past the end.
+const PADDING: usize = 2 * LOOKAHEAD;
 
 /// The most data taken, so that a position in bits fits in a `u32`.
 const MAX_BYTES: usize = 1 << 28;
@@ -56,7 +56,6 @@ impl Stream {
                             let finished = bounds.len();
                             bounds.push(8 * to as u32);
                             if finished == intervals {
-                                bytes[to..to + PADDING].fill(0);
                                 return require(marker == 0xd9);
                             }
                             require(usize::from(marker) == 0xd0 + (finished - 1) % 8)?;
@@ -81,4 +80,11 @@ impl Stream {
     pub fn interval(&self, index: usize) -> Range<usize> {
         self.bounds[index] as usize..self.bounds[index + 1] as usize
     }
+}
+
+/// At least 57 bits from `position` on, at the top of a word.
+#[inline(always)]
+pub fn window(bytes: &[u8], position: usize) -> u64 {
+    let word = bytes[position / 8..position / 8 + 8].try_into().expect("8 bytes");
+    u64::from_be_bytes(word) << (position % 8)
 }

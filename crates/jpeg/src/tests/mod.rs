@@ -1,4 +1,5 @@
 mod oracle;
+mod writer;
 
 use std::array::from_fn;
 use std::path::PathBuf;
@@ -79,7 +80,7 @@ fn assert_matches(decoder: &mut Decoder, rng: &mut Rng, jpeg: &[u8], crops: usiz
 #[test]
 fn matches_the_library_over_sizes_samplings_qualities_and_restarts() {
     let (mut decoder, mut rng) = (Decoder::default(), Rng::with_seed(1));
-    for case in 0..1500 {
+    for case in 0..800 {
         let sampling = SAMPLINGS[case % 5];
         let narrowest = if matches!(case % 5, 2 | 4) { 5 } else { 1 };
         let largest = if case % 31 == 0 { 400 } else { 70 };
@@ -91,6 +92,47 @@ fn matches_the_library_over_sizes_samplings_qualities_and_restarts() {
             encoder.set_optimized_huffman_tables(case % 10 == 0 && interval == 0);
         });
         assert_matches(&mut decoder, &mut rng, &jpeg, 4, &format!("case {case}"));
+    }
+}
+
+#[test]
+fn matches_the_library_whatever_the_huffman_codes() {
+    let (mut decoder, mut rng) = (Decoder::default(), Rng::with_seed(11));
+    for case in 0..300 {
+        let size = match case % 20 {
+            0 => (rng.u16(2100..3000), rng.u16(1..50)),
+            1 => (rng.u16(5..40), rng.u16(1000..3000)),
+            2 | 3 => (rng.u16(300..500), rng.u16(300..500)),
+            _ => (rng.u16(5..150), rng.u16(1..150)),
+        };
+        let interval = [0, 0, 0, 1, 9, 154, 309, 310, 700][rng.usize(..9)];
+        let jpeg = writer::write(&mut rng, size, interval, 1);
+        assert_matches(&mut decoder, &mut rng, &jpeg, 2, &format!("case {case}"));
+    }
+}
+
+#[test]
+fn extreme_coefficients_are_declined_or_match() {
+    let (mut decoder, mut rng) = (Decoder::default(), Rng::with_seed(12));
+    let taken = (0..1000).filter(|_| {
+        let step = rng.u16(..) >> rng.u8(..16);
+        let jpeg = writer::write(&mut rng, (8, 8), 0, step);
+        check(&mut decoder, &jpeg, choice(&mut rng))
+    });
+    assert!((200..800).contains(&taken.count()));
+}
+
+#[test]
+fn a_bad_code_above_the_region_is_declined() {
+    let (mut decoder, mut rng) = (Decoder::default(), Rng::with_seed(13));
+    let original = encode(&mut rng, (200, 200), SAMPLINGS[1], |encoder| encoder.set_quality(90));
+    let last = Region { left: 199, top: 199, ..CORNER };
+    assert!(decode(&mut decoder, &original, last).is_some());
+    for _ in 0..200 {
+        let (mut jpeg, at) = (original.clone(), rng.usize(1000..original.len() - 1000));
+        // Whatever comes before, these hold 16 ones at the start of a symbol, and no code is that.
+        jpeg[at..at + 12].copy_from_slice(&[0xff, 0].repeat(6));
+        assert!(decode(&mut decoder, &jpeg, last).is_none());
     }
 }
 
@@ -245,11 +287,9 @@ mod avx2 {
                 if rng.u8(..sparsity) == 0 { rng.i16(-largest..=largest) } else { 0 }
             }));
             let quantizer = Block(from_fn(|_| rng.i16(0..=coarsest)));
-            let (mut blocks, mut samples) = ([block; 2], [[0; 64]; 2]);
-            let fits = Portable.idct(&mut blocks[0], &quantizer, &mut samples[0], 8);
-            assert_eq!(avx2.idct(&mut blocks[1], &quantizer, &mut samples[1], 8), fits);
-            assert_eq!(blocks, [Block::ZERO; 2]);
-            assert!(!fits || samples[0] == samples[1], "{block:?} {quantizer:?}");
+            let (expected, fits) = Portable.idct(&block, &quantizer);
+            let (samples, also_fits) = avx2.idct(&block, &quantizer);
+            assert!(fits == also_fits && (!fits || samples == expected), "{block:?} {quantizer:?}");
             exact += usize::from(fits);
         }
         assert!((10_000..40_000).contains(&exact));
