@@ -3,7 +3,7 @@
 //! Each step waits for the table look-up before it, which leaves most of a CPU idle. So several
 //! lanes, each at its own place in the stream, take their steps in turn.
 //!
-//! The loops index without checks, which would add a third to their instructions. No index depends
+//! The loops index without checks, which would make them about a quarter slower. No index depends
 //! for its safety on the stream or on the Huffman codes: see the states, and the assertions before
 //! each loop. Builds with debug assertions, such as the tests and the fuzz target, do check them.
 #![allow(unsafe_code)]

@@ -1,8 +1,8 @@
 //! A baseline JPEG decoder that does the least work for a crop.
 //!
-//! Blocks outside the region are only walked, nothing below its last row is read, and the inverse
-//! DCT, upsampling and colour conversion run inside it alone. The pixels equal zune-jpeg's byte for
-//! byte, on every CPU.
+//! A first pass walks the entropy-coded data down to the region's last row, noting only where the
+//! blocks start. A second decodes the blocks of the region, a row at a time, through the inverse
+//! DCT, upsampling and colour conversion. The pixels equal zune-jpeg's byte for byte, on every CPU.
 //!
 //! It takes 8-bit sequential Huffman files with one scan, in grey or in YCbCr at 4:4:4, 4:2:2,
 //! 4:4:0 or 4:2:0, with or without restart markers. Every other file, and anything irregular, is
@@ -10,7 +10,8 @@
 //!
 //! A file with a bad header, a missing restart marker or no end marker (a truncated file) is
 //! declined whatever the region. Damage among the Huffman codes is noticed only in the part of the
-//! file that the region needs.
+//! file that the region needs, and coefficients too large for any real image only inside the
+//! region.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;

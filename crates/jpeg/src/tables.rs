@@ -160,10 +160,11 @@ impl Tables {
         for (set, component) in components.iter().enumerate() {
             let (dc, ac) = (component.dc, component.ac);
             let source = [dc.counts, dc.symbols, ac.counts, ac.symbols];
-            let unmatched = source
+            // The counts give the length of what follows them, so a matching start is a match.
+            let matched = source
                 .iter()
                 .try_fold(&self.sources[set][..], |rest, part| rest.strip_prefix(*part));
-            if set_of(set) != set || unmatched.is_some() {
+            if set_of(set) != set || matched.is_some() {
                 continue;
             }
             self.sources[set].clear();
@@ -182,15 +183,9 @@ impl Tables {
         if !sets.clone().eq(self.sets.iter().copied()) {
             self.sets.clear();
             self.sets.extend(sets);
-            let sets = &self.sets;
-            self.machines
-                .walk
-                .states
-                .build(sets.len(), |block| Machine::<Stride>::tables(sets[block]));
-            self.machines
-                .read
-                .states
-                .build(sets.len(), |block| Machine::<Pair>::tables(sets[block]));
+            let (sets, Machines { walk, read, .. }) = (&self.sets, &mut *self.machines);
+            walk.states.build(sets.len(), |block| Machine::<Stride>::tables(sets[block]));
+            read.states.build(sets.len(), |block| Machine::<Pair>::tables(sets[block]));
         }
         Ok(())
     }
