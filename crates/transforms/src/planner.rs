@@ -5,7 +5,7 @@ use forebay_plan::Args;
 
 use crate::{
     checker::Node,
-    convert::{Conversion, Convert},
+    convert::{Conversion, Convert, DrawKeys},
     image::Chain,
     op::{Context, Live, Op, Origin, Stopwatch, TableOp},
 };
@@ -89,7 +89,12 @@ pub(crate) fn steps(nodes: Vec<Node>, fuse: bool) -> Vec<Step> {
                 chain.push(origin, op, fixed);
                 steps.push(Step::Image(chain));
             }
-            Op::Convert(field, convert) => add_convert(&mut steps, &field, (origin, convert), fuse),
+            Op::Convert(field, convert) => {
+                if convert.is_random() {
+                    steps.insert(0, Step::Table(origin, Box::new(DrawKeys(origin))));
+                }
+                add_convert(&mut steps, &field, (origin, convert), fuse);
+            }
             Op::Nothing | Op::SkipErrors(_) => {}
         }
     }
@@ -111,7 +116,9 @@ fn take_chain(steps: &mut Vec<Step>, field: &str) -> Option<Chain> {
 
 fn add_convert(steps: &mut Vec<Step>, field: &str, convert: (Origin, Convert), fuse: bool) {
     match steps.iter_mut().rfind(|step| step.touches(field)) {
-        Some(Step::Convert(conversion)) if fuse => conversion.converts.push(convert),
+        Some(Step::Convert(conversion)) if fuse && conversion.can_take(&convert.1) => {
+            conversion.converts.push(convert)
+        }
         _ => steps.push(Step::Convert(Conversion { field: field.into(), converts: vec![convert] })),
     }
 }

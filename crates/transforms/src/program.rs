@@ -9,7 +9,7 @@ use std::{
 };
 
 use forebay_columns::{RowError, Table};
-use forebay_plan::{Error, Pipeline, Result, Schema, Sequence, Shape};
+use forebay_plan::{DType, Error, Field, Pipeline, Result, Schema, Sequence, Shape};
 
 use crate::{
     batch::Batcher,
@@ -76,6 +76,8 @@ impl Program {
                 (field.dtype, field.shape) = (input.dtype, input.shape.clone());
             }
         }
+        let keys = on_trainer.iter().flat_map(Conversion::draw_keys);
+        part.fields.extend(keys.map(|keys| Field::scalar(keys.name(), DType::U64)));
         let kinds = pipeline.stages.iter().map(|stage| stage.kind.clone());
         let kinds: Vec<_> = kinds.chain(["batch".to_owned()]).collect();
         Ok(Self {

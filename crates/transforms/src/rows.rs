@@ -27,7 +27,7 @@ impl RowWriter {
         Self { dtype, rows, out }
     }
 
-    /// The bytes of the next row, which the caller must all write.
+    /// The bytes of a row, which the caller must all write. Rows come in order, and may repeat.
     #[inline]
     pub fn next(&mut self, row: usize, shape: &[usize]) -> Result<&mut [u8], String> {
         let len = value_bytes(self.dtype, shape)?;
@@ -39,7 +39,9 @@ impl RowWriter {
                 &mut dense.data[row * len..][..len]
             }
             Output::Apart(rows) => {
-                rows.push((Buffer::stale(len), shape.to_vec()));
+                if rows.len() == row {
+                    rows.push((Buffer::stale(len), shape.to_vec()));
+                }
                 &mut rows[row].0
             }
         })
@@ -138,4 +140,10 @@ pub(crate) fn repeat_into(out: &mut [u8], pattern: &[u8]) {
         out.copy_within(..count, done);
         done += count;
     }
+}
+
+/// `len` stale bytes of a scratch buffer.
+pub(crate) fn reuse(buffer: &mut Buffer, len: usize) -> &mut [u8] {
+    buffer.truncate(0);
+    buffer.extend_stale(len)
 }

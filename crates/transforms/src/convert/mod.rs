@@ -1,21 +1,28 @@
-//! Changes of a field's dtype and layout.
+//! Changes of a field's dtype, layout and values that keep its size. These may run on the trainer.
 
+mod erase;
 mod kernels;
 pub(crate) mod number;
+mod passes;
 
 use std::sync::Arc;
 
-use forebay_columns::{Buffer, Column, Dense, RowError, Table, Values};
+use forebay_columns::{Column, Dense, RowError, Table, Values};
 use forebay_plan::{DType, Shape};
 
-pub(crate) use self::kernels::Affine;
+use self::passes::{Numbers, Pass, Passes};
+pub(crate) use self::{
+    erase::{DrawKeys, Eraser},
+    kernels::Affine,
+    passes::transpose_shape,
+};
 use crate::{
     op::{Origin, Stopwatch, fault, take_column},
-    rows::{self, RowWriter},
+    rows,
     scope::Type,
 };
 
-/// The work of one `cast`, `normalize` or `channels_first`.
+/// The work of one `cast`, `normalize`, `channels_first` or `random_erasing`.
 pub(crate) struct Convert {
     /// The field's type before it, if that is known.
     pub input: Option<Type>,
@@ -30,15 +37,24 @@ pub(crate) enum Change {
         planar: bool,
     },
     ChannelsFirst,
+    Erase(Eraser),
 }
 
 impl Convert {
+    pub fn is_random(&self) -> bool {
+        matches!(self.change, Change::Erase(_))
+    }
+
     /// Whether it gives a value for every array of its input type.
     fn never_fails(&self) -> bool {
         let Some(Type { dtype: from, shape: Shape::Array(dims), .. }) = &self.input else {
             return false;
         };
-        let Change::Numbers { dtype: to, affine, planar } = &self.change else { return true };
+        let (to, affine, planar) = match &self.change {
+            Change::Numbers { dtype, affine, planar } => (dtype, affine, planar),
+            Change::ChannelsFirst => return true,
+            Change::Erase(eraser) => return eraser.fits(dims),
+        };
         let channels = if *planar { dims.first() } else { dims.last() };
         let widens = || number::int_holds(*to, *from);
         // Scalars may be missing, and are too small to matter.
@@ -56,6 +72,15 @@ pub(crate) struct Conversion {
 impl Conversion {
     pub fn input(&self) -> Option<&Type> {
         self.converts.first()?.1.input.as_ref()
+    }
+
+    /// Whether `next` can join it. An image of two dimensions has no channels to move, so constants
+    /// that follow its last dimension could not follow it to the front.
+    pub fn can_take(&self, next: &Convert) -> bool {
+        let shape = next.input.as_ref().map(|input| &input.shape);
+        !matches!(next.change, Change::ChannelsFirst)
+            || matches!(shape, Some(Shape::Array(dims)) if dims.len() == 3)
+            || self.numbers().all(|step| step.affine.channels() == 1)
     }
 
     /// Takes off what follows the last point at which the field is narrowest, if that cannot fail.
@@ -82,13 +107,20 @@ impl Conversion {
         format!("{}: {}{types}{fused}", kinds.join(" + "), self.field)
     }
 
+    /// The columns that its random stages read.
+    pub fn draw_keys(&self) -> impl Iterator<Item = DrawKeys> {
+        self.converts.iter().filter(|(_, c)| c.is_random()).map(|(origin, _)| DrawKeys(*origin))
+    }
+
     pub fn run(&self, table: &mut Table, watch: &mut Stopwatch) -> Result<(), RowError> {
         let first = self.converts[0].0;
         let place = table.columns.iter().take_while(|(name, _)| *name != self.field).count();
         let column = take_column(table, &self.field).map_err(|error| first.blame(error))?;
-        let converted = self.column(column);
+        let take = |keys: DrawKeys| take_column(table, &keys.name());
+        let keys = self.draw_keys().map(take).collect::<Result<Vec<_>, _>>()?;
+        let converted = self.column(column, &keys);
         watch.lap(self.numbers().next().map_or(first, |step| step.origin).index);
-        table.columns.insert(place, (self.field.clone(), converted?));
+        table.columns.insert(place.min(table.columns.len()), (self.field.clone(), converted?));
         Ok(())
     }
 
@@ -98,16 +130,26 @@ impl Conversion {
 
     fn numbers(&self) -> impl Iterator<Item = Numbers<'_>> {
         let transposes = self.transposer().is_some();
-        self.converts.iter().filter_map(move |(origin, convert)| match &convert.change {
-            // Channels are moved first, while the values are narrow.
-            Change::Numbers { dtype, affine, planar } => Some(Numbers {
-                origin: *origin,
-                dtype: *dtype,
-                affine,
-                planar: (*planar || transposes) && affine.channels() > 1,
-            }),
-            Change::ChannelsFirst => None,
-        })
+        self.converts
+            .iter()
+            .filter_map(move |(origin, convert)| Numbers::new(*origin, convert, transposes))
+    }
+
+    /// Channels are moved first, while the values are narrow.
+    fn passes<'a>(&'a self, keys: &'a [Column]) -> Vec<(Origin, Pass<'a>)> {
+        let (transposer, mut keys) = (self.transposer(), keys.iter());
+        let mut passes = Vec::from_iter(transposer.map(|origin| (origin, Pass::Planes)));
+        for (origin, convert) in &self.converts {
+            let pass = match &convert.change {
+                Change::Erase(eraser) => {
+                    let planar = eraser.planar || transposer.is_some();
+                    keys.next().map(|keys| Pass::Erase { eraser, keys, planar })
+                }
+                _ => Numbers::new(*origin, convert, transposer.is_some()).map(Pass::Numbers),
+            };
+            passes.extend(pass.map(|pass| (*origin, pass)));
+        }
+        passes
     }
 
     fn transposer(&self) -> Option<Origin> {
@@ -115,9 +157,11 @@ impl Conversion {
         found.map(|(origin, _)| *origin)
     }
 
-    fn column(&self, mut column: Column) -> Result<Column, RowError> {
+    fn column(&self, mut column: Column, keys: &[Column]) -> Result<Column, RowError> {
         let null = rows::first_null(&column);
-        let by_row = self.transposer().is_some() || self.numbers().any(|step| step.planar);
+        let by_row = self.transposer().is_some()
+            || !keys.is_empty()
+            || self.numbers().any(|step| step.planar);
         let floats = column.dtype().is_float() && self.numbers().all(|step| step.dtype.is_float());
         let nulls = column.nulls.take();
         if let Values::Arrays(arrays) = &column.values
@@ -131,7 +175,7 @@ impl Conversion {
                     row: rows::row_of_item(&ragged.offsets, error.row),
                     ..error
                 };
-                *ragged.items = self.column(*ragged.items).map_err(in_row)?;
+                *ragged.items = self.column(*ragged.items, keys).map_err(in_row)?;
                 Values::Ragged(ragged)
             }
             Values::Dense(dense) if dense.shape.len() == 1 && !by_row => {
@@ -146,7 +190,7 @@ impl Conversion {
             {
                 Values::Dense(self.whole(dense, None)?)
             }
-            _ => self.by_row(&column)?.values,
+            _ => Passes::new(self.passes(keys)).run(&column, &self.field)?.values,
         };
         Ok(Column { values, nulls })
     }
@@ -170,94 +214,4 @@ impl Conversion {
         blank(&mut dense, &nan);
         Ok(dense)
     }
-
-    fn by_row(&self, column: &Column) -> Result<Column, RowError> {
-        let (steps, transposer): (Vec<_>, _) = (self.numbers().collect(), self.transposer());
-        let (first, output) = (self.converts[0].0, self.output(column.dtype()));
-        if let (Values::Dense(dense), 0) = (&column.values, column.rows()) {
-            let mut shape = dense.shape[1..].to_vec();
-            transposer.and_then(|_| transpose_shape(&mut shape));
-            return Ok(Dense::stale(output, [vec![0], shape].concat()).into());
-        }
-        let mut writer = RowWriter::new(output, column.rows(), rows::is_uniform(column));
-        let (mut shape, mut current, mut spare) =
-            (Vec::new(), Buffer::default(), Buffer::default());
-        for row in 0..column.rows() {
-            let fail = |origin: Origin, why: String| origin.blame(fault(row, &self.field, why));
-            let (data, dims) =
-                column.array(row).ok_or_else(|| fail(first, "it does not hold numbers".into()))?;
-            dims.clone_into(&mut shape);
-            if let Some(origin) = transposer {
-                let refuse = || fail(origin, format!("its shape {dims:?} is not that of an image"));
-                transpose_shape(&mut shape).ok_or_else(refuse)?;
-            }
-            let out = writer.next(row, &shape).map_err(|why| fail(first, why))?;
-            let (mut dtype, mut data) = (column.dtype(), data);
-            let count = shape.iter().product::<usize>();
-            if transposer.is_some() {
-                let planes =
-                    if steps.is_empty() { &mut *out } else { reuse(&mut current, data.len()) };
-                kernels::to_planes(data, shape[0], dtype.size().unwrap_or(1), planes);
-                data = &current;
-            }
-            let Some((last, earlier)) = steps.split_last() else { continue };
-            for step in earlier {
-                let between = reuse(&mut spare, count * step.dtype.size().unwrap_or(1));
-                step.apply(&shape, (data, dtype), between).map_err(|e| fail(step.origin, e.1))?;
-                std::mem::swap(&mut current, &mut spare);
-                (data, dtype) = (&current, step.dtype);
-            }
-            last.apply(&shape, (data, dtype), out).map_err(|e| fail(last.origin, e.1))?;
-        }
-        Ok(writer.finish())
-    }
-}
-
-struct Numbers<'a> {
-    origin: Origin,
-    dtype: DType,
-    affine: &'a Affine,
-    planar: bool,
-}
-
-impl Numbers<'_> {
-    /// Converts one array of this shape, or with interleaved channels any number of them.
-    fn apply(
-        &self,
-        shape: &[usize],
-        (data, from): (&[u8], DType),
-        out: &mut [u8],
-    ) -> Result<(), (usize, String)> {
-        let (to, channels) = (self.dtype, self.affine.channels());
-        if data.is_empty() {
-            return Ok(());
-        }
-        if channels > 1 && Some(&channels) != if self.planar { shape.first() } else { shape.last() }
-        {
-            return Err((0, format!("its shape {shape:?} does not have {channels} channels")));
-        }
-        let planes = if self.planar { channels } else { 1 };
-        let slots = out.chunks_exact_mut(out.len() / planes);
-        for (plane, (data, out)) in data.chunks_exact(data.len() / planes).zip(slots).enumerate() {
-            (self.affine.apply(self.planar.then_some(plane), (data, from), (out, to)))
-                .map_err(|(at, value)| (at, format!("{value} does not fit {to}")))?;
-        }
-        Ok(())
-    }
-}
-
-/// HWC becomes CHW, and HW gains a channel.
-pub(crate) fn transpose_shape<T: From<usize>>(shape: &mut Vec<T>) -> Option<()> {
-    match shape.len() {
-        2 => shape.insert(0, 1.into()),
-        3 => shape.rotate_right(1),
-        _ => return None,
-    }
-    Some(())
-}
-
-/// `len` stale bytes of a scratch buffer.
-pub(crate) fn reuse(buffer: &mut Buffer, len: usize) -> &mut [u8] {
-    buffer.truncate(0);
-    buffer.extend_stale(len)
 }

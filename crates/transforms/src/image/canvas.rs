@@ -1,10 +1,10 @@
 //! One record's image on its way through a chain.
 
-use forebay_columns::{Column, Values};
+use forebay_columns::{Buffer, Column, Values};
 use forebay_image::{DecodeOptions, Input, Renderer, Size, Step, probe};
 use forebay_plan::DType;
 
-use crate::rows::RowWriter;
+use crate::rows::{RowWriter, reuse, value_bytes};
 
 /// An image, and the steps that are yet to be applied to it.
 pub(super) struct Canvas<'a> {
@@ -14,13 +14,31 @@ pub(super) struct Canvas<'a> {
     pub size: Size,
     /// `None` for an array of two dimensions.
     channels: Option<usize>,
+    place: Place,
+    /// The pixels between a stage that adjusts them and one that moves them, and a spare.
+    scratch: [Buffer; 2],
+}
+
+/// Where the pixels are that the steps apply to.
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Input,
+    Scratch(Size),
+    Output,
 }
 
 impl<'a> Canvas<'a> {
     pub fn new() -> Self {
         let size = Size { height: 0, width: 0 };
         let input = Input::Pixels { data: &[], size, channels: 0 };
-        Self { input, steps: Vec::new(), size, channels: None }
+        Self {
+            input,
+            steps: Vec::new(),
+            size,
+            channels: None,
+            place: Place::Input,
+            scratch: Default::default(),
+        }
     }
 
     /// Starts over with a row of `column`.
@@ -32,6 +50,7 @@ impl<'a> Canvas<'a> {
         decode: Option<DecodeOptions>,
     ) -> Result<(), String> {
         self.steps.clear();
+        self.place = Place::Input;
         if let (Some(options), Values::Strings(strings)) = (decode, &column.values) {
             let bytes = strings.views.get(row);
             self.size = probe(bytes, options).map_err(|error| error.to_string())?;
@@ -66,17 +85,49 @@ impl<'a> Canvas<'a> {
         Ok(())
     }
 
-    /// Renders the image as the next row of `writer`.
+    /// Renders the image as a row of `writer`, unless it is there already.
     #[inline]
-    pub fn write(
+    pub fn write<'w>(
         &mut self,
         renderer: &mut Renderer,
-        writer: &mut RowWriter,
+        writer: &'w mut RowWriter,
         row: usize,
-    ) -> Result<(), String> {
-        let shape = [self.size.height, self.size.width, self.channels.unwrap_or(1)];
+    ) -> Result<&'w mut [u8], String> {
+        let shape = [self.size.height, self.size.width, self.channels()];
         let out = writer.next(row, &shape[..2 + usize::from(self.channels.is_some())])?;
-        renderer.render(self.input, &self.steps, out).map_err(|error| error.to_string())
+        if self.place != Place::Output {
+            self.render(renderer, out)?;
+            self.place = Place::Output;
+        }
+        Ok(out)
+    }
+
+    /// Renders the image where further steps can read it. It must be uint8.
+    pub fn render_to_scratch(&mut self, renderer: &mut Renderer) -> Result<&mut [u8], String> {
+        if self.place == Place::Input || !self.steps.is_empty() {
+            let len = value_bytes(DType::U8, &[self.size.pixels(), self.channels()])?;
+            let mut spare = std::mem::take(&mut self.scratch[1]);
+            self.render(renderer, reuse(&mut spare, len))?;
+            self.scratch[1] = std::mem::replace(&mut self.scratch[0], spare);
+            self.place = Place::Scratch(self.size);
+            self.steps.clear();
+        }
+        Ok(&mut self.scratch[0])
+    }
+
+    #[inline]
+    fn render(&self, renderer: &mut Renderer, out: &mut [u8]) -> Result<(), String> {
+        let input = match self.place {
+            Place::Scratch(size) => {
+                Input::Pixels { data: &self.scratch[0], size, channels: self.channels() }
+            }
+            _ => self.input,
+        };
+        renderer.render(input, &self.steps, out).map_err(|error| error.to_string())
+    }
+
+    pub fn channels(&self) -> usize {
+        self.channels.unwrap_or(1)
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use forebay_columns::{Column, RowError, Table, prefetch};
-use forebay_image::{DecodeOptions, Renderer};
+use forebay_image::{DecodeOptions, Renderer, Step};
 
 use super::{
     Action, ImageOp,
@@ -129,7 +129,7 @@ impl Chain {
         inputs: &[Column],
         renderer: &mut Renderer,
         context: &Context,
-        _watch: &mut Stopwatch,
+        watch: &mut Stopwatch,
     ) -> Result<Vec<RowWriter>, RowError> {
         let rows = context.records.len();
         // The size that a stage gives depends on the size before it, and never on its draws.
@@ -139,7 +139,7 @@ impl Chain {
         };
         let mut writers: Vec<_> = self.tracks.iter().zip(inputs).map(writer).collect();
         let mut canvases: Vec<_> = inputs.iter().map(|_| Canvas::new()).collect();
-        let mut steps = Vec::new();
+        let (mut steps, mut adjustments) = (Vec::new(), Vec::new());
         for row in 0..rows {
             context.progress.store(row, Relaxed);
             let fail = |origin: Origin, place: usize, why: String| {
@@ -154,28 +154,38 @@ impl Chain {
                 let loaded = canvases[place].load(input, row, track.decode);
                 loaded.map_err(|why| fail(track.origin, place, why))?;
             }
-            for Link { origin, op, tracks } in &self.links {
+            for (link, Link { origin, op, tracks }) in self.links.iter().enumerate() {
                 let image = tracks[0];
                 match &op.action {
                     Action::Decode(_) => {}
                     Action::Geometry(geometry) => {
-                        let size = canvases[image].size;
                         steps.clear();
-                        (geometry.draw(size, &mut context.draws(origin.key, row), &mut steps))
+                        let mut draws = context.draws(origin.key, row);
+                        (geometry.draw(canvases[image].size, &mut draws, &mut steps))
                             .map_err(|why| fail(*origin, image, why))?;
-                        for &place in tracks {
-                            let canvas = &mut canvases[place];
-                            if canvas.size != size {
-                                let (mask, name) = (canvas.size, &self.tracks[image].field);
-                                let why = format!(
-                                    "the mask is {} by {}, but {name:?} is {} by {}",
-                                    mask.height, mask.width, size.height, size.width
-                                );
-                                return Err(fail(*origin, place, why));
-                            }
-                            let pushed = canvas.push(&steps, place != image);
-                            pushed.map_err(|why| fail(*origin, place, why))?;
+                        (self.queue(&steps, tracks, &mut canvases))
+                            .map_err(|(place, why)| fail(*origin, place, why))?;
+                    }
+                    Action::Paint(paint) => {
+                        let (canvas, renders) = (&mut canvases[image], self.tracks[image].origin);
+                        let (size, channels) = (canvas.size, canvas.channels());
+                        if !matches!(channels, 1 | 3) {
+                            let why = format!("it has {channels} channels, not 1 or 3");
+                            return Err(fail(*origin, image, why));
                         }
+                        let pixels = if !self.moves_after(link, image) {
+                            canvas.write(renderer, &mut writers[image], row)
+                        } else {
+                            canvas.render_to_scratch(renderer)
+                        };
+                        let pixels = pixels.map_err(|why| fail(renders, image, why))?;
+                        watch.lap(renders.index);
+                        adjustments.clear();
+                        paint.draw(size, &mut context.draws(origin.key, row), &mut adjustments);
+                        for &adjustment in &adjustments {
+                            renderer.adjust(pixels, size, channels, adjustment);
+                        }
+                        watch.lap(origin.index);
                     }
                 }
             }
@@ -185,5 +195,34 @@ impl Chain {
             }
         }
         Ok(writers)
+    }
+
+    /// Queues steps on an image and its masks, or says which of them refuses and why.
+    #[inline]
+    fn queue(
+        &self,
+        steps: &[Step],
+        tracks: &[usize],
+        canvases: &mut [Canvas],
+    ) -> Result<(), (usize, String)> {
+        let (image, size) = (tracks[0], canvases[tracks[0]].size);
+        for &place in tracks {
+            let (own, name) = (canvases[place].size, &self.tracks[image].field);
+            if own != size {
+                let why = format!(
+                    "the mask is {} by {}, but {name:?} is {} by {}",
+                    own.height, own.width, size.height, size.width
+                );
+                return Err((place, why));
+            }
+            canvases[place].push(steps, place != image).map_err(|why| (place, why))?;
+        }
+        Ok(())
+    }
+
+    /// Whether a stage after `link` moves the pixels of a track.
+    fn moves_after(&self, link: usize, track: usize) -> bool {
+        let mut later = self.links[link..].iter().filter(|later| later.tracks.contains(&track));
+        later.any(|later| matches!(later.op.action, Action::Geometry(_)))
     }
 }

@@ -3,7 +3,7 @@
 mod canvas;
 mod chain;
 
-use forebay_image::{DecodeOptions, Size, Step};
+use forebay_image::{Adjustment, DecodeOptions, Size, Step};
 use forebay_plan::{DType, Draws, Result, Shape};
 
 pub(crate) use self::chain::Chain;
@@ -12,7 +12,7 @@ use crate::{
     scope::{Scope, Type, distinct},
 };
 
-/// Resizing this many pixels takes tens of microseconds.
+/// Filtering this many pixels takes tens of microseconds.
 const HEAVY_PIXELS: usize = 96 * 96;
 
 /// The work of one image stage.
@@ -27,6 +27,13 @@ pub(crate) struct ImageOp {
 pub(crate) enum Action {
     Decode(DecodeOptions),
     Geometry(Box<dyn Geometry>),
+    Paint(Box<dyn Paint>),
+}
+
+/// A stage that changes the pixels of a grey or RGB image in place.
+pub(crate) trait Paint: Send + Sync {
+    /// Adds the adjustments for one image.
+    fn draw(&self, size: Size, draws: &mut Draws, adjustments: &mut Vec<Adjustment>);
 }
 
 /// A stage that moves pixels.
@@ -75,8 +82,7 @@ pub(crate) fn plan_geometry(
         }
         let before = known_size(&known);
         let after = geometry.size(before);
-        let large = |size: Option<Size>| size.is_none_or(|size| size.pixels() >= HEAVY_PIXELS);
-        heavy |= geometry.resizes() && (large(before) || large(after));
+        heavy |= geometry.resizes() && (is_large(before) || is_large(after));
         if let (0, Some(size)) = (place, before.filter(|size| size.pixels() > 0)) {
             let trial = geometry.draw(size, &mut Draws::new(0), &mut Vec::new());
             trial.map_err(|why| known.refuse(name, &format!("and {why}")))?;
@@ -87,6 +93,31 @@ pub(crate) fn plan_geometry(
         scope.set(name, Some(known))?;
     }
     Ok(Op::Image(ImageOp { fields, action: Action::Geometry(Box::new(geometry)), heavy }))
+}
+
+/// Checks a stage that adjusts pixels.
+pub(crate) fn plan_paint(scope: &Scope, field: String, paint: impl Paint + 'static) -> Result<Op> {
+    let known = image_type(scope, &field)?;
+    if let Some(known) = &known {
+        let channels = match &known.shape {
+            Shape::Array(dims) => dims.get(2).copied().flatten(),
+            _ => None,
+        };
+        if known.planar || known.dtype != DType::U8 {
+            let need = "but this stage takes uint8 with channels last; move it before cast, \
+                        normalize and channels_first";
+            return Err(known.refuse(&field, need));
+        }
+        if !matches!(channels, None | Some(1 | 3)) {
+            return Err(known.refuse(&field, "but this stage takes 1 or 3 channels"));
+        }
+    }
+    let heavy = is_large(known.as_ref().and_then(known_size));
+    Ok(Op::Image(ImageOp { fields: vec![field], action: Action::Paint(Box::new(paint)), heavy }))
+}
+
+fn is_large(size: Option<Size>) -> bool {
+    size.is_none_or(|size| size.pixels() >= HEAVY_PIXELS)
 }
 
 /// The type of a field that must hold images.

@@ -11,12 +11,15 @@ const STAGES: &[(&str, Plan)] = &[
     ("cast", cast::plan),
     ("center_crop", center_crop::plan),
     ("channels_first", channels_first::plan),
+    ("color_jitter", color_jitter::plan),
     ("decode_image", decode_image::plan),
     ("decode_raw", decode_raw::plan),
     ("fill_null", fill_null::plan),
     ("normalize", normalize::plan),
     ("parse_example", parse_example::plan),
+    ("rand_augment", rand_augment::plan),
     ("random_crop", random_crop::plan),
+    ("random_erasing", random_erasing::plan),
     ("random_flip", random_flip::plan),
     ("random_resized_crop", random_resized_crop::plan),
     ("rename", rename::plan),
@@ -30,12 +33,15 @@ const STAGES: &[(&str, Plan)] = &[
 mod cast;
 mod center_crop;
 mod channels_first;
+mod color_jitter;
 mod decode_image;
 mod decode_raw;
 mod fill_null;
 mod normalize;
 mod parse_example;
+mod rand_augment;
 mod random_crop;
+mod random_erasing;
 mod random_flip;
 mod random_resized_crop;
 mod rename;

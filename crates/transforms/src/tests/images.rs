@@ -48,9 +48,13 @@ fn random_recipes_give_the_same_bytes_fused_and_unfused() {
         "random_resized_crop field='image', size=16, masks=['mask']",
         "random_flip field='image', masks=['mask']",
         "random_flip field='mask'",
+        "color_jitter field='image', brightness=0.4, contrast=[0.5, 2], saturation=1, hue=0.1",
+        "rand_augment field='image'",
+        "rand_augment field='mask', num_ops=3, magnitude=20",
+        "random_erasing field='image', p=0.8, value=[1, 2, 3]",
     ];
     let (source, mut draws) = (photos(), Draws::new(1));
-    for _ in 0..40 {
+    for _ in 0..80 {
         let mut pick = |_| stages[draws.below(stages.len() as u64) as usize];
         let recipe = format!(
             "decode_image field='image'
@@ -60,7 +64,7 @@ fn random_recipes_give_the_same_bytes_fused_and_unfused() {
             normalize field='image', mean=[0.1, 0.2, 0.3], std=0.5
             cast field='mask', dtype='int64'
             channels_first field='image'",
-            [(); 4].map(&mut pick).join("\n")
+            [(); 5].map(&mut pick).join("\n")
         );
         assert_eq!(dense(&run(&recipe, &source).unwrap(), "image").shape, [4, 3, 10, 12]);
     }
@@ -128,4 +132,32 @@ fn golden_draws() {
             "[[3, 7], [6, 2], [8, 13], [1, 6], [22, 37], [23, 22]]"
         ]
     );
+}
+
+#[test]
+fn erasing_is_the_same_on_the_trainer_and_in_either_layout() {
+    let source = table([("image", array(&[6, 20, 30, 3], &noise(6 * 1800, 1)))]);
+    let (normalize, planes) =
+        ("normalize field='image', mean=0.5, std=0.5", "channels_first field='image'");
+    let plain = run(&format!("{normalize}\n{planes}"), &source).unwrap();
+    for value in ["7", "[7, 8, 9]", "'random'"] {
+        let erase = format!("random_erasing field='image', p=1, value={value}");
+        let stages = format!("{normalize}\n{erase}\n{planes}");
+        let batch = run(&stages, &source).unwrap();
+        assert_eq!(run(&format!("{planes}\n{normalize}\n{erase}"), &source).as_ref(), Ok(&batch));
+        let program = Program::compile(&pipeline(&stages), &schema_of(&source)).unwrap();
+        assert_eq!(program.row_bytes(), Some((1800 + 8, 4 * 1800)));
+
+        let values = |batch| dense(batch, "image").values::<f32>().unwrap().iter();
+        let changed = values(&batch).zip(values(&plain)).filter(|(new, old)| new != old);
+        let changed: Vec<f32> = changed.map(|(new, _)| *new).collect();
+        let mean =
+            |of: fn(f32) -> f32| changed.iter().map(|&v| of(v)).sum::<f32>() / changed.len() as f32;
+        match value {
+            "7" => assert_eq!(mean(|v| v), 7.0),
+            "'random'" => assert!(mean(|v| v).abs() < 0.1 && (mean(|v| v * v) - 1.0).abs() < 0.1),
+            _ => assert_eq!(mean(|v| v), 8.0),
+        }
+        assert_eq!(changed.len(), 1575, "the rectangles must never change");
+    }
 }

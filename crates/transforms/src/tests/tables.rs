@@ -106,6 +106,13 @@ fn normalizing_and_moving_channels_commute() {
 }
 
 #[test]
+fn an_array_of_two_dimensions_is_normalized_along_its_last_before_it_gains_a_channel() {
+    let source = table([("x", array(&[1, 2, 2], &[1i16, 2, 3, 4]))]);
+    let batch = run("normalize field='x', mean=[0, 10], std=1\nchannels_first field='x'", &source);
+    assert_eq!(batch, Ok(table([("x", array(&[1, 1, 2, 2], &[1f32, -8.0, 3.0, -6.0]))])));
+}
+
+#[test]
 fn missing_values_follow_their_rules() {
     let source = table([
         ("int", with_nulls(scalars(&[4i64, 0]), &[0, 1])),
