@@ -78,6 +78,10 @@ impl Batcher {
             if let Values::Arrays(arrays) = &mut column.values {
                 let shape = arrays.common_shape().map_err(|error| uneven(arrays, name, error))?;
                 arrays.shapes = Shapes::Same(shape.to_vec());
+                // Compacting would copy these rows, and finishing would copy them again.
+                if arrays.views.held_bytes() > 2 * arrays.views.value_bytes() {
+                    column.values = Values::Dense(arrays.stack()?);
+                }
             }
             column.compact();
         }

@@ -1,6 +1,7 @@
 //! The loops behind `cast`, `normalize` and `channels_first`.
 
 use forebay_plan::DType;
+use half::f16;
 
 use super::number;
 
@@ -51,10 +52,7 @@ impl Affine {
             return Ok(());
         }
         if matches!(from, DType::U8 | DType::F32) && to.is_float() && to != DType::F64 {
-            vectorized(
-                #[inline(always)]
-                || self.in_f32(channel, (data, from), (out, to)),
-            );
+            self.in_f32(channel, (data, from), (out, to));
             return Ok(());
         }
         let (from_size, to_size) = (from.size().unwrap_or(1), to.size().unwrap_or(1));
@@ -84,18 +82,33 @@ impl Affine {
         Ok(())
     }
 
-    #[inline(always)]
-    fn in_f32(&self, channel: Option<usize>, from: (&[u8], DType), to: (&mut [u8], DType)) {
-        let byte = |[value]: [u8; 1]| f32::from(value);
-        let (data, out) = (from.0, to.0);
-        match (from.1, to.1) {
-            (DType::U8, DType::F32) => self.map(channel, data, out, byte, f32::to_le_bytes),
-            (DType::U8, DType::F16) => self.map(channel, data, out, byte, number::f16_bytes),
-            (DType::U8, _) => self.map(channel, data, out, byte, number::bf16_bytes),
-            (_, DType::F32) => self.map(channel, data, out, f32::from_le_bytes, f32::to_le_bytes),
-            (_, DType::F16) => self.map(channel, data, out, f32::from_le_bytes, number::f16_bytes),
-            _ => self.map(channel, data, out, f32::from_le_bytes, number::bf16_bytes),
+    fn in_f32(
+        &self,
+        channel: Option<usize>,
+        (data, from): (&[u8], DType),
+        (out, to): (&mut [u8], DType),
+    ) {
+        if to == DType::F16 {
+            let size = from.size().unwrap_or(1);
+            let step = (8 * BLOCK).next_multiple_of(self.scales.len());
+            let mut scratch = vec![0; 4 * step.min(data.len() / size)];
+            for (data, out) in data.chunks(step * size).zip(out.chunks_mut(step * 2)) {
+                let floats = &mut scratch[..2 * out.len()];
+                self.in_f32(channel, (data, from), (floats, DType::F32));
+                to_f16(floats, out);
+            }
+            return;
         }
+        let (byte, float) = (|[value]: [u8; 1]| f32::from(value), f32::from_le_bytes);
+        vectorized(
+            #[inline(always)]
+            || match (from, to) {
+                (DType::U8, DType::F32) => self.map(channel, data, out, byte, f32::to_le_bytes),
+                (DType::U8, _) => self.map(channel, data, out, byte, number::bf16_bytes),
+                (_, DType::F32) => self.map(channel, data, out, float, f32::to_le_bytes),
+                _ => self.map(channel, data, out, float, number::bf16_bytes),
+            },
+        );
     }
 
     /// The product is rounded before the sum, so CPUs with and without FMA agree.
@@ -122,6 +135,31 @@ impl Affine {
                 *slot = store(load(*value) * scale + shift);
             }
         }
+    }
+}
+
+/// Rounds float32 values to float16.
+#[allow(unsafe_code)]
+fn to_f16(floats: &[u8], out: &mut [u8]) {
+    #[allow(unused_mut)]
+    let mut done = 0;
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("f16c") {
+        use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtps_ph};
+        #[target_feature(enable = "f16c")]
+        fn eights(floats: &[[u8; 32]], out: &mut [[u8; 16]]) {
+            for (slot, eight) in out.iter_mut().zip(floats) {
+                *slot = bytemuck::cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(
+                    bytemuck::cast(*eight),
+                ));
+            }
+        }
+        // SAFETY: the CPU has F16C.
+        unsafe { eights(floats.as_chunks().0, out.as_chunks_mut().0) };
+        done = floats.len() / 32 * 8;
+    }
+    for (slot, float) in out.as_chunks_mut().0.iter_mut().zip(floats.as_chunks().0).skip(done) {
+        *slot = f16::from_f32(f32::from_le_bytes(*float)).to_le_bytes();
     }
 }
 
@@ -171,4 +209,21 @@ fn vectorized(work: impl FnOnce()) {
         return unsafe { with_avx2(work) };
     }
     work();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn float16_rounds_as_portable_code_does() {
+        // Every sign, exponent and kept digit, at and above a tie, in a count with a remainder.
+        let floats: Vec<u32> =
+            (1..1 << 20).map(|top| top << 12 | u32::from(top % 3 == 0)).collect();
+        let mut out = vec![0; 2 * floats.len()];
+        to_f16(bytemuck::cast_slice(&floats), &mut out);
+        for (bits, found) in floats.into_iter().zip(out.as_chunks().0) {
+            assert_eq!(*found, f16::from_f32_const(f32::from_bits(bits)).to_le_bytes(), "{bits:x}");
+        }
+    }
 }

@@ -76,7 +76,7 @@ pub(crate) fn store_ints(values: &[i128], dtype: DType, out: &mut [u8]) -> Resul
 pub(crate) fn store_floats(values: &[f64], dtype: DType, out: &mut [u8]) -> Result<(), usize> {
     match dtype {
         DType::Bool => store(values, out, |value| [u8::from(value != 0.0)]),
-        DType::F16 => store(values, out, |value| f16_bytes(value as f32)),
+        DType::F16 => store(values, out, |value| f16::from_f32(value as f32).to_le_bytes()),
         DType::BF16 => store(values, out, |value| bf16_bytes(value as f32)),
         DType::F32 => store(values, out, |value| (value as f32).to_le_bytes()),
         DType::F64 => store(values, out, f64::to_le_bytes),
@@ -91,20 +91,7 @@ pub(crate) fn store_floats(values: &[f64], dtype: DType, out: &mut [u8]) -> Resu
     Ok(())
 }
 
-/// Rounds to the nearest float16. Unlike `half`'s conversion, this one inlines and vectorises.
-#[inline(always)]
-pub(crate) fn f16_bytes(value: f32) -> [u8; 2] {
-    let (bits, size) = (value.to_bits(), value.abs().to_bits());
-    // Adding one half leaves the significand counting in units of the smallest float16.
-    let subnormal = (value.abs() + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
-    let rebiased = size.wrapping_sub((127 - 15) << 23);
-    let normal = (rebiased.wrapping_add(0xfff + (size >> 13 & 1)) >> 13).min(0x7c00);
-    let finite = if size < (127 - 14) << 23 { subnormal } else { normal };
-    let size = if value.is_nan() { 0x7e00 } else { finite };
-    ((bits >> 16 & 0x8000 | size) as u16).to_le_bytes()
-}
-
-/// Rounds to the nearest bfloat16.
+/// Rounds to the nearest bfloat16. Unlike `half`'s conversion, this one vectorises.
 #[inline(always)]
 pub(crate) fn bf16_bytes(value: f32) -> [u8; 2] {
     let bits = value.to_bits();
@@ -117,17 +104,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn short_floats_round_as_half_does() {
+    fn bfloat16_rounds_as_half_does() {
         // Every sign, exponent and kept digit, with the dropped digits at and around a tie.
-        let around = |top: u32| [0, 1, 0xfff].map(|low| f32::from_bits(top << 12 | low));
-        for value in (0..1 << 20).flat_map(around) {
-            let (short, brain) = (f16_bytes(value), bf16_bytes(value));
-            if value.is_nan() {
-                assert!(f16::from_le_bytes(short).is_nan() && bf16::from_le_bytes(brain).is_nan());
-            } else {
-                assert_eq!(short, f16::from_f32(value).to_le_bytes(), "{value}");
-                assert_eq!(brain, bf16::from_f32(value).to_le_bytes(), "{value}");
-            }
+        let around = |top: u32| [0, 1, 0x7fff].map(|low| f32::from_bits(top << 15 | low));
+        for value in (0..1 << 17).flat_map(around) {
+            assert_eq!(bf16_bytes(value), bf16::from_f32(value).to_le_bytes(), "{value}");
         }
     }
 }

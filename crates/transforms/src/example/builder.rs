@@ -4,8 +4,9 @@ use forebay_columns::{Buffer, Column, Dense, Ragged, Strings, View, Views};
 
 use super::{
     Feature,
-    wire::{Kind, MALFORMED, Reader, Run},
+    wire::{Kind, MALFORMED, Malformed, Reader, Run},
 };
+use crate::MAX_VALUE_BYTES;
 
 /// A column under construction.
 pub(super) struct Builder<'a> {
@@ -51,11 +52,24 @@ impl<'a> Builder<'a> {
     #[inline]
     pub fn push(&mut self, message: Reader, buffer: u32) -> Result<(), Problem> {
         let Self { feature, numbers, strings, .. } = self;
-        let count = read(feature, message, |run| match run {
-            Run::Bytes(range) => strings.push(View::new(buffer, range)),
-            Run::Floats(floats) => numbers.extend_from_slice(floats),
-            Run::Int(value) => numbers.extend_from_slice(&value.to_le_bytes()),
+        let most = feature.count().unwrap_or(MAX_VALUE_BYTES / 16);
+        let mut left = most;
+        let count = read(feature, message, |run| {
+            // Values past the limit are only counted, for the error.
+            let Some(room) = left.checked_sub(run.len()) else { return Ok(()) };
+            left = room;
+            match run {
+                Run::Bytes(range) => strings.push(View::new(buffer, range)),
+                Run::Floats(floats) => numbers.extend_from_slice(floats),
+                Run::Ints(ints, count) => {
+                    ints.varints(numbers.extend_stale(8 * count).as_chunks_mut().0)?
+                }
+            }
+            Ok(())
         })?;
+        if let Some(count) = count.filter(|&count| count > most) {
+            return Err(Problem::Other(format!("its length is {count}, over the limit of {most}")));
+        }
         self.items += match (count, self.feature.count()) {
             (Some(count), _) => count,
             (None, None) => 0,
@@ -113,10 +127,13 @@ impl<'a> Builder<'a> {
 pub(super) fn one_number(feature: &Feature, message: Reader) -> Result<u64, Problem> {
     let widen = |bytes: &[u8]| bytes.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte));
     let mut bits = 0;
-    let count = read(feature, message, |run| match run {
-        Run::Int(value) => bits = value,
-        Run::Floats(floats) if floats.len() == 4 => bits = widen(floats),
-        _ => {}
+    let count = read(feature, message, |run| {
+        match run {
+            Run::Ints(mut ints, 1) => bits = ints.varint()?,
+            Run::Floats(floats) if floats.len() == 4 => bits = widen(floats),
+            _ => {}
+        }
+        Ok(())
     })?;
     match (count, &feature.default) {
         (Some(_), _) => Ok(bits),
@@ -130,7 +147,7 @@ pub(super) fn one_number(feature: &Feature, message: Reader) -> Result<u64, Prob
 fn read<'a>(
     feature: &Feature,
     message: Reader<'a>,
-    take: impl FnMut(Run<'a>),
+    take: impl FnMut(Run<'a>) -> Result<(), Malformed>,
 ) -> Result<Option<usize>, Problem> {
     let malformed = |_| Problem::Other(MALFORMED.to_owned());
     let Some(list) = message.list().map_err(malformed)? else { return Ok(None) };

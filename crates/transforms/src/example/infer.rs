@@ -87,7 +87,7 @@ type Lists<'a> = BTreeMap<&'a str, Option<(Kind, usize)>>;
 fn lists(record: &[u8]) -> Result<Lists<'_>, Malformed> {
     let mut lists = BTreeMap::new();
     for (key, message) in wire::entries(Reader::new(record, 0..record.len()))? {
-        let list = message.list()?.map(|list| Ok((list.kind, list.for_each(drop)?)));
+        let list = message.list()?.map(|list| Ok((list.kind, list.for_each(|_| Ok(()))?)));
         lists.insert(str::from_utf8(key).map_err(|_| Malformed)?, list.transpose()?);
     }
     Ok(lists)

@@ -3,12 +3,15 @@
 //! Writers encode such a map entry as `0a L 0a K key 12 N+4 kind N+2 0a N value`, where the value
 //! is N bytes and L is K + N + 8. A few comparisons of whole words verify all of it.
 
-use super::{Feature, wire::Kind};
+use super::{
+    Feature,
+    wire::{HIGH_BITS, Kind, join_sevens, word},
+};
 
 /// Bytes from the start of an entry: enough for any whose length takes one byte, and a word more.
 pub(super) type Window = [u8; 160];
 
-/// How to recognise one feature's entries.
+/// How to recognise the entries with one key.
 #[derive(Clone, Copy)]
 pub(super) struct Pattern {
     /// The entry's first 16 bytes, where `mask` has ones: all but L, up to the key's end.
@@ -17,8 +20,16 @@ pub(super) struct Pattern {
     /// The six bytes after the key, if N were 0.
     tail: u64,
     key_len: u8,
-    /// `Bytes` stands for every feature that is not one number.
-    kind: Kind,
+    value: Value,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Value {
+    Int,
+    Float,
+    /// Anything but one number.
+    Other,
+    Unwanted,
 }
 
 /// The bytes of a key that a pattern's head holds.
@@ -27,34 +38,57 @@ const HEAD_KEY: usize = 12;
 impl Pattern {
     /// Matches nothing.
     pub const NEVER: Self =
-        Self { head: [1, 1], mask: [0, 0], tail: 0, key_len: 0, kind: Kind::Bytes };
+        Self { head: [1, 1], mask: [0, 0], tail: 0, key_len: 0, value: Value::Other };
 
     pub fn new(feature: &Feature) -> Self {
         let key = feature.name.as_bytes();
         if key.len() >= 0x80 {
             return Self::NEVER;
         }
-        let (mut head, mut mask, len) = ([0; 16], [0; 16], key.len().min(HEAD_KEY));
-        head[..4].copy_from_slice(&[0x0a, 0, 0x0a, key.len() as u8]);
-        head[4..4 + len].copy_from_slice(&key[..len]);
-        mask[..4 + len].fill(0xff);
-        mask[1] = 0x80;
-        let words = |bytes: [u8; 16]| [word(&bytes, 0), word(&bytes, 8)];
-        Self {
-            head: words(head),
-            mask: words(mask),
-            tail: u64::from_le_bytes([0x12, 4, (feature.kind as u8) << 3 | 2, 2, 0x0a, 0, 0, 0]),
-            key_len: key.len() as u8,
-            kind: if feature.is_one_number() { feature.kind } else { Kind::Bytes },
-        }
+        let mut window = [0; size_of::<Window>()];
+        window[..4].copy_from_slice(&[0x0a, 0, 0x0a, key.len() as u8]);
+        window[4..4 + key.len()].copy_from_slice(key);
+        let value = match feature.kind {
+            Kind::Int if feature.is_one_number() => Value::Int,
+            Kind::Float if feature.is_one_number() => Value::Float,
+            _ => Value::Other,
+        };
+        let tail = u64::from_le_bytes([0x12, 4, (feature.kind as u8) << 3 | 2, 2, 0x0a, 0, 0, 0]);
+        Self { tail, value, ..Self::unwanted(&window) }
+    }
+
+    /// Matches the keys that have the length and the first bytes of the one in the window.
+    #[inline]
+    pub fn unwanted(window: &Window) -> Self {
+        let len = usize::from(window[3]).min(HEAD_KEY);
+        let mask = u128::MAX >> (8 * (HEAD_KEY - len)) & !0x7f00;
+        let mask = [mask as u64, (mask >> 64) as u64];
+        let head = [word(window, 0) & mask[0], word(window, 8) & mask[1]];
+        Self { head, mask, tail: 0, key_len: window[3], value: Value::Unwanted }
+    }
+
+    #[inline(always)]
+    pub fn is_unwanted(&self) -> bool {
+        self.value == Value::Unwanted
+    }
+
+    /// Whether the window starts with a short entry that an unwanted pattern says to pass over.
+    #[inline(always)]
+    pub fn skips(&self, window: &Window) -> bool {
+        self.starts(window) && is_plain(window)
+    }
+
+    #[inline(always)]
+    fn starts(&self, window: &Window) -> bool {
+        let differs = |half: usize| word(window, 8 * half) & self.mask[half] ^ self.head[half];
+        differs(0) | differs(1) == 0
     }
 
     /// Whether the window starts with a short entry whose key is `key`, the pattern's own.
     #[inline(always)]
     pub fn matches<'a>(&self, window: &Window, key: impl FnOnce() -> &'a [u8]) -> bool {
-        let differs = |half: usize| word(window, 8 * half) & self.mask[half] ^ self.head[half];
         let len = usize::from(self.key_len & 0x7f);
-        differs(0) | differs(1) == 0 && (len <= HEAD_KEY || window[4..4 + len] == *key())
+        self.starts(window) && (len <= HEAD_KEY || window[4..4 + len] == *key())
     }
 
     /// The bits of the number in an entry that matches, if it is encoded the usual way.
@@ -67,9 +101,9 @@ impl Pattern {
             return None;
         }
         let value = word(window, 10 + key_len);
-        match self.kind {
-            Kind::Int => {
-                let ends = !value & 0x8080_8080_8080_8080;
+        match self.value {
+            Value::Int => {
+                let ends = !value & HIGH_BITS;
                 if ends != 0 {
                     let found = u64::from(ends.trailing_zeros() / 8 + 1);
                     return (found == len).then_some(join_sevens(value & (ends ^ (ends - 1))));
@@ -82,27 +116,33 @@ impl Pattern {
                 };
                 Some(join_sevens(value) | top << 56)
             }
-            Kind::Float => (len == 4).then_some(value & 0xffff_ffff),
-            Kind::Bytes => None,
+            Value::Float => (len == 4).then_some(value & 0xffff_ffff),
+            Value::Other | Value::Unwanted => None,
         }
     }
 }
 
+/// The key of a short entry.
 #[inline(always)]
-fn word<const N: usize>(bytes: &[u8; N], at: usize) -> u64 {
-    u64::from_le_bytes(bytes[at..at + 8].try_into().expect("a word is eight bytes"))
+pub(super) fn short_key(window: &Window) -> Option<&[u8]> {
+    let &[0x0a, ..0x80, 0x0a, len @ ..0x80, ..] = window else { return None };
+    Some(&window[4..4 + usize::from(len)])
 }
 
-/// Packs the low seven bits of each byte.
+/// Whether a short entry is its key, its `Feature` and nothing else.
 #[inline(always)]
-fn join_sevens(x: u64) -> u64 {
-    let x = x & 0x007f_007f_007f_007f | (x & 0x7f00_7f00_7f00_7f00) >> 1;
-    let x = x & 0x0000_3fff_0000_3fff | (x & 0x3fff_0000_3fff_0000) >> 2;
-    x & 0x0fff_ffff | (x >> 32) << 28
+fn is_plain(window: &Window) -> bool {
+    let key_len = usize::from(window[3] & 0x7f);
+    window[4 + key_len] == 0x12
+        && usize::from(window[1]) == key_len + 4 + usize::from(window[5 + key_len])
 }
 
 /// Finds a feature by its key: an open-addressed table that only the pipeline's names go into.
-pub(super) struct Keys(Vec<u32>);
+pub(super) struct Keys {
+    table: Vec<u32>,
+    /// The heads of the keys that do not fit in one, sorted.
+    long_heads: Vec<[u64; 2]>,
+}
 
 impl Keys {
     const EMPTY: u32 = u32::MAX;
@@ -117,19 +157,27 @@ impl Keys {
             place &= table.len() - 1;
             table[place] = slot as u32;
         }
-        Self(table)
+        let long = features.iter().filter(|feature| feature.name.len() > HEAD_KEY);
+        let mut long_heads: Vec<_> = long.map(|feature| Pattern::new(feature).head).collect();
+        long_heads.sort_unstable();
+        Self { table, long_heads }
+    }
+
+    /// Whether the pattern of an unwanted key would match a feature's too.
+    pub fn shadows(&self, unwanted: &Pattern) -> bool {
+        self.long_heads.binary_search(&unwanted.head).is_ok()
     }
 
     /// The first feature that may have this key and that `is_it` confirms.
     #[inline(always)]
     pub fn find(&self, key: &[u8], is_it: impl Fn(usize) -> bool) -> Option<usize> {
-        let places = (hash(key)..).map(|place| self.0[place & (self.0.len() - 1)]);
+        let places = (hash(key)..).map(|place| self.table[place & (self.table.len() - 1)]);
         places.take_while(|&slot| slot != Self::EMPTY).map(|slot| slot as usize).find(|&s| is_it(s))
     }
 }
 
 #[inline(always)]
-fn hash(key: &[u8]) -> usize {
+pub(super) fn hash(key: &[u8]) -> usize {
     let mix =
         |hash: u64, word: u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let len = key.len();

@@ -4,6 +4,7 @@ mod builder;
 mod feature;
 mod infer;
 mod keys;
+mod orders;
 mod parser;
 mod wire;
 

@@ -1,15 +1,17 @@
 //! Parses a run of Examples into columns.
 //!
-//! Records nearly always repeat their key order, so each entry is first tried as the feature that
-//! stood in its place last time. A miss costs a hash look-up, and an unusual encoding the general
-//! reader. Every path gives the same result.
+//! A writer nearly always repeats its key order, so each entry is first tried as the key that stood
+//! in its place in the last record that began the same way. A miss costs a hash look-up, and an
+//! unusual encoding the general reader. Every path gives the same result.
 
 use forebay_columns::{Column, RowError, Views};
+use parking_lot::Mutex;
 
 use super::{
     Feature,
     builder::{self, Builder, Problem},
-    keys::{Keys, Pattern, Window},
+    keys::{Keys, Pattern, Window, short_key},
+    orders::{Guess, Orders},
     wire::{self, MALFORMED, Malformed, Reader},
 };
 use crate::program::list;
@@ -17,14 +19,14 @@ use crate::program::list;
 /// Rows of single numbers are gathered this many at a time, then copied to their columns. Writing
 /// to dozens of columns in turn would make them evict each other from the CPU's cache.
 const TILE_ROWS: usize = 32;
-/// Entries past this many in a record are not predicted.
-const MAX_PREDICTED: usize = 4096;
 
 /// A parser of some features.
 pub(crate) struct Parser {
     features: Vec<Feature>,
     patterns: Vec<Pattern>,
     keys: Keys,
+    /// What earlier calls learned. A call takes one, so there are as many as threads.
+    learned: Mutex<Vec<Orders>>,
 }
 
 /// What a record has shown of a feature so far. The last entry with its key counts.
@@ -39,8 +41,6 @@ enum Found {
 
 /// The state of one call.
 struct Scan<'a> {
-    /// The feature that each entry of the last record was, with its pattern.
-    order: Vec<(Pattern, u32)>,
     found: Vec<Found>,
     messages: Vec<Reader<'a>>,
     tile: Vec<[u64; TILE_ROWS]>,
@@ -49,7 +49,7 @@ struct Scan<'a> {
 impl Parser {
     pub fn new(features: Vec<Feature>) -> Self {
         let patterns = features.iter().map(Pattern::new).collect();
-        Self { keys: Keys::new(&features), patterns, features }
+        Self { keys: Keys::new(&features), patterns, features, learned: Mutex::default() }
     }
 
     pub fn features(&self) -> &[Feature] {
@@ -58,11 +58,20 @@ impl Parser {
 
     /// A column for each feature. Byte strings point into `records`.
     pub fn parse(&self, records: &Views) -> Result<Vec<Column>, RowError> {
+        // Predictions only save time, so they are never worth waiting for.
+        let mut orders = self.learned.try_lock().and_then(|mut all| all.pop()).unwrap_or_default();
+        let columns = self.parse_with(records, &mut orders);
+        if let Some(mut all) = self.learned.try_lock() {
+            all.push(orders);
+        }
+        columns
+    }
+
+    fn parse_with(&self, records: &Views, orders: &mut Orders) -> Result<Vec<Column>, RowError> {
         let count = self.features.len();
         let mut builders: Vec<_> = self.features.iter().map(|f| Builder::new(f, records)).collect();
         let is_number: Vec<_> = self.features.iter().map(Feature::is_one_number).collect();
         let mut scan = Scan {
-            order: Vec::with_capacity(count),
             found: vec![Found::Nothing; count],
             messages: vec![Reader::default(); count],
             tile: vec![[0; TILE_ROWS]; count],
@@ -72,7 +81,8 @@ impl Parser {
                 let row = tile * TILE_ROWS + cell;
                 let record = Reader::new(&records.buffers[view.buffer as usize], view.range());
                 scan.found.fill(Found::Nothing);
-                self.scan(record, cell, &mut scan).map_err(|_| RowError::new(row, MALFORMED))?;
+                self.scan(record, cell, orders, &mut scan)
+                    .map_err(|_| RowError::new(row, MALFORMED))?;
                 if scan.found.iter().fold(true, |all, &found| all & (found == Found::Number)) {
                     continue;
                 }
@@ -104,86 +114,105 @@ impl Parser {
         &self,
         mut record: Reader<'a>,
         cell: usize,
+        orders: &mut Orders,
         scan: &mut Scan<'a>,
     ) -> Result<(), Malformed> {
-        let mut place = 0;
         while let Some(mut entries) = record.message()? {
+            let (way, mut place) = (Orders::way(entries), 0);
             loop {
-                place += self.predicted(&mut entries, place, cell, scan);
+                place += self.predicted(&mut entries, orders.from(way, place), cell, scan);
                 if entries.at > entries.end {
                     return Err(Malformed);
                 }
                 if entries.is_empty() {
                     break;
                 }
-                let slot = self.unpredicted(&mut entries, cell, scan)?;
-                let guess = slot.map_or((Pattern::NEVER, 0), |s| (self.patterns[s], s as u32));
-                match scan.order.get_mut(place) {
-                    Some(old) => *old = guess,
-                    None if place < MAX_PREDICTED => scan.order.push(guess),
-                    None => {}
-                }
+                orders.learn(way, place, self.unpredicted(&mut entries, cell, scan)?);
                 place += 1;
             }
         }
         Ok(())
     }
 
-    /// Reads entries for as long as they are the numbers predicted, and counts them. The last may
-    /// run past the end of `entries`.
-    #[inline(always)]
-    fn predicted(&self, entries: &mut Reader, place: usize, cell: usize, scan: &mut Scan) -> usize {
+    /// Reads entries for as long as they are the numbers and unwanted keys predicted, and counts
+    /// them. The last may run past the end of `entries`.
+    // On its own, the loop keeps its state in registers.
+    #[inline(never)]
+    fn predicted(
+        &self,
+        entries: &mut Reader,
+        order: &[Guess],
+        cell: usize,
+        scan: &mut Scan,
+    ) -> usize {
         let Reader { buffer, mut at, end } = *entries;
         let (found, cell) = (&mut scan.found[..], cell % TILE_ROWS);
         let tile = &mut scan.tile[..found.len()];
         let Some(last) = buffer.len().checked_sub(size_of::<Window>()) else { return 0 };
         let (end, mut count) = (end.min(last), 0);
-        for (pattern, slot) in scan.order.get(place..).unwrap_or_default() {
+        for Guess { pattern, slot } in order {
+            if at >= end {
+                break;
+            }
+            let Some(window) = buffer[at..].first_chunk() else { break };
             let slot = *slot as usize;
-            if at < end
-                && let Some(window) = buffer[at..].first_chunk()
-                && pattern.matches(window, || self.features[slot].name.as_bytes())
+            if pattern.is_unwanted() {
+                if !pattern.skips(window) {
+                    break;
+                }
+            } else if pattern.matches(window, || self.features[slot].name.as_bytes())
                 && let Some(bits) = pattern.number(window)
             {
                 (found[slot], tile[slot][cell]) = (Found::Number, bits);
-                at += 2 + usize::from(window[1]);
-                count += 1;
             } else {
                 break;
             }
+            at += 2 + usize::from(window[1]);
+            count += 1;
         }
         entries.at = at;
         count
     }
 
-    /// Reads one entry, and says which feature it is.
+    /// Reads one entry, and says how to recognise it next time.
     #[inline]
     fn unpredicted<'a>(
         &self,
         entries: &mut Reader<'a>,
         cell: usize,
         scan: &mut Scan<'a>,
-    ) -> Result<Option<usize>, Malformed> {
+    ) -> Result<Guess, Malformed> {
         let name = |slot: usize| self.features[slot].name.as_bytes();
-        let window: Option<&Window> = entries.buffer[entries.at..].first_chunk();
-        if let Some(window @ &[0x0a, len @ ..0x80, 0x0a, key_len @ ..0x80, ..]) = window {
-            let key = &window[4..4 + usize::from(key_len)];
-            let slot = self.keys.find(key, |s| self.patterns[s].matches(window, || name(s)));
-            if let Some(slot) = slot
-                && let Some(bits) = self.patterns[slot].number(window)
-            {
-                (scan.found[slot], scan.tile[slot][cell]) = (Found::Number, bits);
-                entries.at += 2 + usize::from(len);
-                return Ok(Some(slot));
+        let guess = |slot: usize| Guess { pattern: self.patterns[slot], slot: slot as u32 };
+        if let Some(window) = entries.buffer[entries.at..].first_chunk()
+            && let Some(key) = short_key(window)
+        {
+            let len = 2 + usize::from(window[1]);
+            match self.keys.find(key, |slot| self.patterns[slot].matches(window, || name(slot))) {
+                Some(slot) => {
+                    if let Some(bits) = self.patterns[slot].number(window) {
+                        (scan.found[slot], scan.tile[slot][cell]) = (Found::Number, bits);
+                        entries.at += len;
+                        return Ok(guess(slot));
+                    }
+                }
+                None => {
+                    let pattern = Pattern::unwanted(window);
+                    if pattern.skips(window) {
+                        entries.at += len;
+                        let shadows = self.keys.shadows(&pattern);
+                        return Ok(if shadows { Guess::NONE } else { Guess { pattern, slot: 0 } });
+                    }
+                }
             }
         }
-        let Some(entry) = entries.message()? else { return Ok(None) };
+        let Some(entry) = entries.message()? else { return Ok(Guess::NONE) };
         let (key, message) = entry.entry()?;
         let slot = self.keys.find(key, |slot| name(slot) == key);
         if let Some(slot) = slot {
             (scan.found[slot], scan.messages[slot]) = (Found::Message, message);
         }
-        Ok(slot)
+        Ok(slot.map_or(Guess::NONE, guess))
     }
 }
 

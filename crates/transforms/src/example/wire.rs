@@ -34,7 +34,7 @@ impl Kind {
 
 /// A field's value.
 pub(super) enum Wire<'a> {
-    Varint(u64),
+    Varint(Reader<'a>),
     Fixed32(Reader<'a>),
     Fixed64,
     Delimited(Reader<'a>),
@@ -74,6 +74,38 @@ impl<'a> Reader<'a> {
         Err(Malformed)
     }
 
+    /// Reads as many varints as `out` has room for.
+    ///
+    /// Their ends are found 64 bytes at a time, so that no branch depends on a value's length.
+    pub fn varints(mut self, out: &mut [[u8; 8]]) -> Result<(), Malformed> {
+        let mut slots = out.iter_mut();
+        while slots.len() >= 8
+            && let Some(block) = self.buffer[self.at..].first_chunk::<80>()
+        {
+            let mut ends = block.as_chunks().0[..8].iter().rfold(0, |ends, word| {
+                let flags = !u64::from_le_bytes(*word) & HIGH_BITS;
+                ends << 8 | flags.wrapping_mul(0x0002_0408_1020_4081) >> 56
+            });
+            let mut start = 0;
+            for slot in slots.by_ref().take(ends.count_ones() as usize) {
+                let end = ends.trailing_zeros() as usize + 1;
+                let (len, first) = (end - start, word(block, start & 63));
+                *slot = u64::to_le_bytes(match len {
+                    ..=8 => join_sevens(first & u64::MAX >> (64 - 8 * len)),
+                    9 => join_sevens(first) | u64::from(block[(start & 63) + 8]) << 56,
+                    10 => join_sevens(first) | join_sevens(word(block, (start & 63) + 8)) << 56,
+                    _ => return Err(Malformed),
+                });
+                (start, ends) = (end, ends & (ends - 1));
+            }
+            if start == 0 {
+                return Err(Malformed);
+            }
+            self.at += start;
+        }
+        slots.try_for_each(|slot| self.varint().map(|value| *slot = value.to_le_bytes()))
+    }
+
     #[inline]
     fn take(&mut self, len: u64) -> Result<Self, Malformed> {
         if len > (self.end - self.at) as u64 {
@@ -93,7 +125,10 @@ impl<'a> Reader<'a> {
         let tag = self.varint()?;
         let value = match tag & 7 {
             _ if tag < 8 => return Err(Malformed),
-            0 => Wire::Varint(self.varint()?),
+            0 => {
+                let start = *self;
+                self.varint().map(|_| Wire::Varint(Self { end: self.at, ..start }))?
+            }
             1 => self.take(8).map(|_| Wire::Fixed64)?,
             2 => Wire::Delimited(self.varint().and_then(|len| self.take(len))?),
             5 => Wire::Fixed32(self.take(4)?),
@@ -164,13 +199,27 @@ pub(super) enum Run<'a> {
     Bytes(Range<usize>),
     /// Any number of little-endian floats.
     Floats(&'a [u8]),
-    Int(u64),
+    /// This many varints, each of which ends within the reader.
+    Ints(Reader<'a>, usize),
+}
+
+impl Run<'_> {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Bytes(_) => 1,
+            Self::Floats(floats) => floats.len() / 4,
+            Self::Ints(_, count) => *count,
+        }
+    }
 }
 
 impl<'a> List<'a> {
     /// Hands over the values in order, and counts them.
     #[inline]
-    pub fn for_each(mut self, mut take: impl FnMut(Run<'a>)) -> Result<usize, Malformed> {
+    pub fn for_each(
+        mut self,
+        mut take: impl FnMut(Run<'a>) -> Result<(), Malformed>,
+    ) -> Result<usize, Malformed> {
         let mut count = 0;
         while let Some((number, value)) = self.fields.field()? {
             let (1..=3, Wire::Delimited(mut list)) = (number, value) else { continue };
@@ -178,24 +227,21 @@ impl<'a> List<'a> {
                 match (self.kind, value) {
                     _ if number != 1 => {}
                     (Kind::Bytes, Wire::Delimited(value)) => {
-                        take(Run::Bytes(value.at..value.end));
+                        take(Run::Bytes(value.at..value.end))?;
                         count += 1;
                     }
                     (Kind::Float, Wire::Delimited(floats) | Wire::Fixed32(floats))
                         if floats.bytes().len() % 4 == 0 =>
                     {
-                        take(Run::Floats(floats.bytes()));
+                        take(Run::Floats(floats.bytes()))?;
                         count += floats.bytes().len() / 4;
                     }
-                    (Kind::Int, Wire::Varint(value)) => {
-                        take(Run::Int(value));
-                        count += 1;
-                    }
-                    (Kind::Int, Wire::Delimited(mut packed)) => {
-                        while !packed.is_empty() {
-                            take(Run::Int(packed.varint()?));
-                            count += 1;
-                        }
+                    (Kind::Int, Wire::Delimited(ints) | Wire::Varint(ints))
+                        if ints.bytes().last() < Some(&0x80) =>
+                    {
+                        let ends = ints.bytes().iter().filter(|&&byte| byte < 0x80).count();
+                        take(Run::Ints(ints, ends))?;
+                        count += ends;
                     }
                     _ => return Err(Malformed),
                 }
@@ -214,4 +260,20 @@ pub(super) fn entries(mut record: Reader<'_>) -> Result<Vec<(&[u8], Reader<'_>)>
         }
     }
     Ok(entries)
+}
+
+/// The bit of each byte that says that a varint goes on.
+pub(super) const HIGH_BITS: u64 = 0x8080_8080_8080_8080;
+
+#[inline(always)]
+pub(super) fn word<const N: usize>(bytes: &[u8; N], at: usize) -> u64 {
+    u64::from_le_bytes(bytes[at..at + 8].try_into().expect("a word is eight bytes"))
+}
+
+/// Packs the low seven bits of each byte.
+#[inline(always)]
+pub(super) fn join_sevens(x: u64) -> u64 {
+    let x = x & 0x007f_007f_007f_007f | (x & 0x7f00_7f00_7f00_7f00) >> 1;
+    let x = x & 0x0000_3fff_0000_3fff | (x & 0x3fff_0000_3fff_0000) >> 2;
+    x & 0x0fff_ffff | (x >> 32) << 28
 }

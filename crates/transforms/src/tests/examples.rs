@@ -101,9 +101,12 @@ fn random_stage() -> String {
 fn random_record(draws: &mut Draws) -> Vec<u8> {
     let mut int = || draws.bits() as i64 >> draws.below(64);
     let (a, b, c) = (int(), int(), int());
+    let list = [(); 30].map(|()| int());
     let mut entries: Vec<_> = INT_KEYS.iter().map(|key| entry(key, &ints(&[int()]))).collect();
     entries.push(entry("f", &floats(&[a as f32])));
-    entries.push(entry("list", &ints(&[a, b, c][..draws.below(4) as usize])));
+    entries.push(entry("list", &ints(&list[..draws.below(40).saturating_sub(10) as usize])));
+    entries
+        .extend(["b", "image/class/other", "image/class/else"].map(|key| entry(key, &ints(&[a]))));
     entries.push(entry("text", &bytes(&[&"x".repeat(draws.below(200) as usize)])));
     let unpacked = |value: i64| field(3, &[&[8], &varint(value as u64)[..]].concat());
     let oddities = [
