@@ -126,11 +126,11 @@ impl Program {
 
     /// Joins the results of [`Self::run`] into what crosses the wire. Arrays in it have one shape
     /// to a column, but may not be stacked yet. An error's row counts from the start of the batch.
+    /// A batch with no rows takes the shapes of its first part.
     pub fn collate(&self, mut parts: Vec<Table>, _context: &Context) -> Result<Table, RowError> {
         let mut watch = Stopwatch::start(&self.nanos);
-        parts.retain(|part| part.rows > 0);
-        if parts.is_empty() {
-            parts.push(rows::empty_table(&self.part));
+        if parts.iter().all(|part| part.rows == 0) {
+            parts = vec![rows::empty_like(&self.part, parts.first())];
         }
         let batch = self.batcher.collate(parts);
         watch.lap(self.batch_stage());

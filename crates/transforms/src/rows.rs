@@ -147,3 +147,17 @@ pub(crate) fn reuse(buffer: &mut Buffer, len: usize) -> &mut [u8] {
     buffer.truncate(0);
     buffer.extend_stale(len)
 }
+
+/// A table with no rows, with the shapes that another such table remembers.
+pub(crate) fn empty_like(schema: &Schema, other: Option<&Table>) -> Table {
+    let mut table = empty_table(schema);
+    for (name, column) in &mut table.columns {
+        let shape = match other.and_then(|other| other.get(name)).map(|other| &other.values) {
+            Some(Values::Dense(dense)) => &dense.shape[1..],
+            Some(Values::Arrays(Arrays { shapes: Shapes::Same(shape), .. })) => shape,
+            _ => continue,
+        };
+        *column = Dense::stale(column.dtype(), [&[0], shape].concat()).into();
+    }
+    table
+}

@@ -145,3 +145,17 @@ fn normal_pair(draws: &mut Draws) -> [f64; 2] {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rectangles_are_spread_as_torchvisions_are() {
+        let eraser =
+            Eraser { p: 1.0, scale: [0.02, 0.33], ratio: [0.3, 3.3], values: None, planar: false };
+        let mut draws = Draws::new(1);
+        let draw = || eraser.rectangle(40, 90, &mut draws).unwrap();
+        crate::tests::assert_spread(draw, [9.05, 31.57, 21.9, 26.66], [7.27, 19.92, 8.25, 12.37]);
+    }
+}

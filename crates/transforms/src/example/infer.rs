@@ -7,7 +7,7 @@ use forebay_plan::{Args, Pipeline, Stage};
 
 use super::{
     RECORD,
-    wire::{self, Kind, MALFORMED, Malformed, Reader},
+    wire::{self, Kind, MALFORMED, Malformed, Reader, Run},
 };
 
 /// Whether the pipeline has to go through [`resolve`] before it can be compiled.
@@ -87,8 +87,14 @@ type Lists<'a> = BTreeMap<&'a str, Option<(Kind, usize)>>;
 fn lists(record: &[u8]) -> Result<Lists<'_>, Malformed> {
     let mut lists = BTreeMap::new();
     for (key, message) in wire::entries(Reader::new(record, 0..record.len()))? {
-        let list = message.list()?.map(|list| Ok((list.kind, list.for_each(|_| Ok(()))?)));
+        let list = message.list()?.map(|list| Ok((list.kind, list.for_each(check)?)));
         lists.insert(str::from_utf8(key).map_err(|_| Malformed)?, list.transpose()?);
     }
     Ok(lists)
+}
+
+/// Counting values does not decode them, so it misses an integer that is too long.
+fn check(run: Run) -> Result<(), Malformed> {
+    let Run::Ints(mut ints, count) = run else { return Ok(()) };
+    (0..count).try_for_each(|_| ints.varint().map(drop))
 }

@@ -78,3 +78,20 @@ impl Geometry for RandomResizedCrop {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn crops_are_spread_as_torchvisions_are() {
+        let size = Size { height: 375, width: 500 };
+        let stage = RandomResizedCrop { size, scale: [0.08, 1.0], ratio: [0.75, 4.0 / 3.0] };
+        let mut draws = Draws::new(1);
+        let draw = || {
+            let (top, left, crop) = stage.crop(size, &mut draws);
+            [top, left, crop.height, crop.width]
+        };
+        crate::tests::assert_spread(draw, [52.3, 108.7, 270.3, 282.3], [50.8, 80.3, 70.4, 86.6]);
+    }
+}

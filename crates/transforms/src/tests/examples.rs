@@ -271,7 +271,8 @@ fn features_are_inferred_from_the_good_records() {
         ],
     ]);
     let bad = table([("record", strings(&["plain text"]))]);
-    let sample = Table::concat(vec![bad.clone(), good]).unwrap();
+    let too_long = field(3, &field(1, &[&[0x80; 10][..], &[1]].concat()));
+    let sample = Table::concat(vec![bad.clone(), records(&[&[("z", too_long)]]), good]).unwrap();
     let open = pipeline("parse_example");
     let resolved = resolve(&open, &sample).unwrap();
     assert!(needs_sample(&open) && !needs_sample(&resolved));

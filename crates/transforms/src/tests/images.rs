@@ -86,6 +86,22 @@ fn sizes_and_centres_round_as_in_torchvision() {
 }
 
 #[test]
+fn a_padded_crop_starts_at_every_place_equally_often() {
+    let mut counts = std::collections::BTreeMap::new();
+    for corner in
+        corners("random_crop field='image', size=1, padding=[1, 0, 0, 0]", &grid(1200, 2, 2))
+    {
+        *counts.entry(corner).or_insert(0) += 1;
+    }
+    // Two of the six places are padding.
+    assert!((340..460).contains(&counts.remove(&[0, 0]).unwrap()));
+    assert!(
+        counts.len() == 4 && counts.values().all(|count| (155..245).contains(count)),
+        "{counts:?}"
+    );
+}
+
+#[test]
 fn masks_move_with_their_image_and_are_never_blended() {
     let mut source = grid(8, 20, 30);
     let labels: Vec<i64> = (0..8 * 20 * 30).map(|place| 1000 * (place % 30 + 1)).collect();

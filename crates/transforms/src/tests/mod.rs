@@ -100,6 +100,24 @@ fn run(stages: &str, source: &Table) -> Result<Table, RowError> {
     Ok(batch)
 }
 
+/// Checks the mean and the deviation of each of four drawn numbers against torchvision's, which
+/// were measured over 40,000 draws.
+#[track_caller]
+pub(crate) fn assert_spread(
+    mut draw: impl FnMut() -> [usize; 4],
+    means: [f64; 4],
+    deviations: [f64; 4],
+) {
+    let drawn: Vec<_> = (0..40_000).map(|_| draw()).collect();
+    for place in 0..4 {
+        let moment =
+            |power| drawn.iter().map(|all| (all[place] as f64).powi(power)).sum::<f64>() / 40_000.0;
+        let (mean, deviation) = (moment(1), (moment(2) - moment(1).powi(2)).sqrt());
+        let error = (mean - means[place]).abs().max((deviation - deviations[place]).abs());
+        assert!(error < 0.025 * deviations[place], "{place}: {mean} {deviation}");
+    }
+}
+
 #[track_caller]
 fn assert_fails(result: Result<Table, RowError>, row: usize, words: &str) {
     let error = result.unwrap_err();

@@ -32,6 +32,22 @@ fn raw_bytes_become_arrays_that_can_be_padded() {
 }
 
 #[test]
+fn an_empty_batch_keeps_the_shapes_that_a_record_has_shown() {
+    let stages = "
+        decode_raw field='x', dtype='uint8', shape=[-1, 2, 3]
+        cast field='x', dtype='float32'
+        channels_first field='x'
+        batch size=4, mask='valid'";
+    let source = table([("x", strings(&[[1; 30]]))]);
+    let program = Program::compile(&pipeline(stages), &schema_of(&source)).unwrap();
+    let records = &[RecordId { number: 0, repeat: 0 }];
+    let context = Context { seed: 0, epoch: 0, records, progress: &AtomicUsize::new(0) };
+    let none = Table::gather(&[&program.run(source, &context).unwrap()], &[]).unwrap();
+    let batch = program.collate(vec![none], &Context { records: &[], ..context }).unwrap();
+    assert_eq!(program.finish(batch).unwrap().get("x"), Some(&array(&[4, 3, 5, 2], &[0f32; 120])));
+}
+
+#[test]
 fn arrays_are_padded_in_every_dimension() {
     let rows = [array(&[1, 1, 2], &[1u8, 2]), array(&[1, 2, 1], &[3u8, 4])];
     let source = table([("x", Column::concat(&[&rows[0], &rows[1]]).unwrap())]);
