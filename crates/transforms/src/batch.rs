@@ -63,15 +63,21 @@ impl Batcher {
         Ok(scope)
     }
 
+    /// Applies the rules for missing values. Doing so part by part lets their records be skipped.
+    pub fn settle(&self, part: &mut Table) -> Result<(), RowError> {
+        let padded = |name: &str| self.pad.contains_key(name);
+        part.columns
+            .iter_mut()
+            .try_for_each(|(name, column)| settle_nulls(column, name, padded(name)))
+    }
+
     pub fn collate(&self, mut parts: Vec<Table>) -> Result<Table, RowError> {
         if parts.len() > 1 {
             parts.iter_mut().flat_map(|part| &mut part.columns).for_each(|(_, c)| share_rows(c));
         }
         let mut batch = Table::concat(parts).map_err(|error| RowError::new(0, error.message()))?;
         for (name, column) in &mut batch.columns {
-            let filler = self.pad.get(&**name);
-            settle_nulls(column, name, filler.is_some())?;
-            if let Some(filler) = filler {
+            if let Some(filler) = self.pad.get(&**name) {
                 let filler = literal::encode(filler, column.dtype());
                 pad(column, name, &filler.map_err(|error| fault(0, name, error))?)?;
             }

@@ -116,12 +116,12 @@ impl Program {
         for step in &self.steps {
             step.run(&mut part, context, &mut watch)?;
         }
-        if part.columns.iter().map(|(name, _)| name).eq(&self.names) {
-            return Ok(part);
+        if !part.columns.iter().map(|(name, _)| name).eq(&self.names) {
+            let columns = self.names.iter().map(|n| Ok((n.clone(), take_column(&mut part, n)?)));
+            part.columns = columns.collect::<Result<_, _>>()?;
         }
-        let rows = part.rows;
-        let columns = self.names.iter().map(|n| Ok((n.clone(), take_column(&mut part, n)?)));
-        Ok(Table { rows, columns: columns.collect::<Result<_, _>>()? })
+        self.batcher.settle(&mut part)?;
+        Ok(part)
     }
 
     /// Joins the results of [`Self::run`] into what crosses the wire. Arrays in it have one shape

@@ -19,7 +19,10 @@ pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
     let Args { fields } = stage.args()?;
     ensure(!fields.is_empty(), "name at least one field")?;
     distinct(&fields)?;
-    scope.pad.retain(|name, _| fields.iter().any(|field| field == name));
+    // A name that is no field stays in `pad`, to be reported as the mistake that it is.
+    let dropped = |name: &&String| !fields.contains(name) && scope.get(name).is_ok();
+    let unpadded: Vec<_> = scope.pad.keys().filter(dropped).cloned().collect();
+    unpadded.iter().for_each(|name| scope.remove(name));
     let kept = fields
         .into_iter()
         .filter(|name| Some(name) != scope.mask.as_ref())

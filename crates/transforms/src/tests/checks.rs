@@ -49,6 +49,7 @@ fn mistakes_name_their_stage_and_a_remedy() {
         ("stack fields=['pixels', 'label'], into='x'", "another shape"),
         ("fill_null values={label=0.5}", "0.5 is not a value of type int64"),
         ("batch size=2, pad={label=0}", "nothing to pad"),
+        ("batch size=2, pad={pixel=0}\nselect fields=['pixels']", "pad: no field \"pixel\""),
         ("batch size=2, mask='label'", "batch (stage 1): mask: there is a field"),
         ("parse_example features={a={dtype='int32'}}", "feature \"a\": an Example holds"),
         ("parse_example features={a={dtype='int64', shape=[3], default=[1, 2]}}", "as many as"),
