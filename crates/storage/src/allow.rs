@@ -7,7 +7,10 @@ use std::{
 
 use forebay_plan::{Error, Result};
 
-use crate::{absolute, is_local, unescape, url::percent_decode};
+use crate::{
+    absolute, is_local, unescape,
+    url::{percent_decode, scheme},
+};
 
 /// The folders and URL prefixes given to `--allow`.
 #[derive(Clone, Debug)]
@@ -47,25 +50,36 @@ impl Allow {
     /// Refuses an absolute path or a URL that leads outside the prefixes. It may block on the disk.
     pub fn check(&self, url: &str) -> Result<()> {
         let Some(prefixes) = &self.0 else { return Ok(()) };
-        let allowed = if is_local(url) {
-            let path = resolve(Path::new(url));
-            url.starts_with('/') && prefixes.folders.iter().any(|folder| path.starts_with(folder))
-        } else {
-            let covers = |prefix: &String| {
-                url.strip_prefix(prefix)
-                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-            };
-            is_plain(url) && prefixes.urls.iter().any(covers)
-        };
-        if allowed {
-            return Ok(());
+        if !is_local(url) {
+            return self.prefix_of(url).map(drop);
         }
-        Err(Error::access(
-            "this lies or leads outside the data that the service may read; add its place to the \
-             dispatcher's --allow",
-        )
-        .in_file(url))
+        let path = resolve(Path::new(url));
+        let inside = prefixes.folders.iter().any(|folder| path.starts_with(folder));
+        if inside && url.starts_with('/') { Ok(()) } else { Err(outside(url)) }
     }
+
+    /// The allowed prefix that covers a URL.
+    pub(crate) fn prefix_of<'a>(&'a self, url: &'a str) -> Result<&'a str> {
+        let prefix = match &self.0 {
+            Some(all) => all.urls.iter().map(String::as_str).find(|prefix| covers(prefix, url)),
+            None => scheme(url).map(|scheme| &url[..scheme.len() + 2]),
+        };
+        prefix.ok_or_else(|| outside(url))
+    }
+}
+
+fn outside(url: &str) -> Error {
+    Error::access(
+        "this lies or leads outside the data that the service may read; add its place to the \
+         dispatcher's --allow",
+    )
+    .in_file(url)
+}
+
+/// Whether `url` is `prefix`, or lies under it.
+pub(crate) fn covers(prefix: &str, url: &str) -> bool {
+    let under = |rest: &str| rest.is_empty() || rest.starts_with('/');
+    url.strip_prefix(prefix).is_some_and(under) && is_plain(url)
 }
 
 /// Whether no server could read a part of this URL as a step upwards, however often it decodes.

@@ -1,28 +1,38 @@
 //! A blocking reader, for scans.
 
 use std::{
+    collections::VecDeque,
     io::{self, BufRead, Read, Seek, SeekFrom},
+    ops::Range,
     sync::{Arc, Weak},
+    time::Instant,
 };
 
 use forebay_columns::Buffer;
 use forebay_plan::{Error, File, Result};
 
 use crate::{
-    Storage,
+    Storage, is_local,
     local::{self, Descriptor},
+    remote,
+    task::Task,
 };
 
-/// What is read after a jump: enough for a header.
-const MIN_READ: usize = 2 << 10;
-/// What reads grow to while they follow one another.
-const MAX_READ: usize = 256 << 10;
+/// The bytes in a read after a jump, and what reads grow to while they follow one another.
+const LOCAL_READ: Range<u64> = 2 << 10..256 << 10;
+const REMOTE_READ: Range<u64> = 256 << 10..2 << 20;
+/// The cursors on stores at a time.
+pub(crate) const MAX_REMOTE: usize = 32;
+/// The reads that those cursors together have in flight ahead of their positions.
+const MAX_AHEAD: usize = 2 * MAX_REMOTE;
 
 /// A buffered reader of one version of a file. Pass its errors through [`from_io`].
 pub struct Cursor {
     storage: Storage,
-    descriptor: Arc<Descriptor>,
-    size: u64,
+    file: File,
+    /// `None` for a file in a store.
+    descriptor: Option<Arc<Descriptor>>,
+    ahead: VecDeque<(Range<u64>, Task<Result<Buffer>>)>,
     wanted: Weak<()>,
     position: u64,
     buffer: Buffer,
@@ -39,8 +49,13 @@ impl Cursor {
     pub(crate) async fn new(storage: &Storage, file: &File, wanted: Weak<()>) -> Result<Self> {
         Ok(Self {
             storage: storage.clone(),
-            descriptor: local::open(storage, file).await?,
-            size: file.size,
+            file: file.clone(),
+            descriptor: if is_local(&file.url) {
+                Some(local::open(storage, file).await?)
+            } else {
+                None
+            },
+            ahead: VecDeque::new(),
             wanted,
             position: 0,
             buffer: Buffer::default(),
@@ -50,7 +65,7 @@ impl Cursor {
 
     /// The size of the file.
     pub fn size(&self) -> u64 {
-        self.size
+        self.file.size
     }
 
     #[cold]
@@ -58,14 +73,40 @@ impl Cursor {
         if self.wanted.strong_count() == 0 {
             return Err(Error::unavailable("the scan was cancelled"));
         }
-        let end = self.buffer_start + self.buffer.len() as u64;
-        let follows = (end..end + MIN_READ as u64).contains(&self.position);
-        let len = if follows { 2 * self.buffer.len() } else { 0 }.clamp(MIN_READ, MAX_READ);
-        let mut buffer = Buffer::stale((self.size - self.position).min(len as u64) as usize);
-        self.descriptor.read(&mut buffer, self.position)?;
-        self.descriptor.verify()?;
+        let sizes = if self.descriptor.is_some() { LOCAL_READ } else { REMOTE_READ };
+        let (last, start) = (self.buffer.len() as u64, self.position);
+        let end = self.buffer_start + last;
+        let follows = (end..end + sizes.start.max(last / 2)).contains(&start);
+        let len = if follows { 2 * last } else { 0 }.clamp(sizes.start, sizes.end);
+        let range = start..self.file.size.min(start + len);
+        let Some(descriptor) = &self.descriptor else { return self.fetch(range) };
+        let mut buffer = Buffer::stale((range.end - start) as usize);
+        descriptor.read(&mut buffer, start)?;
+        descriptor.verify()?;
         self.storage.0.counters.read(1, buffer.len() as u64);
-        (self.buffer, self.buffer_start) = (buffer, self.position);
+        (self.buffer, self.buffer_start) = (buffer, start);
+        Ok(())
+    }
+
+    /// Fills the buffer from a store, with `range` unless a read made ahead holds its start.
+    fn fetch(&mut self, range: Range<u64>) -> Result<()> {
+        let shared = &self.storage.0;
+        let start =
+            |range: Range<u64>| (range.clone(), remote::fetch(&self.storage, &self.file, range));
+        while self.ahead.pop_front_if(|(ahead, _)| !ahead.contains(&range.start)).is_some() {}
+        let (range, task) = self.ahead.pop_front().unwrap_or_else(|| start(range));
+        if range.end - range.start == REMOTE_READ.end {
+            let cursors = MAX_REMOTE - shared.remote_cursors.available_permits();
+            let mut end = self.ahead.back().map_or(range.end, |(ahead, _)| ahead.end);
+            while self.ahead.len() < MAX_AHEAD / cursors.max(8) && end < self.file.size {
+                let next = end..self.file.size.min(end + REMOTE_READ.end);
+                end = next.end;
+                self.ahead.push_back(start(next));
+            }
+        }
+        let since = Instant::now();
+        (self.buffer, self.buffer_start) = (shared.io.block_on(task)??, range.start);
+        shared.counters.waited(since);
         Ok(())
     }
 }
@@ -73,7 +114,7 @@ impl Cursor {
 impl BufRead for Cursor {
     #[inline]
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        if self.position >= self.size {
+        if self.position >= self.file.size {
             return Ok(&[]);
         }
         if self.position.wrapping_sub(self.buffer_start) >= self.buffer.len() as u64 {
@@ -100,7 +141,7 @@ impl Seek for Cursor {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let position = match to {
             SeekFrom::Start(position) => Some(position),
-            SeekFrom::End(offset) => self.size.checked_add_signed(offset),
+            SeekFrom::End(offset) => self.file.size.checked_add_signed(offset),
             SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
         };
         self.position = position.ok_or(io::ErrorKind::InvalidInput)?;

@@ -7,6 +7,7 @@ mod allow;
 mod cursor;
 mod glob;
 mod local;
+mod remote;
 mod stats;
 mod task;
 mod url;
@@ -17,15 +18,24 @@ use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 use bytes::Bytes;
 use forebay_columns::Buffer;
 use forebay_plan::{Error, File, Result};
+use futures::{StreamExt, stream};
 use tokio::{runtime::Handle, sync::Semaphore};
 
 pub use allow::Allow;
 pub use cursor::{Cursor, from_io};
-pub use glob::{MAX_FILES, unescape};
+pub use glob::{MAX_FILES, roots, unescape};
 pub use stats::Stats;
 pub use url::{absolute, is_local};
 
-use crate::{local::Descriptors, stats::Counters, task::Task};
+use crate::{
+    local::Descriptors,
+    remote::{Env, Remote},
+    stats::Counters,
+    task::Task,
+};
+
+/// The patterns of a list that are looked up at a time.
+const MAX_PATTERNS: usize = 32;
 
 /// Bytes wanted from one file.
 #[derive(Clone, Debug)]
@@ -45,20 +55,29 @@ pub struct Storage(Arc<Shared>);
 
 struct Shared {
     io: Handle,
-    counters: Counters,
+    counters: Arc<Counters>,
+    remote: Remote,
     descriptors: Descriptors,
-    cursors: Arc<Semaphore>,
+    local_cursors: Arc<Semaphore>,
+    remote_cursors: Arc<Semaphore>,
 }
 
 impl Storage {
     /// Storage that waits on the runtime `io`.
     pub fn new(io: Handle) -> Self {
+        Self::with_env(io, Env::default())
+    }
+
+    fn with_env(io: Handle, env: Env) -> Self {
+        let counters = Arc::<Counters>::default();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self(Arc::new(Shared {
             io,
-            counters: Counters::default(),
+            remote: Remote::new(env, counters.clone()),
+            counters,
             descriptors: Descriptors::new(),
-            cursors: Arc::new(Semaphore::new((2 * cores).clamp(8, 32))),
+            remote_cursors: Arc::new(Semaphore::new(cursor::MAX_REMOTE)),
+            local_cursors: Arc::new(Semaphore::new((2 * cores).clamp(8, 32))),
         }))
     }
 
@@ -72,11 +91,18 @@ impl Storage {
         allow: &Allow,
         wanted: fn(&str) -> bool,
     ) -> Result<Vec<File>> {
+        let find = |pattern: String| async move {
+            let (pattern, allow) = (absolute(&pattern)?, allow.clone());
+            if is_local(&pattern) {
+                self.unblock(move || walk::list(&pattern, &allow, wanted)).await?
+            } else {
+                self.spawn(remote::list(self.clone(), pattern, allow, wanted)).await?
+            }
+        };
+        let mut lists = stream::iter(patterns.to_vec()).map(find).buffered(MAX_PATTERNS);
         let mut files = Vec::new();
-        for pattern in patterns {
-            let (pattern, allow) = (absolute(pattern)?, allow.clone());
-            require_local(&pattern)?;
-            let mut found = self.unblock(move || walk::list(&pattern, &allow, wanted)).await??;
+        while let Some(found) = lists.next().await {
+            let mut found = found?;
             found.sort_unstable_by(|a, b| a.url.cmp(&b.url));
             found.dedup_by(|a, b| a.url == b.url);
             files.append(&mut found);
@@ -89,13 +115,21 @@ impl Storage {
     /// in the CPU's cache. If a file has changed since it was listed, the call fails, and what
     /// `sink` got must be thrown away. Keep the requests for one file together.
     pub async fn read_each(&self, requests: &[Request<'_>], sink: Sink<'_>) -> Result<()> {
-        for Request { file, range } in requests {
-            require_local(&file.url)?;
+        let mut remote = Vec::new();
+        for (number, Request { file, range }) in requests.iter().enumerate() {
             if range.start > range.end || range.end > file.size {
                 return Err(Error::data("the file is cut short").in_file(&file.url));
             }
+            remote.extend((!is_local(&file.url)).then_some(number));
         }
-        local::read_each(self, requests, sink).await
+        if remote.len() < requests.len() {
+            local::read_each(self, requests, sink).await?;
+        }
+        if remote.is_empty() {
+            Ok(())
+        } else {
+            remote::read_each(self, requests, remote, sink).await
+        }
     }
 
     /// Reads one range, on the condition that the file is still as it was listed.
@@ -116,8 +150,9 @@ impl Storage {
         file: &File,
         work: impl FnOnce(Cursor) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        require_local(&file.url)?;
-        let turn = self.0.cursors.clone().acquire_owned().await;
+        let turns =
+            if is_local(&file.url) { &self.0.local_cursors } else { &self.0.remote_cursors };
+        let turn = turns.clone().acquire_owned().await;
         let wanted = Arc::new(());
         let cursor = Cursor::new(self, file, Arc::downgrade(&wanted)).await?;
         let work = move || {
@@ -129,15 +164,19 @@ impl Storage {
 
     /// A whole object, or `None` if there is none.
     pub async fn get(&self, url: &str) -> Result<Option<Bytes>> {
-        require_local(url)?;
-        let path = url.to_owned();
+        let (path, shared) = (url.to_owned(), self.0.clone());
+        if !is_local(url) {
+            return self.spawn(async move { shared.remote.get(&path).await }).await?;
+        }
         self.unblock(move || local::get(&path)).await?
     }
 
     /// Writes a whole object. A reader sees all of it or none of it.
     pub async fn put(&self, url: &str, bytes: Bytes) -> Result<()> {
-        require_local(url)?;
-        let path = url.to_owned();
+        let (path, shared) = (url.to_owned(), self.0.clone());
+        if !is_local(url) {
+            return self.spawn(async move { shared.remote.put(&path, bytes).await }).await?;
+        }
         let put = move || {
             local::put(Path::new(&path), &bytes).map_err(|error| local::fault(&error, &path))
         };
@@ -165,13 +204,6 @@ impl Storage {
     fn spawn<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> Task<T> {
         Task(self.0.io.spawn(work))
     }
-}
-
-fn require_local(url: &str) -> Result<()> {
-    if is_local(url) {
-        return Ok(());
-    }
-    Err(Error::pipeline("only local files can be read").in_file(url))
 }
 
 /// The error for a file that is no longer as it was listed.

@@ -22,7 +22,8 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use object_store::{GetResultPayload, ObjectStoreExt, local::LocalFileSystem};
 use parking_lot::Mutex;
 
-use crate::{Request, Sink, Storage, replaced};
+pub(crate) use self::sys::descriptor_limit;
+use crate::{Request, Sink, Storage, is_local, replaced};
 
 /// The threads that one call may keep waiting on the disk.
 const LANES: usize = 16;
@@ -153,18 +154,24 @@ struct Miss {
     filled: usize,
 }
 
+/// Serves those of `requests` that are for local files.
 pub(crate) async fn read_each(
     storage: &Storage,
     requests: &[Request<'_>],
     sink: Sink<'_>,
 ) -> Result<()> {
-    let (mut misses, mut numbers) = (Vec::new(), 0..);
+    let (mut misses, mut numbers, mut count, mut bytes) = (Vec::new(), 0.., 0, 0);
     for run in requests.chunk_by(|a, b| std::ptr::eq(a.file, b.file)) {
         let (file, mut owned) = (run[0].file, None);
+        if !is_local(&file.url) {
+            numbers.start += run.len();
+            continue;
+        }
         let open = storage.0.descriptors.get(file);
         let mut outcome = Ok(());
         for (Request { range, .. }, number) in run.iter().zip(&mut numbers) {
             let mut buffer = Buffer::stale((range.end - range.start) as usize);
+            (count, bytes) = (count + 1, bytes + buffer.len() as u64);
             let cached =
                 |open: &Arc<Descriptor>| sys::read_cached(&open.handle, &mut buffer, range.start);
             let filled = open.as_ref().map(cached);
@@ -179,8 +186,7 @@ pub(crate) async fn read_each(
         // A change to the file explains whatever `sink` made of it, so that error comes first.
         open.map_or(Ok(()), |open| open.verify()).and(outcome)?;
     }
-    let bytes = requests.iter().map(|request| request.range.end - request.range.start).sum();
-    storage.0.counters.read(requests.len(), bytes);
+    storage.0.counters.read(count, bytes);
     if misses.is_empty() { Ok(()) } else { wait_for(storage, misses, sink).await }
 }
 

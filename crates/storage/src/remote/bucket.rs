@@ -1,0 +1,192 @@
+//! Single requests to a bucket on S3, GCS or Azure.
+
+use std::{ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use forebay_plan::{Error, File, Result};
+use futures::StreamExt;
+use object_store::{
+    GetOptions, ObjectMeta, ObjectStoreExt,
+    list::{PaginatedListOptions, PaginatedListResult},
+    path::Path,
+};
+use parking_lot::Mutex;
+
+use super::{
+    Append, Env, Fault, Place, Service,
+    client::{Answer, Clients, observe},
+    credentials::{self, Store},
+};
+
+pub(super) struct Bucket {
+    service: Service,
+    name: String,
+    /// The scheme and the name.
+    pub root: String,
+    env: Env,
+    clients: Arc<Clients>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// `None` until it is first needed, and after it has gone stale.
+    store: Option<Arc<Store>>,
+    /// The region, if the server has corrected ours.
+    region: Option<String>,
+}
+
+impl Bucket {
+    pub fn new(place: &Place, env: Env, clients: Arc<Clients>) -> Self {
+        let (name, root) = (place.authority.to_owned(), place.root.to_owned());
+        Self { service: place.service, name, root, env, clients, state: Mutex::default() }
+    }
+
+    fn store(&self) -> Result<Arc<Store>> {
+        let state = &mut *self.state.lock();
+        if let Some(store) = &state.store {
+            return Ok(store.clone());
+        }
+        let region = state.region.clone();
+        let store = credentials::store(self.service, &self.name, region, &self.env, &self.clients)?;
+        Ok(state.store.insert(Arc::new(store)).clone())
+    }
+
+    pub fn file(&self, object: &ObjectMeta) -> File {
+        File {
+            url: format!("{}/{}", self.root, object.location),
+            size: object.size,
+            version: version(object),
+        }
+    }
+
+    pub async fn head(&self, key: &str) -> Result<Option<File>, Fault> {
+        let store = self.store()?;
+        let object = or_none(self.call(&store, store.objects.head(&path(key)?)).await)?;
+        Ok(object.map(|object| self.file(&object)))
+    }
+
+    /// One page of the keys that begin with `prefix`.
+    pub async fn page(
+        &self,
+        prefix: &str,
+        deep: bool,
+        page_token: Option<String>,
+    ) -> Result<PaginatedListResult, Fault> {
+        let (store, delimiter) = (self.store()?, (!deep).then_some("/".into()));
+        let options = PaginatedListOptions { delimiter, page_token, ..Default::default() };
+        let prefix = Some(prefix).filter(|prefix| !prefix.is_empty());
+        or_none(self.call(&store, store.objects.list_paginated(prefix, options)).await)?
+            .ok_or_else(no_bucket)
+    }
+
+    pub async fn get(&self, key: &str) -> Result<Option<Bytes>, Fault> {
+        let (store, path) = (self.store()?, path(key)?);
+        let get = async { store.objects.get(&path).await?.bytes().await };
+        or_none(self.call(&store, get).await)
+    }
+
+    pub async fn put(&self, key: &str, bytes: Bytes) -> Result<(), Fault> {
+        let store = self.store()?;
+        let put = or_none(self.call(&store, store.objects.put(&path(key)?, bytes.into())).await)?;
+        put.map(drop).ok_or_else(no_bucket)
+    }
+
+    pub async fn read(
+        &self,
+        file: &File,
+        range: Range<u64>,
+        append: Append<'_>,
+    ) -> Result<(), Fault> {
+        let (store, path) = (self.store()?, path(&file.url[self.root.len() + 1..])?);
+        let tagged = !file.version.starts_with('@');
+        let options = GetOptions {
+            if_match: tagged.then(|| format!("\"{}\"", file.version)),
+            range: Some(range.into()),
+            ..GetOptions::default()
+        };
+        let result = self.call(&store, store.objects.get_opts(&path, options)).await?;
+        // Not every compatible store honours the condition.
+        let comparable = tagged && result.meta.e_tag.is_some();
+        if result.meta.size != file.size || (comparable && version(&result.meta) != file.version) {
+            return Err(Fault::Gone);
+        }
+        let mut body = result.into_stream();
+        while let Some(bytes) = body.next().await {
+            append(&bytes.map_err(|error| Fault::of_transport(&error))?);
+        }
+        Ok(())
+    }
+
+    async fn call<T>(
+        &self,
+        store: &Arc<Store>,
+        call: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<T, Fault> {
+        let (outcome, answer) = observe(call).await;
+        outcome.map_err(|error| self.explain(store, &error, answer))
+    }
+
+    fn explain(&self, store: &Arc<Store>, error: &object_store::Error, answer: Answer) -> Fault {
+        let chain = std::iter::successors(Some(error as &dyn std::error::Error), |e| e.source());
+        let broke = chain.into_iter().any(|cause| cause.is::<object_store::client::HttpError>());
+        let status = match answer.status {
+            Some(status) if !status.is_success() => status,
+            _ if broke => return Fault::of_transport(error),
+            Some(_) => return Error::unavailable(format!("unusable answer: {error}")).into(),
+            None => return Error::access(format!("cannot make the request: {error}")).into(),
+        };
+        let text = error.to_string();
+        let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<'));
+        let code = code.map_or(status.as_str(), |(code, _)| code);
+        let plain = |name: &String| name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-');
+        let moved = answer.region.filter(plain).filter(|name| store.region.as_ref() != Some(name));
+        let denied = matches!(status.as_u16(), 401 | 403) || code.ends_with("Token");
+        let error = if let (true, Some(variables)) = (denied, store.anonymous) {
+            Error::access(format!(
+                "access was denied ({code}), and no credentials were sent; set {variables}, or \
+                 FOREBAY_INSTANCE_CREDENTIALS=1 to use this machine's cloud identity"
+            ))
+        } else if denied {
+            Error::access(format!(
+                "access was denied ({code}); check the credentials and what they may do, or set \
+                 FOREBAY_ANONYMOUS=1 for public data"
+            ))
+        } else if matches!(status.as_u16(), 300..=400) {
+            Error::unavailable(format!("the store answered {code}; check the endpoint and region"))
+        } else {
+            return Fault::of_status(status, answer.retry_after);
+        };
+        // Building the store again also picks up credentials that have been renewed on disk.
+        let mut state = self.state.lock();
+        if state.store.take_if(|current| Arc::ptr_eq(current, store)).is_some() && moved.is_some() {
+            state.region = moved;
+        }
+        Fault::Stale(error)
+    }
+}
+
+/// An object's tag without its quotes, which some listings leave out, or else its time.
+fn version(object: &ObjectMeta) -> String {
+    match &object.e_tag {
+        Some(tag) => tag.trim_matches('"').to_owned(),
+        None => format!("@{}", object.last_modified.timestamp()),
+    }
+}
+
+fn path(key: &str) -> Result<Path> {
+    Path::parse(key).map_err(|_| {
+        Error::pipeline("a key must not hold //, control characters or the parts . and ..")
+    })
+}
+
+fn no_bucket() -> Fault {
+    Error::pipeline("there is no such bucket; check its name and the endpoint").into()
+}
+
+fn or_none<T>(outcome: Result<T, Fault>) -> Result<Option<T>, Fault> {
+    match outcome {
+        Err(Fault::Gone) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

@@ -1,0 +1,62 @@
+//! Failed requests, sorted by what to do next.
+
+use std::time::Duration;
+
+use forebay_plan::Error;
+
+#[derive(Debug)]
+pub(super) enum Fault {
+    /// Trying again will not help.
+    Fatal(Error),
+    /// The connection could not be made, or broke.
+    Unreachable(String),
+    /// The server reported a fault of its own.
+    Failing(String),
+    /// The server wants fewer requests, and may have said for how long.
+    Throttled(Option<Duration>),
+    /// The region or the credentials were out of date. If new ones fail too, this is the error.
+    Stale(Error),
+    /// There is no such object, or it is not the version that was asked for.
+    Gone,
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Fatal(error)
+    }
+}
+
+impl Fault {
+    /// The fault that an unsuccessful answer stands for.
+    pub fn of_status(status: http::StatusCode, retry_after: Option<Duration>) -> Self {
+        let message = format!("the server answered {status}").to_lowercase();
+        match status.as_u16() {
+            404 | 410 | 412 | 416 => Self::Gone,
+            429 | 503 => Self::Throttled(retry_after),
+            408 | 500 | 502 | 504.. => Self::Failing(message),
+            401 | 403 => Error::access(message).into(),
+            _ => Error::unavailable(message).into(),
+        }
+    }
+
+    /// The fault for a request that got no whole answer.
+    pub fn of_transport(error: &(dyn std::error::Error + 'static)) -> Self {
+        // The outer messages repeat the URL, which may be signed.
+        let cause = std::iter::successors(Some(error), |error| error.source()).last();
+        let message = cause.unwrap_or(error).to_string().to_lowercase();
+        if message.contains("invalid peer certificate") {
+            let hint = "to trust a private authority, set SSL_CERT_FILE";
+            return Error::access(format!("{message}; {hint}")).into();
+        }
+        Self::Unreachable(message)
+    }
+}
+
+/// A value from the headers of an answer.
+pub(super) fn header<'a>(headers: &'a http::HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+pub(super) fn retry_after(headers: &http::HeaderMap) -> Option<Duration> {
+    header(headers, "retry-after")?.parse().ok().map(Duration::from_secs)
+}

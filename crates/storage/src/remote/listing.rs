@@ -1,0 +1,174 @@
+//! Listing buckets, and finding files on web servers.
+
+use std::sync::Arc;
+
+use forebay_plan::{Error, File, Result};
+use futures::{StreamExt, TryStreamExt, future::BoxFuture, stream};
+
+use super::{Backend, Endpoint, Place, bucket::Bucket, tries::retry};
+use crate::{Allow, Storage, glob};
+
+/// The names or folders looked up at a time.
+const MAX_LOOKUPS: usize = 64;
+
+/// The files that a URL pattern names, in any order. It runs on the IO runtime.
+pub(crate) async fn list(
+    storage: Storage,
+    pattern: String,
+    allow: Allow,
+    wanted: fn(&str) -> bool,
+) -> Result<Vec<File>> {
+    let (storage, allow) = (&storage, &allow);
+    let one = |pattern: String| async move {
+        let files = list_one(storage, &pattern, allow, wanted).await?;
+        if files.is_empty() { Err(glob::no_match(&pattern)) } else { Ok(files) }
+    };
+    gather(stream::iter(glob::expand(&pattern)?).map(one)).await
+}
+
+async fn gather(
+    lists: impl stream::Stream<Item = impl Future<Output = Result<Vec<File>>>>,
+) -> Result<Vec<File>> {
+    let add = |mut all: Vec<File>, mut more: Vec<File>| async move {
+        all.append(&mut more);
+        glob::check_count(all.len()).map(|()| all)
+    };
+    lists.buffered(MAX_LOOKUPS).try_fold(Vec::new(), add).await
+}
+
+async fn list_one(
+    storage: &Storage,
+    pattern: &str,
+    allow: &Allow,
+    wanted: fn(&str) -> bool,
+) -> Result<Vec<File>> {
+    let place = Place::of(pattern)?;
+    let parts: Vec<&str> = place.key.split('/').filter(|part| !part.is_empty()).collect();
+    let plain = parts.iter().take_while(|part| !glob::has_wildcard(part)).count();
+    let key = glob::unescape(&parts[..plain].join("/"));
+    let start = format!("{}/{key}", place.root);
+    let is_web = place.service == super::Service::Web;
+    allow.check(if is_web { pattern } else { &start })?;
+
+    let endpoint: Arc<Endpoint> = storage.0.remote.endpoint(pattern)?;
+    let bucket = match &endpoint.backend {
+        Backend::Bucket(bucket) => bucket,
+        Backend::Web(_)
+            if pattern.ends_with('/')
+                || pattern.split('?').next().is_some_and(|path| path.contains('*')) =>
+        {
+            let message = "a web server cannot be listed; name its files, as in {000..127}";
+            return Err(Error::pipeline(message).in_file(pattern));
+        }
+        Backend::Web(web) => {
+            return Ok(Vec::from_iter(
+                retry(&endpoint, pattern, || web.head(pattern, allow)).await?,
+            ));
+        }
+    };
+    let walk = Walk { endpoint: &endpoint, bucket, pattern, wanted };
+    let mut object = Ok(None);
+    if plain == parts.len() && !key.is_empty() && !pattern.ends_with('/') {
+        object = walk.head(&key).await;
+    }
+    let folder = if key.is_empty() { key } else { key + "/" };
+    let files = match object {
+        // An empty object may be a marker for the folder of the same name.
+        Ok(Some(file)) if file.size == 0 => {
+            let inside = walk.visit(folder, &[]).await.unwrap_or_default();
+            if inside.is_empty() { vec![file] } else { inside }
+        }
+        Ok(Some(file)) => vec![file],
+        // Credentials that cover only what is inside a folder are denied the folder's own name.
+        Err(error) if error.kind() == forebay_plan::ErrorKind::Access => {
+            walk.visit(folder, &[]).await?
+        }
+        Err(error) => return Err(error),
+        Ok(None) => walk.visit(folder, &parts[plain..]).await?,
+    };
+    files.iter().try_for_each(|file| allow.check(&file.url))?;
+    Ok(files)
+}
+
+struct Walk<'a> {
+    endpoint: &'a Endpoint,
+    bucket: &'a Bucket,
+    pattern: &'a str,
+    wanted: fn(&str) -> bool,
+}
+
+impl Walk<'_> {
+    async fn head(&self, key: &str) -> Result<Option<File>> {
+        retry(self.endpoint, self.pattern, || self.bucket.head(key)).await
+    }
+
+    /// What `parts` match in `folder`, which is empty or ends in a slash.
+    fn visit<'a>(&'a self, folder: String, parts: &'a [&str]) -> BoxFuture<'a, Result<Vec<File>>> {
+        Box::pin(async move {
+            let deep = parts.first().is_none_or(|part| *part == "**");
+            let stem = if deep { "" } else { parts[0].split(['*', '?', '[']).next().unwrap_or("") };
+            let prefix = format!("{folder}{stem}");
+            let (mut files, mut folders, mut empty) = (Vec::new(), Vec::new(), Vec::new());
+            let mut token = None;
+            loop {
+                let request = || self.bucket.page(&prefix, deep, token.clone());
+                let page = retry(self.endpoint, self.pattern, request).await?;
+                for object in &page.result.objects {
+                    let Some(inner) = object.location.as_ref().strip_prefix(&folder) else {
+                        continue;
+                    };
+                    if !self.takes(parts, &inner.split('/').collect::<Vec<_>>()) {
+                        continue;
+                    } else if object.size == 0 {
+                        empty.push(object.location.to_string());
+                    } else {
+                        files.push(self.bucket.file(object));
+                    }
+                }
+                for path in &page.result.common_prefixes {
+                    if !deep && path.filename().is_some_and(|name| glob::accepts(parts[0], name)) {
+                        folders.push(format!("{path}/"));
+                    }
+                }
+                glob::check_count(files.len() + folders.len() + empty.len())?;
+                match page.page_token.filter(|next| !next.is_empty()) {
+                    Some(next) if Some(&next) == token.as_ref() => {
+                        let message = "the store repeats a page of its listing";
+                        return Err(Error::unavailable(message).in_file(self.pattern));
+                    }
+                    Some(next) => token = Some(next),
+                    None => break,
+                }
+            }
+            // A listing loses the slash that tells a folder's marker from an empty file.
+            let confirm = |key: String| async move { self.head(&key).await.map(Vec::from_iter) };
+            files.extend(gather(stream::iter(empty).map(confirm)).await?);
+            let inside = |folder: String| self.visit(folder, &parts[1..]);
+            files.extend(gather(stream::iter(folders).map(inside)).await?);
+            Ok(files)
+        })
+    }
+
+    /// Whether `parts` match a key, or a folder that the key is a wanted file in.
+    fn takes(&self, parts: &[&str], names: &[&str]) -> bool {
+        // For each count of leading names, whether the parts so far match those names.
+        let mut matched: Vec<bool> = (0..=names.len()).map(|count| count == 0).collect();
+        for part in parts.strip_suffix(&["**"]).unwrap_or(parts) {
+            if *part == "**" {
+                for (place, name) in names.iter().enumerate().take(names.len() - 1) {
+                    matched[place + 1] |= matched[place] && !glob::is_litter(name);
+                }
+            } else {
+                for (place, name) in names.iter().enumerate().rev() {
+                    matched[place + 1] = matched[place] && glob::accepts(part, name);
+                }
+                matched[0] = false;
+            }
+        }
+        let within = |count: usize| {
+            !names[count..].iter().any(|name| glob::is_litter(name))
+                && (self.wanted)(names[names.len() - 1])
+        };
+        matched[names.len()] || (0..names.len()).any(|count| matched[count] && within(count))
+    }
+}

@@ -1,0 +1,160 @@
+//! How many requests to have in flight to one endpoint, and when one of them counts as slow.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+const FIRST_LIMIT: f64 = 64.0;
+const MIN_LIMIT: f64 = 2.0;
+const MAX_LIMIT: usize = 512;
+/// What a success adds to a limit that holds requests back: a half in each round trip.
+const GROWTH: f64 = 0.5;
+/// The share of requests that may be sent twice.
+const HEDGE_SHARE: f64 = 0.03;
+/// The hedges that can be saved up.
+const MAX_HEDGES: f64 = 8.0;
+const MIN_HEDGE_DELAY: Duration = Duration::from_millis(100);
+/// The delay while no request of a like size has been timed.
+const FIRST_HEDGE_DELAY: Duration = Duration::from_secs(3);
+
+pub(super) struct Pacing {
+    slots: Semaphore,
+    state: Mutex<State>,
+}
+
+struct State {
+    limit: f64,
+    max_limit: f64,
+    /// The slots in existence. After a cut, those over the limit end as they come back.
+    slots: usize,
+    last_cut: Option<Instant>,
+    answered: bool,
+    hedges: f64,
+    /// By size class, the smoothed seconds that a request takes and their mean deviation.
+    times: [Option<(f64, f64)>; 8],
+}
+
+/// The right to have one request in flight.
+pub(super) struct Slot<'a> {
+    pacing: &'a Pacing,
+    pub since: Instant,
+}
+
+/// Sizes up to 64 KiB are one class, and each doubling from there is another.
+fn size_class(bytes: u64) -> usize {
+    ((bytes >> 15).max(1).ilog2() as usize).min(7)
+}
+
+impl Pacing {
+    pub fn new() -> Self {
+        let max_limit = (crate::local::descriptor_limit() / 4).clamp(8, MAX_LIMIT) as f64;
+        let limit = FIRST_LIMIT.min(max_limit);
+        let state = State {
+            limit,
+            max_limit,
+            slots: limit as usize,
+            last_cut: None,
+            answered: false,
+            hedges: MAX_HEDGES,
+            times: [None; 8],
+        };
+        Self { slots: Semaphore::new(state.slots), state: Mutex::new(state) }
+    }
+
+    pub async fn slot(&self) -> Slot<'_> {
+        self.slots.acquire().await.expect("the semaphore is never closed").forget();
+        Slot { pacing: self, since: Instant::now() }
+    }
+
+    /// Whether any request has succeeded.
+    pub fn has_answered(&self) -> bool {
+        self.state.lock().answered
+    }
+
+    /// How long to wait for `bytes` before asking for them a second time.
+    pub fn hedge_delay(&self, bytes: u64) -> Duration {
+        let slow = |(mean, deviation): (f64, f64)| (mean + 4.0 * deviation).max(3.0 * mean);
+        let seconds = self.state.lock().times[size_class(bytes)].map(slow);
+        seconds.map_or(FIRST_HEDGE_DELAY, Duration::from_secs_f64).max(MIN_HEDGE_DELAY)
+    }
+
+    /// Whether a hedge may be sent. None is while the server is asking for less.
+    pub fn take_hedge(&self) -> bool {
+        let mut state = self.state.lock();
+        let calm = state.last_cut.is_none_or(|cut| cut.elapsed() > Duration::from_secs(1));
+        let allowed = calm && state.hedges >= 1.0;
+        state.hedges -= f64::from(u8::from(allowed));
+        allowed
+    }
+
+    pub fn timed(&self, bytes: u64, time: Duration) {
+        let (seconds, times) = (time.as_secs_f64(), &mut self.state.lock().times);
+        let (mean, deviation) = times[size_class(bytes)].get_or_insert((seconds, seconds / 2.0));
+        *deviation += ((seconds - *mean).abs() - *deviation) / 8.0;
+        *mean += (seconds - *mean) / 16.0;
+    }
+}
+
+impl Slot<'_> {
+    pub fn succeeded(self) {
+        let mut state = self.pacing.state.lock();
+        state.answered = true;
+        state.hedges = (state.hedges + HEDGE_SHARE).min(MAX_HEDGES);
+        if self.pacing.slots.available_permits() == 0 && !self.predates_cut(&state) {
+            state.limit = (state.limit + GROWTH).min(state.max_limit);
+        }
+    }
+
+    /// Halves the limit, once for all the requests that were in flight together.
+    pub fn throttled(self) {
+        let mut state = self.pacing.state.lock();
+        if !self.predates_cut(&state) {
+            state.limit = (state.limit / 2.0).max(MIN_LIMIT);
+            state.last_cut = Some(Instant::now());
+            state.slots -=
+                self.pacing.slots.forget_permits(state.slots.saturating_sub(state.limit as usize));
+        }
+    }
+
+    fn predates_cut(&self, state: &State) -> bool {
+        state.last_cut.is_some_and(|cut| self.since <= cut)
+    }
+}
+
+impl Drop for Slot<'_> {
+    fn drop(&mut self) {
+        let mut state = self.pacing.state.lock();
+        state.slots -= 1;
+        let free = (state.limit as usize).saturating_sub(state.slots);
+        state.slots += free;
+        self.pacing.slots.add_permits(free);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    fn take_all(pacing: &Pacing) -> Vec<Slot<'_>> {
+        std::iter::from_fn(|| pacing.slot().now_or_never()).collect()
+    }
+
+    #[test]
+    fn a_burst_of_throttles_halves_the_limit_once_and_it_grows_back() {
+        let pacing = Pacing::new();
+        let slots = take_all(&pacing);
+        let first = slots.len();
+        slots.into_iter().for_each(Slot::throttled);
+        let mut slots = take_all(&pacing);
+        assert_eq!(slots.len(), first / 2);
+        assert!(!pacing.take_hedge());
+        for _ in 0..2 * first {
+            slots.remove(0).succeeded();
+            slots.extend(take_all(&pacing));
+        }
+        assert!(slots.len() >= first);
+    }
+}

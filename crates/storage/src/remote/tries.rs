@@ -1,0 +1,107 @@
+//! Trying a request until it succeeds or patience runs out.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
+
+use forebay_plan::{Error, Result};
+
+use super::{Endpoint, Fault, pacing::Slot};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(25);
+const MAX_PAUSE: Duration = Duration::from_secs(4);
+/// An endpoint that has never answered is more likely mistyped than busy.
+const FIRST_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The attempts at one request.
+pub(super) struct Tries<'a> {
+    endpoint: &'a Endpoint,
+    url: &'a str,
+    /// The start of the first of the attempts that have failed in a row.
+    failing_since: Option<Instant>,
+    pause: Duration,
+    renewals: u8,
+}
+
+impl<'a> Tries<'a> {
+    pub fn new(endpoint: &'a Endpoint, url: &'a str) -> Self {
+        Self { endpoint, url, failing_since: None, pause: FIRST_PAUSE, renewals: 0 }
+    }
+
+    pub async fn begin(&self) -> Slot<'a> {
+        let slot = self.endpoint.pacing.slot().await;
+        self.endpoint.counters.read(1, 0);
+        slot
+    }
+
+    /// Notes that the latest attempt brought some bytes.
+    pub fn progressed(&mut self) {
+        (self.failing_since, self.pause) = (Some(Instant::now()), FIRST_PAUSE);
+    }
+
+    /// Waits until the next attempt is due, or gives the error if there is to be none.
+    pub async fn failed(&mut self, slot: Slot<'_>, fault: Fault) -> Result<()> {
+        let Endpoint { counters, pacing, patience, .. } = self.endpoint;
+        let (mut patience, mut asked) = (*patience, None);
+        let failing_for = self.failing_since.get_or_insert(slot.since).elapsed();
+        if matches!(fault, Fault::Throttled(_)) {
+            counters.throttles.fetch_add(1, Relaxed);
+            slot.throttled();
+        } else {
+            drop(slot);
+        }
+        let reason = match fault {
+            // One renewal may find the region, and a second the credentials.
+            Fault::Stale(_) if self.renewals < 2 => {
+                self.renewals += 1;
+                return Ok(());
+            }
+            Fault::Fatal(error) | Fault::Stale(error) => return Err(error.in_file(self.url)),
+            Fault::Gone => return Err(crate::replaced(self.url)),
+            Fault::Failing(reason) => reason,
+            Fault::Unreachable(reason) => {
+                if !pacing.has_answered() {
+                    patience = patience.min(FIRST_PATIENCE);
+                }
+                reason
+            }
+            Fault::Throttled(wait) => {
+                asked = wait;
+                "the server keeps asking for fewer requests".into()
+            }
+        };
+        let left = patience.saturating_sub(failing_for);
+        if left.is_zero() {
+            let message = format!("gave up after {:.0} s: {reason}", failing_for.as_secs_f64());
+            return Err(Error::unavailable(message).in_file(self.url));
+        }
+        counters.retries.fetch_add(1, Relaxed);
+        // Jitter keeps requests that failed together from coming back together.
+        let jitter = 0.5 + (RandomState::new().hash_one(()) % 512) as f64 / 1024.0;
+        tokio::time::sleep(self.pause.mul_f64(jitter).max(asked.unwrap_or_default()).min(left))
+            .await;
+        self.pause = (2 * self.pause).min(MAX_PAUSE);
+        Ok(())
+    }
+}
+
+/// Repeats a request that starts afresh each time.
+pub(super) async fn retry<T, F: Future<Output = Result<T, Fault>>>(
+    endpoint: &Endpoint,
+    url: &str,
+    request: impl Fn() -> F,
+) -> Result<T> {
+    let mut tries = Tries::new(endpoint, url);
+    loop {
+        let slot = tries.begin().await;
+        match request().await {
+            Ok(value) => {
+                slot.succeeded();
+                return Ok(value);
+            }
+            Err(fault) => tries.failed(slot, fault).await?,
+        }
+    }
+}
