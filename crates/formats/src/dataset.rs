@@ -1,14 +1,15 @@
 //! Reading blocks of a job's data.
 
-use std::sync::Arc;
+use std::{collections::HashSet, ops::Range, sync::Arc};
 
-use forebay_columns::{Buffer, Column, Dense, Ragged, RowError, Strings, Table, Views};
-use forebay_plan::{Block, Error, Field, Job, Result, Shape, Shard};
+use forebay_columns::{Buffer, RowError, Table};
+use forebay_plan::{Block, Error, Job, Result, Shard};
 use forebay_storage::{Request, Storage};
 use futures::{StreamExt, stream};
 
 use crate::{
     IndexSource,
+    builder::missing,
     format::{self, Format, Selected, Wanted},
     index::Index,
     index_cache::IndexCache,
@@ -30,11 +31,31 @@ pub struct Rows {
 /// A job's data, ready to be read in any order by any number of callers.
 pub struct Dataset {
     job: Arc<Job>,
-    format: &'static dyn Format,
+    format: Box<dyn Format>,
     fields: Vec<Selected>,
     storage: Storage,
     indexes: Arc<dyn IndexSource>,
     cache: IndexCache,
+    /// The bytes of the whole data set.
+    bytes: u64,
+}
+
+/// A block that is being read.
+struct Pending<'a> {
+    wanted: Wanted<'a>,
+    /// Its place among the results.
+    place: usize,
+    /// The places of its ranges, and of their buffers.
+    parts: Range<usize>,
+    awaited: usize,
+}
+
+/// What a request is for.
+enum Purpose {
+    /// One range of one pending block.
+    Part { block: usize, part: usize },
+    /// A packed file, which holds every range of these pending blocks.
+    File { blocks: Range<usize> },
 }
 
 impl Dataset {
@@ -46,13 +67,17 @@ impl Dataset {
         indexes: Arc<dyn IndexSource>,
         index_budget: usize,
     ) -> Result<Self> {
-        let (format, schema) = (format::find(&job.pipeline.source.kind)?, &job.manifest.schema);
-        fields.iter().try_for_each(|name| schema.field(name).map(drop))?;
+        let (format, schema) = (format::of(&job.pipeline.source)?, &job.manifest.schema);
+        let known: HashSet<_> = schema.fields.iter().map(|field| &field.name).collect();
+        let mut unknown = fields.iter().filter(|name| !known.contains(name));
+        unknown.try_for_each(|name| schema.field(name).map(drop))?;
+        let names: HashSet<_> = fields.iter().collect();
         let fields = (schema.fields.iter())
-            .filter(|field| fields.contains(&field.name))
+            .filter(|field| names.contains(&field.name))
             .map(|field| Selected { name: field.name.as_str().into(), field: field.clone() })
             .collect();
-        Ok(Self { job, format, fields, storage, indexes, cache: IndexCache::new(index_budget) })
+        let (cache, bytes) = (IndexCache::new(index_budget), job.manifest.bytes());
+        Ok(Self { job, format, fields, storage, indexes, cache, bytes })
     }
 
     /// The rows of each block, all with the same columns in schema order.
@@ -74,30 +99,51 @@ impl Dataset {
         let indexes =
             self.indexes_of(runs.iter().map(|run| blocks[run[0]].shard).collect()).await?;
 
-        // Each block with its place in `out`, its requests and how many of those are awaited.
-        let mut pending = Vec::with_capacity(order.len());
-        let (mut requests, mut owners) = (Vec::with_capacity(order.len()), Vec::new());
-        let mut ranges = Vec::new();
+        let (mut pending, mut ranges) = (Vec::with_capacity(order.len()), Vec::new());
+        let (mut requests, mut purposes) = (Vec::with_capacity(order.len()), Vec::new());
         for (run, index) in runs.iter().zip(&indexes) {
+            let (manifest, file) = (&self.job.manifest, &shards[blocks[run[0]].shard].file);
+            let first = pending.len();
             for &place in *run {
-                let Block { shard, records } = blocks[place].clone();
-                let file = &shards[shard].file;
-                let wanted = Wanted { file, index, records, fields: &self.fields };
-                self.format.locate(&wanted, &mut ranges)?;
-                let own = requests.len()..requests.len() + ranges.len();
-                requests.extend(ranges.drain(..).map(|range| Request { file, range }));
-                owners.resize(requests.len(), pending.len());
-                pending.push((wanted, place, own.len(), own));
+                let (records, start) = (blocks[place].records.clone(), ranges.len());
+                let wanted = Wanted { manifest, file, index, records, fields: &self.fields };
+                self.format.locate(&wanted, &mut ranges).map_err(|e| e.in_file(&file.url))?;
+                let parts = start..ranges.len();
+                if parts.is_empty() {
+                    out[place] = self.decode(&wanted, &mut [])?;
+                    continue;
+                }
+                for part in parts.clone().filter(|_| index.packing.is_plain()) {
+                    requests.push(Request { file, range: ranges[part].clone() });
+                    purposes.push(Purpose::Part { block: pending.len(), part });
+                }
+                pending.push(Pending { wanted, place, awaited: parts.len(), parts });
+            }
+            if !index.packing.is_plain() && pending.len() > first {
+                requests.push(Request { file, range: 0..file.size });
+                purposes.push(Purpose::File { blocks: first..pending.len() });
             }
         }
-        let mut buffers = vec![Buffer::default(); requests.len()];
-        let mut arrived = |number: usize, buffer| {
-            buffers[number] = buffer;
-            let (wanted, place, awaited, own) = &mut pending[owners[number]];
-            *awaited -= 1;
-            if *awaited == 0 {
-                let rows = self.format.decode(wanted, &mut buffers[own.clone()]);
-                out[*place] = rows.map_err(|error| error.in_file(&wanted.file.url))?;
+        let mut buffers = vec![Buffer::default(); ranges.len()];
+        let mut arrived = |number: usize, buffer: Buffer| {
+            let ready = match &purposes[number] {
+                &Purpose::Part { block, part } => {
+                    buffers[part] = buffer;
+                    pending[block].awaited -= 1;
+                    &pending[block..block + usize::from(pending[block].awaited == 0)]
+                }
+                Purpose::File { blocks } => {
+                    let blocks = &pending[blocks.clone()];
+                    let parts = blocks[0].parts.start..blocks[blocks.len() - 1].parts.end;
+                    let mut unpacked = unpack(blocks, buffer, &ranges[parts.clone()])?;
+                    buffers[parts].swap_with_slice(&mut unpacked);
+                    blocks
+                }
+            };
+            for Pending { wanted, place, parts, .. } in ready {
+                let buffers = &mut buffers[parts.clone()];
+                out[*place] = self.decode(wanted, buffers)?;
+                buffers.fill_with(Buffer::default);
             }
             Ok(())
         };
@@ -105,15 +151,22 @@ impl Dataset {
         Ok(out)
     }
 
+    fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
+        self.format.decode(wanted, buffers).map_err(|error| error.in_file(&wanted.file.url))
+    }
+
     async fn indexes_of(&self, shards: Vec<usize>) -> Result<Vec<Arc<Index>>> {
+        if self.format.whole_files() {
+            return Ok(vec![Arc::default(); shards.len()]);
+        }
         let mut indexes = self.cache.get(shards.iter().copied());
-        let missing: Vec<_> = (0..shards.len()).filter(|&place| indexes[place].is_none()).collect();
-        if !missing.is_empty() {
+        let absent: Vec<_> = (0..shards.len()).filter(|&place| indexes[place].is_none()).collect();
+        if !absent.is_empty() {
             let load = |place: usize| {
                 let shard = shards[place];
                 async move { (place, self.cache.get_or_load(shard, self.load(shard)).await) }
             };
-            let mut loads = stream::iter(missing).map(load).buffer_unordered(MAX_LOADS);
+            let mut loads = stream::iter(absent).map(load).buffer_unordered(MAX_LOADS);
             while let Some((place, index)) = loads.next().await {
                 indexes[place] = Some(index?);
             }
@@ -125,32 +178,29 @@ impl Dataset {
         let (pipeline, Shard { file, summary }) =
             (&self.job.pipeline, &self.job.manifest.shards[shard]);
         let stored = self.indexes.get(&index_key(pipeline, file)).await;
-        if let Some(index) = stored.and_then(|bytes| Index::decode(&bytes).ok())
-            && index.summary == *summary
-        {
-            return Ok(index);
-        }
-        let index = Index::decode(&scan(&self.storage, pipeline, file).await?)?;
+        let stored = stored.and_then(|bytes| Index::decode(&bytes).ok());
+        let mut index = match stored.filter(|index| index.summary == *summary) {
+            Some(index) => index,
+            None => Index::decode(&scan(&self.storage, pipeline, file).await?)?,
+        };
         if index.summary != *summary {
             let message = "the file holds other records than when the job began; start it again";
             return Err(Error::data(message).in_file(&file.url));
         }
+        index.offsets.fit(self.bytes);
         Ok(index)
     }
 
     fn no_rows(&self) -> Table {
-        let column = |selected: &Selected| (selected.name.clone(), empty(&selected.field));
+        let column = |selected: &Selected| (selected.name.clone(), missing(&selected.field, 0));
         Table { rows: 0, columns: self.fields.iter().map(column).collect() }
     }
 }
 
-fn empty(field: &Field) -> Column {
-    let items = |dims: &[usize]| match field.dtype.size() {
-        Some(_) => Column::from(Dense::stale(field.dtype, [&[0], dims].concat())),
-        None => Strings { dtype: field.dtype, views: Views::default() }.into(),
-    };
-    match &field.shape {
-        Shape::Ragged(dims) => Ragged { offsets: vec![0], items: Box::new(items(dims)) }.into(),
-        shape => items(&shape.dims().unwrap_or_default()),
-    }
+/// The bytes of `ranges` in the packed file that `blocks` are from.
+fn unpack(blocks: &[Pending], packed: Buffer, ranges: &[Range<u64>]) -> Result<Vec<Buffer>> {
+    let Wanted { file, index: Index { packing, summary, .. }, .. } = blocks[0].wanted;
+    let to_end = blocks.iter().any(|block| block.wanted.records.end == summary.records);
+    let unpacked = packing.unpack(&packed, ranges, to_end && summary.lost_bytes == 0);
+    unpacked.map_err(|error| error.in_file(&file.url))
 }

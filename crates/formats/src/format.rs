@@ -3,38 +3,74 @@
 use std::{ops::Range, sync::Arc};
 
 use forebay_columns::Buffer;
-use forebay_plan::{Error, Field, File, Pipeline, Result, Schema, Source, human_bytes};
+use forebay_plan::{Error, Field, File, Manifest, Pipeline, Result, Schema, Source, human_bytes};
 use forebay_storage::Cursor;
 use serde::Deserialize;
 
-use crate::{Rows, index::Index, tfrecord};
+use crate::{Rows, index::Index, merge::Rules};
 
 /// The largest record.
 pub const MAX_RECORD_BYTES: u64 = 1 << 30;
+/// The most that a compressed shard or a row group may decompress to.
+pub const MAX_BLOCK_BYTES: u64 = 16 << 30;
 
-const FORMATS: &[(&str, &dyn Format)] = &[("read_tfrecord", &tfrecord::TfRecord)];
+type Constructor = fn(&Source) -> Result<Box<dyn Format>>;
 
-pub(crate) fn find(kind: &str) -> Result<&'static dyn Format> {
-    FORMATS.iter().find(|row| row.0 == kind).map(|row| row.1).ok_or_else(|| {
-        let kinds: Vec<_> = FORMATS.iter().map(|row| row.0).collect();
-        Error::pipeline(format!("unknown source {kind:?}; use one of {}", kinds.join(", ")))
-    })
+const FORMATS: &[(&str, Constructor)] = &[
+    ("read_csv", crate::csv::new),
+    ("read_files", crate::files::plain),
+    ("read_image_folder", crate::files::images),
+    ("read_jsonl", crate::jsonl::new),
+    ("read_numpy", crate::numpy::new),
+    ("read_parquet", crate::parquet::new),
+    ("read_tfrecord", crate::tfrecord::new),
+    ("read_webdataset", crate::webdataset::new),
+];
+
+/// The format of a source, with its arguments checked.
+pub(crate) fn of(source: &Source) -> Result<Box<dyn Format>> {
+    let Some((_, new)) = FORMATS.iter().find(|row| row.0 == source.kind) else {
+        let kinds = FORMATS.iter().map(|row| row.0).collect::<Vec<_>>().join(", ");
+        return Err(Error::pipeline(format!(
+            "unknown source {:?}; use one of {kinds}",
+            source.kind
+        )));
+    };
+    new(source)
 }
 
 /// One kind of file. It does no IO of its own, apart from reading the cursor in a scan.
-pub(crate) trait Format: Sync {
-    /// Checks the arguments, and gives the schema if that does not depend on the data.
-    fn check(&self, source: &Source) -> Result<Option<Schema>>;
+pub(crate) trait Format: Send + Sync {
+    /// The schema, if it does not depend on the data.
+    fn schema(&self) -> Option<Schema> {
+        None
+    }
 
     /// Whether a file of this name, found in a folder, is a shard.
     fn wanted(&self) -> fn(&str) -> bool;
 
-    /// Finds the records of one shard.
-    fn scan(&self, cursor: Cursor, options: &Options) -> Result<Index>;
+    /// Whether each file is one record. Such files are never scanned.
+    fn whole_files(&self) -> bool {
+        false
+    }
 
-    /// Adds the byte ranges that hold a block.
+    /// Finds the records and fields of one shard.
+    fn scan(&self, cursor: Cursor, options: Options) -> Result<Index>;
+
+    /// How the shards' fields make one schema.
+    fn rules(&self) -> Rules<'_> {
+        Rules::default()
+    }
+
+    /// Adds what only the whole list of shards tells.
+    fn complete(&self, _manifest: &mut Manifest) -> Result<()> {
+        Ok(())
+    }
+
+    /// Adds the byte ranges that hold a block. In a compressed file they count decompressed bytes.
     fn locate(&self, wanted: &Wanted, ranges: &mut Vec<Range<u64>>) -> Result<()> {
-        ranges.push(wanted.index.offsets.span(&wanted.records));
+        let span = wanted.index.offsets.span(&wanted.records);
+        ranges.push(span.ok_or_else(|| wanted.mismatch(wanted.records.start))?);
         Ok(())
     }
 
@@ -42,9 +78,9 @@ pub(crate) trait Format: Sync {
     fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows>;
 }
 
-/// All that a scan may depend on, besides the file.
+/// What a scan takes from a pipeline's stages.
+#[derive(Clone, Copy)]
 pub(crate) struct Options {
-    pub source: Source,
     /// Whether to keep the readable start of a cut file.
     pub truncated: bool,
 }
@@ -54,13 +90,11 @@ impl Options {
         let truncated = pipeline.stages.iter().any(|stage| {
             stage.kind == "skip_errors" && stage.args.get("truncated") == Some(&true.into())
         });
-        let Source { kind, args, .. } = &pipeline.source;
-        let source = Source { kind: kind.clone(), paths: Vec::new(), args: args.clone() };
-        Self { source, truncated }
+        Self { truncated }
     }
 
     /// Fails for a file that ends inside `record`, unless the pipeline accepts that.
-    pub fn accept_cut(&self, record: u64) -> Result<()> {
+    pub fn accept_cut(self, record: u64) -> Result<()> {
         if self.truncated {
             return Ok(());
         }
@@ -80,16 +114,22 @@ pub(crate) struct Selected {
 
 /// A block to read. It is not empty.
 pub(crate) struct Wanted<'a> {
+    pub manifest: &'a Manifest,
     pub file: &'a File,
     pub index: &'a Index,
     pub records: Range<u64>,
-    /// In schema order.
+    /// In schema order, and the same for every block that is read with this index.
     pub fields: &'a [Selected],
 }
 
 impl Wanted<'_> {
     pub fn rows(&self) -> usize {
         (self.records.end - self.records.start) as usize
+    }
+
+    /// The records at the start of the default range that come before the block.
+    pub fn skipped(&self) -> u64 {
+        self.index.offsets.skipped(self.records.start)
     }
 
     /// The error for bytes that are not what the scan saw.
@@ -113,8 +153,19 @@ pub(crate) fn check_record_size(bytes: u64) -> Result<()> {
     Err(Error::data(format!("the record takes {bytes}, over the limit of {limit}")))
 }
 
-/// Whether `name` ends in one of these lowercase extensions, in any case.
+/// Checks the decompressed size of `what`, which can only be read whole.
+pub(crate) fn check_block_size(what: &str, bytes: u64) -> Result<()> {
+    if bytes <= MAX_BLOCK_BYTES {
+        return Ok(());
+    }
+    let limit = human_bytes(MAX_BLOCK_BYTES);
+    Err(Error::data(format!("{what} decompresses to over {limit}; write smaller ones")))
+}
+
+/// Whether `name` has one of these lowercase extensions, in any case and before any for compression.
 pub(crate) fn has_extension(name: &str, extensions: &[&str]) -> bool {
-    let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
-    extensions.iter().any(|known| known.eq_ignore_ascii_case(extension))
+    const COMPRESSED: [&str; 8] = ["gz", "gzip", "zst", "zstd", "zz", "zlib", "bz2", "xz"];
+    let among = |all: &[&str], one: &str| all.iter().any(|known| known.eq_ignore_ascii_case(one));
+    let Some((stem, last)) = name.rsplit_once('.') else { return false };
+    among(extensions, last) || (among(&COMPRESSED, last) && has_extension(stem, extensions))
 }

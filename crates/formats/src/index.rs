@@ -1,26 +1,46 @@
 //! Where a shard's records lie, and the stored form of that.
 //!
-//! Stored: `FBIX`, a version, the CRC32C of the rest, the length of a JSON header, the header, and
-//! the offsets. Numbers are little-endian: 32 bits before the header and 64 after it.
+//! Stored: `FBIX`, a version, the CRC32C of the rest, a JSON header, the format's own details, and
+//! the steps between offsets as varints. The header and the details each follow their length. Other
+//! numbers are little-endian and take 32 bits.
 
-use std::ops::Range;
+use std::{any::Any, collections::BTreeMap, ops::Range, sync::OnceLock};
 
 use bytes::Bytes;
 use forebay_plan::{Error, Result, Schema, Summary};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::packing::Packing;
 
 const MAGIC: &[u8; 4] = b"FBIX";
 /// Raise this whenever a scan's result changes. It is part of every index's key.
-pub(crate) const VERSION: u32 = 1;
-/// Small records share an offset, up to about this many bytes of them.
-const BYTES_PER_OFFSET: u64 = 4096;
+pub(crate) const VERSION: u32 = 2;
+/// Small records share an offset, up to about this many bytes of them. A block is read with up to
+/// as many bytes that it does not need.
+const BYTES_PER_OFFSET: u64 = 1024;
+/// In memory, a data set has about this many offsets at most, until each stands for the most bytes.
+const OFFSETS_IN_DATA_SET: u64 = 4 << 20;
+const MAX_BYTES_PER_OFFSET: u64 = 16 << 10;
 
 /// What a scan learns about one shard.
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Index {
     pub summary: Summary,
+    /// Every field of this shard, whether it is selected or not.
     pub schema: Schema,
+    /// The fields that hold no values here, and so take their type from other shards.
+    pub untyped: Vec<String>,
+    /// The units of fields that count time. All shards have to agree on them.
+    pub units: BTreeMap<String, String>,
+    /// What the user should know, each time that the shard is opened.
+    pub warnings: Vec<String>,
+    pub packing: Packing,
     pub offsets: Offsets,
+    /// Whatever else the format needs for reading.
+    #[serde(skip)]
+    pub details: Vec<u8>,
+    #[serde(skip)]
+    pub prepared: OnceLock<Result<Box<dyn Any + Send + Sync>>>,
 }
 
 /// The offset of every `1 << shift`-th record, and then of the end of the last record.
@@ -44,7 +64,7 @@ impl Offsets {
         if self.skipped(self.records) == 0 {
             self.marks.push(offset);
             if self.marks.len().is_multiple_of(1 << 20) {
-                self.thin(offset);
+                self.thin(offset, Self::spacing(offset));
             }
         }
         self.records += 1;
@@ -52,21 +72,34 @@ impl Offsets {
 
     /// Notes where the last record ends.
     pub fn finish(&mut self, end: u64) {
-        self.thin(end);
+        self.thin(end, Self::spacing(end));
         self.marks.push(end);
     }
 
-    fn thin(&mut self, end: u64) {
-        while self.marks.len() > 1 && 2 * (end / self.marks.len() as u64) <= BYTES_PER_OFFSET {
+    /// Keeps only the offsets that a data set of `bytes` bytes needs. Its blocks grow with it.
+    pub fn fit(&mut self, bytes: u64) {
+        if let Some(end) = self.marks.pop() {
+            self.thin(end, Self::spacing(bytes));
+            self.marks.push(end);
+            self.marks.shrink_to_fit();
+        }
+    }
+
+    fn spacing(bytes: u64) -> u64 {
+        (bytes / OFFSETS_IN_DATA_SET).clamp(BYTES_PER_OFFSET, MAX_BYTES_PER_OFFSET)
+    }
+
+    fn thin(&mut self, end: u64, spacing: u64) {
+        while self.marks.len() > 1 && end / self.marks.len() as u64 <= spacing / 2 {
             self.marks = self.marks.iter().copied().step_by(2).collect();
             self.shift += 1;
         }
     }
 
     /// Bytes that hold `records`, after [`Offsets::skipped`] others.
-    pub fn span(&self, records: &Range<u64>) -> Range<u64> {
-        let last = records.end.div_ceil(1 << self.shift);
-        self.marks[(records.start >> self.shift) as usize]..self.marks[last as usize]
+    pub fn span(&self, records: &Range<u64>) -> Option<Range<u64>> {
+        let mark = |place: u64| self.marks.get(place as usize).copied();
+        Some(mark(records.start >> self.shift)?..mark(records.end.div_ceil(1 << self.shift))?)
     }
 
     /// How many records come before `first` in a span that was asked to begin with it.
@@ -76,54 +109,88 @@ impl Offsets {
     }
 }
 
+fn unreadable() -> Error {
+    Error::unavailable("an index is damaged, or comes from another release of Forebay")
+}
+
 impl Index {
-    /// The index of a shard whose records follow one another and end at `end`.
-    pub fn of_offsets(mut offsets: Offsets, end: u64, schema: Schema) -> Self {
-        offsets.finish(end);
-        let summary = Summary { records: offsets.records, bytes: end, ..Summary::default() };
-        Self { summary, schema, offsets }
+    /// Stores the format's details as JSON.
+    pub fn with_details(self, details: &impl Serialize) -> Self {
+        Self { details: serde_json::to_vec(details).expect("details have string keys"), ..self }
+    }
+
+    /// The details from [`Index::with_details`].
+    pub fn details<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_slice(&self.details).map_err(|_| unreadable())
+    }
+
+    /// What `prepare` gives, which is worked out for the first block and kept for the rest.
+    pub fn prepared<T: Any + Send + Sync>(
+        &self,
+        prepare: impl FnOnce() -> Result<T>,
+    ) -> Result<&T> {
+        let prepared = self.prepared.get_or_init(|| Ok(Box::new(prepare()?)));
+        prepared.as_ref().map_err(Error::clone)?.downcast_ref().ok_or_else(unreadable)
     }
 
     pub fn encode(&self) -> Bytes {
         let header = serde_json::to_vec(self).expect("an index has only string keys");
         let mut out = [*MAGIC, VERSION.to_le_bytes(), [0; 4]].concat();
-        out.extend((header.len() as u32).to_le_bytes());
-        out.extend(header);
-        out.extend(self.offsets.marks.iter().flat_map(|mark| mark.to_le_bytes()));
+        for section in [&header, &self.details] {
+            out.extend((section.len() as u32).to_le_bytes());
+            out.extend(section);
+        }
+        let mut last = 0;
+        for &mark in &self.offsets.marks {
+            let mut step = mark - std::mem::replace(&mut last, mark);
+            while step >= 0x80 {
+                out.push(step as u8 | 0x80);
+                step >>= 7;
+            }
+            out.push(step as u8);
+        }
         let checksum = crc_fast::crc32_iscsi(&out[12..]);
         out[8..12].copy_from_slice(&checksum.to_le_bytes());
         out.into()
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        Self::try_decode(bytes).ok_or_else(|| {
-            Error::unavailable("an index is damaged, or comes from another release of Forebay")
-        })
+        let (mut index, details, steps) = Self::split(bytes).ok_or_else(unreadable)?;
+        index.details = details.to_vec();
+        let mut mark = 0u64;
+        for step in steps.split_inclusive(|byte| byte & 0x80 == 0) {
+            let step = step.iter().rfold(0, |step, byte| step << 7 | u64::from(byte & 0x7f));
+            mark = mark.checked_add(step).ok_or_else(unreadable)?;
+            index.offsets.marks.push(mark);
+        }
+        Ok(index)
     }
 
-    fn try_decode(bytes: &[u8]) -> Option<Self> {
-        let (version, rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
-        let (checksum, rest) = rest.split_first_chunk()?;
-        if u32::from_le_bytes(*version) != VERSION
-            || u32::from_le_bytes(*checksum) != crc_fast::crc32_iscsi(rest)
-        {
+    /// The index without its details and offsets, which a manifest does not need.
+    pub fn decode_header(bytes: &[u8]) -> Result<Self> {
+        Self::split(bytes).map(|parts| parts.0).ok_or_else(unreadable)
+    }
+
+    fn split(bytes: &[u8]) -> Option<(Self, &[u8], &[u8])> {
+        fn number(bytes: &[u8]) -> Option<(u32, &[u8])> {
+            bytes.split_first_chunk().map(|(number, rest)| (u32::from_le_bytes(*number), rest))
+        }
+        let section =
+            |bytes| number(bytes).and_then(|(len, rest)| rest.split_at_checked(len as usize));
+        let (version, rest) = number(bytes.strip_prefix(MAGIC)?)?;
+        let (checksum, rest) = number(rest)?;
+        if version != VERSION || checksum != crc_fast::crc32_iscsi(rest) {
             return None;
         }
-        let (len, rest) = rest.split_first_chunk()?;
-        let (header, marks) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
-        let mut index: Self = serde_json::from_slice(header).ok()?;
-        let offsets = &mut index.offsets;
-        offsets.marks = marks.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
-        let expected = offsets.records.div_ceil(1u64.checked_shl(offsets.shift.into())?);
-        let sound = offsets.marks.is_sorted()
-            && offsets.records == index.summary.records
-            && (offsets.marks.len() as u64).checked_sub(1) == Some(expected);
-        sound.then_some(index)
+        let (header, rest) = section(rest)?;
+        let (details, steps) = section(rest)?;
+        let index: Self = serde_json::from_slice(header).ok()?;
+        (index.offsets.shift < 32).then_some((index, details, steps))
     }
 
-    /// About the memory that it takes.
+    /// About the memory that it takes, once its details are prepared.
     pub fn held_bytes(&self) -> usize {
-        256 + 8 * self.offsets.marks.len() + 128 * self.schema.fields.len()
+        512 + 8 * (self.offsets.marks.len() + self.details.len()) + 256 * self.schema.fields.len()
     }
 }
 
@@ -131,15 +198,28 @@ impl Index {
 mod tests {
     use super::*;
 
-    #[test]
-    fn small_records_share_offsets_and_any_damage_shows() {
+    fn sample() -> Index {
         let mut offsets = Offsets::default();
-        (0..100).for_each(|record| offsets.push(record * 500));
-        let index = Index::of_offsets(offsets, 50_000, Schema::default());
-        assert_eq!(index.offsets.span(&(32..64)), 16_000..32_000);
-        assert_eq!((index.offsets.span(&(97..99)), index.offsets.skipped(97)), (48_000..50_000, 1));
-        let bytes = index.encode();
-        assert_eq!(Index::decode(&bytes).unwrap(), index);
+        (0..101).for_each(|record| offsets.push(record * 500));
+        offsets.finish(50_500);
+        let summary = Summary { records: 101, bytes: 50_500, ..Summary::default() };
+        Index { summary, offsets, details: b"details".into(), ..Index::default() }
+    }
+
+    #[test]
+    fn small_records_share_offsets() {
+        let mut offsets = sample().offsets;
+        assert_eq!((offsets.span(&(33..101)), offsets.skipped(33)), (Some(16_000..50_500), 1));
+        offsets.fit(1 << 40);
+        assert_eq!((offsets.span(&(40..41)), offsets.skipped(40)), (Some(16_000..32_000), 8));
+    }
+
+    #[test]
+    fn the_stored_form_stays_and_any_damage_shows() {
+        let bytes = include_bytes!("../fixtures/index-v2");
+        assert_eq!(sample().encode(), bytes[..], "raise VERSION along with any change");
+        let index = Index::decode(bytes).unwrap();
+        assert_eq!((index.offsets, index.details), (sample().offsets, sample().details));
         for place in 0..bytes.len() {
             let mut damaged = bytes.to_vec();
             damaged[place] ^= 1;

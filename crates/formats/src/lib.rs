@@ -4,18 +4,32 @@
 //! its index. A [`Dataset`] then reads blocks. To add a format, implement `Format` in a new file
 //! and name it in `format::FORMATS`.
 
+mod builder;
+mod csv;
 mod dataset;
+mod files;
 mod format;
 mod index;
 mod index_cache;
 mod input;
+mod jsonl;
+mod merge;
+#[cfg(test)]
+mod mutation;
+mod number;
+mod numpy;
 mod open;
+mod packing;
+mod parquet;
+mod selection;
 mod store;
 #[cfg(test)]
 mod testing;
+mod text;
 mod tfrecord;
+mod webdataset;
 
 pub use dataset::{Dataset, Rows};
-pub use format::MAX_RECORD_BYTES;
+pub use format::{MAX_BLOCK_BYTES, MAX_RECORD_BYTES};
 pub use open::{Scanner, check, index_key, list, manifest, scan};
 pub use store::{IndexSource, IndexStore};

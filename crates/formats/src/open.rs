@@ -4,44 +4,45 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use forebay_plan::{Error, File, Manifest, Pipeline, Result, Schema, Shard, Source};
+use forebay_plan::{Error, File, Manifest, Pipeline, Result, Schema, Shard, Source, Summary};
 use forebay_storage::{Allow, Storage};
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use sha2::{Digest, Sha256};
 
 use crate::{
     IndexStore,
     format::{self, Options},
     index::{self, Index},
+    merge::Merger,
 };
 
 const MAX_SCANS: usize = 256;
 
 /// Checks a source's kind and arguments with no IO. Gives its schema, unless the data decides that.
 pub fn check(source: &Source) -> Result<Option<Schema>> {
-    let format = format::find(&source.kind)?;
+    let format = format::of(source)?;
     if source.paths.is_empty() {
         return Err(Error::pipeline("no paths are given").context(&source.kind));
     }
-    format.check(source)
+    Ok(format.schema())
 }
 
 /// The files of a source, in source order.
 pub async fn list(storage: &Storage, source: &Source, allow: &Allow) -> Result<Vec<File>> {
     check(source)?;
-    storage.list(&source.paths, allow, format::find(&source.kind)?.wanted()).await
+    storage.list(&source.paths, allow, format::of(source)?.wanted()).await
 }
 
 /// Reads one shard for its index. The work runs on the storage's threads, a few scans at a time.
 pub async fn scan(storage: &Storage, pipeline: &Pipeline, file: &File) -> Result<Bytes> {
-    let (format, options) = (format::find(&pipeline.source.kind)?, Options::new(pipeline));
-    storage.with_cursor(file, move |cursor| Ok(format.scan(cursor, &options)?.encode())).await
+    let (format, options) = (format::of(&pipeline.source)?, Options::new(pipeline));
+    storage.with_cursor(file, move |cursor| Ok(format.scan(cursor, options)?.encode())).await
 }
 
 /// The name under which a shard's index is stored: a hash of all that it depends on.
 pub fn index_key(pipeline: &Pipeline, file: &File) -> String {
-    let Options { source, truncated } = Options::new(pipeline);
-    let facts = (index::VERSION, source.kind, source.args.to_string(), truncated, file);
+    let (source, Options { truncated }) = (&pipeline.source, Options::new(pipeline));
+    let facts = (index::VERSION, &source.kind, source.args.to_string(), truncated, file);
     let hash = Sha256::digest(serde_json::to_vec(&facts).expect("these have no maps"));
     hash[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }
@@ -69,20 +70,33 @@ pub async fn manifest(
     scanner: &dyn Scanner,
     progress: &(dyn Fn(u64, u64) + Sync),
 ) -> Result<Manifest> {
-    let schema = check(&pipeline.source)?.unwrap_or_default();
-    let (done, total) = (&AtomicU64::new(0), files.len() as u64);
-    progress(0, total);
-    let open = |file: File| async move {
-        let index = index_of(pipeline, &file, store, scanner).await?;
-        progress(done.fetch_add(1, Relaxed) + 1, total);
-        Ok::<_, Error>(Shard { file, summary: index.summary })
-    };
-    let mut opened = stream::iter(files).map(open).buffered(MAX_SCANS);
-    let mut shards = Vec::new();
-    while let Some(shard) = opened.next().await {
-        shards.push(shard?);
+    let format = format::of(&pipeline.source)?;
+    let (mut manifest, total) = (Manifest::default(), files.len() as u64);
+    if format.whole_files() {
+        let summary = |file: &File| Summary { records: 1, bytes: file.size, ..Summary::default() };
+        manifest.shards =
+            files.into_iter().map(|file| Shard { summary: summary(&file), file }).collect();
+        progress(total, total);
+    } else {
+        let done = &AtomicU64::new(0);
+        progress(0, total);
+        let open = |file: File| async move {
+            let index = index_of(pipeline, &file, store, scanner).await?;
+            progress(done.fetch_add(1, Relaxed) + 1, total);
+            Ok::<_, Error>((file, index))
+        };
+        let mut opened = stream::iter(files).map(open).buffered(MAX_SCANS);
+        let mut merger = Merger::new(format.rules());
+        while let Some((file, index)) = opened.try_next().await? {
+            let summary = index.summary.clone();
+            merger.add(&file.url, index)?;
+            manifest.shards.push(Shard { file, summary });
+        }
+        let merged = merger.finish()?;
+        manifest.schema = format.schema().unwrap_or(merged);
     }
-    Ok(Manifest { shards, schema, ..Manifest::default() })
+    format.complete(&mut manifest)?;
+    Ok(manifest)
 }
 
 async fn index_of(
@@ -92,7 +106,7 @@ async fn index_of(
     scanner: &dyn Scanner,
 ) -> Result<Index> {
     let key = index_key(pipeline, file);
-    let stored = || async { Index::decode(&store.get(&key).await?).ok() };
+    let stored = || async { Index::decode_header(&store.get(&key).await?).ok() };
     if let Some(index) = stored().await {
         return Ok(index);
     }
@@ -102,7 +116,7 @@ async fn index_of(
             return Ok(index);
         }
         let bytes = scanner.scan(pipeline, file).await?;
-        let index = Index::decode(&bytes).map_err(|error| error.in_file(&file.url))?;
+        let index = Index::decode_header(&bytes).map_err(|error| error.in_file(&file.url))?;
         store.put(&key, bytes).await;
         Ok(index)
     };

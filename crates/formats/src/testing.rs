@@ -5,12 +5,14 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use forebay_columns::Values;
+use forebay_columns::{Column, Values};
 use forebay_plan::{Block, Job, Pipeline, Result};
 use forebay_storage::{Allow, Storage};
 use tokio::runtime::Runtime;
 
-use crate::{Dataset, IndexStore, Rows};
+use crate::{Dataset, IndexStore, Rows, number::Number};
+
+pub const KEEP_CUT: &str = "[[stage]]\nkind = 'skip_errors'\ntruncated = true";
 
 pub static IO: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
@@ -30,7 +32,9 @@ impl Opened {
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, bytes).unwrap();
         }
-        let text = format!("[source]\nkind = '{kind}'\npaths = '{root}/data'\n{rest}");
+        // A lone file is named, so that it needs no extension.
+        let path = if let [("shard", _)] = files { "data/shard" } else { "data" };
+        let text = format!("[source]\nkind = '{kind}'\npaths = '{root}/{path}'\n{rest}");
         let pipeline = Pipeline::from_toml(&text)?;
         let storage = Storage::new(IO.handle().clone());
         let store = IndexStore::new(storage.clone(), Some(&format!("{root}/indexes")))?;
@@ -42,6 +46,35 @@ impl Opened {
         let job = Arc::new(Job { pipeline, manifest, seed: 0, kernel_version: 1 });
         let dataset = Dataset::new(job.clone(), &names, storage, Arc::new(store), 1 << 20)?;
         Ok(Self { job, dataset, _folder: folder })
+    }
+
+    /// The message with which opening fails.
+    pub fn error(kind: &str, rest: &str, files: &[(&str, &[u8])]) -> String {
+        Self::new(kind, rest, files).err().expect("it should not open").to_string()
+    }
+
+    pub fn schema(&self) -> String {
+        self.job.manifest.schema.fields.iter().map(|f| f.to_string()).collect::<Vec<_>>().join(", ")
+    }
+
+    /// A field's values as text, with `-` for a missing one and `!` for a bad record. It checks
+    /// that records read one by one are the same as in a whole shard.
+    pub fn column(&self, name: &str) -> Vec<String> {
+        let read = |shard, records: Range<u64>| {
+            let rows = self.read(shard, records).unwrap();
+            let column = rows.table.get(name).unwrap();
+            let mut cells: Vec<_> = (0..rows.table.rows).map(|row| cell(column, row)).collect();
+            rows.faults.iter().for_each(|fault| cells[fault.row] = "!".into());
+            cells
+        };
+        let mut all = Vec::new();
+        for (place, shard) in self.job.manifest.shards.iter().enumerate() {
+            let whole = read(place, 0..shard.summary.records);
+            let single = (0..shard.summary.records).flat_map(|n| read(place, n..n + 1));
+            assert_eq!(single.collect::<Vec<_>>(), whole);
+            all.extend(whole);
+        }
+        all
     }
 
     pub fn read(&self, shard: usize, records: Range<u64>) -> Result<Rows> {
@@ -59,4 +92,34 @@ pub fn strings(rows: &Rows, field: &str) -> Vec<Vec<u8>> {
         panic!("{field} does not hold strings");
     };
     strings.views.iter().map(<[u8]>::to_vec).collect()
+}
+
+/// One value as text.
+pub fn cell(column: &Column, row: usize) -> String {
+    let dtype = column.dtype();
+    match &column.values {
+        _ if column.is_null(row) => "-".into(),
+        Values::Strings(strings) => String::from_utf8_lossy(strings.views.get(row)).into(),
+        Values::Ragged(ragged) => {
+            let items = ragged.offsets[row] as usize..ragged.offsets[row + 1] as usize;
+            format!(
+                "[{}]",
+                items.map(|item| cell(&ragged.items, item)).collect::<Vec<_>>().join(", ")
+            )
+        }
+        _ => {
+            let numbers = column.array(row).unwrap().0.chunks(dtype.size().unwrap());
+            numbers
+                .map(|bytes| Number::read(dtype, bytes).to_string())
+                .collect::<Vec<_>>()
+                .join(" ")
+        }
+    }
+}
+
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut packed = Vec::new();
+    std::io::copy(&mut flate2::read::GzEncoder::new(bytes, Default::default()), &mut packed)
+        .unwrap();
+    packed
 }

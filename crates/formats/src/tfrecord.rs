@@ -8,20 +8,24 @@ use crate::{
     Rows,
     format::{Format, NoArgs, Options, Wanted, check_record_size, has_extension},
     index::{Index, Offsets},
-    input::Input,
+    input::{Input, Stream},
 };
 
 const HEADER: usize = 12;
 const FOOTER: usize = 4;
 
-pub(crate) struct TfRecord;
+struct TfRecord;
+
+pub(crate) fn new(source: &Source) -> Result<Box<dyn Format>> {
+    source.args::<NoArgs>().map(|_| Box::new(TfRecord) as _)
+}
 
 fn schema() -> Schema {
     Schema::new(vec![Field::scalar("record", DType::Bytes)])
 }
 
 #[inline]
-pub(crate) fn checksum(bytes: &[u8]) -> [u8; 4] {
+fn checksum(bytes: &[u8]) -> [u8; 4] {
     crc_fast::crc32_iscsi(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
 }
 
@@ -33,8 +37,8 @@ fn payload_len(bytes: &[u8]) -> Option<u64> {
 }
 
 impl Format for TfRecord {
-    fn check(&self, source: &Source) -> Result<Option<Schema>> {
-        source.args::<NoArgs>().map(|_| Some(schema()))
+    fn schema(&self) -> Option<Schema> {
+        Some(schema())
     }
 
     fn wanted(&self) -> fn(&str) -> bool {
@@ -42,15 +46,12 @@ impl Format for TfRecord {
         |name| !has_extension(name, &["json", "txt", "md", "pbtxt", "idx", "index", "csv", "yaml"])
     }
 
-    fn scan(&self, cursor: Cursor, options: &Options) -> Result<Index> {
-        let (mut input, mut offsets) = (Input::new(cursor), Offsets::default());
-        let mut header = [0; HEADER];
+    fn scan(&self, cursor: Cursor, options: Options) -> Result<Index> {
+        let mut input = Input::new(cursor, |head| payload_len(head).is_some())?;
+        let (mut offsets, mut header) = (Offsets::default(), [0; HEADER]);
         let end = loop {
             let (start, record) = (input.position(), offsets.records());
             let count = input.read(&mut header)?;
-            if count == 0 {
-                break start;
-            }
             if count == HEADER {
                 let len = payload_len(&header).ok_or_else(|| broken(record, start))?;
                 check_record_size(len).map_err(|error| error.at_record(record))?;
@@ -59,12 +60,9 @@ impl Format for TfRecord {
                     continue;
                 }
             }
-            options.accept_cut(record)?;
             break start;
         };
-        let mut index = Index::of_offsets(offsets, end, schema());
-        index.summary.lost_bytes = input.position() - end;
-        Ok(index)
+        input.index(offsets, end, schema(), options)
     }
 
     fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
@@ -72,7 +70,7 @@ impl Format for TfRecord {
         let (bytes, first) = (&buffer[..], wanted.records.start);
         let (mut views, mut faults) = (Vec::with_capacity(wanted.rows()), Vec::new());
         let mut place = 0;
-        for record in first - wanted.index.offsets.skipped(first)..wanted.records.end {
+        for record in first - wanted.skipped()..wanted.records.end {
             let start = place + HEADER;
             let end = payload_len(&bytes[place..])
                 .filter(|len| len.saturating_add((start + FOOTER) as u64) <= bytes.len() as u64)
@@ -109,11 +107,11 @@ fn broken(record: u64, offset: u64) -> Error {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
-    use crate::testing::{Opened, strings};
+    use crate::testing::{KEEP_CUT, Opened, gzip, strings};
 
-    fn shard(records: &[Vec<u8>]) -> Vec<u8> {
+    pub fn shard(records: &[Vec<u8>]) -> Vec<u8> {
         let frame = |record: &Vec<u8>| {
             let len = (record.len() as u64).to_le_bytes();
             [&len[..], &checksum(&len), record, &checksum(record)].concat()
@@ -121,7 +119,7 @@ mod tests {
         records.iter().flat_map(frame).collect()
     }
 
-    fn records() -> Vec<Vec<u8>> {
+    pub fn records() -> Vec<Vec<u8>> {
         (0..70).map(|n| vec![n as u8; n * 7]).collect()
     }
 
@@ -135,6 +133,36 @@ mod tests {
             let rows = data.read(0, range.clone()).unwrap();
             assert_eq!(strings(&rows, "record"), records[range.start as usize..range.end as usize]);
         }
+    }
+
+    #[test]
+    fn compression_is_recognised_by_content() {
+        let (records, bytes) = (records(), shard(&records()));
+        let (head, tail) = bytes.split_at(1000);
+        let mut zlib = Vec::new();
+        let mut encoder = flate2::read::ZlibEncoder::new(&bytes[..], Default::default());
+        std::io::copy(&mut encoder, &mut zlib).unwrap();
+        let zstd = [head, tail].map(|part| zstd::encode_all(part, 1).unwrap()).concat();
+        let padded = [gzip(head), gzip(b""), gzip(tail), vec![0; 100]].concat();
+        for packed in [padded, zlib, zstd] {
+            let data = Opened::new("read_tfrecord", "", &[("a", &packed)]).unwrap();
+            assert_eq!(data.job.manifest.shards[0].summary.blocks, [70]);
+            assert_eq!(strings(&data.read(0, 0..70).unwrap(), "record"), records);
+            assert_eq!(strings(&data.read(0, 33..40).unwrap(), "record"), records[33..40]);
+
+            let cut = [("a", &packed[..packed.len() * 3 / 4])];
+            assert!(Opened::error("read_tfrecord", "", &cut).contains("cut short"));
+            let kept = Opened::new("read_tfrecord", KEEP_CUT, &cut).unwrap();
+            let count = kept.job.manifest.records();
+            assert!((1..70).contains(&count));
+            assert_eq!(
+                strings(&kept.read(0, 0..count).unwrap(), "record"),
+                records[..count as usize]
+            );
+        }
+        // This length begins with gzip's magic number.
+        let lookalike = Opened::new("read_tfrecord", "", &[("a", &shard(&[vec![7; 0x8b1f]]))]);
+        assert_eq!(lookalike.unwrap().job.manifest.records(), 1);
     }
 
     #[test]
@@ -153,8 +181,7 @@ mod tests {
         let files = [("cut", &bytes[..bytes.len() - 3])];
         let error = Opened::new("read_tfrecord", "", &files).err().unwrap();
         assert!(error.path().unwrap().ends_with("cut") && error.record() == Some(69), "{error}");
-        let stage = "[[stage]]\nkind = 'skip_errors'\ntruncated = true";
-        let data = Opened::new("read_tfrecord", stage, &files).unwrap();
+        let data = Opened::new("read_tfrecord", KEEP_CUT, &files).unwrap();
         let summary = &data.job.manifest.shards[0].summary;
         assert_eq!((summary.records, summary.lost_bytes), (69, 69 * 7 + 13));
     }

@@ -1,0 +1,176 @@
+//! Columns built a value at a time.
+
+use forebay_columns::{Buffer, Column, Dense, Ragged, RowError, Strings, Table, View, Views};
+use forebay_plan::{DType, Field, Shape};
+
+use crate::{Rows, format::Selected, number::Number};
+
+/// Numbers or strings, any of which may be missing.
+pub(crate) struct Scalars {
+    pub dtype: DType,
+    data: Buffer,
+    views: Vec<View>,
+    missing: Vec<usize>,
+    len: usize,
+}
+
+impl Scalars {
+    pub fn new(dtype: DType, capacity: usize) -> Self {
+        let data = Buffer::with_capacity(capacity * dtype.size().unwrap_or(16));
+        let views = Vec::with_capacity(if dtype.size().is_none() { capacity } else { 0 });
+        Self { dtype, data, views, missing: Vec::new(), len: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Adds a number, if it fits the dtype.
+    #[inline]
+    pub fn push_number(&mut self, number: Number) -> Option<()> {
+        number.write(self.dtype, &mut self.data)?;
+        self.len += 1;
+        Some(())
+    }
+
+    /// Adds a string. The dtype must be one for strings.
+    #[inline]
+    pub fn push_bytes(&mut self, bytes: &[u8]) {
+        self.views.push(View::new(0, self.data.len()..self.data.len() + bytes.len()));
+        self.data.extend_from_slice(bytes);
+        self.len += 1;
+    }
+
+    pub fn push_missing(&mut self) {
+        self.missing.push(self.len);
+        if self.push_number(Number::placeholder(self.dtype)).is_none() {
+            self.push_bytes(&[]);
+        }
+    }
+
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+        self.views.truncate(len);
+        self.missing.truncate(self.missing.partition_point(|&place| place < len));
+        let strings = self.views.last().map_or(0, |view| view.range().end);
+        self.data.truncate(self.dtype.size().map_or(strings, |size| size * self.len));
+    }
+
+    /// A column whose rows have the shape `dims`. A row with any value missing counts as missing.
+    pub fn finish(self, dims: &[usize]) -> Column {
+        let Self { dtype, data, views, missing, len } = self;
+        let per_row = dims.iter().product::<usize>().max(1);
+        let nulls = nulls(len / per_row, missing.iter().map(|place| place / per_row));
+        let column: Column = match dtype.size() {
+            Some(_) => Dense { dtype, shape: [&[len / per_row], dims].concat(), data }.into(),
+            None => Strings { dtype, views: Views { buffers: vec![data.freeze()], views } }.into(),
+        };
+        Column { nulls, ..column }
+    }
+}
+
+/// A column's `nulls`, given the rows that are missing.
+pub(crate) fn nulls(rows: usize, missing: impl IntoIterator<Item = usize>) -> Option<Vec<bool>> {
+    let mut nulls = None;
+    missing.into_iter().for_each(|row| nulls.get_or_insert_with(|| vec![false; rows])[row] = true);
+    nulls
+}
+
+/// A column of scalars, of arrays of one shape, or of lists.
+pub(crate) struct Builder {
+    pub values: Scalars,
+    /// The shape of a row, or of a list's item.
+    pub dims: Vec<usize>,
+    /// The offsets, if the rows are lists.
+    offsets: Option<Vec<i64>>,
+    missing_lists: Vec<usize>,
+    rows: usize,
+}
+
+impl Builder {
+    pub fn new(field: &Field, capacity: usize) -> Self {
+        let (dims, offsets) = match &field.shape {
+            Shape::Ragged(dims) => (dims.clone(), Some(vec![0])),
+            shape => (shape.dims().unwrap_or_default(), None),
+        };
+        let values = Scalars::new(field.dtype, capacity);
+        Self { values, dims, offsets, missing_lists: Vec::new(), rows: 0 }
+    }
+
+    pub fn is_ragged(&self) -> bool {
+        self.offsets.is_some()
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    fn item_len(&self) -> usize {
+        self.dims.iter().product::<usize>().max(1)
+    }
+
+    /// Makes a row of the values pushed since the last one.
+    #[inline]
+    pub fn end_row(&mut self) {
+        self.rows += 1;
+        if self.offsets.is_some() {
+            let items = (self.values.len() / self.item_len()) as i64;
+            self.offsets.iter_mut().for_each(|offsets| offsets.push(items));
+        }
+    }
+
+    pub fn push_missing(&mut self) {
+        if self.is_ragged() {
+            self.missing_lists.push(self.rows);
+        } else {
+            (0..self.item_len()).for_each(|_| self.values.push_missing());
+        }
+        self.end_row();
+    }
+
+    /// Drops everything after the first `rows` rows, of which there are at least that many.
+    pub fn truncate(&mut self, rows: usize) {
+        self.rows = rows;
+        self.missing_lists.truncate(self.missing_lists.partition_point(|&row| row < rows));
+        let items = self.offsets.as_mut().map_or(rows, |offsets| {
+            offsets.truncate(rows + 1);
+            offsets[rows] as usize
+        });
+        self.values.truncate(items * self.item_len());
+    }
+
+    pub fn finish(self) -> Column {
+        let items = self.values.finish(&self.dims);
+        let Some(offsets) = self.offsets else { return items };
+        let nulls = nulls(self.rows, self.missing_lists);
+        Column { nulls, ..Ragged { offsets, items: Box::new(items) }.into() }
+    }
+}
+
+/// `rows` missing values of a field.
+pub(crate) fn missing(field: &Field, rows: usize) -> Column {
+    let mut builder = Builder::new(field, rows);
+    (0..rows).for_each(|_| builder.push_missing());
+    builder.finish()
+}
+
+/// Gives every builder a placeholder for `row`, in place of whatever it has of that row.
+pub(crate) fn blank_row(builders: &mut [Builder], row: usize) {
+    for builder in builders {
+        builder.truncate(row);
+        builder.push_missing();
+    }
+}
+
+/// Puts a block together. `faults` may be in any order, and each row keeps its first.
+pub(crate) fn assemble(
+    rows: usize,
+    fields: &[Selected],
+    columns: impl IntoIterator<Item = Column>,
+    mut faults: Vec<RowError>,
+) -> Rows {
+    faults.sort_by_key(|fault| fault.row);
+    faults.dedup_by_key(|fault| fault.row);
+    let columns = fields.iter().map(|field| field.name.clone()).zip(columns).collect();
+    Rows { table: Table { rows, columns }, faults }
+}

@@ -1,0 +1,326 @@
+//! CSV and its relatives: a record for each row under the header.
+
+mod header;
+mod split;
+
+use forebay_columns::{Buffer, RowError};
+use forebay_plan::{DType, Error, Field, Result, Schema, Source};
+use forebay_storage::Cursor;
+use serde::{Deserialize, Serialize};
+
+use self::split::{Cell, Dialect, Split, is_blank, width};
+use crate::{
+    Rows,
+    builder::{Builder, Scalars, assemble, blank_row},
+    format::{Format, Options, Wanted, has_extension},
+    index::{Index, Offsets},
+    merge::Rules,
+    number::Number,
+    selection::Selection,
+    text::{Kinds, Text, excerpt},
+};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Csv {
+    #[serde(default)]
+    columns: Selection,
+    separator: Option<char>,
+    /// Whether the first row is the header. By default the header is searched for.
+    header: Option<bool>,
+    #[serde(default = "yes")]
+    quotes: bool,
+}
+
+fn yes() -> bool {
+    true
+}
+
+pub(crate) fn new(source: &Source) -> Result<Box<dyn Format>> {
+    let csv: Csv = source.args()?;
+    if csv.separator.is_some_and(|c| !c.is_ascii() || "\"\r\n".contains(c)) {
+        let message = "separator must be one ASCII character, and no quote or line end";
+        return Err(Error::pipeline(message).context(&source.kind));
+    }
+    Ok(Box::new(csv))
+}
+
+#[derive(Serialize, Deserialize)]
+struct Details {
+    dialect: Dialect,
+    /// The columns whose numbers are written like 3,14.
+    decimal_commas: Vec<usize>,
+}
+
+/// How to read one field.
+struct Reading {
+    column: usize,
+    decimal_comma: bool,
+    /// Whether text such as NA is kept, as it is when the user has asked for strings.
+    verbatim: bool,
+}
+
+/// Whether a cell says that its value is missing, in any column.
+fn is_missing(cell: &[u8]) -> bool {
+    matches!(
+        cell,
+        b"" | b"NA"
+            | b"N/A"
+            | b"n/a"
+            | b"#N/A"
+            | b"<NA>"
+            | b"NULL"
+            | b"null"
+            | b"NaN"
+            | b"nan"
+            | b"\\N"
+    )
+}
+
+/// Whether it says so among numbers, though it could be a real value among texts.
+fn is_missing_number(cell: &[u8]) -> bool {
+    matches!(cell, b"-" | b"--" | b"?" | b".")
+        || ["none", "na", "n/a", "null", "nan", "-nan"]
+            .iter()
+            .any(|word| word.as_bytes().eq_ignore_ascii_case(cell))
+}
+
+fn boolean(cell: &[u8]) -> Option<Number> {
+    let is = |word: &str| word.as_bytes().eq_ignore_ascii_case(cell);
+    is("true").then_some(Number::Int(1)).or(is("false").then_some(Number::Int(0)))
+}
+
+/// A number like 3,14, and the count of its decimals.
+fn comma_number(cell: &str) -> Option<(Number, usize)> {
+    let (mut copy, comma) = ([0; 64], cell.find(',')?);
+    let copy = copy.get_mut(..cell.len())?;
+    copy.copy_from_slice(cell.as_bytes());
+    copy[comma] = b'.';
+    Some((Number::parse(str::from_utf8(copy).ok()?)?, cell.len() - comma - 1))
+}
+
+/// What a scan has seen in one column.
+#[derive(Clone, Default)]
+struct Survey {
+    kinds: Kinds,
+    doubtful_missing: u64,
+    /// Numbers with a decimal comma, and whether any of them cannot be thousands instead.
+    commas: u64,
+    surely_decimal: bool,
+    /// Whether a whole number had a leading zero, as postal codes do.
+    padded: bool,
+}
+
+impl Survey {
+    #[inline]
+    fn add(&mut self, cell: &str, record: u64, dialect: Dialect) {
+        let bytes = cell.as_bytes();
+        if is_missing(bytes) {
+        } else if !bytes[bytes.len() - 1].is_ascii_digit() && is_missing_number(bytes) {
+            self.doubtful_missing += 1;
+        } else if let Some(number) = Number::parse(cell) {
+            self.padded |=
+                matches!(bytes, [b'0', b'0'..=b'9', ..]) && matches!(number, Number::Int(_));
+            self.kinds.number(number);
+        } else if boolean(bytes).is_some() {
+            self.kinds.bools += 1;
+        } else {
+            self.kinds.text(bytes, record);
+            if let (b';', Some((_, decimals))) = (dialect.separator, comma_number(cell)) {
+                self.commas += 1;
+                self.surely_decimal |=
+                    decimals != 3 || cell.trim_start_matches('-').starts_with('0');
+            }
+        }
+    }
+
+    fn has_decimal_commas(&self) -> bool {
+        self.surely_decimal
+            && self.commas == self.kinds.texts
+            && self.kinds.floats + self.kinds.bools == 0
+    }
+
+    fn dtype(&self) -> Option<DType> {
+        match self.kinds.dtype() {
+            _ if self.has_decimal_commas() => Some(DType::F64),
+            Some(DType::I64) if self.padded => Some(DType::Str),
+            None if self.doubtful_missing > 0 => Some(DType::Str),
+            dtype => dtype,
+        }
+    }
+
+    fn warning(&self, name: &str) -> Option<String> {
+        if self.has_decimal_commas() {
+            None
+        } else if self.commas > 0 && self.commas == self.kinds.texts {
+            Some(format!(
+                "field {name:?} is read as text, since its commas could mark decimals or thousands"
+            ))
+        } else {
+            self.kinds.warning(name)
+        }
+    }
+}
+
+/// The row as text, or what is wrong with it.
+fn check_row<'a>(row: &'a [u8], cells: &[Cell], columns: usize) -> Result<&'a str, String> {
+    if cells.len() < columns || width(cells) > columns {
+        let count = if cells.len() < columns { cells.len() } else { width(cells) };
+        let row = excerpt(row.trim_ascii());
+        return Err(format!("the row {row} has {count} cells, but the header has {columns}"));
+    }
+    str::from_utf8(row).map_err(|_| "the row is not UTF-8; save the file as CSV in UTF-8".into())
+}
+
+impl Reading {
+    #[inline]
+    fn push(
+        &self,
+        row: &str,
+        cell: &Cell,
+        scratch: &mut Vec<u8>,
+        values: &mut Scalars,
+    ) -> Option<()> {
+        let text = row.get(cell.range.clone())?;
+        let bytes = text.as_bytes();
+        if bytes.is_empty() || (!self.verbatim && is_missing(bytes)) {
+            values.push_missing();
+        } else if values.dtype.size().is_none() {
+            values.push_bytes(cell.text(row.as_bytes(), scratch));
+        } else if !bytes[bytes.len() - 1].is_ascii_digit() && is_missing_number(bytes) {
+            values.push_missing();
+        } else {
+            let comma = || comma_number(text).filter(|_| self.decimal_comma).map(|found| found.0);
+            values.push_number(Number::parse(text).or_else(|| boolean(bytes)).or_else(comma)?)?;
+        }
+        Some(())
+    }
+}
+
+impl Format for Csv {
+    fn schema(&self) -> Option<Schema> {
+        let fields =
+            self.columns.0.iter().map(|(name, dtype)| Some(Field::scalar(name, (*dtype)?)));
+        fields.collect::<Option<Vec<_>>>().filter(|all| !all.is_empty()).map(Schema::new)
+    }
+
+    fn wanted(&self) -> fn(&str) -> bool {
+        |name| has_extension(name, &["csv", "tsv", "tab", "psv"])
+    }
+
+    fn rules(&self) -> Rules<'_> {
+        Rules { selection: Some(&self.columns), sparse: false, text: true }
+    }
+
+    fn scan(&self, cursor: Cursor, options: Options) -> Result<Index> {
+        let mut text = Text::new(cursor)?;
+        let header::Header { dialect, names, warning } = header::read(&mut text, self)?;
+        let surveyed: Vec<_> =
+            (0..names.len()).filter(|&c| self.columns.covers(&names[c])).collect();
+        let mut surveys = vec![Survey::default(); names.len()];
+        let (mut offsets, mut cells) = (Offsets::default(), Vec::new());
+        loop {
+            let (window, record) = (text.window(), offsets.records());
+            let len = match dialect.split(window, text.ends_row(), &mut cells) {
+                Split::Row(len) => len,
+                Split::Short if !text.ended => {
+                    text.extend().map_err(|error| error.at_record(record))?;
+                    continue;
+                }
+                Split::Short if window.is_empty() || text.input.is_cut() || options.truncated => {
+                    break;
+                }
+                Split::Short | Split::Stray => {
+                    return Err(Error::data(format!(
+                        "a quote is not closed in the row {}; mend it, or pass quotes=False if \
+                         quotes are plain text in this file",
+                        excerpt(window)
+                    ))
+                    .at_record(record));
+                }
+            };
+            if !is_blank(&window[..len], &cells) {
+                offsets.push(text.position());
+                if let Ok(row) = check_row(&window[..len], &cells, names.len()) {
+                    for &column in &surveyed {
+                        let cell = row.get(cells[column].range.clone()).unwrap_or_default();
+                        surveys[column].add(cell, record, dialect);
+                    }
+                }
+            }
+            text.consume(len);
+        }
+        let mut index = text.input.index(offsets, text.position(), Schema::default(), options)?;
+        index.warnings.extend(warning);
+        for (name, survey) in names.iter().zip(&surveys) {
+            let given = self.columns.dtype(name);
+            let dtype = given.or(survey.dtype());
+            index.schema.fields.push(Field::scalar(name, dtype.unwrap_or(DType::F64)));
+            index.untyped.extend(dtype.is_none().then(|| name.clone()));
+            index.warnings.extend(survey.warning(name).filter(|_| given.is_none()));
+        }
+        // With a dtype given, a few odd values no longer cast doubt on the commas.
+        let commas =
+            |&column: &usize| surveys[column].surely_decimal && surveys[column].kinds.floats == 0;
+        let decimal_commas = surveyed.into_iter().filter(commas).collect();
+        Ok(index.with_details(&Details { dialect, decimal_commas }))
+    }
+
+    fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
+        let columns = &wanted.index.schema.fields;
+        let (dialect, readings): &(Dialect, Vec<Reading>) = wanted.index.prepared(|| {
+            let Details { dialect, decimal_commas } = wanted.index.details()?;
+            let reading = |name: &str| {
+                let column = columns.iter().position(|field| field.name == name)?;
+                let verbatim = self.columns.dtype(name).is_some_and(|dtype| dtype.size().is_none());
+                Some(Reading { column, decimal_comma: decimal_commas.contains(&column), verbatim })
+            };
+            let readings = wanted.fields.iter().map(|field| reading(&field.name));
+            Ok((dialect, readings.collect::<Option<_>>().ok_or_else(|| wanted.mismatch(0))?))
+        })?;
+        let (rows, mut skipped) = (wanted.rows(), wanted.skipped());
+        let mut builders: Vec<_> =
+            wanted.fields.iter().map(|f| Builder::new(&f.field, rows)).collect();
+        let (mut rest, mut row) = (&buffers[0][..], 0);
+        let (mut cells, mut scratch, mut faults) =
+            (Vec::with_capacity(columns.len()), Vec::new(), Vec::new());
+        while row < rows {
+            let Split::Row(len) = dialect.split(rest, true, &mut cells) else {
+                return Err(wanted.mismatch(wanted.records.start + row as u64));
+            };
+            let bytes;
+            (bytes, rest) = rest.split_at(len);
+            if is_blank(bytes, &cells) {
+                continue;
+            } else if skipped > 0 {
+                skipped -= 1;
+                continue;
+            }
+            let outcome = check_row(bytes, &cells, columns.len()).and_then(|text| {
+                for (reading, builder) in readings.iter().zip(&mut builders) {
+                    let (cell, dtype) = (&cells[reading.column], builder.values.dtype);
+                    reading.push(text, cell, &mut scratch, &mut builder.values).ok_or_else(
+                        || {
+                            let (name, value) = (
+                                &columns[reading.column].name,
+                                excerpt(&bytes[cell.range.clone()]),
+                            );
+                            format!("field {name:?} holds {value}, which does not fit {dtype}")
+                        },
+                    )?;
+                    builder.end_row();
+                }
+                Ok(())
+            });
+            if let Err(message) = outcome {
+                blank_row(&mut builders, row);
+                faults.push(RowError::new(row, message));
+            }
+            row += 1;
+        }
+        Ok(assemble(rows, wanted.fields, builders.into_iter().map(Builder::finish), faults))
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests;

@@ -1,0 +1,165 @@
+//! Finding a table's separator and its header.
+
+use std::collections::{BTreeMap, HashSet};
+
+use forebay_plan::{Error, Result};
+
+use super::{
+    Csv,
+    split::{Dialect, Split, is_blank, width},
+};
+use crate::{
+    merge::MAX_FIELDS,
+    number::Number,
+    text::{Text, excerpt},
+};
+
+const SEPARATORS: [u8; 4] = *b",;\t|";
+/// The rows that the guesses rest on.
+const SAMPLE_ROWS: usize = 100;
+const SAMPLE_BYTES: usize = 4 << 20;
+
+struct Row {
+    start: usize,
+    end: usize,
+    cells: Vec<Vec<u8>>,
+    /// The cells up to the last one that is not empty.
+    width: usize,
+}
+
+pub struct Header {
+    pub dialect: Dialect,
+    pub names: Vec<String>,
+    pub warning: Option<String>,
+}
+
+fn sample(text: &Text, dialect: Dialect) -> Vec<Row> {
+    let (mut rows, mut cells, mut scratch, mut start) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    while rows.len() < SAMPLE_ROWS {
+        let bytes = &text.window()[start..];
+        let Split::Row(len) = dialect.split(bytes, text.ends_row(), &mut cells) else { break };
+        if !is_blank(&bytes[..len], &cells) {
+            let texts = cells.iter().map(|cell| cell.text(bytes, &mut scratch).to_vec()).collect();
+            rows.push(Row { start, end: start + len, cells: texts, width: width(&cells) });
+        }
+        start += len;
+    }
+    rows
+}
+
+/// How often the commonest value occurs, and that value. The larger one wins a tie.
+fn commonest(values: impl Iterator<Item = usize>) -> (usize, usize) {
+    let mut counts = BTreeMap::new();
+    values.for_each(|value| *counts.entry(value).or_insert(0) += 1);
+    counts.into_iter().map(|(value, count)| (count, value)).max().unwrap_or_default()
+}
+
+/// The separator that cuts the most rows into the same number of cells.
+fn guess_separator(text: &Text, quotes: bool) -> u8 {
+    let score = |separator: u8| {
+        let rows = sample(text, Dialect { separator, quotes });
+        let counts = rows.iter().map(|row| row.cells.len()).filter(|&cells| cells > 1);
+        let (count, cells) = commonest(counts);
+        // A header of one name above text with a semicolon in every line is still one column.
+        let headed = rows.first().is_some_and(|row| row.cells.len() == cells);
+        (2 * count >= rows.len() && count > 0).then(|| (100 * count / rows.len(), headed, cells))
+    };
+    let scores = SEPARATORS.iter().rev().filter_map(|&c| Some((score(c)?, c)));
+    scores.max_by_key(|(score, _)| *score).map_or(b',', |(_, separator)| separator)
+}
+
+fn number(cell: &[u8]) -> Option<Number> {
+    cell.iter().any(u8::is_ascii_digit).then(|| Number::parse(str::from_utf8(cell).ok()?))?
+}
+
+/// Whether this row has numbers, and nothing else about it suggests names.
+fn looks_like_data(row: &Row, next: Option<&Row>) -> bool {
+    let below = |place: usize| next.and_then(|next| number(next.cells.get(place)?));
+    let cells = || row.cells.iter().enumerate().filter(|(_, cell)| !cell.is_empty());
+    let names_numbers =
+        cells().any(|(place, cell)| number(cell).is_none() && below(place).is_some());
+    let numbers: Vec<_> = cells().filter_map(|(_, cell)| number(cell)).collect();
+    let counts =
+        numbers.len() > 2 && numbers.iter().copied().eq((0..).map(Number::Int).take(numbers.len()));
+    let years = numbers.len() > 1 && numbers.iter().all(|n| matches!(n, Number::Int(1900..2100)));
+    !(numbers.is_empty() || names_numbers || counts || years)
+}
+
+/// Reads the header, and leaves `text` at the first record.
+pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
+    let lines = |text: &Text| {
+        memchr::memchr2_iter(b'\n', b'\r', text.window()).take(2 * SAMPLE_ROWS).count()
+    };
+    while !text.ended
+        && (lines(text) < 2
+            || (lines(text) < 2 * SAMPLE_ROWS && text.window().len() < SAMPLE_BYTES))
+    {
+        text.extend()?;
+    }
+    let mut separator = csv.separator.map(|c| c as u8);
+    // Excel's way of naming the separator.
+    if let [b's', b'e', b'p', b'=', c, b'\r' | b'\n', ..] = *text.window()
+        && c.is_ascii()
+        && !b"\r\n\"".contains(&c)
+    {
+        separator.get_or_insert(c);
+        text.consume(6);
+    }
+    let separator = separator.unwrap_or_else(|| guess_separator(text, csv.quotes));
+    let dialect = Dialect { separator, quotes: csv.quotes };
+    let rows = sample(text, dialect);
+    let Some(first) = rows.first() else {
+        return Ok(Header { dialect, names: Vec::new(), warning: None });
+    };
+    if csv.header == Some(false) {
+        let count = commonest(rows.iter().map(|row| row.cells.len())).1.min(MAX_FIELDS);
+        let names = (1..=count).map(|number| format!("column_{number}")).collect();
+        return Ok(Header { dialect, names, warning: None });
+    }
+
+    // Titles and notes above the header are narrower than the table, and group names have gaps.
+    let usual = commonest(rows.iter().map(|row| row.width)).1;
+    let wide = rows.iter().position(|row| row.width >= usual).unwrap_or(0);
+    let has_gaps = |row: &Row| row.cells[1..row.width].iter().any(Vec::is_empty);
+    let only_names =
+        |row: &Row| !has_gaps(row) && !row.cells.iter().any(|cell| number(cell).is_some());
+    let grouped = has_gaps(&rows[wide])
+        && rows.get(wide + 1).is_some_and(|row| row.width >= usual && only_names(row))
+        && rows.get(wide + 2).is_some_and(|row| !only_names(row));
+    let place = if csv.header == Some(true) { 0 } else { wide + usize::from(grouped) };
+    let row = &rows[place];
+    let quote = |row: &Row| excerpt(text.window()[row.start..row.end].trim_ascii());
+    let bad = |problem: &str| Err(Error::data(format!("the header {} {problem}", quote(row))));
+    if row.width > MAX_FIELDS {
+        return bad(&format!("has over {MAX_FIELDS} columns"));
+    } else if str::from_utf8(&row.cells.concat()).is_err() || row.cells.concat().contains(&0) {
+        return bad("is not UTF-8 text; save the file as CSV in UTF-8");
+    } else if matches!(&row.cells[0][..], [b'{', b'"', ..]) {
+        return bad("looks like JSON; use read_jsonl");
+    } else if csv.header.is_none() && looks_like_data(row, rows.get(place + 1)) {
+        return bad(match place {
+            0 => "looks like data; pass header=False if the file has none, or else header=True",
+            _ => "looks like data, and the lines above it have too few cells; name every column",
+        });
+    }
+    let (mut names, mut taken) = (Vec::new(), HashSet::new());
+    for (place, cell) in row.cells[..row.width].iter().enumerate() {
+        let mut name = String::from_utf8_lossy(cell).trim().to_owned();
+        if name.is_empty() {
+            name = format!("column_{}", place + 1);
+        }
+        while !taken.insert(name.clone()) {
+            name = format!("{name}_{}", place + 1);
+        }
+        names.push(name);
+    }
+    let warning = (place > 0).then(|| {
+        format!(
+            "the header is taken to be {}, and the lines from {} up to it are passed over",
+            quote(row),
+            quote(first)
+        )
+    });
+    text.consume(row.end);
+    Ok(Header { dialect, names, warning })
+}

@@ -1,0 +1,154 @@
+//! Plain files and image folders: a record for each file.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    ops::Range,
+    sync::OnceLock,
+};
+
+use forebay_columns::{Buffer, Column, Dense, RowError, Strings, Views};
+use forebay_plan::{DType, Error, Field, Manifest, Result, Schema, Source};
+use forebay_storage::Cursor;
+
+use crate::{
+    Rows,
+    builder::assemble,
+    format::{Format, NoArgs, Options, Selected, Wanted, check_record_size, has_extension},
+    index::Index,
+};
+
+/// Some of these cannot be decoded. Listing them gives an error where there would be a silent gap.
+const IMAGES: &[&str] = &[
+    "jpg", "jpeg", "jpe", "jfif", "png", "apng", "webp", "gif", "bmp", "tif", "tiff", "ppm", "pgm",
+    "heic", "heif", "avif", "jxl", "jp2",
+];
+
+struct Files {
+    /// The name of the field for a file's bytes.
+    content: &'static str,
+    /// An image folder's paths.
+    patterns: Option<Vec<String>>,
+    roots: OnceLock<HashSet<String>>,
+}
+
+pub(crate) fn plain(source: &Source) -> Result<Box<dyn Format>> {
+    source.args::<NoArgs>()?;
+    Ok(Box::new(Files { content: "data", patterns: None, roots: OnceLock::new() }))
+}
+
+pub(crate) fn images(source: &Source) -> Result<Box<dyn Format>> {
+    source.args::<NoArgs>()?;
+    let patterns = Some(source.paths.clone());
+    Ok(Box::new(Files { content: "image", patterns, roots: OnceLock::new() }))
+}
+
+impl Files {
+    fn fields(&self) -> Schema {
+        Schema::new(vec![
+            Field::scalar(self.content, DType::Bytes),
+            Field::scalar("path", DType::Str),
+        ])
+    }
+
+    /// The subfolder of the nearest root that holds `url`.
+    fn class<'a>(&self, url: &'a str) -> Option<&'a str> {
+        // A pattern that has no roots has failed to list already.
+        let roots = self.roots.get_or_init(|| {
+            let roots =
+                self.patterns.iter().flatten().flat_map(|path| forebay_storage::roots(path));
+            roots.flatten().collect()
+        });
+        let (slash, _) =
+            url.rmatch_indices('/').find(|(slash, _)| roots.contains(&url[..=*slash]))?;
+        url[slash + 1..].split_once('/').map(|(class, _)| class)
+    }
+}
+
+impl Format for Files {
+    fn schema(&self) -> Option<Schema> {
+        self.patterns.is_none().then(|| self.fields())
+    }
+
+    fn wanted(&self) -> fn(&str) -> bool {
+        if self.patterns.is_some() { |name| has_extension(name, IMAGES) } else { |_| true }
+    }
+
+    fn whole_files(&self) -> bool {
+        true
+    }
+
+    fn scan(&self, _: Cursor, _: Options) -> Result<Index> {
+        Err(Error::pipeline("a file that is one record has no index"))
+    }
+
+    fn complete(&self, manifest: &mut Manifest) -> Result<()> {
+        manifest.schema = self.fields();
+        if self.patterns.is_none() {
+            return Ok(());
+        }
+        let classes = manifest.shards.iter().filter_map(|shard| self.class(&shard.file.url));
+        manifest.classes = BTreeSet::from_iter(classes).into_iter().map(str::to_owned).collect();
+        if manifest.classes.is_empty() {
+            return Ok(());
+        }
+        manifest.schema.fields.push(Field::scalar("label", DType::I64));
+        let strays = manifest.shards.extract_if(.., |shard| self.class(&shard.file.url).is_none());
+        if let all @ [first, ..] = &strays.collect::<Vec<_>>()[..] {
+            let (count, first) = (all.len(), &first.file.url);
+            tracing::warn!("{count} images are left out, being in no subfolder; one is {first}");
+        }
+        Ok(())
+    }
+
+    fn locate(&self, wanted: &Wanted, ranges: &mut Vec<Range<u64>>) -> Result<()> {
+        let needed = wanted.fields.iter().any(|field| *field.name == *self.content);
+        if needed && check_record_size(wanted.file.size).is_ok() {
+            ranges.push(0..wanted.file.size);
+        }
+        Ok(())
+    }
+
+    fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
+        let url = &wanted.file.url;
+        let column = |Selected { name, field }: &Selected| -> Result<Column> {
+            let buffer = match &**name {
+                "label" => {
+                    let classes = &wanted.manifest.classes;
+                    let find = |class| classes.binary_search_by_key(&class, String::as_str).ok();
+                    let label = self.class(url).and_then(find);
+                    let label = label.ok_or_else(|| Error::internal("the image has no class"))?;
+                    return Ok(Dense::copy_of(&[label as i64]).into());
+                }
+                "path" => Buffer::copy_of(url.as_bytes()),
+                _ => buffers.first_mut().map(std::mem::take).unwrap_or_default(),
+            };
+            let len = buffer.len();
+            Ok(Strings { dtype: field.dtype, views: Views::packed(buffer.freeze(), [len]) }.into())
+        };
+        let columns = wanted.fields.iter().map(column).collect::<Result<Vec<_>>>()?;
+        let fault = check_record_size(wanted.file.size).err();
+        let faults = Vec::from_iter(fault.map(|error| RowError::new(0, error.message())));
+        Ok(assemble(1, wanted.fields, columns, faults))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::Opened;
+
+    #[test]
+    fn subfolders_are_classes_and_litter_is_passed_over() {
+        let names = ["dog/x/1.PNG", "cat/a #1.jpg", "cat/._a.jpg", "cat/notes.txt", "stray.jpg"];
+        let files = names.map(|name| (name, name.as_bytes()));
+        let data = Opened::new("read_image_folder", "", &files).unwrap();
+        assert_eq!(data.job.manifest.classes, ["cat", "dog"]);
+        assert_eq!(data.column("image"), ["cat/a #1.jpg", "dog/x/1.PNG"]);
+        assert_eq!(data.column("label"), ["0", "1"]);
+
+        let flat = Opened::new("read_image_folder", "", &files[4..]).unwrap();
+        assert_eq!(flat.schema(), "image: bytes, path: str");
+        let all = Opened::new("read_files", "", &[("b", b""), ("a", b"x"), (".c", b"y")]).unwrap();
+        assert_eq!(all.column("data"), ["x", ""]);
+        assert!(all.column("path")[1].ends_with("/data/b"));
+    }
+}

@@ -1,0 +1,197 @@
+//! Making one schema from those of the shards.
+
+use std::collections::{BTreeMap, HashMap};
+
+use forebay_plan::{DType, Error, Field, Result, Schema, Shape};
+
+use crate::{
+    index::Index,
+    selection::{Selection, is_member},
+};
+
+/// The most fields in a data set.
+pub(crate) const MAX_FIELDS: usize = 65_536;
+/// The warnings logged for one data set.
+const MAX_WARNINGS: usize = 8;
+
+/// How a format's shards may differ.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Rules<'a> {
+    pub selection: Option<&'a Selection>,
+    /// Whether a field may be absent from a shard, as it may be from a record.
+    pub sparse: bool,
+    /// Whether values are text, so that any of them can be read as a string.
+    pub text: bool,
+}
+
+/// The field that can hold the values of both, if there is one.
+pub(crate) fn widen(a: &Field, b: &Field) -> Option<Field> {
+    let is_number = |dtype: DType| dtype.size().is_some() && dtype != DType::Bool;
+    let dtype = match (a.dtype, b.dtype) {
+        (a, b) if a == b => a,
+        (DType::Bytes, DType::Str) | (DType::Str, DType::Bytes) => DType::Bytes,
+        (a, b) if !is_number(a) || !is_number(b) => return None,
+        (a, b) if a.is_float() || b.is_float() => DType::F64,
+        (DType::U64, _) | (_, DType::U64) => DType::U64,
+        _ => DType::I64,
+    };
+    let shape = match (&a.shape, &b.shape) {
+        (a, b) if a == b => a.clone(),
+        (Shape::Ragged(_), _) | (_, Shape::Ragged(_)) => return None,
+        (Shape::Array(a), Shape::Array(b)) if a.len() == b.len() => {
+            Shape::Array(a.iter().zip(b).map(|(a, b)| a.filter(|_| a == b)).collect())
+        }
+        _ => Shape::Unknown,
+    };
+    Some(Field::new(&a.name, dtype, shape))
+}
+
+/// The schema of the shards seen so far.
+#[derive(Default)]
+pub(crate) struct Merger<'a> {
+    rules: Rules<'a>,
+    schema: Schema,
+    /// Each field's place in the schema, and whether any shard has had values for it.
+    places: HashMap<String, (usize, bool)>,
+    units: BTreeMap<String, String>,
+    /// The first shard with records.
+    first: Option<String>,
+    /// The schema of an empty shard, in case all are empty.
+    fallback: Schema,
+    warnings: Vec<String>,
+}
+
+impl<'a> Merger<'a> {
+    pub fn new(rules: Rules<'a>) -> Self {
+        Self { rules, ..Self::default() }
+    }
+
+    pub fn add(&mut self, url: &str, index: Index) -> Result<()> {
+        self.try_add(url, index).map_err(|error| error.in_file(url))
+    }
+
+    fn try_add(&mut self, url: &str, index: Index) -> Result<()> {
+        let Index { summary, mut schema, untyped, units, warnings, .. } = index;
+        warnings.into_iter().for_each(|warning| self.warn(url, warning));
+        if summary.records == 0 {
+            if self.fallback.fields.is_empty() {
+                self.fallback = schema;
+            }
+            return Ok(());
+        }
+        if !self.rules.sparse {
+            schema = self.select(schema)?;
+            self.require_same_names(&schema)?;
+        }
+        self.first.get_or_insert_with(|| url.to_owned());
+        for (name, unit) in units.into_iter().filter(|(name, _)| schema.field(name).is_ok()) {
+            let known = self.units.entry(name.clone()).or_insert_with(|| unit.clone());
+            if *known != unit {
+                return Err(Error::data(format!(
+                    "field {name:?} counts {unit} here, but {known} in the files before; rewrite \
+                     them with one unit, or leave it out with columns="
+                )));
+            }
+        }
+        for left in schema.left_out {
+            if !self.schema.left_out.iter().any(|known| known.0 == left.0) {
+                self.schema.left_out.push(left);
+            }
+        }
+        for field in schema.fields {
+            let typed = !untyped.contains(&field.name);
+            self.add_field(url, field, typed)?;
+        }
+        if self.schema.fields.len() > MAX_FIELDS {
+            return Err(Error::data(format!("the files have over {MAX_FIELDS} fields in all")));
+        }
+        Ok(())
+    }
+
+    fn add_field(&mut self, url: &str, field: Field, typed: bool) -> Result<()> {
+        let Some((place, was_typed)) = self.places.get_mut(&field.name) else {
+            self.places.insert(field.name.clone(), (self.schema.fields.len(), typed));
+            self.schema.fields.push(field);
+            return Ok(());
+        };
+        let known = &mut self.schema.fields[*place];
+        if !*was_typed && (typed || field.shape != Shape::SCALAR) {
+            (*known, *was_typed) = (field, typed);
+        } else if !typed || *known == field {
+        } else if let Some(wider) = widen(known, &field) {
+            *known = wider;
+        } else {
+            let Field { name, dtype, shape } = field;
+            let conflict = format!(
+                "field {name:?} holds {dtype}{shape} here, but {}{} in the files before",
+                known.dtype, known.shape
+            );
+            if !self.rules.text {
+                return Err(Error::data(format!("{conflict}; rewrite them with one type")));
+            }
+            *known = Field::scalar(name, DType::Str);
+            self.warn(url, format!("{conflict}, so it is read as text"));
+        }
+        Ok(())
+    }
+
+    fn require_same_names(&self, schema: &Schema) -> Result<()> {
+        let Some(first) = &self.first else { return Ok(()) };
+        let differs = |name: &str, how: &str| {
+            Err(Error::data(format!(
+                "field {name:?} is {how} {first}; choose the fields that all files have with columns="
+            )))
+        };
+        if let Some(new) = schema.fields.iter().find(|field| !self.places.contains_key(&field.name))
+        {
+            return differs(&new.name, "here, but not in");
+        }
+        if schema.fields.len() < self.schema.fields.len()
+            && let Some(gone) = self.schema.fields.iter().find(|f| schema.field(&f.name).is_err())
+        {
+            return differs(&gone.name, "not here, though it is in");
+        }
+        Ok(())
+    }
+
+    fn select(&self, schema: Schema) -> Result<Schema> {
+        match self.rules.selection {
+            Some(selection) => selection.apply(schema, self.rules.text),
+            None => Ok(schema),
+        }
+    }
+
+    fn warn(&mut self, url: &str, warning: String) {
+        if self.warnings.len() < MAX_WARNINGS && !self.warnings.contains(&warning) {
+            tracing::warn!("{url}: {warning}");
+            self.warnings.push(warning);
+        }
+    }
+
+    pub fn finish(mut self) -> Result<Schema> {
+        let mut schema = std::mem::take(&mut self.schema);
+        if self.first.is_none() {
+            schema = std::mem::take(&mut self.fallback);
+        } else if self.rules.sparse {
+            // An object that is null throughout one shard is no field of its own.
+            let names: Vec<_> = self.places.keys().collect();
+            let hollow =
+                |name: &str| !self.places[name].1 && names.iter().any(|n| is_member(n, name));
+            schema.fields.retain(|field| !hollow(&field.name));
+        }
+        if (self.first.is_none() || self.rules.sparse) && !schema.fields.is_empty() {
+            schema = self.select(schema)?;
+        }
+        if let (Some(first), [], [(name, reason), ..]) =
+            (&self.first, &schema.fields[..], &schema.left_out[..])
+        {
+            return Err(
+                Error::data(format!("field {name:?} cannot be read: {reason}")).in_file(first)
+            );
+        }
+        for (name, reason) in schema.left_out.iter().take(MAX_WARNINGS) {
+            tracing::warn!("field {name:?} is left out: {reason}");
+        }
+        Ok(schema)
+    }
+}

@@ -1,0 +1,84 @@
+//! Damaged files of every format give rows or an error that names the file, and never a panic.
+
+use forebay_plan::ErrorKind;
+
+use crate::{
+    csv, jsonl, numpy, parquet,
+    testing::{KEEP_CUT, Opened, cell, gzip},
+    tfrecord, webdataset,
+};
+
+const ROUNDS: usize = 150;
+
+fn survive(kind: &str, args: &str, original: &[u8]) {
+    let mut state = original.len() as u64;
+    let mut random = |below: usize| {
+        state =
+            state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (state >> 33) as usize % below
+    };
+    let mut survivors = 0;
+    for round in 0..ROUNDS {
+        let mut bytes = original.to_vec();
+        for _ in 0..=random(3) {
+            let (place, other) = (random(bytes.len()), bytes[random(bytes.len())]);
+            match random(8) {
+                0 => bytes.truncate(place + 1),
+                1 => bytes.insert(place, other),
+                2..5 => bytes[place] ^= 1 << random(8),
+                _ => bytes[place] = other,
+            }
+        }
+        let read = || {
+            let rest = format!("{args}\n{}", if round % 2 == 0 { KEEP_CUT } else { "" });
+            let data = Opened::new(kind, &rest, &[("shard", &bytes)])?;
+            let records = data.job.manifest.records().min(1000);
+            for range in [0..records, records / 2..records] {
+                let rows = data.read(0, range.clone())?;
+                assert_eq!(rows.table.rows, range.count());
+                for (_, column) in &rows.table.columns {
+                    assert_eq!(column.rows(), rows.table.rows);
+                    (0..column.rows()).for_each(|row| drop(cell(column, row)));
+                }
+            }
+            Ok::<_, forebay_plan::Error>(())
+        };
+        match read() {
+            Ok(()) => survivors += 1,
+            Err(error) => assert!(
+                (error.kind() == ErrorKind::Data && error.path().is_some())
+                    || error.kind() == ErrorKind::Pipeline,
+                "{kind}, round {round}: {error:?}"
+            ),
+        }
+    }
+    assert!(survivors > 0, "{kind} never got as far as reading");
+}
+
+#[test]
+fn record_files() {
+    let shard = tfrecord::tests::shard(&tfrecord::tests::records()[..20]);
+    survive("read_tfrecord", "", &shard);
+    survive("read_tfrecord", "", &gzip(&shard));
+    survive("read_webdataset", "", &webdataset::tests::archive());
+}
+
+#[test]
+fn arrays_and_tables() {
+    survive("read_numpy", "", &numpy::tests::npy("'>u2'", true, "(3, 2, 2)", &[7; 24]));
+    for archive in numpy::tests::ARCHIVES {
+        survive("read_numpy", "columns = ['name', 'x']", archive);
+    }
+    survive("read_parquet", "", parquet::tests::FILE);
+}
+
+#[test]
+fn text() {
+    survive("read_csv", "", csv::tests::CLEAN.as_bytes());
+    survive(
+        "read_csv",
+        "",
+        &Vec::from_iter(csv::tests::CLEAN.encode_utf16().flat_map(u16::to_le_bytes)),
+    );
+    survive("read_jsonl", "", jsonl::tests::CLEAN.as_bytes());
+}
