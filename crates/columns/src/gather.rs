@@ -53,6 +53,16 @@ impl Column {
             shape[0] = dense.iter().map(|part| part.shape[0]).sum();
             return Ok(Dense { dtype: dense[0].dtype, shape, data }.into());
         }
+        let dtype = sources[0].dtype();
+        let strings = sources.iter().map(|source| match &source.values {
+            Values::Strings(strings) if source.nulls.is_none() && strings.dtype == dtype => {
+                Some(&strings.views)
+            }
+            _ => None,
+        });
+        if let Some(views) = strings.collect::<Option<Vec<_>>>() {
+            return Ok(Strings { dtype, views: Views::concat(&views) }.into());
+        }
         let rows = |(place, source): (usize, &&Self)| {
             (0..source.rows() as u32).map(move |row| (place as u32, row))
         };

@@ -110,6 +110,20 @@ impl Views {
         }
     }
 
+    /// Joins `sources` end to end, sharing their buffers.
+    pub(crate) fn concat(sources: &[&Self]) -> Self {
+        let mut all = Self::default();
+        all.views.reserve(sources.iter().map(|source| source.len()).sum());
+        for source in sources {
+            let shift = all.buffers.len() as u32;
+            all.views.extend(
+                source.views.iter().map(|&view| View { buffer: view.buffer + shift, ..view }),
+            );
+            all.buffers.extend_from_slice(&source.buffers);
+        }
+        all
+    }
+
     /// Picks rows, each given as a place in `sources` and a row there.
     pub(crate) fn gather(sources: &[&Self], picks: &[(u32, u32)]) -> Self {
         let picked = picks.iter().map(|&(source, row)| {

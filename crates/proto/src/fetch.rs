@@ -1,0 +1,240 @@
+//! Both ends of the `Fetch` call, on top of [`framing`](crate::framing).
+
+use std::{
+    convert::Infallible,
+    future::{Ready, ready},
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use forebay_columns::Table;
+use forebay_plan::{Error, Result};
+use futures::{Stream, StreamExt, stream::BoxStream};
+use http::{HeaderMap, HeaderValue, header};
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
+use prost::Message;
+use tonic::{Code, Status, body::Body, server::NamedService};
+use tower::{Service, ServiceExt};
+
+use crate::{
+    batch::{Incoming, malformed},
+    framing::{Deframer, Piece, frame},
+    from_status, to_status,
+    transport::{Channel, broken},
+    v1::{self, fetch_request, fetch_response},
+};
+
+const PATH: &str = "/forebay.v1.WorkerService/Fetch";
+const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
+const MAX_REQUEST: usize = 1 << 20;
+const MAX_RESPONSE: usize = 64 << 20;
+
+/// The pieces of one direction of a call.
+struct Pieces {
+    body: Body,
+    deframer: Deframer,
+}
+
+impl Pieces {
+    async fn next(&mut self) -> Result<Option<Piece>> {
+        loop {
+            if let Some(piece) = self.deframer.pop()? {
+                return Ok(Some(piece));
+            }
+            let Some(frame) = self.body.frame().await else { return Ok(None) };
+            match frame.map_err(from_status)?.into_data() {
+                Ok(data) => self.deframer.push(data),
+                Err(frame) => frame.trailers_ref().map_or(Ok(()), check_status)?,
+            }
+        }
+    }
+}
+
+fn check_status(headers: &HeaderMap) -> Result<()> {
+    let failed = Status::from_header_map(headers).filter(|status| status.code() != Code::Ok);
+    failed.map_or(Ok(()), |status| Err(from_status(status)))
+}
+
+/// What a reader sends, as a worker receives it.
+pub struct Requests(Pieces);
+
+impl Requests {
+    /// The next request, or `None` once the reader has closed its side. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<fetch_request::Kind>> {
+        while let Some(Piece::Message(bytes)) = self.0.next().await? {
+            // A kind from a later release decodes as none, and is ignored.
+            if let Some(kind) = v1::FetchRequest::decode(bytes).map_err(|_| malformed())?.kind {
+                return Ok(Some(kind));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Serves `WorkerService` with a function from each call's requests to its framed responses.
+#[derive(Clone)]
+pub struct FetchServer<F>(pub F);
+
+impl<F> NamedService for FetchServer<F> {
+    const NAME: &'static str = "forebay.v1.WorkerService";
+}
+
+impl<F> Service<http::Request<Body>> for FetchServer<F>
+where
+    F: Fn(Requests) -> BoxStream<'static, Result<Bytes>>,
+{
+    type Response = http::Response<Body>;
+    type Error = Infallible;
+    type Future = Ready<Result<Self::Response, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
+        if request.uri().path() != PATH {
+            return ready(Ok(Status::unimplemented("no such method").into_http()));
+        }
+        let pieces =
+            Pieces { body: request.into_body(), deframer: Deframer::new(MAX_REQUEST, false) };
+        let frames = futures::stream::unfold(Some(self.0(Requests(pieces))), async |frames| {
+            let mut frames = frames?;
+            let status = match frames.next().await {
+                Some(Ok(bytes)) => return Some((Frame::data(bytes), Some(frames))),
+                Some(Err(error)) => to_status(error),
+                None => Status::ok(""),
+            };
+            let mut trailers = HeaderMap::new();
+            status.add_header(&mut trailers).ok()?;
+            Some((Frame::trailers(trailers), None))
+        });
+        let mut response = http::Response::new(body(frames));
+        response.headers_mut().insert(header::CONTENT_TYPE, GRPC);
+        ready(Ok(response))
+    }
+}
+
+fn body(frames: impl Stream<Item = Frame<Bytes>> + Send + 'static) -> Body {
+    Body::new(StreamBody::new(frames.map(Ok::<_, Infallible>)))
+}
+
+/// What a worker sends, as a reader receives it.
+#[derive(Debug)]
+pub enum Response {
+    /// A message that is no part of a batch.
+    Message(fetch_response::Kind),
+    /// More of a batch has arrived.
+    Progress,
+    /// A whole batch.
+    Batch(v1::BatchHeader, Table),
+}
+
+/// The reader's end of a call.
+pub struct Responses {
+    pieces: Pieces,
+    batch: Option<Incoming>,
+}
+
+impl Responses {
+    /// Starts a call that sends `requests`.
+    pub async fn open(
+        channel: Channel,
+        requests: impl Stream<Item = fetch_request::Kind> + Send + 'static,
+    ) -> Result<Self> {
+        let frames = requests.map(|kind| Frame::data(frame(&v1::FetchRequest::from(kind))));
+        let request = http::Request::post(PATH)
+            .header(header::CONTENT_TYPE, GRPC)
+            .header(header::TE, "trailers")
+            .body(body(frames))
+            .expect("the path and headers are constants");
+        let response = channel.oneshot(request).await.map_err(|error| broken(&error))?;
+        check_status(response.headers())?;
+        let deframer = Deframer::new(MAX_RESPONSE, true);
+        Ok(Self { pieces: Pieces { body: response.into_body(), deframer }, batch: None })
+    }
+
+    /// The next response. The end of the call is an error, since only readers end calls.
+    pub async fn next(&mut self) -> Result<Response> {
+        use fetch_response::Kind;
+        let piece = self.pieces.next().await?;
+        let kind = match piece.ok_or_else(|| Error::unavailable("the worker has stopped"))? {
+            Piece::Payload(bytes) => Some(Kind::Chunk(bytes)),
+            Piece::Message(bytes) => {
+                v1::FetchResponse::decode(bytes).map_err(|_| malformed())?.kind
+            }
+        };
+        match (kind, &mut self.batch) {
+            (Some(Kind::Chunk(bytes)), Some(batch)) => batch.write(&bytes)?,
+            (Some(Kind::Batch(header)), None) => self.batch = Some(Incoming::new(header)?),
+            (Some(Kind::Chunk(_) | Kind::Batch(_)), _) => return Err(malformed()),
+            (Some(kind), _) => return Ok(Response::Message(kind)),
+            (None, _) => {}
+        }
+        match self.batch.take_if(|batch| batch.is_complete()) {
+            Some(batch) => batch.finish().map(|(header, table)| Response::Batch(header, table)),
+            None => Ok(Response::Progress),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_columns::{Column, Dense, Ragged, Strings, Views};
+    use forebay_plan::{DType, Draws};
+
+    use super::*;
+    use crate::{batch::Outgoing, framing::batch_frames};
+
+    fn table(draws: &mut Draws) -> Table {
+        let mut table = Table::new(3);
+        let len = [0, 1, 70_000, 500_000][draws.below(4) as usize];
+        let mut pixels = Dense::stale(DType::U8, vec![3, len]);
+        pixels.data.iter_mut().enumerate().for_each(|(place, byte)| *byte = (place % 251) as u8);
+        let values = [&pixels.data[..len], b"", b"abc"];
+        let strings = Strings { dtype: DType::Bytes, views: Views::copy_of(values.into_iter()) };
+        table.set("pixels", pixels);
+        table.set(
+            "lists",
+            Ragged { offsets: vec![0, 0, 1, 3], items: Box::new(strings.clone().into()) },
+        );
+        table.set("strings", Column { nulls: Some(vec![false, true, false]), ..strings.into() });
+        table
+    }
+
+    async fn receive(wire: Vec<u8>, draws: &mut Draws) -> Result<Table> {
+        let (mut wire, mut frames) = (Bytes::from(wire), Vec::new());
+        while !wire.is_empty() {
+            let most = 1 << draws.below(20);
+            frames.push(Frame::data(wire.split_to(wire.len().min(1 + draws.below(most) as usize))));
+        }
+        let deframer = Deframer::new(MAX_RESPONSE, true);
+        let pieces = Pieces { body: body(futures::stream::iter(frames)), deframer };
+        let mut responses = Responses { pieces, batch: None };
+        loop {
+            if let Response::Batch(_, table) = responses.next().await? {
+                return Ok(table);
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_batch_survives_being_cut_anywhere() {
+        for seed in 0..40 {
+            let mut draws = Draws::new(seed);
+            let table = table(&mut draws);
+            let wire =
+                batch_frames(Outgoing::new(table.clone()).unwrap()).collect::<Vec<_>>().concat();
+            assert_eq!(receive(wire, &mut draws).await.unwrap(), table, "seed {seed}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_header_that_misstates_a_shape_is_refused() {
+        let mut draws = Draws::new(0);
+        let mut batch = Outgoing::new(table(&mut draws)).unwrap();
+        batch.header.columns[0].shape[1] += 1;
+        let wire = batch_frames(batch).collect::<Vec<_>>().concat();
+        assert_eq!(receive(wire, &mut draws).await, Err(malformed()));
+    }
+}

@@ -1,0 +1,42 @@
+//! The wire contract generated from `proto/`, and the transport that carries it.
+
+pub mod batch;
+mod convert;
+pub mod fetch;
+pub mod framing;
+pub mod transport;
+
+use forebay_plan::{Error, Result};
+
+pub use convert::{from_status, to_status};
+
+/// The generated messages and services.
+#[allow(missing_docs, clippy::all)]
+pub mod v1 {
+    tonic::include_proto!("forebay.v1");
+}
+
+/// The protocol that this release speaks. It changes only when old peers would misunderstand.
+pub const PROTOCOL_VERSION: u32 = 1;
+
+/// The most bytes in one chunk of a batch, an index or a job's definition.
+pub const CHUNK_BYTES: usize = 1 << 20;
+
+/// Refuses a `peer`, such as "worker", that speaks another protocol.
+pub fn check_version(peer: &str, version: u32) -> Result<()> {
+    if version == PROTOCOL_VERSION {
+        return Ok(());
+    }
+    Err(Error::pipeline(format!(
+        "the {peer} speaks protocol version {version}, but this server (Forebay {}) speaks \
+         {PROTOCOL_VERSION}; upgrade the older of the two",
+        env!("CARGO_PKG_VERSION")
+    )))
+}
+
+/// Cuts `bytes` into chunks that fit a message.
+pub fn chunks(mut bytes: bytes::Bytes) -> impl Iterator<Item = bytes::Bytes> {
+    std::iter::from_fn(move || {
+        (!bytes.is_empty()).then(|| bytes.split_to(bytes.len().min(CHUNK_BYTES)))
+    })
+}
