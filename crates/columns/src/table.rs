@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use forebay_plan::{Error, Result};
 
-use crate::Column;
+use crate::{Column, Element, Values};
 
 /// A fault in one row of a table. Whoever knows where the row came from names its file and record.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +40,17 @@ impl Table {
     /// The column of this name.
     pub fn get(&self, name: &str) -> Option<&Column> {
         self.columns.iter().find(|(key, _)| **key == *name).map(|(_, column)| column)
+    }
+
+    /// The numbers of a dense column, in row-major order.
+    pub fn values<T: Element>(&self, name: &str) -> Result<&[T]> {
+        let values = self.get(name).and_then(|column| match &column.values {
+            Values::Dense(dense) => dense.values(),
+            _ => None,
+        });
+        values.ok_or_else(|| {
+            Error::pipeline(format!("there is no dense {} field {name:?}", T::DTYPE))
+        })
     }
 
     /// Replaces the column of this name, or adds it at the end.

@@ -29,6 +29,8 @@ mod text;
 mod tfrecord;
 mod webdataset;
 
+pub mod write;
+
 pub use dataset::{Dataset, Rows};
 pub use format::{MAX_BLOCK_BYTES, MAX_RECORD_BYTES};
 pub use open::{Scanner, check, index_key, list, manifest, scan};

@@ -1,0 +1,107 @@
+//! Makes any batch of a job, in a worker or in the trainer's own process.
+//!
+//! A [`Maker`] cuts a batch into parts. Each part is a task on the CPU pool that reads its records,
+//! directly or from a shared window, and runs the per-record stages on them.
+
+#[cfg(debug_assertions)]
+mod faults;
+mod machine;
+mod maker;
+mod open;
+mod part;
+mod pool;
+mod profile;
+mod python;
+mod records;
+mod windows;
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{runtime::Handle, task::AbortHandle};
+
+pub use forebay_transforms::KERNEL_VERSION;
+pub use machine::{cpu_quota, default_memory};
+pub use maker::{Input, Made, Maker, Making, Request, too_many_skipped};
+pub use open::{Plan, check, list, open};
+pub use profile::{Profile, Reading};
+pub use python::Python;
+
+use crate::{pool::Pool, windows::Windows};
+
+/// How often stuck threads, idle windows and idle buffers are looked for.
+const TICK: Duration = Duration::from_millis(250);
+
+/// What an engine may use.
+#[derive(Clone, Copy, Debug)]
+pub struct Resources {
+    /// Threads for CPU work.
+    pub threads: usize,
+    /// Bytes for batches, windows and indexes together.
+    pub memory: u64,
+    /// How long one task may hold a thread before its job fails.
+    pub stage_timeout: Duration,
+}
+
+impl Resources {
+    /// The share for batches, from when they are started until they are sent.
+    pub fn batch_memory(&self) -> u64 {
+        self.memory / 100 * 45
+    }
+
+    fn window_memory(&self) -> u64 {
+        self.memory / 100 * 45
+    }
+
+    fn index_memory(&self) -> u64 {
+        self.memory / 100 * 10
+    }
+}
+
+/// The threads and memory that all jobs of a process share. Dropping it stops the threads.
+pub struct Engine {
+    resources: Resources,
+    pool: Arc<Pool>,
+    windows: Arc<Windows>,
+    upkeep: AbortHandle,
+    python: Python,
+}
+
+impl Engine {
+    /// Starts the threads, and a task on `io` that looks after them.
+    pub fn new(resources: Resources, io: &Handle) -> Self {
+        let pool = Pool::start(resources.threads);
+        let windows = Arc::new(Windows::new(resources.window_memory()));
+        // Counted in ticks rather than time, so that a process that was suspended blames nobody.
+        let patience = resources.stage_timeout.div_duration_f64(TICK).ceil() as u64;
+        let upkeep = io.spawn({
+            let (pool, windows) = (Arc::clone(&pool), Arc::clone(&windows));
+            async move {
+                loop {
+                    tokio::time::sleep(TICK).await;
+                    pool.replace_stuck_threads(patience);
+                    windows.drop_idle();
+                    forebay_columns::trim_pool(false);
+                }
+            }
+        });
+        Self { resources, pool, windows, upkeep: upkeep.abort_handle(), python: Python::default() }
+    }
+
+    /// Lets a worker's jobs run `python`. It fails if that cannot be started.
+    pub fn allow_python(&mut self, python: Python) -> forebay_plan::Result<()> {
+        self.python = python;
+        Ok(())
+    }
+
+    /// What it may use.
+    pub fn resources(&self) -> Resources {
+        self.resources
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.upkeep.abort();
+        self.pool.stop();
+    }
+}

@@ -1,0 +1,281 @@
+//! Makes one job's batches.
+
+use std::{
+    future::Future,
+    panic::AssertUnwindSafe,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use async_task::Task;
+use forebay_columns::Table;
+use forebay_formats::{Dataset, IndexSource};
+use forebay_plan::{Error, RecordId, Result, Span, human_bytes};
+use forebay_storage::Storage;
+use forebay_transforms::Context;
+use futures::FutureExt;
+use parking_lot::Mutex;
+
+use crate::{
+    Engine, Plan,
+    part::{Part, Progress, Stages, blame, describe_panic, locate},
+    pool::{Lane, Pool, Watcher},
+    records::{Records, Store},
+};
+
+/// Where a job's records are.
+pub enum Input {
+    /// In its shards, whose indexes come from the given source.
+    Files(Storage, Arc<dyn IndexSource>),
+    /// In this table.
+    Memory(Arc<Table>),
+}
+
+/// A batch to make.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    /// Its positions.
+    pub span: Span,
+    /// Whether a trainer needs it next, so that it goes before the job's other batches.
+    pub urgent: bool,
+    /// Whether to run the closing stages too.
+    pub finish: bool,
+}
+
+/// A batch that has been made.
+#[derive(Debug)]
+pub struct Made {
+    /// Its records.
+    pub table: Table,
+    /// The records that `skip_errors` left out.
+    pub skipped: Vec<Error>,
+}
+
+/// A batch in the making. Dropping it cancels the work.
+pub struct Making {
+    _task: Task<()>,
+}
+
+/// Makes one job's batches.
+pub struct Maker {
+    plan: Arc<Plan>,
+    records: Records,
+    pool: Arc<Pool>,
+    lane: Arc<Lane>,
+    stage_timeout: Duration,
+    batches: AtomicU64,
+    /// Once a record has cost a thread, the job gets no more.
+    wedged: Arc<OnceLock<Error>>,
+}
+
+impl Maker {
+    /// Refuses a job whose windows cannot fit the engine's memory.
+    pub fn new(engine: &Engine, plan: Arc<Plan>, input: Input) -> Result<Arc<Self>> {
+        static JOBS: AtomicU64 = AtomicU64::new(0);
+        let (resources, window_bytes) = (engine.resources, plan.profile.window_bytes);
+        if window_bytes > resources.window_memory() {
+            let remedy = if plan.profile.imposed_blocks {
+                "compressed shards and row groups are read whole, so rewrite them smaller"
+            } else {
+                "lower shuffle's buffer_size"
+            };
+            return Err(Error::pipeline(format!(
+                "one window of this data takes {}, which needs a memory budget of {} and has {}; \
+                 {remedy}, or raise the worker's --memory or the embedded loader's memory",
+                human_bytes(window_bytes),
+                human_bytes(
+                    (window_bytes as f64 / resources.window_memory().max(1) as f64
+                        * resources.memory as f64) as u64
+                ),
+                human_bytes(resources.memory),
+            )));
+        }
+        let store = match input {
+            Input::Memory(table) => Store::Memory(table),
+            Input::Files(storage, indexes) => {
+                let (job, fields) = (Arc::clone(&plan.job), plan.program.source_fields());
+                let budget = resources.index_memory() as usize;
+                Store::Files(Arc::new(Dataset::new(job, fields, storage, indexes, budget)?))
+            }
+        };
+        let (job, windows) = (JOBS.fetch_add(1, Relaxed), Arc::clone(&engine.windows));
+        Ok(Arc::new(Self {
+            records: Records::new(job, Arc::clone(&plan), store, windows),
+            plan,
+            pool: Arc::clone(&engine.pool),
+            lane: Arc::default(),
+            stage_timeout: resources.stage_timeout,
+            batches: AtomicU64::new(1),
+            wedged: Arc::default(),
+        }))
+    }
+
+    /// The job's plan.
+    pub fn plan(&self) -> &Arc<Plan> {
+        &self.plan
+    }
+
+    /// The time that threads have spent on this job.
+    pub fn busy(&self) -> Duration {
+        self.lane.busy()
+    }
+
+    /// Starts on a batch. `done` is called once unless the work is cancelled, from another thread.
+    pub fn make(
+        self: &Arc<Self>,
+        request: Request,
+        done: impl FnOnce(Result<Made>) + Send + 'static,
+    ) -> Making {
+        let spawner = Spawner {
+            pool: Arc::clone(&self.pool),
+            lane: Arc::clone(&self.lane),
+            // Urgent batches keep their own order, so that the parts of one finish together.
+            priority: self.batches.fetch_add(1, Relaxed) | u64::from(!request.urgent) << 63,
+            watch: Arc::new(Watch {
+                plan: Arc::clone(&self.plan),
+                stage_timeout: self.stage_timeout,
+                wedged: Arc::clone(&self.wedged),
+                done: Arc::new(Mutex::new(Some(Box::new(done)))),
+                progress: Progress::new(),
+            }),
+        };
+        let (maker, inner) = (Arc::clone(self), spawner.clone());
+        let task = spawner.spawn(async move {
+            let made = AssertUnwindSafe(maker.batch(request, &inner)).catch_unwind().await;
+            inner
+                .watch
+                .finish(made.unwrap_or_else(|panic| Err(Error::internal(describe_panic(&*panic)))));
+        });
+        Making { _task: task }
+    }
+
+    async fn batch(self: Arc<Self>, request: Request, spawner: &Spawner) -> Result<Made> {
+        let (span, profile) = (request.span, &self.plan.profile);
+        if span.len() > profile.batch_size || self.plan.order.is_empty() {
+            let positions = span.start..span.end;
+            return Err(Error::pipeline(format!(
+                "positions {positions:?} are no batch of this job"
+            )));
+        }
+        let count = span.len().div_ceil(profile.part_rows);
+        let mut parts = Vec::new();
+        if count == 0 {
+            parts.push(self.empty_part(span, spawner).await?);
+        } else if count == 1 {
+            parts.push(self.part(span, self.plan.program.error_limit(), spawner).await?);
+        } else {
+            let bound = |part: u64| span.start + part * span.len() / count;
+            let start = |part: u64| {
+                let span = Span { start: bound(part), end: bound(part + 1), ..span };
+                let (maker, own) = (Arc::clone(&self), spawner.for_part());
+                let limit = self.plan.program.error_limit();
+                own.clone().spawn(async move { maker.part(span, limit, &own).await })
+            };
+            for task in (0..count).map(start).collect::<Vec<_>>() {
+                parts.push(task.await?);
+            }
+        }
+        self.collate(parts, request)
+    }
+
+    async fn part(&self, span: Span, limit: Option<u64>, spawner: &Spawner) -> Result<Part> {
+        let (rows, records) = self.records.fetch(span, spawner).await?;
+        if let Some(error) = self.wedged.get() {
+            return Err(error.clone());
+        }
+        let progress = &spawner.watch.progress;
+        Stages { plan: &self.plan, epoch: span.epoch, progress, limit }.run(rows, records)
+    }
+
+    /// A batch with no records still has shapes, which only a real record can show.
+    async fn empty_part(&self, span: Span, spawner: &Spawner) -> Result<Part> {
+        let start = span.start.saturating_sub(1);
+        let sample = self.part(Span { start, end: start + 1, ..span }, Some(1), spawner).await?;
+        let table = Table::gather(&[&sample.table], &[])?;
+        Ok(Part { table, records: Vec::new(), skipped: Vec::new() })
+    }
+
+    fn collate(&self, parts: Vec<Part>, request: Request) -> Result<Made> {
+        let (mut tables, mut records, mut skipped) =
+            (Vec::new(), Vec::<RecordId>::new(), Vec::new());
+        for part in parts {
+            tables.push(part.table);
+            records.extend(part.records);
+            skipped.extend(part.skipped);
+        }
+        let (program, progress) = (&self.plan.program, &AtomicUsize::new(0));
+        let (seed, epoch) = (self.plan.job.seed, request.span.epoch);
+        let table = program.collate(tables, &Context { seed, epoch, records: &records, progress });
+        let table = table.map_err(|fault| blame(&self.plan, &records, &fault))?;
+        Ok(Made { table: if request.finish { program.finish(table)? } else { table }, skipped })
+    }
+}
+
+/// The error for the bad record that takes an epoch past `skip_errors`' limit.
+pub fn too_many_skipped(last: &Error, limit: u64) -> Error {
+    last.clone().context(format_args!("more than {limit} bad records, the limit of skip_errors"))
+}
+
+type Done = Box<dyn FnOnce(Result<Made>) + Send>;
+
+/// Ends a batch: with its result, or with an error if one of its tasks never comes back.
+struct Watch {
+    plan: Arc<Plan>,
+    stage_timeout: Duration,
+    wedged: Arc<OnceLock<Error>>,
+    done: Arc<Mutex<Option<Done>>>,
+    progress: Progress,
+}
+
+impl Watch {
+    fn finish(&self, made: Result<Made>) {
+        let done = self.done.lock().take();
+        if let Some(done) = done {
+            done(made);
+        }
+    }
+}
+
+impl Watcher for Watch {
+    fn stuck(&self) {
+        let error = Error::data(format!(
+            "a stage did not finish in {:?}, so its thread was given up; remove the record, or \
+             raise the worker's --stage-timeout or the embedded loader's timeout",
+            self.stage_timeout
+        ));
+        let record = self.progress.record();
+        let error = record.into_iter().fold(error, |error, id| locate(&self.plan, id, error));
+        tracing::error!("{error}");
+        self.finish(Err(self.wedged.get_or_init(|| error).clone()));
+    }
+}
+
+/// Starts tasks on behalf of one batch.
+#[derive(Clone)]
+pub(crate) struct Spawner {
+    pool: Arc<Pool>,
+    lane: Arc<Lane>,
+    priority: u64,
+    watch: Arc<Watch>,
+}
+
+impl Spawner {
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        future: impl Future<Output = T> + Send + 'static,
+    ) -> Task<T> {
+        self.pool.spawn(&self.lane, self.priority, self.watch.clone(), future)
+    }
+
+    /// The same, with a progress marker of its own.
+    fn for_part(&self) -> Self {
+        let Watch { plan, stage_timeout, wedged, done, .. } = &*self.watch;
+        let (plan, wedged, done) = (Arc::clone(plan), Arc::clone(wedged), Arc::clone(done));
+        let watch =
+            Watch { plan, stage_timeout: *stage_timeout, wedged, done, progress: Progress::new() };
+        Self { watch: Arc::new(watch), ..self.clone() }
+    }
+}

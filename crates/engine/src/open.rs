@@ -1,0 +1,149 @@
+//! From a pipeline to a job, and from a job to its plan.
+
+use std::sync::Arc;
+
+use forebay_formats::{Dataset, IndexStore, Scanner};
+use forebay_plan::{Block, Error, File, Job, Order, Pipeline, Result, Sequence, human_bytes};
+use forebay_storage::{Allow, Storage};
+use forebay_transforms::{KERNEL_VERSION, Program};
+
+use crate::{Profile, Reading};
+
+/// The records from which an Example's features are inferred.
+const SAMPLE_RECORDS: u64 = 256;
+const SAMPLE_BYTES: u64 = 32 << 20;
+
+/// Reports the mistakes that can be found without touching the data.
+pub fn check(pipeline: &Pipeline) -> Result<()> {
+    forebay_transforms::check(pipeline, forebay_formats::check(&pipeline.source)?.as_ref())
+}
+
+/// The pipeline's files. It fails if the pipeline would touch anything outside `allow`.
+pub async fn list(pipeline: &Pipeline, storage: &Storage, allow: &Allow) -> Result<Vec<File>> {
+    forebay_formats::list(storage, &pipeline.source, allow).await
+}
+
+/// Indexes the listed `files`, and fills in whatever the pipeline leaves to be inferred.
+pub async fn open(
+    pipeline: Pipeline,
+    files: Vec<File>,
+    seed: u64,
+    storage: &Storage,
+    indexes: &IndexStore,
+    scanner: &dyn Scanner,
+    progress: &(dyn Fn(u64, u64) + Sync),
+) -> Result<Job> {
+    let manifest = forebay_formats::manifest(&pipeline, files, indexes, scanner, progress).await?;
+    let mut job = Job { pipeline, manifest, seed, kernel_version: KERNEL_VERSION };
+    if forebay_transforms::needs_sample(&job.pipeline) {
+        job.pipeline = resolve(Arc::new(job.clone()), storage, indexes).await?;
+    }
+    Ok(job)
+}
+
+async fn resolve(job: Arc<Job>, storage: &Storage, indexes: &IndexStore) -> Result<Pipeline> {
+    let mut shards = job.manifest.shards.iter().enumerate();
+    let (place, shard) = shards.find(|(_, shard)| shard.summary.records > 0).ok_or_else(|| {
+        Error::pipeline("parse_example: there is no record to infer features from; name them")
+    })?;
+    let (records, bytes) = (shard.summary.records, shard.summary.bytes);
+    let count = (SAMPLE_BYTES / (bytes / records).max(1)).clamp(1, SAMPLE_RECORDS).min(records);
+    let fields: Vec<_> =
+        job.manifest.schema.fields.iter().map(|field| field.name.clone()).collect();
+    let indexes = Arc::new(indexes.clone());
+    let dataset = Dataset::new(Arc::clone(&job), &fields, storage.clone(), indexes, usize::MAX)?;
+    let rows = dataset.read(&[Block { shard: place, records: 0..count }]).await?.remove(0);
+    // A bad record is reported, or skipped, when its batch is made.
+    let is_sound = |row: &u32| rows.faults.iter().all(|fault| fault.row != *row as usize);
+    let sound: Vec<_> = (0..count as u32).filter(is_sound).map(|row| (0, row)).collect();
+    let sample = forebay_columns::Table::gather(&[&rows.table], &sound)?;
+    forebay_transforms::resolve(&job.pipeline, &sample).map_err(|fault| {
+        let record = sound.get(fault.row).map_or(0, |pick| pick.1);
+        Error::data(fault.message).in_file(&shard.file.url).at_record(record.into())
+    })
+}
+
+/// A job, planned: all that follows from its definition without IO.
+pub struct Plan {
+    /// The job.
+    pub job: Arc<Job>,
+    /// Its ordering stages.
+    pub sequence: Sequence,
+    /// Its order.
+    pub order: Order,
+    /// Its other stages, optimised.
+    pub program: Program,
+    /// How its batches are best made.
+    pub profile: Profile,
+}
+
+impl Plan {
+    /// Plans a job for a process that makes the batches of one rank in `ranks`. A worker, which
+    /// reads for all ranks, passes 1.
+    pub fn new(job: Job, ranks: u64) -> Result<Self> {
+        if job.kernel_version != KERNEL_VERSION {
+            return Err(Error::pipeline(format!(
+                "the job needs kernel version {}, but this process has {KERNEL_VERSION}; run the \
+                 same release of Forebay everywhere",
+                job.kernel_version
+            )));
+        }
+        let sequence = Sequence::new(&job.pipeline)?;
+        let program = Program::compile(&job.pipeline, &job.manifest.schema)?;
+        let order = Order::new(&sequence, &job.manifest, job.seed);
+        let profile = Profile::new(&job.manifest, &sequence, order.grain(), &program, ranks);
+        Ok(Self { job: Arc::new(job), sequence, order, program, profile })
+    }
+
+    /// What a user should know about the data before reading it.
+    pub fn warnings(&self) -> Vec<String> {
+        let manifest = &self.job.manifest;
+        let left_out = manifest.schema.left_out.iter();
+        let left_out =
+            left_out.map(|(name, reason)| format!("field {name:?} is left out: {reason}"));
+        let cut =
+            manifest.shards.iter().filter(|shard| shard.summary.lost_bytes > 0).map(|shard| {
+                let (url, summary) = (&shard.file.url, &shard.summary);
+                let (records, lost) = (summary.records, summary.lost_bytes);
+                format!(
+                    "{url} is cut: reading its first {records} records, and losing {lost} bytes"
+                )
+            });
+        left_out.chain(cut).take(100).collect()
+    }
+
+    /// The plan as text.
+    pub fn explain(&self) -> String {
+        let (manifest, grain) = (&self.job.manifest, self.order.grain());
+        let size = |records: u64| human_bytes(records * self.profile.input_row_bytes);
+        let mut lines = vec![format!(
+            "{}: {} records in {} shards, {}",
+            self.job.pipeline.source.kind,
+            manifest.records(),
+            manifest.shards.len(),
+            human_bytes(manifest.bytes())
+        )];
+        let identity = forebay_plan::Identity::new(&self.sequence, manifest, self.job.seed);
+        lines.push(format!("order: {}", identity.order));
+        let (block, window) =
+            (grain.block.min(manifest.records()), grain.window.min(manifest.records()));
+        lines.push(match self.profile.reading {
+            _ if manifest.resident => "read: from the trainer's memory".into(),
+            Reading::Records => "read: each batch's own records, read amplification 1.0".into(),
+            Reading::Windows => format!(
+                "read: {} at a time into windows of {}; read amplification 1.0 for each process \
+                 that needs the window",
+                if self.profile.imposed_blocks {
+                    "a file's own blocks".into()
+                } else {
+                    size(block)
+                },
+                human_bytes(self.profile.window_bytes.max(window)),
+            ),
+        });
+        lines.extend(self.program.explain());
+        let fields: Vec<_> = self.program.schema().fields.iter().map(ToString::to_string).collect();
+        lines.push(format!("fields: {}", fields.join(", ")));
+        lines.join("\n")
+    }
+}

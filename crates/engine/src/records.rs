@@ -1,0 +1,167 @@
+//! Fetches the records at given positions, as a table.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use forebay_columns::{RowError, Table};
+use forebay_formats::{Dataset, Rows};
+use forebay_plan::{Block, Piece, RecordId, Result, Span, WindowId};
+use futures::FutureExt;
+use parking_lot::Mutex;
+
+use crate::{
+    Plan, Reading,
+    maker::Spawner,
+    windows::{Held, Run, Windows},
+};
+
+/// Local blocks are read this many bytes to a task. From an object store each is its own task,
+/// so that a part at the edge of a split fetches no more than it needs.
+const LOCAL_RUN_BYTES: u64 = 1 << 20;
+
+pub(crate) enum Store {
+    Files(Arc<Dataset>),
+    Memory(Arc<Table>),
+}
+
+/// One job's access to its records.
+pub(crate) struct Records {
+    /// Tells this job's windows from those of others.
+    job: u64,
+    plan: Arc<Plan>,
+    store: Store,
+    windows: Arc<Windows>,
+    held: Mutex<HashMap<WindowId, Weak<Held>>>,
+}
+
+impl Records {
+    pub fn new(job: u64, plan: Arc<Plan>, store: Store, windows: Arc<Windows>) -> Self {
+        Self { job, plan, store, windows, held: Mutex::default() }
+    }
+
+    /// The rows of a span that is not empty, and which record each is.
+    pub async fn fetch(&self, span: Span, spawner: &Spawner) -> Result<(Rows, Vec<RecordId>)> {
+        let (mut parts, mut ids) = (Vec::new(), Vec::with_capacity(span.len() as usize));
+        for Piece { window, slots } in self.plan.order.pieces(span) {
+            let held = self.hold(window);
+            self.windows.admit(&held).await;
+            let slots = &held.window.slots[slots];
+            ids.extend(slots.iter().map(|&slot| held.window.record(slot)));
+            let count = slots.len();
+            match (&self.store, self.plan.profile.reading) {
+                (Store::Files(dataset), Reading::Windows) => {
+                    // A failed read stays in its window, so a later attempt needs a new one.
+                    let rows = from_window(dataset, &held, slots, spawner).await;
+                    parts.push(rows.inspect_err(|_| drop(self.held.lock().remove(&window)))?);
+                }
+                (Store::Files(_), Reading::Records) | (Store::Memory(_), _) => {}
+            }
+            self.windows.release(self.job, held, count);
+        }
+        let rows = match &self.store {
+            Store::Memory(table) => {
+                let picks: Vec<_> = ids.iter().map(|id| (0, id.number as u32)).collect();
+                Rows { table: Table::gather(&[table], &picks)?, faults: Vec::new() }
+            }
+            Store::Files(dataset) if parts.is_empty() => {
+                join(dataset.read(&self.blocks(&ids)).await?)?
+            }
+            Store::Files(_) => join(parts)?,
+        };
+        Ok((rows, ids))
+    }
+
+    fn hold(&self, id: WindowId) -> Arc<Held> {
+        let mut all = self.held.lock();
+        all.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let profile = &self.plan.profile;
+            let run_rows =
+                if profile.local { LOCAL_RUN_BYTES / profile.input_row_bytes } else { 1 };
+            let run_rows = (profile.reading == Reading::Windows).then_some(run_rows.max(1));
+            let held =
+                Arc::new(Held::new(self.plan.order.window(id), run_rows, profile.input_row_bytes));
+            all.retain(|_, held| held.strong_count() > 0);
+            all.insert(id, Arc::downgrade(&held));
+            held
+        })
+    }
+
+    /// Exactly these records, with neighbours in one block.
+    fn blocks(&self, ids: &[RecordId]) -> Vec<Block> {
+        let mut blocks: Vec<Block> = Vec::new();
+        for (shard, record) in ids.iter().map(|&id| self.plan.order.origin(id)) {
+            match blocks.last_mut() {
+                Some(last) if last.shard == shard && last.records.end == record => {
+                    last.records.end += 1
+                }
+                _ => blocks.push(Block { shard, records: record..record + 1 }),
+            }
+        }
+        blocks
+    }
+}
+
+impl Drop for Records {
+    fn drop(&mut self) {
+        self.windows.drop_job(self.job);
+    }
+}
+
+async fn from_window(
+    dataset: &Arc<Dataset>,
+    held: &Held,
+    slots: &[(u32, u32)],
+    spawner: &Spawner,
+) -> Result<Rows> {
+    const UNUSED: u32 = u32::MAX;
+    let (mut runs, mut sources) = (Vec::new(), vec![UNUSED; held.runs.len()]);
+    let pick = |&(block, row): &(u32, u32)| {
+        let (run, first_row) = held.places[block as usize];
+        if sources[run as usize] == UNUSED {
+            sources[run as usize] = runs.len() as u32;
+            runs.push(
+                held.runs[run as usize].get_or_init(|| read_run(dataset, held, run, spawner)),
+            );
+        }
+        (sources[run as usize], first_row + row)
+    };
+    let picks: Vec<_> = slots.iter().map(pick).collect();
+    let mut loaded = Vec::with_capacity(runs.len());
+    for run in runs {
+        loaded.push(match run.peek() {
+            Some(rows) => rows.clone()?,
+            None => run.clone().await?,
+        });
+    }
+    let mut faults = Vec::new();
+    if loaded.iter().any(|rows| !rows.faults.is_empty()) {
+        for (place, &(source, row)) in picks.iter().enumerate() {
+            let fault =
+                loaded[source as usize].faults.iter().find(|fault| fault.row == row as usize);
+            faults.extend(fault.map(|fault| RowError::new(place, &fault.message)));
+        }
+    }
+    let tables: Vec<_> = loaded.iter().map(|rows| &rows.table).collect();
+    Ok(Rows { table: Table::gather(&tables, &picks)?, faults })
+}
+
+fn read_run(dataset: &Arc<Dataset>, held: &Held, run: u32, spawner: &Spawner) -> Run {
+    let bound = |run| held.places.partition_point(|place| place.0 < run);
+    let (dataset, blocks) =
+        (Arc::clone(dataset), held.window.blocks[bound(run)..bound(run + 1)].to_vec());
+    spawner.spawn(async move { join(dataset.read(&blocks).await?).map(Arc::new) }).shared()
+}
+
+fn join(parts: Vec<Rows>) -> Result<Rows> {
+    let (mut tables, mut faults, mut rows) = (Vec::with_capacity(parts.len()), Vec::new(), 0);
+    for part in parts {
+        faults.extend(
+            part.faults.into_iter().map(|fault| RowError { row: rows + fault.row, ..fault }),
+        );
+        rows += part.table.rows;
+        tables.push(part.table);
+    }
+    Ok(Rows { table: Table::concat(tables)?, faults })
+}
