@@ -1,0 +1,218 @@
+//! The gRPC calls, each a thin loop around the core.
+
+use std::{
+    future::Future,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use forebay_plan::{Error, Result};
+use forebay_proto::{
+    chunks, from_status, to_status,
+    v1::{self, dispatcher_service_server::DispatcherService},
+    v1::{read_request, read_response, work_request, work_response},
+};
+use futures::{StreamExt, stream, stream::BoxStream};
+use tokio::{sync::mpsc, time::timeout};
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::{
+    Accepted, Connection, Shared,
+    core::{READER_SILENCE, WORKER_SILENCE, dropped},
+    opening::Opening,
+    scans::Assigned,
+};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+/// Scans mostly wait for storage, so a worker takes several for each thread.
+const SCANS_PER_THREAD: usize = 4;
+
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
+
+/// The sending half of a call.
+struct Peer<T> {
+    connection: Connection,
+    sender: mpsc::Sender<Result<T, Status>>,
+}
+
+impl<T: Send + 'static> Peer<T> {
+    /// Runs `converse` as a task, and ends the call with its error.
+    fn spawn<F>(converse: impl FnOnce(Self) -> F) -> Response<Replies<T>>
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
+        let (sender, mut receiver) = mpsc::channel(16);
+        let connection = Connection(CONNECTIONS.fetch_add(1, Relaxed));
+        let conversation = converse(Self { connection, sender: sender.clone() });
+        tokio::spawn(async move {
+            if let Err(error) = conversation.await {
+                let _ = timeout(READER_SILENCE, sender.send(Err(to_status(error)))).await;
+            }
+        });
+        Response::new(stream::poll_fn(move |context| receiver.poll_recv(context)).boxed())
+    }
+
+    async fn send(&self, reply: impl Into<T>) -> Result<()> {
+        let sent = timeout(READER_SILENCE, self.sender.send(Ok(reply.into()))).await;
+        sent.ok().and_then(Result::ok).ok_or_else(dropped)
+    }
+}
+
+async fn receive<T>(requests: &mut Streaming<T>, silence: Duration) -> Result<Option<T>> {
+    timeout(silence, requests.message()).await.map_err(|_| dropped())?.map_err(from_status)
+}
+
+pub(crate) struct Service(pub Arc<Shared>);
+
+#[tonic::async_trait]
+impl DispatcherService for Service {
+    type ReadStream = Replies<v1::ReadResponse>;
+    type WorkStream = Replies<v1::WorkResponse>;
+    type GetJobStream = Replies<v1::GetJobResponse>;
+    type GetIndexStream = Replies<v1::GetIndexResponse>;
+
+    async fn read(
+        &self,
+        request: Request<Streaming<v1::ReadRequest>>,
+    ) -> Result<Response<Self::ReadStream>, Status> {
+        let (shared, mut requests) = (Arc::clone(&self.0), request.into_inner());
+        Ok(Peer::spawn(async move |peer| {
+            let first =
+                receive(&mut requests, READER_SILENCE).await?.and_then(|request| request.kind);
+            let Some(read_request::Kind::Open(open)) = first else {
+                return Err(Error::pipeline("the first request of a Read call must be `open`"));
+            };
+            forebay_proto::check_version("trainer", open.protocol_version)?;
+            let job = shared.open(&open, &peer).await?;
+            let opened =
+                shared.core.lock().handle_open(Instant::now(), peer.connection, &open, &job)?;
+            let converse = async {
+                peer.send(read_response::Kind::Opened(opened)).await?;
+                while let Some(request) = receive(&mut requests, READER_SILENCE).await? {
+                    let Some(kind) = request.kind else { continue };
+                    let reply = shared.core.lock().handle_read(
+                        Instant::now(),
+                        peer.connection,
+                        &job.id,
+                        kind,
+                    )?;
+                    peer.send(reply).await?;
+                }
+                Ok(())
+            };
+            let result = converse.await;
+            shared.core.lock().handle_reader_gone(peer.connection, &job.id);
+            result
+        }))
+    }
+
+    async fn work(
+        &self,
+        request: Request<Streaming<v1::WorkRequest>>,
+    ) -> Result<Response<Self::WorkStream>, Status> {
+        let (shared, mut requests) = (Arc::clone(&self.0), request.into_inner());
+        Ok(Peer::spawn(async move |peer| {
+            let first =
+                receive(&mut requests, WORKER_SILENCE).await?.and_then(|request| request.kind);
+            let Some(work_request::Kind::Register(worker)) = first else {
+                return Err(Error::pipeline("the first request of a Work call must be `register`"));
+            };
+            shared.core.lock().handle_register(Instant::now(), peer.connection, worker.clone())?;
+            let result = shared.attend(&worker, requests, &peer).await;
+            shared.core.lock().handle_worker_gone(peer.connection);
+            result
+        }))
+    }
+
+    async fn get_job(
+        &self,
+        request: Request<v1::GetJobRequest>,
+    ) -> Result<Response<Self::GetJobStream>, Status> {
+        let job = self.0.core.lock().job(&request.get_ref().job_id.as_str().into());
+        let job =
+            job.ok_or_else(|| to_status(Error::unavailable("the dispatcher has no such job")))?;
+        let replies = chunks(job.definition.clone()).map(|chunk| v1::GetJobResponse { chunk });
+        Ok(Response::new(stream::iter(replies.map(Ok)).boxed()))
+    }
+
+    async fn get_index(
+        &self,
+        request: Request<v1::GetIndexRequest>,
+    ) -> Result<Response<Self::GetIndexStream>, Status> {
+        let index = self.0.indexes.get(&request.get_ref().key).await.unwrap_or_default();
+        let replies = chunks(index).map(|chunk| v1::GetIndexResponse { chunk });
+        Ok(Response::new(stream::iter(replies.map(Ok)).boxed()))
+    }
+
+    async fn get_status(
+        &self,
+        _: Request<v1::GetStatusRequest>,
+    ) -> Result<Response<v1::GetStatusResponse>, Status> {
+        Ok(Response::new(self.0.core.lock().status()))
+    }
+}
+
+impl Shared {
+    /// Opens a reader's job, telling it how that goes.
+    async fn open(&self, open: &v1::Open, peer: &Peer<v1::ReadResponse>) -> Result<Arc<Accepted>> {
+        let mut opening = self.opener.open((open.pipeline.clone(), open.seed));
+        loop {
+            let state = opening.borrow().clone();
+            let (shards_indexed, shards) = match state {
+                Opening::Done(result) => return result,
+                Opening::Underway(done, total) => (done, total),
+            };
+            let workers = self.core.lock().workers() as u32;
+            peer.send(read_response::Kind::Progress(v1::Progress {
+                shards_indexed,
+                shards,
+                workers,
+            }))
+            .await?;
+            let done = opening.wait_for(|state| matches!(state, Opening::Done(_)));
+            if let Ok(Err(_)) = timeout(PROGRESS_INTERVAL, done).await {
+                return Err(Error::internal("opening the job crashed; see the dispatcher's log"));
+            }
+        }
+    }
+
+    /// Takes a worker's heartbeats, and gives it shards to scan.
+    async fn attend(
+        &self,
+        worker: &v1::Register,
+        mut requests: Streaming<v1::WorkRequest>,
+        peer: &Peer<v1::WorkResponse>,
+    ) -> Result<()> {
+        let (mut scans, mut room) =
+            (Assigned::new(&self.scans), worker.threads.max(1) as usize * SCANS_PER_THREAD);
+        peer.send(work_response::Kind::Ack(v1::Ack {})).await?;
+        loop {
+            let request = tokio::select! {
+                request = receive(&mut requests, WORKER_SILENCE) => request?,
+                scan = scans.next(), if scans.len() < room => {
+                    peer.send(work_response::Kind::Scan(scan)).await?;
+                    continue;
+                }
+            };
+            match request.map(|request| request.kind) {
+                None => return Ok(()),
+                Some(Some(work_request::Kind::Heartbeat(heartbeat))) => {
+                    self.core.lock().handle_heartbeat(
+                        Instant::now(),
+                        peer.connection,
+                        worker.worker_id,
+                        &heartbeat,
+                    )?;
+                    room = if heartbeat.draining { 0 } else { room };
+                    peer.send(work_response::Kind::Ack(v1::Ack {})).await?;
+                }
+                Some(Some(work_request::Kind::ScanResult(result))) => scans.handle_result(result),
+                Some(_) => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The jobs that a worker has fetched from the dispatcher.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use forebay_engine::{Engine, Input, Maker, Plan};
+use forebay_plan::{Error, Job, JobId, Result};
+use forebay_proto::v1;
+use forebay_storage::Storage;
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+
+use crate::registration::Dispatcher;
+
+/// How long a job outlives its last reader. Readers come and go as splits do.
+const LINGER: Duration = Duration::from_secs(10);
+
+/// A job that is ready to run.
+pub(crate) struct Running {
+    pub id: JobId,
+    pub maker: Arc<Maker>,
+    /// The records made since the last heartbeat.
+    pub records: AtomicU64,
+}
+
+struct Entry {
+    job: Arc<OnceCell<Arc<Running>>>,
+    used: Instant,
+    /// The job's busy time as of the last heartbeat.
+    reported: Duration,
+}
+
+pub(crate) struct Jobs {
+    engine: Engine,
+    storage: Storage,
+    dispatcher: Arc<Dispatcher>,
+    entries: Mutex<HashMap<JobId, Entry>>,
+}
+
+impl Jobs {
+    pub fn new(engine: Engine, storage: Storage, dispatcher: Arc<Dispatcher>) -> Self {
+        Self { engine, storage, dispatcher, entries: Mutex::default() }
+    }
+
+    /// A job, fetched once however many readers ask together.
+    pub async fn get(&self, id: JobId) -> Result<Arc<Running>> {
+        let entry =
+            || Entry { job: Arc::default(), used: Instant::now(), reported: Duration::ZERO };
+        let cell = Arc::clone(&self.entries.lock().entry(id.clone()).or_insert_with(entry).job);
+        let fetch = async || {
+            let definition = self.dispatcher.job(&id).await?;
+            let plan = tokio::task::spawn_blocking(move || Plan::new(Job::decode(&definition)?, 1));
+            let plan = plan.await.map_err(|error| Error::internal(error.to_string()))??;
+            let input = Input::Files(self.storage.clone(), self.dispatcher.clone());
+            let maker = Maker::new(&self.engine, Arc::new(plan), input)?;
+            Ok(Arc::new(Running { id: id.clone(), maker, records: AtomicU64::new(0) }))
+        };
+        cell.get_or_try_init(fetch).await.cloned()
+    }
+
+    /// The work done since the last call.
+    pub fn take_loads(&self) -> Vec<v1::JobLoad> {
+        let load = |entry: &mut Entry| {
+            let job = entry.job.get()?;
+            let before = std::mem::replace(&mut entry.reported, job.maker.busy());
+            let busy_seconds = (entry.reported - before).as_secs_f64();
+            let records = job.records.swap(0, Relaxed);
+            let load = v1::JobLoad { job_id: job.id.to_string(), records, busy_seconds };
+            (records > 0 || busy_seconds > 0.0).then_some(load)
+        };
+        self.entries.lock().values_mut().filter_map(load).collect()
+    }
+
+    /// Drops the jobs that no reader has used for a while.
+    pub fn drop_idle(&self) {
+        self.entries.lock().retain(|_, entry| {
+            let reading = entry.job.get().is_some_and(|job| Arc::strong_count(job) > 1);
+            if reading || Arc::strong_count(&entry.job) > 1 {
+                entry.used = Instant::now();
+            }
+            entry.used.elapsed() < LINGER
+        });
+    }
+}
