@@ -1,0 +1,149 @@
+//! Pipelines and their sources.
+
+use std::{path::Path, sync::Arc};
+
+use forebay_columns::Table;
+use forebay_engine::Plan;
+use forebay_plan::{Args, Error, MAX_STAGES, Result, Source, Stage};
+use forebay_storage::Storage;
+use forebay_transforms::Program;
+
+use crate::{LoaderOptions, arrays, embedded, runtime::Runtime};
+
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+/// A source and its stages, as plain data. Each method returns a new one.
+///
+/// A method takes a stage's required arguments, and [`Pipeline::with`] adds the optional ones.
+/// Mistakes are reported by [`Pipeline::check`], and when a loader opens.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Pipeline {
+    pub(crate) definition: forebay_plan::Pipeline,
+    pub(crate) arrays: Option<Arc<Table>>,
+}
+
+/// Reads a pipeline file. Relative paths in it are relative to the working folder.
+pub fn load(path: impl AsRef<Path>) -> Result<Pipeline> {
+    let path = path.as_ref();
+    let read = || {
+        let unreadable = |error| Error::pipeline(format!("cannot read the pipeline file: {error}"));
+        if std::fs::metadata(path).map_err(unreadable)?.len() > MAX_FILE_BYTES {
+            return Err(Error::pipeline("this is over 64 MiB, so it is no pipeline file"));
+        }
+        let text = decode_text(std::fs::read(path).map_err(unreadable)?);
+        let text =
+            text.ok_or_else(|| Error::pipeline("a pipeline file is TOML text; save it as UTF-8"))?;
+        let pipeline = Pipeline::from_parts(forebay_plan::Pipeline::from_toml(&text)?, None);
+        pipeline.check().map(|()| pipeline)
+    };
+    read().map_err(|error| error.in_file(path.to_string_lossy()))
+}
+
+/// UTF-8, or the UTF-16 that Windows tools save.
+fn decode_text(bytes: Vec<u8>) -> Option<String> {
+    let unit = match bytes.get(..2) {
+        Some([0xff, 0xfe]) => u16::from_le_bytes,
+        Some([0xfe, 0xff]) => u16::from_be_bytes,
+        _ => return String::from_utf8(bytes).ok(),
+    };
+    char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)).map(Result::ok).collect()
+}
+
+impl Pipeline {
+    #[doc(hidden)]
+    pub fn from_parts(definition: forebay_plan::Pipeline, arrays: Option<Arc<Table>>) -> Self {
+        Self { definition, arrays }
+    }
+
+    pub(crate) fn from_source(kind: &str, paths: Vec<String>) -> Self {
+        let source = Source { kind: kind.into(), paths, args: Args::new() };
+        Self::from_parts(forebay_plan::Pipeline { source, stages: Vec::new() }, None)
+    }
+
+    #[doc(hidden)]
+    pub fn definition(&self) -> &forebay_plan::Pipeline {
+        &self.definition
+    }
+
+    /// Adds a stage by its name, with no arguments yet.
+    pub fn stage(mut self, kind: &str) -> Self {
+        self.definition.stages.push(Stage { kind: kind.into(), args: Args::new() });
+        self
+    }
+
+    /// Sets an argument of the last stage, or of the source if there is no stage yet. Names are
+    /// those of the Python API, as in `.random_crop("image", 32).with("padding", 4)`.
+    pub fn with(mut self, name: &str, value: impl Into<toml::Value>) -> Self {
+        let last = self.definition.stages.last_mut().map(|stage| &mut stage.args);
+        last.unwrap_or(&mut self.definition.source.args).insert(name.into(), value.into());
+        self
+    }
+
+    /// Reports the mistakes that can be found without touching the data, naming the stage.
+    pub fn check(&self) -> Result<()> {
+        if self.definition.stages.len() > MAX_STAGES {
+            return Err(Error::pipeline(format!("a pipeline may have {MAX_STAGES} stages")));
+        }
+        let Some(table) = &self.arrays else { return forebay_engine::check(&self.definition) };
+        if table.columns.is_empty() || u32::try_from(table.rows).is_err() {
+            return Err(Error::pipeline(
+                "from_arrays: it needs at least one array, of under 2^32 rows",
+            ));
+        }
+        if let Some((name, column)) =
+            table.columns.iter().find(|(_, column)| column.rows() != table.rows)
+        {
+            return Err(Error::pipeline(format!(
+                "from_arrays: {name:?} has {} rows, but {:?} has {}; all need a row for each record",
+                column.rows(),
+                table.columns[0].0,
+                table.rows
+            )));
+        }
+        forebay_transforms::check(&self.definition, Some(&arrays::schema(table)))
+    }
+
+    /// Writes a pipeline file, which [`load`] reads.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        if self.arrays.is_some() {
+            return Err(Error::pipeline(
+                "from_arrays: a pipeline file cannot hold arrays; read them from files",
+            ));
+        }
+        std::fs::write(&path, self.definition.to_toml()).map_err(|error| {
+            Error::pipeline(format!("cannot write the pipeline file: {error}"))
+                .in_file(path.as_ref().to_string_lossy())
+        })
+    }
+
+    /// The optimised plan as text. This indexes the data if that has not been done.
+    pub async fn explain(&self) -> Result<String> {
+        self.check()?;
+        let (runtime, pipeline) = (Runtime::new()?, self.absolute()?);
+        let storage = Storage::new(runtime.handle.clone());
+        let plan = runtime.handle.spawn(async move {
+            let (job, _) =
+                embedded::open(pipeline, &LoaderOptions::new(), &storage, &|_, _| ()).await?;
+            Plan::new(job, 1)
+        });
+        let error = match plan.await.map_err(|error| Error::internal(error.to_string()))? {
+            Ok(plan) => return Ok(plan.explain()),
+            Err(error) => error,
+        };
+        // The data may be where only the workers can reach it.
+        let schema = forebay_formats::check(&self.definition.source).ok().flatten();
+        let program = schema.and_then(|schema| Program::compile(&self.definition, &schema).ok());
+        let source = format!("{}: not opened ({error})", self.definition.source.kind);
+        Ok([vec![source], program.ok_or(error)?.explain()].concat().join("\n"))
+    }
+
+    /// The same with absolute paths, since servers have working folders of their own.
+    pub(crate) fn absolute(&self) -> Result<Self> {
+        let mut pipeline = self.clone();
+        for path in &mut pipeline.definition.source.paths {
+            *path = forebay_storage::absolute(path)?;
+        }
+        Ok(pipeline)
+    }
+}

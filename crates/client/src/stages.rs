@@ -1,0 +1,158 @@
+//! A method for each stage. `docs/stages.md` lists their optional arguments.
+
+use forebay_plan::{Args, DType};
+use toml::Value;
+
+use crate::Pipeline;
+
+/// An image size: one number, or `(height, width)`.
+#[derive(Clone, Debug)]
+pub struct Size(Value);
+
+impl From<u32> for Size {
+    fn from(size: u32) -> Self {
+        Self(size.into())
+    }
+}
+
+impl From<(u32, u32)> for Size {
+    fn from((height, width): (u32, u32)) -> Self {
+        Self(vec![height, width].into())
+    }
+}
+
+/// How [`Pipeline::parse_example`] reads one feature.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Feature(Args);
+
+impl Feature {
+    /// A feature with this shape in every record. An empty shape is a single value.
+    pub fn fixed_len(shape: &[u32], dtype: DType) -> Self {
+        Self(table([("dtype", Value::from(dtype.name())), ("shape", shape.to_vec().into())]))
+    }
+
+    /// A feature of any length, which becomes a ragged field.
+    pub fn var_len(dtype: DType) -> Self {
+        Self(table([("dtype", Value::from(dtype.name())), ("ragged", true.into())]))
+    }
+
+    /// The value for records that lack the feature.
+    pub fn or(mut self, default: impl Into<Value>) -> Self {
+        self.0.insert("default".into(), default.into());
+        self
+    }
+}
+
+fn table<'a>(entries: impl IntoIterator<Item = (&'a str, impl Into<Value>)>) -> Args {
+    entries.into_iter().map(|(key, value)| (key.to_owned(), value.into())).collect()
+}
+
+fn count(n: u64) -> i64 {
+    i64::try_from(n).unwrap_or(i64::MAX)
+}
+
+impl Pipeline {
+    /// Puts the records in a new order each epoch.
+    pub fn shuffle(self) -> Self {
+        self.stage("shuffle")
+    }
+
+    /// Keeps the first `n` records, or steps after `batch`.
+    pub fn take(self, n: u64) -> Self {
+        self.stage("take").with("n", count(n))
+    }
+
+    /// Leaves out the first `n` records, or steps after `batch`.
+    pub fn skip(self, n: u64) -> Self {
+        self.stage("skip").with("n", count(n))
+    }
+
+    /// Repeats `times` times, or without end, shuffled and augmented afresh each time.
+    pub fn repeat(self, times: Option<u64>) -> Self {
+        times
+            .into_iter()
+            .fold(self.stage("repeat"), |pipeline, times| pipeline.with("count", count(times)))
+    }
+
+    /// Groups `size` records for each rank into a batch.
+    pub fn batch(self, size: u32) -> Self {
+        self.stage("batch").with("size", size)
+    }
+
+    /// Adds the field `index`: each record's number in source order.
+    pub fn with_index(self) -> Self {
+        self.stage("with_index")
+    }
+
+    /// Keeps only these fields.
+    pub fn select<'a>(self, fields: impl IntoIterator<Item = &'a str>) -> Self {
+        self.stage("select").with("fields", fields.into_iter().collect::<Vec<_>>())
+    }
+
+    /// Replaces `record` with the features of a `tf.train.Example`. With none, they are inferred.
+    pub fn parse_example<'a>(self, features: impl IntoIterator<Item = (&'a str, Feature)>) -> Self {
+        let features = table(features.into_iter().map(|(name, feature)| (name, feature.0)));
+        let pipeline = self.stage("parse_example");
+        if features.is_empty() { pipeline } else { pipeline.with("features", features) }
+    }
+
+    /// Reads a bytes field as a tensor. One dimension may be -1.
+    pub fn decode_raw(self, field: &str, dtype: DType, shape: &[i64]) -> Self {
+        self.on("decode_raw", field).with("dtype", dtype.name()).with("shape", shape.to_vec())
+    }
+
+    /// Decodes an image to uint8, height by width by channels.
+    pub fn decode_image(self, field: &str) -> Self {
+        self.on("decode_image", field)
+    }
+
+    /// Resizes with antialiasing. One number is the length of the shorter side.
+    pub fn resize(self, field: &str, size: impl Into<Size>) -> Self {
+        self.on("resize", field).with("size", size.into().0)
+    }
+
+    /// Crops the middle.
+    pub fn center_crop(self, field: &str, size: impl Into<Size>) -> Self {
+        self.on("center_crop", field).with("size", size.into().0)
+    }
+
+    /// Crops at a random place.
+    pub fn random_crop(self, field: &str, size: impl Into<Size>) -> Self {
+        self.on("random_crop", field).with("size", size.into().0)
+    }
+
+    /// Crops a random area and aspect ratio, and resizes it.
+    pub fn random_resized_crop(self, field: &str, size: impl Into<Size>) -> Self {
+        self.on("random_resized_crop", field).with("size", size.into().0)
+    }
+
+    /// Mirrors half of the images left to right.
+    pub fn random_flip(self, field: &str) -> Self {
+        self.on("random_flip", field)
+    }
+
+    /// Converts to another type of number.
+    pub fn cast(self, field: &str, dtype: DType) -> Self {
+        self.on("cast", field).with("dtype", dtype.name())
+    }
+
+    /// Scales uint8 to 0..1, then subtracts each channel's mean and divides by its deviation.
+    pub fn normalize(self, field: &str, mean: &[f64], std: &[f64]) -> Self {
+        self.on("normalize", field).with("mean", mean.to_vec()).with("std", std.to_vec())
+    }
+
+    /// Moves the channels in front of the height and width.
+    pub fn channels_first(self, field: &str) -> Self {
+        self.on("channels_first", field)
+    }
+
+    /// Leaves out bad records, and lists them in the loader's errors.
+    pub fn skip_errors(self) -> Self {
+        self.stage("skip_errors")
+    }
+
+    fn on(self, kind: &str, field: &str) -> Self {
+        self.stage(kind).with("field", field)
+    }
+}
