@@ -1,0 +1,122 @@
+//! `forebay worker`
+
+use std::time::Duration;
+
+use clap::builder::RangedU64ValueParser;
+use forebay_engine::{Python, Resources};
+use forebay_plan::{Result, human_bytes};
+use forebay_proto::transport;
+use forebay_worker::Config;
+use tokio::sync::oneshot;
+
+use crate::{DEFAULT_SERVICE, Launcher, stop::Stop};
+
+const MIN_MEMORY: u64 = 16 << 20;
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// The dispatcher's address. The worker waits for it
+    #[arg(long, env = "FOREBAY_DISPATCHER", value_name = "ADDR", default_value = DEFAULT_SERVICE)]
+    dispatcher: String,
+    /// The address to listen on. Port 0 takes a free one
+    #[arg(long, env = "FOREBAY_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:0")]
+    listen: String,
+    /// Where trainers reach this worker [default: where it listens]
+    #[arg(long, env = "FOREBAY_ADVERTISE", value_name = "ADDR")]
+    advertise: Option<String>,
+    #[command(flatten)]
+    limits: Limits,
+}
+
+/// What one worker may use.
+#[derive(clap::Args)]
+pub(crate) struct Limits {
+    /// A worker's threads for CPU work [default: the CPU quota]
+    #[arg(long, env = "FOREBAY_THREADS", value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=4096))]
+    threads: Option<usize>,
+    /// A worker's budget for batches, windows and indexes, such as 2GiB [default: from the cgroup's limit]
+    #[arg(long, env = "FOREBAY_MEMORY", value_name = "SIZE", value_parser = memory)]
+    memory: Option<u64>,
+    /// How long a stage may spend on a few records before their job fails
+    #[arg(long, env = "FOREBAY_STAGE_TIMEOUT", value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    stage_timeout: Duration,
+    /// How long a worker goes on serving its trainers after SIGTERM
+    #[arg(long, env = "FOREBAY_DRAIN_TIMEOUT", value_name = "SECONDS", default_value = "20", value_parser = seconds)]
+    drain_timeout: Duration,
+    /// The Python modules whose functions `map` may run
+    #[arg(long, env = "FOREBAY_ALLOW_PYTHON", value_name = "MODULE", num_args = 1.., value_delimiter = ',')]
+    allow_python: Vec<String>,
+}
+
+impl Limits {
+    /// The resources of each of `workers` workers that share this machine.
+    pub fn resources(&self, workers: usize) -> Resources {
+        let threads = self.threads.unwrap_or_else(|| forebay_engine::cpu_quota().div_ceil(workers));
+        let shared =
+            || (forebay_engine::default_memory(threads * workers) / workers as u64).max(MIN_MEMORY);
+        Resources {
+            threads,
+            memory: self.memory.unwrap_or_else(shared),
+            stage_timeout: self.stage_timeout,
+        }
+    }
+
+    /// The flags that give one of `workers` workers its share.
+    pub fn flags(&self, workers: usize) -> Vec<String> {
+        let Resources { threads, memory, stage_timeout } = self.resources(workers);
+        let mut flags = vec![
+            format!("--threads={threads}"),
+            format!("--memory={memory}"),
+            format!("--stage-timeout={}", stage_timeout.as_secs_f64()),
+            format!("--drain-timeout={}", self.drain_timeout.as_secs_f64()),
+        ];
+        flags.extend(self.allow_python.iter().map(|module| format!("--allow-python={module}")));
+        flags
+    }
+}
+
+pub(crate) async fn run(arguments: Arguments, launcher: &Launcher) -> Result<()> {
+    let Arguments { dispatcher, listen, advertise, limits } = arguments;
+    let (mut stop, resources) = (Stop::new()?, limits.resources(1));
+    let interpreter = match launcher {
+        Launcher::Python(interpreter) => Some(interpreter.clone()),
+        Launcher::Binary => None,
+    };
+    let python = Python { interpreter, modules: limits.allow_python };
+    let config =
+        Config { dispatcher, advertise, resources, drain_timeout: limits.drain_timeout, python };
+    let listener = transport::bind(&listen).await?;
+    tracing::info!(
+        "worker starting with {} threads and {}",
+        resources.threads,
+        human_bytes(resources.memory)
+    );
+    let (drain, draining) = oneshot::channel();
+    // The first signal drains, and a second one stops at once.
+    let signals = async {
+        stop.requested().await;
+        let _ = drain.send(());
+        stop.requested().await;
+    };
+    tokio::select! {
+        result = forebay_worker::run(listener, config, async { drop(draining.await) }) => result,
+        () = signals => Ok(()),
+    }
+}
+
+fn memory(text: &str) -> Result<u64, String> {
+    let bytes = forebay_plan::parse_bytes(text)?;
+    if bytes < MIN_MEMORY {
+        return Err(format!(
+            "a worker needs at least {}; write a unit, as in 2GiB",
+            human_bytes(MIN_MEMORY)
+        ));
+    }
+    Ok(bytes)
+}
+
+pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim_end_matches('s').parse().ok().filter(|seconds| *seconds < 1e9);
+    let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.ok_or_else(|| "write a number of seconds, such as 30 or 0.5".into())
+}

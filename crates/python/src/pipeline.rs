@@ -1,0 +1,65 @@
+//! A pipeline, built from the plain data that the Python class holds.
+
+use std::path::PathBuf;
+
+use forebay_plan::{Source, Stage};
+use pyo3::{prelude::*, types::PyDict};
+
+use crate::{
+    arrays::Arrays,
+    errors::raise,
+    values::{from_table, to_table},
+    wait::block_on,
+};
+
+/// A stage's kind and arguments.
+type Call<'py> = (String, Bound<'py, PyDict>);
+
+#[pyclass(frozen, module = "forebay._native")]
+pub(crate) struct Pipeline(pub forebay_client::Pipeline);
+
+#[pymethods]
+impl Pipeline {
+    /// Raises if the pipeline has a mistake.
+    #[new]
+    fn new(
+        source: Call<'_>,
+        paths: Vec<String>,
+        stages: Vec<Call<'_>>,
+        arrays: Option<&Arrays>,
+    ) -> PyResult<Self> {
+        let stage = |(kind, args): Call<'_>| Ok(Stage { kind, args: to_table(&args)? });
+        let definition = forebay_plan::Pipeline {
+            source: Source { kind: source.0, paths, args: to_table(&source.1)? },
+            stages: stages.into_iter().map(stage).collect::<PyResult<_>>()?,
+        };
+        let pipeline =
+            forebay_client::Pipeline::from_parts(definition, arrays.map(|arrays| arrays.0.clone()));
+        pipeline.check().map_err(raise)?;
+        Ok(Self(pipeline))
+    }
+
+    fn save(&self, path: PathBuf) -> PyResult<()> {
+        self.0.save(path).map_err(raise)
+    }
+
+    fn explain(&self, py: Python<'_>) -> PyResult<String> {
+        block_on(py, self.0.explain())
+    }
+}
+
+/// A pipeline file's source, paths and stages.
+#[pyfunction]
+pub(crate) fn load(
+    py: Python<'_>,
+    path: PathBuf,
+) -> PyResult<(Call<'_>, Vec<String>, Vec<Call<'_>>)> {
+    let forebay_plan::Pipeline { source, stages } =
+        forebay_client::load(path).map_err(raise)?.definition().clone();
+    let stages = stages.into_iter().map(|stage| Ok((stage.kind, from_table(py, &stage.args)?)));
+    Ok((
+        (source.kind, from_table(py, &source.args)?),
+        source.paths,
+        stages.collect::<PyResult<_>>()?,
+    ))
+}

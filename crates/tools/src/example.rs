@@ -1,0 +1,54 @@
+//! `tf.train.Example`, for writing.
+
+use std::collections::BTreeMap;
+
+use prost::{Message, Oneof};
+
+/// Encodes one record.
+pub fn encode(features: impl IntoIterator<Item = (String, Values)>) -> Vec<u8> {
+    let feature =
+        features.into_iter().map(|(name, values)| (name, Feature { values: Some(values) }));
+    Example { features: Some(Features { feature: feature.collect() }) }.encode_to_vec()
+}
+
+/// The values of one feature.
+#[derive(Clone, PartialEq, Oneof)]
+#[allow(missing_docs)]
+pub enum Values {
+    #[prost(message, tag = 1)]
+    Bytes(BytesList),
+    #[prost(message, tag = 3)]
+    Int64(Int64List),
+}
+
+#[derive(Clone, PartialEq, Message)]
+#[allow(missing_docs)]
+pub struct BytesList {
+    #[prost(bytes = "bytes", repeated, tag = 1)]
+    pub value: Vec<bytes::Bytes>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+#[allow(missing_docs)]
+pub struct Int64List {
+    #[prost(int64, repeated, tag = 1)]
+    pub value: Vec<i64>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Feature {
+    #[prost(oneof = "Values", tags = "1, 3")]
+    values: Option<Values>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Features {
+    #[prost(btree_map = "string, message", tag = 1)]
+    feature: BTreeMap<String, Feature>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Example {
+    #[prost(message, optional, tag = 1)]
+    features: Option<Features>,
+}

@@ -1,0 +1,53 @@
+"""Forebay keeps accelerators fed: build a `Pipeline` from a source, and read it with a `Loader`."""
+
+from forebay._batch import Batch, Ragged
+from forebay._errors import (
+    AccessError,
+    DataError,
+    ForebayError,
+    PipelineError,
+    StateError,
+    UnavailableError,
+)
+from forebay._features import FixedLen, VarLen
+from forebay._loader import Loader
+from forebay._native import __version__
+from forebay._pipeline import Pipeline
+from forebay._sources import (
+    from_arrays,
+    load,
+    read_csv,
+    read_files,
+    read_image_folder,
+    read_jsonl,
+    read_numpy,
+    read_parquet,
+    read_tfrecord,
+    read_webdataset,
+)
+
+__all__ = [
+    "AccessError",
+    "Batch",
+    "DataError",
+    "FixedLen",
+    "ForebayError",
+    "Loader",
+    "Pipeline",
+    "PipelineError",
+    "Ragged",
+    "StateError",
+    "UnavailableError",
+    "VarLen",
+    "__version__",
+    "from_arrays",
+    "load",
+    "read_csv",
+    "read_files",
+    "read_image_folder",
+    "read_jsonl",
+    "read_numpy",
+    "read_parquet",
+    "read_tfrecord",
+    "read_webdataset",
+]

@@ -1,0 +1,16 @@
+"""The `forebay` command."""
+
+import signal
+import sys
+
+from forebay import _native
+
+
+def main() -> None:
+    # The command catches Ctrl-C itself. Python's handler would add a traceback at exit.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.exit(_native.main(sys.executable, sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()

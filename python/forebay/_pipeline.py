@@ -1,0 +1,269 @@
+"""A source and its stages."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from forebay import _native
+from forebay._errors import PipelineError
+from forebay._features import FixedLen, VarLen, describe
+from forebay._plain import Call, call, dtype_name
+
+if TYPE_CHECKING:
+    from forebay._arrays import Arrays
+
+Size = int | Sequence[int]
+"""One number, or `(height, width)`."""
+Bounds = Sequence[float]
+"""The lowest and the highest value."""
+Masks = Sequence[str] | None
+"""Fields that get the same draw as the image, resized by nearest neighbour."""
+
+
+class Pipeline:
+    """A source and its stages, as immutable data. Get one from a source such as `read_tfrecord`.
+
+    Each method returns a new pipeline, or raises `PipelineError` if the stage has a mistake.
+    """
+
+    __module__ = "forebay"
+    __slots__ = ("_arrays", "_native", "_paths", "_source", "_stages")
+
+    def __init__(
+        self, source: Call, paths: list[str], stages: list[Call], arrays: Arrays | None = None
+    ) -> None:
+        self._source, self._paths, self._stages, self._arrays = source, paths, stages, arrays
+        self._native = _native.Pipeline(source, paths, stages, arrays.native if arrays else None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pipeline, (self._source, self._paths, self._stages, self._arrays)
+
+    def __eq__(self, other: object) -> bool:
+        # As text, so that a NaN among the arguments equals itself.
+        return isinstance(other, Pipeline) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        def show(kind: str, arguments: Mapping[str, Any], *first: str) -> str:
+            named = (f"{name}={value!r}" for name, value in arguments.items())
+            return f"{kind}({', '.join([*first, *named])})"
+
+        if self._arrays:
+            data = ", ".join(f"{c.name}: {c.dtype}{list(c.shape)}" for c in self._arrays.columns)
+        elif len(self._paths) > 2:
+            data = f"[{self._paths[0]!r}, and {len(self._paths) - 1} more]"
+        else:
+            data = repr(self._paths)
+        return ".".join([show(*self._source, data), *(show(*stage) for stage in self._stages)])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the pipeline as a TOML file, which `forebay.load` and the commands read."""
+        self._native.save(path)
+
+    def explain(self) -> str:
+        """The optimised plan as text. This indexes the data if that has not been done."""
+        return self._native.explain()
+
+    # Order
+
+    def shuffle(self, buffer_size: int | None = None, *, block_size: int | None = None) -> Pipeline:
+        """Put the records in a new order each epoch.
+
+        Blocks of `block_size` neighbouring records are drawn from the whole data set, and mixed
+        `buffer_size` records at a time. The defaults follow from the data's size.
+        """
+        return self._add("shuffle", buffer_size=buffer_size, block_size=block_size)
+
+    def take(self, n: int) -> Pipeline:
+        """Keep the first `n` records: a fixed subset before `shuffle`, and steps after `batch`."""
+        return self._add("take", n=n)
+
+    def skip(self, n: int) -> Pipeline:
+        """Leave out the first `n` records, or steps after `batch`."""
+        return self._add("skip", n=n)
+
+    def repeat(self, count: int | None = None) -> Pipeline:
+        """Repeat `count` times or without end, shuffled and augmented afresh each time."""
+        return self._add("repeat", count=count)
+
+    def batch(
+        self,
+        size: int,
+        *,
+        drop_remainder: bool = False,
+        pad: Mapping[str, Any] | None = None,
+        mask: str | None = None,
+    ) -> Pipeline:
+        """Group `size` records for each rank.
+
+        `drop_remainder` keeps whole steps only. `pad` maps ragged fields to the value that fills
+        them out to their longest row. `mask` fills short batches to full size, and names a
+        boolean field that is true for real records.
+        """
+        drop = drop_remainder or None
+        return self._add("batch", size=size, drop_remainder=drop, pad=pad, mask=mask)
+
+    # Fields
+
+    def with_index(self, name: str = "index") -> Pipeline:
+        """Add each record's number in source order, as int64."""
+        return self._add("with_index", name=name)
+
+    def select(self, *fields: str) -> Pipeline:
+        """Keep only these fields. The others are not even parsed."""
+        return self._add("select", fields=fields)
+
+    def rename(self, names: Mapping[str, str]) -> Pipeline:
+        """Rename fields, from each old name to its new one."""
+        return self._add("rename", names=names)
+
+    def stack(self, fields: Sequence[str], into: str) -> Pipeline:
+        """Replace numeric fields with one that holds them side by side."""
+        return self._add("stack", fields=fields, into=into)
+
+    def fill_null(self, values: Mapping[str, Any]) -> Pipeline:
+        """Give each named field's missing values the value beside it."""
+        return self._add("fill_null", values=values)
+
+    def skip_errors(self, limit: int = 100, *, truncated: bool = False) -> Pipeline:
+        """Leave out up to `limit` bad records per rank and epoch, listed in `loader.errors`.
+
+        With `truncated`, a cut shard gives its readable start instead of an error.
+        """
+        return self._add("skip_errors", limit=limit, truncated=truncated or None)
+
+    # Decoding
+
+    def parse_example(self, features: Mapping[str, FixedLen | VarLen] | None = None) -> Pipeline:
+        """Replace `record` with the features of a `tf.train.Example`. None infers them."""
+        return self._add("parse_example", features=describe(features))
+
+    def decode_raw(self, field: str, dtype: Any, shape: Sequence[int]) -> Pipeline:
+        """Read a bytes field as a little-endian tensor. One dimension may be -1."""
+        return self._add("decode_raw", field=field, dtype=dtype_name(dtype), shape=shape)
+
+    def decode_image(
+        self, field: str, *, mode: str = "rgb", apply_exif_orientation: bool = False
+    ) -> Pipeline:
+        """Decode an image to uint8, height by width by channels: "rgb", "gray" or "rgba"."""
+        turn = apply_exif_orientation or None
+        return self._add("decode_image", field=field, mode=mode, apply_exif_orientation=turn)
+
+    # Geometry
+
+    def resize(self, field: str, size: Size, *, masks: Masks = None) -> Pipeline:
+        """Resize with antialiasing. One number is the length of the shorter side."""
+        return self._add("resize", field=field, size=size, masks=masks)
+
+    def center_crop(self, field: str, size: Size, *, masks: Masks = None) -> Pipeline:
+        """Crop the middle, padding with zeros if the image is smaller."""
+        return self._add("center_crop", field=field, size=size, masks=masks)
+
+    def random_crop(
+        self,
+        field: str,
+        size: Size,
+        *,
+        padding: int | Sequence[int] = 0,
+        pad_if_needed: bool = False,
+        masks: Masks = None,
+    ) -> Pipeline:
+        """Pad each side with zeros, then crop at a random place."""
+        pads = {"padding": padding, "pad_if_needed": pad_if_needed or None}
+        return self._add("random_crop", field=field, size=size, **pads, masks=masks)
+
+    def random_resized_crop(
+        self,
+        field: str,
+        size: Size,
+        *,
+        scale: Bounds = (0.08, 1.0),
+        ratio: Bounds = (3 / 4, 4 / 3),
+        masks: Masks = None,
+    ) -> Pipeline:
+        """Crop a random share of the area at a random aspect ratio, and resize it."""
+        return self._add(
+            "random_resized_crop", field=field, size=size, scale=scale, ratio=ratio, masks=masks
+        )
+
+    def random_flip(self, field: str, p: float = 0.5, *, masks: Masks = None) -> Pipeline:
+        """Mirror left to right with probability `p`."""
+        return self._add("random_flip", field=field, p=p, masks=masks)
+
+    # Colour
+
+    def color_jitter(
+        self,
+        field: str,
+        brightness: float | Bounds = 0,
+        contrast: float | Bounds = 0,
+        saturation: float | Bounds = 0,
+        hue: float | Bounds = 0,
+    ) -> Pipeline:
+        """Change the colours at random, as torchvision's `ColorJitter` does."""
+        amounts = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
+        return self._add("color_jitter", field=field, **amounts, hue=hue)
+
+    def rand_augment(
+        self, field: str, num_ops: int = 2, magnitude: int = 9, num_magnitude_bins: int = 31
+    ) -> Pipeline:
+        """Apply `num_ops` random operations, as torchvision's `RandAugment` does."""
+        strength = {"magnitude": magnitude, "num_magnitude_bins": num_magnitude_bins}
+        return self._add("rand_augment", field=field, num_ops=num_ops, **strength)
+
+    def random_erasing(
+        self,
+        field: str,
+        p: float = 0.5,
+        scale: Bounds = (0.02, 0.33),
+        ratio: Bounds = (0.3, 3.3),
+        value: float | Sequence[float] | str = 0,
+    ) -> Pipeline:
+        """Fill a random rectangle with probability `p`, as torchvision's `RandomErasing` does."""
+        return self._add("random_erasing", field=field, p=p, scale=scale, ratio=ratio, value=value)
+
+    # Numbers
+
+    def cast(self, field: str, dtype: Any, *, scale: float | None = None) -> Pipeline:
+        """Convert to another type of number, multiplying by `scale` if it is given."""
+        return self._add("cast", field=field, dtype=dtype_name(dtype), scale=scale)
+
+    def normalize(
+        self,
+        field: str,
+        mean: float | Sequence[float],
+        std: float | Sequence[float],
+        *,
+        dtype: Any = "float32",
+    ) -> Pipeline:
+        """Scale uint8 to [0, 1], then subtract each channel's `mean` and divide by its `std`."""
+        return self._add("normalize", field=field, mean=mean, std=std, dtype=dtype_name(dtype))
+
+    def channels_first(self, field: str) -> Pipeline:
+        """Move the channels in front of the height and width."""
+        return self._add("channels_first", field=field)
+
+    # tf.data's names for what is automatic here
+
+    def prefetch(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Not needed: the loader prefetches."""
+        raise PipelineError(
+            "prefetch is automatic, so remove it; Loader(prefetch=...) fixes the depth"
+        )
+
+    def interleave(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Not needed: shards are read in parallel."""
+        raise PipelineError(
+            "interleave is automatic, so remove it; pass all files to the source and add shuffle()"
+        )
+
+    def _add(self, kind: str, /, **arguments: Any) -> Pipeline:
+        stages = [*self._stages, call(kind, arguments)]
+        return Pipeline(self._source, self._paths, stages, self._arrays)
+
+    def _identity(self) -> tuple[str, int]:
+        return repr((self._source, self._paths, self._stages)), id(self._arrays)

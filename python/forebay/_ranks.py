@@ -1,0 +1,52 @@
+"""Finds out which rank this process is."""
+
+import logging
+import sys
+
+from forebay._errors import PipelineError
+from forebay._plain import whole
+
+logger = logging.getLogger("forebay")
+
+
+def given(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
+    """Check a loader's arguments."""
+    if rank is None and world_size in (None, 1):
+        return None if world_size is None else (0, 1)
+    if rank is None or world_size is None:
+        raise PipelineError("pass both rank and world_size, or neither")
+    rank, world_size = whole("rank", rank), whole("world_size", world_size, least=1)
+    if rank >= world_size:
+        raise PipelineError(f"rank {rank} is outside a world_size of {world_size}; count from 0")
+    return rank, world_size
+
+
+def resolve(arguments: tuple[int, int] | None) -> tuple[int, int] | None:
+    """The rank and the number of ranks. None leaves it to `RANK` and `WORLD_SIZE`."""
+    if found := arguments:
+        source = "the arguments"
+    elif found := _torch():
+        source = "torch.distributed"
+    elif found := _jax():
+        source = "JAX"
+    else:
+        return None
+    logger.info("reading as rank %d of %d, from %s", *found, source)
+    return found
+
+
+# A framework that has not been imported cannot have been initialised, so neither is imported here.
+
+
+def _torch() -> tuple[int, int] | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+def _jax() -> tuple[int, int] | None:
+    jax = sys.modules.get("jax")
+    if jax and getattr(jax.distributed, "is_initialized", lambda: jax.process_count() > 1)():
+        return jax.process_index(), jax.process_count()
+    return None

@@ -1,0 +1,85 @@
+"""Where pipelines begin.
+
+`paths` is a path or URL, a folder, a glob, a brace range such as `{000..127}`, or a list of these.
+Matches are sorted by name, and a list keeps its order.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from forebay import _native
+from forebay._errors import PipelineError
+from forebay._pipeline import Pipeline
+from forebay._plain import call, dtype_name
+
+Path = str | os.PathLike[str]
+Paths = Path | Iterable[Path]
+Columns = Sequence[str] | Mapping[str, Any] | None
+
+
+def read_tfrecord(paths: Paths) -> Pipeline:
+    """Read TFRecord shards, verifying their checksums. Each record is the bytes field `record`."""
+    return _read("read_tfrecord", paths)
+
+
+def read_image_folder(root: Path) -> Pipeline:
+    """Read `image` (bytes) and `path`, and `label` by sorted subfolder name if there are any."""
+    return _read("read_image_folder", root)
+
+
+def read_files(paths: Paths) -> Pipeline:
+    """Read each file as one record, with the fields `data` (bytes) and `path`."""
+    return _read("read_files", paths)
+
+
+def read_webdataset(paths: Paths) -> Pipeline:
+    """Read WebDataset tar shards: `__key__`, and a field for each extension."""
+    return _read("read_webdataset", paths)
+
+
+def read_parquet(paths: Paths, columns: Columns = None) -> Pipeline:
+    """Read Parquet files. A struct's members are fields such as `image.bytes`."""
+    return _read("read_parquet", paths, columns=_columns(columns))
+
+
+def read_csv(paths: Paths, columns: Columns = None) -> Pipeline:
+    """Read CSV files. `columns` lists names, or maps them to dtypes instead of inferring those."""
+    return _read("read_csv", paths, columns=_columns(columns))
+
+
+def read_jsonl(paths: Paths, columns: Columns = None) -> Pipeline:
+    """Read JSON Lines. `columns` lists names, or maps them to dtypes instead of inferring those."""
+    return _read("read_jsonl", paths, columns=_columns(columns))
+
+
+def read_numpy(paths: Paths) -> Pipeline:
+    """Read a record per row: the field `data` from .npy files, and each array of .npz files."""
+    return _read("read_numpy", paths)
+
+
+def from_arrays(arrays: Mapping[str, Any]) -> Pipeline:
+    """A record for each row of these arrays, which are copied once. It always runs embedded."""
+    from forebay._arrays import pack
+
+    return Pipeline(("from_arrays", {}), [], [], pack(arrays))
+
+
+def load(path: Path) -> Pipeline:
+    """Read a pipeline file, as `Pipeline.save` writes it."""
+    return Pipeline(*_native.load(path))
+
+
+def _read(kind: str, paths: Paths, **arguments: Any) -> Pipeline:
+    try:
+        one = isinstance(paths, str | bytes | os.PathLike)
+        names = [os.fsdecode(path) for path in ([paths] if one else paths)]  # type: ignore
+    except TypeError:
+        raise PipelineError(f"{kind}: {paths!r} is not a path or a list of paths") from None
+    return Pipeline(call(kind, arguments), call(kind, {"paths": names})[1]["paths"], [])
+
+
+def _columns(columns: Columns) -> Any:
+    if isinstance(columns, Mapping):
+        return {name: dtype_name(dtype) for name, dtype in columns.items()}
+    return [columns] if isinstance(columns, str) else columns
