@@ -1,0 +1,41 @@
+import os
+from functools import partial
+
+import pytest
+
+import forebay as fb
+from support.cluster import Cluster
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_environment(tmp_path_factory):
+    """Keeps the user's settings, caches and cloud credentials out of the tests."""
+    prefixes = ("FOREBAY_", "OTEL_", "AWS_", "GOOGLE_", "AZURE_", "RANK", "WORLD_SIZE")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            is_proxy = name.lower().endswith("_proxy")
+            if (name.startswith(prefixes) and name != "FOREBAY_TEST_DATA") or is_proxy:
+                patch.delenv(name)
+        patch.setenv("FOREBAY_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def cluster(tmp_path_factory):
+    """A cluster with nothing started yet, for a test to start and break as it likes."""
+    with Cluster(tmp_path_factory.mktemp("logs"), tmp_path_factory.getbasetemp()) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def service(tmp_path_factory):
+    """The address of a dispatcher with two workers, shared by tests that leave it running."""
+    with Cluster(tmp_path_factory.mktemp("logs"), tmp_path_factory.getbasetemp()) as cluster:
+        yield cluster.start(workers=2).address
+
+
+@pytest.fixture(params=["embedded", "remote"])
+def make_loader(request):
+    """`fb.Loader`, once embedded and once on the shared service."""
+    address = request.getfixturevalue("service") if request.param == "remote" else None
+    return partial(fb.Loader, service=address, timeout=60)
