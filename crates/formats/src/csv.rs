@@ -99,6 +99,19 @@ fn comma_number(cell: &str) -> Option<(Number, usize)> {
     Some((Number::parse(str::from_utf8(copy).ok()?)?, cell.len() - comma - 1))
 }
 
+/// Whether a cell is a number written for people, like `$1,234.50`, `12 %` or `1 500 kg`.
+fn is_formatted(cell: &str) -> bool {
+    let cell = cell.trim_start_matches(['-', '−', '+', '(', '$', '€', '£', '¥', ' ']);
+    let number = cell.trim_end_matches(|c: char| !c.is_ascii_digit());
+    let unit = &cell[number.len()..];
+    let mut groups = number.split([',', '.', ' ', '\'', '\u{a0}', '\u{202f}']);
+    let digits = |group: &str| !group.is_empty() && group.bytes().all(|c| c.is_ascii_digit());
+    let ends = groups.next().is_some_and(digits) && groups.next_back().is_none_or(digits);
+    ends && groups.all(|group| group.len() == 3 && digits(group))
+        && unit.len() <= 5
+        && !unit.starts_with(char::is_alphabetic)
+}
+
 /// What a scan has seen in one column.
 #[derive(Clone, Default)]
 struct Survey {
@@ -109,6 +122,8 @@ struct Survey {
     surely_decimal: bool,
     /// Whether a whole number had a leading zero, as postal codes do.
     padded: bool,
+    /// The texts that are numbers written for people, counted for as long as all are.
+    formatted: u64,
 }
 
 impl Survey {
@@ -125,6 +140,7 @@ impl Survey {
         } else if boolean(bytes).is_some() {
             self.kinds.bools += 1;
         } else {
+            self.formatted += u64::from(self.formatted == self.kinds.texts && is_formatted(cell));
             self.kinds.text(bytes, record);
             if let (b';', Some((_, decimals))) = (dialect.separator, comma_number(cell)) {
                 self.commas += 1;
@@ -152,9 +168,10 @@ impl Survey {
     fn warning(&self, name: &str) -> Option<String> {
         if self.has_decimal_commas() {
             None
-        } else if self.commas > 0 && self.commas == self.kinds.texts {
+        } else if self.formatted > 0 && self.formatted == self.kinds.texts {
             Some(format!(
-                "field {name:?} is read as text, since its commas could mark decimals or thousands"
+                "field {name:?} is read as text because its numbers have units, signs or separators \
+                 that can be read in several ways; write them like -1234.5"
             ))
         } else {
             self.kinds.warning(name)

@@ -85,7 +85,9 @@ pub async fn manifest(
             progress(done.fetch_add(1, Relaxed) + 1, total);
             Ok::<_, Error>((file, index))
         };
-        let mut opened = stream::iter(files).map(open).buffered(MAX_SCANS);
+        // Each scan holds a lock file open.
+        let scans = (forebay_storage::descriptor_limit() / 4).clamp(1, MAX_SCANS);
+        let mut opened = stream::iter(files).map(open).buffered(scans);
         let mut merger = Merger::new(format.rules());
         while let Some((file, index)) = opened.try_next().await? {
             let summary = index.summary.clone();
@@ -121,4 +123,47 @@ async fn index_of(
         Ok(index)
     };
     store.exclusively(&key, scan).await
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::{
+        testing::{IO, block_on},
+        tfrecord::tests::{records, shard},
+    };
+
+    struct Counting(Storage, AtomicU64);
+
+    #[async_trait]
+    impl Scanner for Counting {
+        async fn scan(&self, pipeline: &Pipeline, file: &File) -> Result<Bytes> {
+            self.1.fetch_add(1, Relaxed);
+            scan(&self.0, pipeline, file).await
+        }
+    }
+
+    #[test]
+    fn a_shard_is_scanned_once_unless_its_index_is_lost() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path().to_str().unwrap();
+        fs::write(format!("{root}/a"), shard(&records())).unwrap();
+        let text = format!("[source]\nkind = 'read_tfrecord'\npaths = '{root}/a'");
+        let pipeline = &Pipeline::from_toml(&text).unwrap();
+        let scanner = &Counting(Storage::new(IO.handle().clone()), AtomicU64::new(0));
+        let files = &block_on(list(&scanner.0, &pipeline.source, &Allow::all())).unwrap();
+        let open = |place: &'static str| async move {
+            let store = IndexStore::new(scanner.0.clone(), Some(&format!("{root}/{place}")));
+            let opened =
+                manifest(pipeline, files.clone(), &store.unwrap(), scanner, &|_, _| ()).await;
+            assert_eq!(opened.unwrap().records(), 70);
+            scanner.1.load(Relaxed)
+        };
+        assert_eq!(block_on(futures::future::join(open("kept"), open("kept"))), (1, 1));
+        fs::write(format!("{root}/kept/{}", index_key(pipeline, &files[0])), "damaged").unwrap();
+        assert_eq!([block_on(open("kept")), block_on(open("kept"))], [2, 2]);
+        assert_eq!(block_on(open("a/unwritable")), 3);
+    }
 }

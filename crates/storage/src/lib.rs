@@ -24,6 +24,7 @@ use tokio::{runtime::Handle, sync::Semaphore};
 pub use allow::Allow;
 pub use cursor::{Cursor, from_io};
 pub use glob::{MAX_FILES, roots, unescape};
+pub use local::descriptor_limit;
 pub use stats::Stats;
 pub use url::{absolute, is_local};
 

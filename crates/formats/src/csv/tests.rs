@@ -82,3 +82,15 @@ fn what_cannot_be_guessed_is_named() {
     assert!(error("columns = ['B']", b"a,b\n1,2\n").contains("the fields are \"a\", \"b\""));
     assert_eq!(open("", "a;b\n1,234;x\n").column("a"), ["1,234"]);
 }
+
+#[test]
+fn numbers_that_stay_text_are_warned_of() {
+    let warns = |cells: &[&str]| {
+        let (mut survey, dialect) =
+            (super::Survey::default(), super::Dialect { separator: b';', quotes: true });
+        cells.iter().for_each(|cell| survey.add(cell, 0, dialect));
+        survey.warning("x").is_some()
+    };
+    assert!(warns(&["1,234.5", "$7", "1 500 kg", "12%", "(3)"]) && warns(&["1", "2", "#DIV/0!"]));
+    assert!(!warns(&["31.01.2024"]) && !warns(&["3rd", "1"]) && !warns(&["1,5", "2"]));
+}

@@ -117,7 +117,7 @@ async fn resume(endpoint: &Endpoint, file: &File, range: Range<u64>) -> Result<B
     Ok(buffer)
 }
 
-/// Appends `range` to `out`, from whichever of a request and its late copy finishes first.
+/// Appends `range` to `out`, from whichever of a request and its late copies finishes first.
 async fn hedged(
     endpoint: &Endpoint,
     file: &File,
@@ -126,22 +126,28 @@ async fn hedged(
 ) -> Result<(), Fault> {
     let (before, len) = (out.len(), range.end - range.start);
     let hedge = async {
+        // A copy may fail or stall too. Each gets longer than the last, in case the link is slow.
+        let mut allowed = endpoint.pacing.hedge_delay(len);
         loop {
             tokio::time::sleep(endpoint.pacing.hedge_delay(len)).await;
-            if endpoint.pacing.take_hedge() {
-                break;
+            if !endpoint.pacing.take_hedge() {
+                continue;
+            }
+            endpoint.counters.hedges.fetch_add(1, Relaxed);
+            endpoint.counters.read(1, 0);
+            allowed = allowed.saturating_mul(2);
+            let mut copy = Buffer::with_capacity(len as usize);
+            // Boxed, since few requests get this far and each would carry the room for it.
+            let read = Box::pin(endpoint.read(file, range.clone(), &mut copy));
+            if let Ok(Ok(())) = tokio::time::timeout(allowed, read).await {
+                break copy;
             }
         }
-        endpoint.counters.hedges.fetch_add(1, Relaxed);
-        endpoint.counters.read(1, 0);
-        let mut copy = Buffer::with_capacity(len as usize);
-        // Boxed, since few requests get this far and each would otherwise carry the room for it.
-        Box::pin(endpoint.read(file, range.clone(), &mut copy)).await.map(|()| copy)
     };
     let copy = tokio::select! {
         biased;
         outcome = Box::pin(endpoint.read(file, range.clone(), out)) => return outcome,
-        Ok(copy) = hedge => copy,
+        copy = hedge => copy,
     };
     out.truncate(before);
     out.extend_from_slice(&copy);

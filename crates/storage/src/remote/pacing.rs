@@ -10,6 +10,9 @@ const MIN_LIMIT: f64 = 2.0;
 const MAX_LIMIT: usize = 512;
 /// What a success adds to a limit that holds requests back: a half in each round trip.
 const GROWTH: f64 = 0.5;
+/// Stores throttle a few requests at any rate. Only a larger share of the latest means overload.
+const OVERLOAD_SHARE: f64 = 0.12;
+const LATEST_REQUESTS: f64 = 48.0;
 /// The share of requests that may be sent twice.
 const HEDGE_SHARE: f64 = 0.03;
 /// The hedges that can be saved up.
@@ -29,6 +32,8 @@ struct State {
     /// The slots in existence. After a cut, those over the limit end as they come back.
     slots: usize,
     last_cut: Option<Instant>,
+    /// The share of the latest requests that were throttled.
+    throttled: f64,
     answered: bool,
     hedges: f64,
     /// By size class, the smoothed seconds that a request takes and their mean deviation.
@@ -55,6 +60,7 @@ impl Pacing {
             max_limit,
             slots: limit as usize,
             last_cut: None,
+            throttled: 0.0,
             answered: false,
             hedges: MAX_HEDGES,
             times: [None; 8],
@@ -100,16 +106,22 @@ impl Slot<'_> {
     pub fn succeeded(self) {
         let mut state = self.pacing.state.lock();
         state.answered = true;
+        state.throttled -= state.throttled / LATEST_REQUESTS;
         state.hedges = (state.hedges + HEDGE_SHARE).min(MAX_HEDGES);
         if self.pacing.slots.available_permits() == 0 && !self.predates_cut(&state) {
             state.limit = (state.limit + GROWTH).min(state.max_limit);
         }
     }
 
-    /// Halves the limit, once for all the requests that were in flight together.
+    /// Under overload, halves the limit, once for all the requests that were in flight together.
     pub fn throttled(self) {
         let mut state = self.pacing.state.lock();
-        if !self.predates_cut(&state) {
+        if self.predates_cut(&state) {
+            return;
+        }
+        state.throttled += (1.0 - state.throttled) / LATEST_REQUESTS;
+        if state.throttled > OVERLOAD_SHARE {
+            state.throttled = OVERLOAD_SHARE / 2.0;
             state.limit = (state.limit / 2.0).max(MIN_LIMIT);
             state.last_cut = Some(Instant::now());
             state.slots -=
@@ -140,6 +152,17 @@ mod tests {
 
     fn take_all(pacing: &Pacing) -> Vec<Slot<'_>> {
         std::iter::from_fn(|| pacing.slot().now_or_never()).collect()
+    }
+
+    #[test]
+    fn stray_throttles_cost_no_concurrency() {
+        let pacing = Pacing::new();
+        let first = take_all(&pacing).len();
+        for number in 0..1000 {
+            let slot = pacing.slot().now_or_never().unwrap();
+            if number % 25 == 0 { slot.throttled() } else { slot.succeeded() }
+        }
+        assert_eq!(take_all(&pacing).len(), first);
     }
 
     #[test]

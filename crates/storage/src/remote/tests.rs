@@ -123,9 +123,9 @@ async fn every_service_resumes_backs_off_hedges_and_notices_a_new_version() {
 
         let storage = server.storage(&[]);
         storage.read(&file, 0..10).await.unwrap();
-        server.play([Step::Stall]);
+        server.play([Step::Stall, Step::Status(500, "")]);
         assert_eq!(storage.read(&file, 5..9).await.unwrap()[..], content()[5..9]);
-        assert_eq!((storage.stats().hedges, storage.stats().retries), (1, 0));
+        assert!(storage.stats().hedges >= 2 && storage.stats().retries == 0);
 
         server.script.lock().tag += 1;
         assert_eq!(storage.read(&file, 0..10).await.unwrap_err(), crate::replaced(url));
