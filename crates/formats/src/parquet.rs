@@ -2,6 +2,7 @@
 //!
 //! The index holds the footer, so a block costs only the reads of the columns that it needs.
 
+mod depth;
 mod leaves;
 
 use std::{
@@ -63,6 +64,7 @@ struct Footer {
 
 impl Footer {
     fn parse(bytes: &[u8]) -> Result<Self> {
+        depth::check(bytes)?;
         let raw = Arc::new(ParquetMetaDataReader::decode_metadata(bytes).map_err(damaged)?);
         let open = |options| ArrowReaderMetadata::try_new(raw.clone(), options).map_err(damaged);
         let fields = open(ArrowReaderOptions::new())?.schema().fields().clone();
