@@ -7,7 +7,7 @@ use forebay_columns::Buffer;
 use forebay_plan::{File, Result};
 use futures::{StreamExt, stream, stream::FuturesUnordered};
 
-use super::{Endpoint, Fault, tries::Tries};
+use super::{Endpoint, Fault, pacing::MIN_HEDGE_DELAY, tries::Tries};
 use crate::{Request, Sink, Storage, task::Task};
 
 /// The most bytes in one request.
@@ -127,19 +127,21 @@ async fn hedged(
     let (before, len) = (out.len(), range.end - range.start);
     let hedge = async {
         // A copy may fail or stall too. Each gets longer than the last, in case the link is slow.
-        let mut allowed = endpoint.pacing.hedge_delay(len);
+        let (start, mut copies) = (Instant::now(), 0);
         loop {
-            tokio::time::sleep(endpoint.pacing.hedge_delay(len)).await;
-            if !endpoint.pacing.take_hedge() {
+            // The delay is looked up afresh, since the first requests start before any is timed.
+            tokio::time::sleep(MIN_HEDGE_DELAY).await;
+            let delay = endpoint.pacing.hedge_delay(len) * (1 << copies.min(10));
+            if start.elapsed() < delay || !endpoint.pacing.take_hedge() {
                 continue;
             }
+            copies += 1;
             endpoint.counters.hedges.fetch_add(1, Relaxed);
             endpoint.counters.read(1, 0);
-            allowed = allowed.saturating_mul(2);
             let mut copy = Buffer::with_capacity(len as usize);
             // Boxed, since few requests get this far and each would carry the room for it.
             let read = Box::pin(endpoint.read(file, range.clone(), &mut copy));
-            if let Ok(Ok(())) = tokio::time::timeout(allowed, read).await {
+            if let Ok(Ok(())) = tokio::time::timeout(2 * delay, read).await {
                 break copy;
             }
         }

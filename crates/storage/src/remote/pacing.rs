@@ -15,9 +15,9 @@ const OVERLOAD_SHARE: f64 = 0.12;
 const LATEST_REQUESTS: f64 = 48.0;
 /// The share of requests that may be sent twice.
 const HEDGE_SHARE: f64 = 0.03;
-/// The hedges that can be saved up.
-const MAX_HEDGES: f64 = 8.0;
-const MIN_HEDGE_DELAY: Duration = Duration::from_millis(100);
+/// The hedges that can be saved up. Callers that wait on stalled requests earn no new ones.
+const MAX_HEDGES: f64 = 32.0;
+pub const MIN_HEDGE_DELAY: Duration = Duration::from_millis(100);
 /// The delay while no request of a like size has been timed.
 const FIRST_HEDGE_DELAY: Duration = Duration::from_secs(3);
 
@@ -97,6 +97,8 @@ impl Pacing {
     pub fn timed(&self, bytes: u64, time: Duration) {
         let (seconds, times) = (time.as_secs_f64(), &mut self.state.lock().times);
         let (mean, deviation) = times[size_class(bytes)].get_or_insert((seconds, seconds / 2.0));
+        // Counted in full, one stall would put off the hedges for the next ones.
+        let seconds = seconds.min(3.0 * *mean);
         *deviation += ((seconds - *mean).abs() - *deviation) / 8.0;
         *mean += (seconds - *mean) / 16.0;
     }
@@ -152,6 +154,17 @@ mod tests {
 
     fn take_all(pacing: &Pacing) -> Vec<Slot<'_>> {
         std::iter::from_fn(|| pacing.slot().now_or_never()).collect()
+    }
+
+    #[test]
+    fn a_stall_does_not_put_off_later_hedges_but_a_slower_link_does() {
+        let pacing = Pacing::new();
+        let time = |count, ms| (0..count).for_each(|_| pacing.timed(1, Duration::from_millis(ms)));
+        time(50, 50);
+        time(1, 30_000);
+        assert!(pacing.hedge_delay(1) < Duration::from_millis(200));
+        time(50, 1000);
+        assert!(pacing.hedge_delay(1) > Duration::from_secs(1));
     }
 
     #[test]
