@@ -1,4 +1,4 @@
-"""deploy/Dockerfile, built by buildah. No registry is used: the bases are made from this machine."""
+"""deploy/Dockerfile, built by buildah on bases made from this machine, with no registry."""
 
 import json
 import os
