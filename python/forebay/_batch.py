@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +16,10 @@ if TYPE_CHECKING:  # the servers import this package too, and have no use for Nu
 Batch = dict[str, Any]
 """Numbers are NumPy arrays, bytes and strings are lists, and variable-length fields `Ragged`."""
 
+BFLOAT16_BITS = "bfloat16"
+keep_bfloat16_bits = ContextVar("keep_bfloat16_bits", default=False)
+"""Set for a framework with a bfloat16 of its own, which then needs no other package."""
+
 
 class Ragged:
     """A list of any length for each row: row `i` is `values[offsets[i]:offsets[i + 1]]`."""
@@ -21,7 +27,7 @@ class Ragged:
     __module__ = "forebay"
     __slots__ = ("offsets", "values")
 
-    def __init__(self, values: Any, offsets: NDArray[np.int64]) -> None:
+    def __init__(self, values: Any, offsets: Any) -> None:
         self.values = values
         self.offsets = offsets
 
@@ -40,11 +46,32 @@ class Ragged:
         values = self.values if isinstance(self.values, list) else self.values.tolist()
         return [values[start:end] for start, end in pairwise(self.offsets.tolist())]
 
+    def to(self, *args: Any, **kwargs: Any) -> Ragged:
+        """Like `Tensor.to`, for `output="torch"`. The offsets follow the values' device."""
+        if not hasattr(self.values, "to"):  # Lightning calls this on whatever a batch holds
+            return self
+        values = self.values.to(*args, **kwargs)
+        non_blocking = kwargs.get("non_blocking", False)
+        return Ragged(values, self.offsets.to(values.device, non_blocking=non_blocking))
+
+
+def map_arrays(batch: Batch, change: Callable[[str, Any], Any]) -> Batch:
+    """The batch with `change(name, array)` for each array, including those in ragged fields."""
+
+    def visit(name: str, value: Any) -> Any:
+        if isinstance(value, Ragged):
+            return Ragged(visit(name, value.values), change(name, value.offsets))
+        return value if isinstance(value, list) else change(name, value)
+
+    return {name: visit(name, value) for name, value in batch.items()}
+
 
 def bfloat16(bits: NDArray[np.uint16]) -> NDArray[Any]:
     """View raw bits as bfloat16, which NumPy gets from the package that JAX and TensorFlow use."""
     import importlib
 
+    if keep_bfloat16_bits.get():
+        return bits.view([(BFLOAT16_BITS, "u2")])
     try:
         dtype = importlib.import_module("ml_dtypes").bfloat16
     except ImportError:

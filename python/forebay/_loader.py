@@ -6,15 +6,18 @@ import json
 import numbers
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, NoReturn, Self
 
 from forebay import _native, _ranks
 from forebay._batch import Batch
+from forebay._epochs import Epoch, Sampler, has_rows
 from forebay._errors import DataError, PipelineError, StateError
+from forebay._outputs import Destination, require
 from forebay._pipeline import Pipeline
 from forebay._plain import whole
+from forebay._readers import ReadAhead, Reader, Repeating
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,9 +57,15 @@ class Loader:
         token: The service's bearer token. The default is `FOREBAY_TOKEN`.
         tls_ca: A PEM file of the authorities that sign the service's certificates. It turns on TLS.
         index: Where an embedded loader keeps indexes, if not in the user's cache folder.
+        output: What numbers come as: "numpy", "torch" or "jax".
+        device: Where they go, a batch ahead of the loop: a PyTorch device, or a JAX device or
+            sharding.
+        pin_memory: Whether PyTorch tensors come in pinned memory. A CUDA `device` implies it.
+        progress: Whether rank 0 shows a bar on stderr.
     """
 
     __module__ = "forebay"
+    batch_sampler = None  # Lightning reads this from anything that has a `sampler`
 
     def __init__(
         self,
@@ -74,6 +83,10 @@ class Loader:
         token: str | None = None,
         tls_ca: str | os.PathLike[str] | None = None,
         index: str | os.PathLike[str] | None = None,
+        output: Literal["numpy", "torch", "jax"] = "numpy",
+        device: Any = None,
+        pin_memory: bool = False,
+        progress: bool = False,
     ) -> None:
         if not isinstance(pipeline, Pipeline):
             raise PipelineError(f"a Loader reads a forebay.Pipeline, not {type(pipeline).__name__}")
@@ -95,9 +108,14 @@ class Loader:
             tls_ca=None if tls_ca is None else os.fsdecode(tls_ca),
             index=None if index is None else os.fsdecode(index),
         )
+        self._destination = Destination(output, device, bool(pin_memory))
+        self._progress = bool(progress)
         self._opened: _native.Loader | None = None
+        self._reader: Reader | None = None
+        self._real: Loader | None = None  # keeps a synthetic loader's source open
         self._closed = False
         self._iteration = 0
+        self._is_under_way = False
         self._last_errors: list[DataError] = []
 
     def __iter__(self) -> Iterator[Batch]:
@@ -105,14 +123,27 @@ class Loader:
 
         After `load_state_dict` or an `UnavailableError`, it yields the rest of the epoch.
         """
-        native = self._open()
-        native.begin()
+        reader = self._read()
+        if self._rank is None and (now := _ranks.from_framework()) not in (None, self._layout()):
+            raise PipelineError(
+                f"this loader was first used as rank {self.rank} of {self.world_size}, before the "
+                f"process group made (rank, world_size) {now}; make the loader after the group "
+                "(with Lightning, in train_dataloader), or pass rank and world_size"
+            )
+        reader.begin()
         self._iteration += 1
-        return _Epoch(self, native)
+        self._is_under_way = False
+        return Epoch(self, reader)
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise PipelineError(
+            "a Loader is read in order, not by index; iterate over it directly, and do not wrap it "
+            "in a DataLoader: it already batches, shuffles and prefetches in parallel"
+        )
 
     def __len__(self) -> int:
         """The batches per rank in a whole epoch."""
-        length = self._open().length()
+        length = self._read().length()
         if length is None:
             raise TypeError("this loader repeats without end, so it has no len()")
         return length
@@ -134,7 +165,9 @@ class Loader:
     def __repr__(self) -> str:
         service = self._settings.service
         where = (os.environ.get("FOREBAY_SERVICE") if service is None else service) or "embedded"
-        if self._closed or not self._opened or self._opened.is_inherited():
+        if self._real:
+            where = "synthetic"
+        if self._closed or not self._reader or self._reader.native.is_inherited():
             place = "closed" if self._closed else "not open"
         else:
             left = "endless" if self.remaining is None else f"{self.remaining} batches left"
@@ -144,22 +177,22 @@ class Loader:
     @property
     def remaining(self) -> int | None:
         """The batches left in this epoch, or None if it has no end."""
-        return self._open().remaining()
+        return self._read().remaining()
 
     @property
     def epoch(self) -> int:
         """The number of the epoch being read, from 0."""
-        return self._open().epoch()
+        return self._read().epoch()
 
     @property
     def rank(self) -> int:
         """This reader's rank."""
-        return self._open().rank()[0]
+        return self._layout()[0]
 
     @property
     def world_size(self) -> int:
         """The number of ranks."""
-        return self._open().rank()[1]
+        return self._layout()[1]
 
     @property
     def fingerprint(self) -> str:
@@ -176,14 +209,19 @@ class Loader:
         """The records that `skip_errors` has left out of the latest epoch."""
         return self._opened.errors() if self._opened and not self._closed else self._last_errors
 
+    @property
+    def sampler(self) -> Sampler:
+        """For code written around a `DistributedSampler`, such as Lightning: it has `set_epoch`."""
+        return Sampler(self)
+
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch to read next. This keeps a position just loaded for that same epoch."""
-        self._open().set_epoch(whole("epoch", epoch))
+        self._read().set_epoch(whole("epoch", epoch))
         self._iteration += 1
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the batches that the loop has received, as small JSON data."""
-        state: dict[str, Any] = json.loads(self._open().state())
+        state: dict[str, Any] = json.loads(self._read().state())
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -192,21 +230,112 @@ class Loader:
             text = json.dumps(dict(state), default=lambda number: number.tolist())
         except (AttributeError, TypeError, ValueError):
             raise StateError("this is not what state_dict() returned") from None
-        self._open().load_state(text)
+        self._read().load_state(text)
         self._iteration += 1
 
     def stats(self) -> dict[str, Any]:
         """Counts and timings since the loader opened."""
         return self._open().stats()
 
+    def synthetic(self, steps: int | None = None) -> Loader:
+        """A stand-in that repeats this loader's next batch at no cost, to time the model alone.
+
+        Its epochs have `steps` batches, or as many as this loader's. This loader's next iteration
+        yields what it would have anyway.
+        """
+        length = self._read().length() if steps is None else whole("steps", steps, least=1)
+        batch = self._peek_rows()
+        twin = object.__new__(Loader)
+        twin.__dict__ = dict(self.__dict__)
+        twin._real, twin._reader = self, Repeating(self._read(), batch, length)
+        return twin
+
+    def keras(
+        self,
+        x: str | Sequence[str] | Mapping[str, str],
+        y: str | Sequence[str] | Mapping[str, str] | None = None,
+        *,
+        sample_weight: str | None = None,
+        shapes: Mapping[str, Sequence[int | None]] | None = None,
+    ) -> Any:
+        """What Keras's `fit`, `evaluate` and `predict` take, on any backend.
+
+        `x` and `y` each name a field, list several, or map the model's names to fields.
+        `sample_weight` names a field, and defaults to the `mask` of `batch`. `shapes` is as in
+        `as_tf_dataset`.
+        """
+        require("keras", "keras()")
+        from forebay._keras import inputs
+
+        return inputs(self, x, y, sample_weight, shapes or {})
+
+    def as_tf_dataset(self, *, shapes: Mapping[str, Sequence[int | None]] | None = None) -> Any:
+        """A `tf.data.Dataset` of dicts. Each iteration over it reads one epoch.
+
+        `shapes` gives one record's shape, with None where it varies, for a field that `map` makes
+        or whose shape the pipeline does not show.
+        """
+        require("tensorflow", "as_tf_dataset()")
+        return self._tf_dataset(self.__iter__, self._peek("as_tf_dataset"), shapes or {})
+
     def close(self) -> None:
         """End the loader's threads and connections. Batches already received stay valid."""
-        if self._opened and not self._closed and not self._opened.is_inherited():
+        if self._opened and not (self._closed or self._real or self._opened.is_inherited()):
             self._last_errors = self.errors
-            self._opened.close()
+            (self._reader or self._opened).close()
         self._closed = True
 
+    def _tf_dataset(
+        self,
+        batches: Callable[[], Iterator[Batch]],
+        sample: Batch,
+        shapes: Mapping[str, Sequence[int | None]],
+    ) -> Any:
+        from forebay._tensorflow import dataset
+
+        return dataset(batches, sample, self._pipeline, shapes, self._read().length())
+
+    def _peek(self, method: str) -> Batch:
+        """The next iteration's first batch, as NumPy arrays."""
+        if self._destination.output != "numpy":
+            raise PipelineError(f"{method}() converts batches itself, so leave out output=")
+        return self._peek_rows()
+
+    def _peek_rows(self) -> Batch:
+        reader = self._read()
+        reader.begin()
+        self._iteration += 1
+        state, ends = reader.state(), 0
+        try:
+            while ends < 2:  # the rest of a resumed epoch may have nothing to show
+                if (batch := reader.next()) is None:
+                    ends += 1
+                elif has_rows(batch):
+                    return batch
+        finally:
+            reader.load_state(state)
+        raise PipelineError("this loader has no records, so there is no batch to take shapes from")
+
+    def _is_batched(self) -> bool:
+        return any(kind == "batch" for kind, _ in self._pipeline._stages)
+
+    def _layout(self) -> tuple[int, int]:
+        return self._read().native.rank()
+
+    def _read(self) -> Reader:
+        """The first use of anything that depends on the rank fixes the rank."""
+        native = self._open()
+        if self._reader is None:
+            if self._rank is None and _ranks.from_framework() not in (None, native.rank()):
+                native.close()  # it was only asked about the data, before the group was made
+                self._opened = None
+                native = self._open()
+            output = self._destination.open()
+            self._reader = (ReadAhead if output.is_slow else Reader)(native, output)
+        return self._reader
+
     def _open(self) -> _native.Loader:
+        _ranks.refuse_data_loader_worker()
         if self._closed:
             raise PipelineError("this loader is closed")
         if self._opened is None:
@@ -214,39 +343,3 @@ class Loader:
             self._opened = _native.Loader(self._pipeline._native, self._settings, rank)
             weakref.finalize(self, self._opened.close)
         return self._opened
-
-
-class _Epoch:
-    """One iteration over a loader. Unlike a generator, it can go on after Ctrl-C."""
-
-    def __init__(self, loader: Loader, native: _native.Loader) -> None:
-        self._loader, self._native, self._iteration = loader, native, loader._iteration
-        self._batched = any(kind == "batch" for kind, _ in loader._pipeline._stages)
-        self._left = native.remaining()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Batch:
-        while True:
-            batch = self._next()
-            if self._batched:
-                return batch
-            if all(map(len, batch.values())):  # unless skip_errors left the record out
-                return {name: values[0] for name, values in batch.items()}
-
-    def _next(self) -> Batch:
-        if self._iteration != self._loader._iteration:
-            if self._left == 0:
-                raise StopIteration
-            raise RuntimeError(
-                "this iteration was ended by a later one, or by set_epoch or load_state_dict; "
-                "a loader has one position, so use a second Loader to read in parallel"
-            )
-        batch = self._native.next()
-        if batch is None:
-            self._iteration, self._left = -1, 0
-            raise StopIteration
-        if self._left:
-            self._left -= 1
-        return batch

@@ -21,6 +21,21 @@ def given(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
     return rank, world_size
 
 
+def refuse_data_loader_worker() -> None:
+    """Each worker process would read the whole epoch, and forget its place afterwards."""
+    data = sys.modules.get("torch.utils.data")
+    if data and data.get_worker_info():
+        raise PipelineError(
+            "a Loader cannot run in a DataLoader's worker processes, as each would repeat the same "
+            "data; iterate over the Loader itself, which is already parallel, or set num_workers=0"
+        )
+
+
+def from_framework() -> tuple[int, int] | None:
+    """What an initialised torch.distributed or JAX says."""
+    return _torch() or _jax()
+
+
 def resolve(arguments: tuple[int, int] | None) -> tuple[int, int] | None:
     """The rank and the number of ranks. None leaves it to `RANK` and `WORLD_SIZE`."""
     if found := arguments:

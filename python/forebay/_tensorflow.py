@@ -1,0 +1,117 @@
+"""A loader as a `tf.data.Dataset`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from forebay._batch import Batch, Ragged
+from forebay._errors import PipelineError
+from forebay._pipeline import Pipeline
+
+Shapes = Mapping[str, Sequence[int | None]]
+CROPS = ("center_crop", "random_crop", "random_resized_crop")
+
+
+def dataset(
+    batches: Callable[[], Iterator[Batch]],
+    sample: Batch,
+    pipeline: Pipeline,
+    shapes: Shapes,
+    length: int | None,
+) -> Any:
+    """The fields of `sample`, from a call of `batches` each time that it is iterated."""
+    if unknown := shapes.keys() - sample.keys():
+        raise PipelineError(f"shapes names {min(unknown)!r}; the fields are {list(sample)}")
+    rows, varying = _rows(pipeline), _varying_axes(pipeline)
+    spec = {
+        name: _spec(value, rows, shapes.get(name), varying.get(name, ()))
+        for name, value in sample.items()
+    }
+
+    def generate() -> Iterator[Batch]:
+        for batch in batches():
+            yield {name: _tensor(name, batch[name], spec[name]) for name in spec}
+
+    data = tf.data.Dataset.from_generator(generate, output_signature=spec)
+    # `assert_cardinality` would fail a resumed epoch, which is short. This tail is empty, but
+    # counts as endless, so that `take` states the length without enforcing it.
+    data = data.concatenate(data.take(0).filter(lambda _: False).repeat())
+    if length is not None:
+        data = data.take(length)
+    options = tf.data.Options()
+    # Ranks are sharded already, and a hidden prefetch would put the state ahead of the model.
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    options.experimental_optimization.inject_prefetch = False
+    return data.with_options(options)
+
+
+def _spec(
+    value: Any, rows: list[int | None], given: Sequence[int | None] | None, varying: Sequence[int]
+) -> Any:
+    """`value` is a batch's column, even where the loader yields single records."""
+    if isinstance(value, Ragged):
+        is_text = isinstance(value.values, list)
+        dtype, item = (tf.string, ()) if is_text else (value.values.dtype, value.values.shape[1:])
+        if not rows:
+            return tf.TensorSpec([None, *item], dtype)
+        return tf.RaggedTensorSpec([*rows, None, *item], dtype, ragged_rank=1)
+    if isinstance(value, list):
+        return tf.TensorSpec(rows, tf.string)
+    seen = [None if axis in varying else n for axis, n in enumerate(value.shape[1:])]
+    return tf.TensorSpec([*rows, *(seen if given is None else given)], value.dtype)
+
+
+def _tensor(name: str, value: Any, spec: Any) -> Any:
+    if isinstance(value, Ragged):
+        values = _strings(value.values) if spec.dtype == tf.string else value.values
+        return tf.RaggedTensor.from_row_splits(values, value.offsets, validate=False)
+    if spec.dtype == tf.string:
+        return _strings(value)
+    if not spec.shape.is_compatible_with(value.shape):
+        raise PipelineError(
+            f"field {name!r} has shape {value.shape}, where the data set's is {spec.shape}; pass "
+            f"shapes={{{name!r}: ...}} with one record's shape, and None where it varies"
+        )
+    return value
+
+
+def _strings(value: Any) -> Any:
+    """TensorFlow has no missing string."""
+    texts = [text or b"" for text in value] if isinstance(value, list) else value or b""
+    return tf.constant(texts, tf.string)
+
+
+def _rows(pipeline: Pipeline) -> list[int | None]:
+    """The batch dimension: none without `batch`, and a number only if every batch is full."""
+    kinds = [kind for kind, _ in pipeline._stages]
+    if "batch" not in kinds:
+        return []
+    place = kinds.index("batch")
+    batch = pipeline._stages[place][1]
+    is_whole = batch.get("drop_remainder") and "skip_errors" not in kinds
+    is_full = (batch.get("mask") or is_whole) and "map" not in kinds[place:]
+    return [batch["size"] if is_full else None]
+
+
+def _varying_axes(pipeline: Pipeline) -> dict[str, Sequence[int]]:
+    """The axes of each field's records whose length in one batch says nothing about the next."""
+    varying: dict[str, Sequence[int]] = {}
+    every = range(64)
+    for kind, arguments in pipeline._stages:
+        field = arguments.get("field", "")
+        if kind == "decode_image":
+            varying[field] = (0, 1)
+        elif kind == "decode_raw":
+            varying[field] = [axis for axis, n in enumerate(arguments["shape"]) if n == -1]
+        elif kind in CROPS or (kind == "resize" and not isinstance(arguments["size"], int)):
+            varying |= dict.fromkeys([field, *arguments.get("masks", ())], ())
+        elif kind == "channels_first":
+            varying[field] = [axis + 1 for axis in varying.get(field, ())]
+        elif kind == "rename":
+            names = arguments["names"]
+            kept = {name: axes for name, axes in varying.items() if name not in names}
+            varying = kept | {new: varying.get(old, ()) for old, new in names.items()}
+        elif kind == "batch":
+            varying |= {name: varying.get(name) or every for name in arguments.get("pad", ())}
+    return varying

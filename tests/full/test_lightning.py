@@ -1,0 +1,100 @@
+"""A loader passed to Lightning's `fit`."""
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import forebay as fb
+from support.data import ids
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+WORDS = fb.Ragged(np.arange(16), np.arange(17))
+ROWS = fb.from_arrays({"id": np.arange(16), "name": list("abcd") * 4, "words": WORDS})
+TRAIN = ROWS.shuffle().batch(4)
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.seen, self.validated = [], []
+
+    def training_step(self, batch):
+        self.seen.append((self.current_epoch, batch["id"].tolist()))
+        return (self.weight - batch["id"].float().mean()) ** 2
+
+    def validation_step(self, batch):
+        self.validated += batch["id"].tolist()
+
+    def predict_step(self, batch):
+        return batch["id"]
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
+
+
+def fit(train=TRAIN, resume=None, save=None, validate=False, device=None, **options):
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        enable_checkpointing=bool(save),
+        callbacks=[ModelCheckpoint(save_top_k=-1, **save)] if save else [],
+        **{"max_epochs": 3, "limit_val_batches": None if validate else 0} | options,
+    )
+    model, loader = Model(), fb.Loader(train, output="torch", device=device)
+    trainer.fit(model, loader, fb.Loader(ROWS.batch(4), output="torch"), ckpt_path=resume)
+    return model
+
+
+@pytest.mark.parametrize("steps", [4, 3])
+def test_each_epoch_is_reshuffled_even_if_lightning_cuts_it_short(steps, caplog):
+    model, loader = fit(limit_train_batches=steps, validate=True), fb.Loader(TRAIN)
+    expected = [(epoch, ids([batch])) for epoch in range(3) for batch in list(loader)[:steps]]
+    assert model.seen == expected
+    assert model.validated == list(range(8)) + list(range(16)) * 3  # a sanity check comes first
+    assert "from its start again" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("save", "options"),
+    [
+        ({"every_n_train_steps": 1}, {}),
+        ({"every_n_train_steps": 1}, {"device": "cpu", "validate": True}),
+        ({"every_n_train_steps": 1}, {"limit_train_batches": 3}),
+        ({}, {}),
+        ({}, {"validate": True}),
+        ({}, {"validate": True, "val_check_interval": 2}),
+        ({"save_on_train_epoch_end": False}, {"validate": True}),
+    ],
+    ids=str,
+)
+def test_training_resumes_from_each_of_lightnings_checkpoints(tmp_path, save, options):
+    whole = fit(save={"dirpath": tmp_path, "filename": "{step}", **save}, **options)
+    saved = {int(path.stem.removeprefix("step=")): path for path in tmp_path.iterdir()}
+    assert len(saved) >= 3
+    for step in sorted(saved)[:5]:
+        resumed = fit(resume=saved[step], **options)
+        assert resumed.seen == whole.seen[step:], step
+        assert torch.equal(resumed.weight, whole.weight)
+
+
+def test_an_endless_loader_trains_and_resumes_when_it_is_given_a_length(tmp_path):
+    endless = ROWS.shuffle().repeat().batch(4)
+    unlimited = fit(endless, max_steps=9)
+    assert [batch for _, batch in unlimited.seen] == [ids([b]) for b in fb.Loader(endless.take(9))]
+
+    save = {"dirpath": tmp_path, "filename": "{step}", "every_n_train_steps": 5}
+    assert fit(endless.take(9), save=save, max_epochs=1).seen == unlimited.seen
+    resumed = fit(endless.take(9), resume=tmp_path / "step=5.ckpt", max_epochs=1)
+    assert resumed.seen == unlimited.seen[5:]
+
+
+def test_predict_sees_each_record_once():
+    trainer = lightning.Trainer(accelerator="cpu", barebones=True)
+    loader = fb.Loader(ROWS.batch(5), output="torch")
+    for _ in range(2):
+        assert torch.cat(trainer.predict(Model(), loader)).tolist() == list(range(16))
