@@ -106,3 +106,13 @@ def test_progress_redraws_in_a_terminal_and_ends_its_line(monkeypatch):
     assert re.findall(r"\repoch 0 \S+ (\d+)/10", left_early) == ["1", "2", "3"]
     assert re.findall(r"\repoch 0 \S+ (\d+)/10", resumed) == [str(n) for n in range(4, 11)]
     assert end == ""
+
+
+def test_asking_about_the_data_does_not_fix_a_rank_that_is_half_set(monkeypatch):
+    loader = fb.Loader(NUMBERS.batch(4))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert loader.classes == []
+    with pytest.raises(fb.PipelineError, match="only one of RANK and WORLD_SIZE"):
+        len(loader)
+    monkeypatch.setenv("RANK", "1")
+    assert (loader.rank, len(loader)) == (1, 5)

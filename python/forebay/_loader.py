@@ -113,6 +113,7 @@ class Loader:
         self._opened: _native.Loader | None = None
         self._reader: Reader | None = None
         self._real: Loader | None = None  # keeps a synthetic loader's source open
+        self._is_rank_guessed = False
         self._closed = False
         self._iteration = 0
         self._is_under_way = False
@@ -324,22 +325,28 @@ class Loader:
 
     def _read(self) -> Reader:
         """The first use of anything that depends on the rank fixes the rank."""
-        native = self._open()
+        self._check_usable()
         if self._reader is None:
-            if self._rank is None and _ranks.from_framework() not in (None, native.rank()):
-                native.close()  # it was only asked about the data, before the group was made
-                self._opened = None
-                native = self._open()
+            if self._opened and self._rank is None:  # it has only been asked about the data
+                has_changed = _ranks.from_framework() not in (None, self._opened.rank())
+                if has_changed or self._is_rank_guessed:
+                    self._opened.close()
+                    self._opened = None
             output = self._destination.open()
+            native = self._open(needs_rank=True)
             self._reader = (ReadAhead if output.is_slow else Reader)(native, output)
         return self._reader
 
-    def _open(self) -> _native.Loader:
-        _ranks.refuse_data_loader_worker()
-        if self._closed:
-            raise PipelineError("this loader is closed")
+    def _open(self, needs_rank: bool = False) -> _native.Loader:
+        self._check_usable()
         if self._opened is None:
-            rank = _ranks.resolve(self._rank)
+            self._is_rank_guessed = not needs_rank and self._rank is None and _ranks.is_pending()
+            rank = (0, 1) if self._is_rank_guessed else _ranks.resolve(self._rank)
             self._opened = _native.Loader(self._pipeline._native, self._settings, rank)
             weakref.finalize(self, self._opened.close)
         return self._opened
+
+    def _check_usable(self) -> None:
+        _ranks.refuse_data_loader_worker()
+        if self._closed:
+            raise PipelineError("this loader is closed")

@@ -1,6 +1,7 @@
 """Finds out which rank this process is."""
 
 import logging
+import os
 import sys
 
 from forebay._errors import PipelineError
@@ -34,6 +35,12 @@ def refuse_data_loader_worker() -> None:
 def from_framework() -> tuple[int, int] | None:
     """What an initialised torch.distributed or JAX says."""
     return _torch() or _jax()
+
+
+def is_pending() -> bool:
+    """Whether a launcher has set one of the two variables, as Lightning does until `fit`."""
+    is_half_set = bool(os.environ.get("RANK")) != bool(os.environ.get("WORLD_SIZE"))
+    return is_half_set and from_framework() is None
 
 
 def resolve(arguments: tuple[int, int] | None) -> tuple[int, int] | None:

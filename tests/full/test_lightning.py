@@ -1,5 +1,7 @@
 """A loader passed to Lightning's `fit`."""
 
+import json
+
 import lightning
 import numpy as np
 import pytest
@@ -7,9 +9,11 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import forebay as fb
+from support.cluster import ROOT
 from support.data import ids
+from support.trainers import ON_LOOPBACK, python
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*LeafSpec")
 WORDS = fb.Ragged(np.arange(16), np.arange(17))
 ROWS = fb.from_arrays({"id": np.arange(16), "name": list("abcd") * 4, "words": WORDS})
 TRAIN = ROWS.shuffle().batch(4)
@@ -98,3 +102,9 @@ def test_predict_sees_each_record_once():
     loader = fb.Loader(ROWS.batch(5), output="torch")
     for _ in range(2):
         assert torch.cat(trainer.predict(Model(), loader)).tolist() == list(range(16))
+
+
+def test_ddp_ranks_share_an_epoch_from_a_loader_made_before_they_exist(tmp_path):
+    python(ROOT / "tests/support/lightning_ddp.py", tmp_path, **ON_LOOPBACK)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    assert sorted(first + second) == list(range(15))

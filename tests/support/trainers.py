@@ -9,6 +9,13 @@ import psutil
 
 from support.cluster import ROOT, free_port
 
+ON_LOOPBACK = {
+    "MASTER_ADDR": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+
 
 def example(name):
     """A script in examples/, as a module."""
@@ -23,8 +30,10 @@ def python(*arguments, check=True, **variables):
     command = [sys.executable, *map(str, arguments)]
     # Without bytecode, each process spends most of its time compiling the framework.
     variables["PYTHONDONTWRITEBYTECODE"] = ""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, env=os.environ | variables, **pipes) as process:
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    # In a group of its own, as Lightning kills its whole group when a rank fails.
+    options["process_group"] = 0
+    with subprocess.Popen(command, env=os.environ | variables, **options) as process:
         try:
             output, _ = process.communicate(timeout=170)
         except BaseException:
@@ -39,5 +48,4 @@ def python(*arguments, check=True, **variables):
 def torchrun(*arguments, **options):
     """Run a script as two ranks on loopback."""
     flags = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-    variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    return python("-m", "torch.distributed.run", *flags, *arguments, **variables, **options)
+    return python("-m", "torch.distributed.run", *flags, *arguments, **ON_LOOPBACK, **options)
