@@ -1,14 +1,13 @@
 //! `forebay dispatcher`
 
-use std::net::SocketAddr;
-
+use clap::builder::RangedU64ValueParser;
 use forebay_dispatcher::Config;
 use forebay_plan::Result;
-use forebay_proto::transport;
+use forebay_proto::server::Server;
 use forebay_storage::Allow;
-use tokio::net::TcpListener;
+use forebay_telemetry::{Telemetry, http::Http};
 
-use crate::{DEFAULT_SERVICE, failed, say, stop::Stop};
+use crate::{DEFAULT_SERVICE, LogFormat, access::Serving, say, stop::Stop};
 
 /// Starts the line that tells a parent process, or a person, which port was taken.
 pub(crate) const LISTENING: &str = "dispatcher listening on ";
@@ -25,11 +24,23 @@ pub(crate) struct Arguments {
     /// A folder or bucket to keep indexes in [default: the user's cache folder]
     #[arg(long, env = "FOREBAY_INDEX", value_name = "URL")]
     index: Option<String>,
+    /// The most jobs that may be read at once
+    #[arg(long, env = "FOREBAY_MAX_JOBS", value_name = "N", default_value = "256", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    max_jobs: usize,
+    /// The most loaders that may be open at once, over all jobs
+    #[arg(long, env = "FOREBAY_MAX_READERS", value_name = "N", default_value = "16384", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1 << 20))]
+    max_readers: usize,
+    #[command(flatten)]
+    pub serving: Serving,
 }
 
 impl Arguments {
     /// Checks the arguments, then binds.
-    pub async fn bind(self) -> Result<(TcpListener, SocketAddr, Config)> {
+    pub async fn bind(
+        self,
+        telemetry: &Telemetry,
+        log_format: LogFormat,
+    ) -> Result<(Server, Option<Http>, Config)> {
         // The variable is one value, so it separates its prefixes with commas. A flag's may hold them.
         let listed =
             std::env::var("FOREBAY_ALLOW").ok().filter(|list| self.allow == [list.as_str()]);
@@ -39,16 +50,27 @@ impl Arguments {
         if prefixes.is_empty() {
             prefixes.push(".".into());
         }
-        let config = Config { allow: Allow::prefixes(&prefixes)?, index: self.index };
-        let listener = transport::bind(&self.listen).await?;
-        let address = listener.local_addr().map_err(|error| failed("listen", error))?;
-        say(format_args!("{LISTENING}{address}"));
-        Ok((listener, address, config))
+        let config = Config {
+            allow: Allow::prefixes(&prefixes)?,
+            index: self.index,
+            max_jobs: self.max_jobs,
+            max_readers: self.max_readers,
+        };
+        let (server, http) = self.serving.bind(&self.listen, telemetry).await?;
+        match log_format {
+            LogFormat::Text => say(format_args!("{LISTENING}{}", server.address())),
+            LogFormat::Json => tracing::info!("{LISTENING}{}", server.address()),
+        }
+        Ok((server, http, config))
     }
 }
 
-pub(crate) async fn run(arguments: Arguments) -> Result<()> {
+pub(crate) async fn run(
+    arguments: Arguments,
+    telemetry: &Telemetry,
+    log_format: LogFormat,
+) -> Result<()> {
     let mut stop = Stop::new()?;
-    let (listener, _, config) = arguments.bind().await?;
-    forebay_dispatcher::run(listener, config, stop.requested()).await
+    let (server, http, config) = arguments.bind(telemetry, log_format).await?;
+    forebay_dispatcher::run(server, http, config, stop.requested()).await
 }

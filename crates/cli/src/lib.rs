@@ -2,10 +2,10 @@
 //!
 //! Each subcommand is a file with its arguments and a `run`.
 
+mod access;
 mod child;
 mod demo;
 mod dispatcher;
-mod logging;
 mod serve;
 mod status;
 mod stop;
@@ -13,8 +13,9 @@ mod worker;
 
 use std::{ffi::OsString, io::Write};
 
-use clap::{Parser, Subcommand};
+use clap::{Parser, Subcommand, ValueEnum};
 use forebay_plan::{Error, Result};
+use forebay_telemetry::Telemetry;
 
 pub use child::Launcher;
 
@@ -28,6 +29,21 @@ const MAX_IO_THREADS: usize = 8;
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    /// How logs are written to standard error
+    #[arg(
+        long,
+        global = true,
+        env = "FOREBAY_LOG_FORMAT",
+        value_name = "FORMAT",
+        default_value = "text"
+    )]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Subcommand)]
@@ -40,7 +56,7 @@ enum Command {
     Serve(serve::Arguments),
     /// Run the whole service and a simulated trainer on photos
     Demo(demo::Arguments),
-    /// List a service's workers and jobs
+    /// Show a service's workers and jobs, and who is waiting for whom
     Status(status::Arguments),
     #[command(flatten)]
     Tool(forebay_tools::Command),
@@ -48,21 +64,25 @@ enum Command {
 
 /// Runs the command with these arguments, and returns its exit status.
 pub fn main(launcher: Launcher, arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let command = match Arguments::try_parse_from(["forebay".into()].into_iter().chain(arguments)) {
-        Ok(arguments) => arguments.command,
-        Err(error) => {
-            let _ = error.print();
-            return error.exit_code() as u8;
+    let Arguments { command, log_format } =
+        match Arguments::try_parse_from(["forebay".into()].into_iter().chain(arguments)) {
+            Ok(arguments) => arguments,
+            Err(error) => {
+                let _ = error.print();
+                return error.exit_code() as u8;
+            }
+        };
+    forebay_telemetry::logs::start(log_format == LogFormat::Json);
+    run(launcher, command, log_format).unwrap_or_else(|error| {
+        match log_format {
+            LogFormat::Text => drop(writeln!(std::io::stderr(), "error: {error}")),
+            LogFormat::Json => tracing::error!("{error}"),
         }
-    };
-    run(launcher, command).unwrap_or_else(|error| {
-        let _ = writeln!(std::io::stderr(), "error: {error}");
         1
     })
 }
 
-fn run(launcher: Launcher, command: Command) -> Result<u8> {
-    logging::start();
+fn run(launcher: Launcher, command: Command, log_format: LogFormat) -> Result<u8> {
     // Sockets need little CPU: the heavy work has threads of its own.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads((forebay_engine::cpu_quota() / 4).clamp(1, MAX_IO_THREADS))
@@ -72,9 +92,24 @@ fn run(launcher: Launcher, command: Command) -> Result<u8> {
         .map_err(|error| failed("start threads", error))?;
     let result = runtime.block_on(async {
         match command {
-            Command::Dispatcher(arguments) => dispatcher::run(arguments).await.map(|()| 0),
-            Command::Worker(arguments) => worker::run(arguments, &launcher).await.map(|()| 0),
-            Command::Serve(arguments) => serve::run(arguments, &launcher).await.map(|()| 0),
+            Command::Dispatcher(arguments) => {
+                observed("forebay-dispatcher", async |telemetry| {
+                    dispatcher::run(arguments, telemetry, log_format).await
+                })
+                .await
+            }
+            Command::Worker(arguments) => {
+                observed("forebay-worker", async |telemetry| {
+                    worker::run(arguments, &launcher, telemetry).await
+                })
+                .await
+            }
+            Command::Serve(arguments) => {
+                observed("forebay-dispatcher", async |telemetry| {
+                    serve::run(arguments, &launcher, telemetry, log_format).await
+                })
+                .await
+            }
             Command::Demo(arguments) => demo::run(arguments, &launcher).await,
             Command::Tool(command) => command.run().await,
             Command::Status(arguments) => status::run(arguments).await.map(|()| 0),
@@ -83,6 +118,17 @@ fn run(launcher: Launcher, command: Command) -> Result<u8> {
     // A read that hangs must not keep the process alive.
     runtime.shutdown_background();
     result
+}
+
+/// Runs a server with its telemetry.
+async fn observed(
+    service: &'static str,
+    server: impl AsyncFnOnce(&Telemetry) -> Result<()>,
+) -> Result<u8> {
+    let telemetry = Telemetry::start(service)?;
+    let result = server(&telemetry).await;
+    telemetry.stop().await;
+    result.map(|()| 0)
 }
 
 /// Prints a line. Unlike `println!`, it does not panic when the output has been closed.

@@ -1,12 +1,16 @@
 //! `forebay serve`
 
-use std::time::{Duration, Instant};
+use std::{
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::{Duration, Instant},
+};
 
 use clap::builder::RangedU64ValueParser;
 use forebay_plan::{Error, Result};
+use forebay_telemetry::Telemetry;
 use tokio::{process::Command, sync::watch, task::JoinSet};
 
-use crate::{Launcher, dispatcher, failed, stop::Stop, worker::Limits};
+use crate::{Launcher, LogFormat, dispatcher, failed, stop::Stop, worker::Limits};
 
 /// A worker that fails by itself sooner than this would only fail again.
 const HEALTHY_AFTER: Duration = Duration::from_secs(2);
@@ -17,24 +21,49 @@ pub(crate) struct Arguments {
     /// How many worker processes to run. They share the machine's threads and memory
     #[arg(long, env = "FOREBAY_WORKERS", value_name = "N", default_value = "1", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     workers: usize,
-    #[command(flatten)]
-    dispatcher: dispatcher::Arguments,
+    /// The host name or IP address at which trainers reach this machine [default: where it listens, or else its name]
+    #[arg(long, env = "FOREBAY_ADVERTISE", value_name = "HOST")]
+    advertise: Option<String>,
     #[command(flatten)]
     limits: Limits,
+    #[command(flatten)]
+    dispatcher: dispatcher::Arguments,
 }
 
-pub(crate) async fn run(arguments: Arguments, launcher: &Launcher) -> Result<()> {
+pub(crate) async fn run(
+    arguments: Arguments,
+    launcher: &Launcher,
+    telemetry: &Telemetry,
+    log_format: LogFormat,
+) -> Result<()> {
     let mut stop = Stop::new()?;
-    let (listener, address, config) = arguments.dispatcher.bind().await?;
+    let mut variables = arguments.dispatcher.serving.variables();
+    if log_format == LogFormat::Json {
+        variables.push(("FOREBAY_LOG_FORMAT", "json".into()));
+    }
+    let (server, http, config) = arguments.dispatcher.bind(telemetry, log_format).await?;
+    let (address, advertise) =
+        (server.address(), arguments.advertise.filter(|host| !host.is_empty()));
+    // The workers' route to the dispatcher is the loopback, which tells them no address of use.
+    let (dispatcher, advertise) = match address.ip() {
+        ip if !ip.is_unspecified() => (address, advertise),
+        ip => {
+            let loopback =
+                if ip.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+            (SocketAddr::new(loopback, address.port()), advertise.or_else(host_name))
+        }
+    };
     let (stopping, mut workers) = (watch::Sender::new(false), JoinSet::new());
     for _ in 0..arguments.workers {
         let mut command = launcher.command("worker")?;
         command
-            .arg(format!("--dispatcher={address}"))
+            .arg(format!("--dispatcher={dispatcher}"))
             .args(arguments.limits.flags(arguments.workers));
         command
-            .arg(format!("--listen={}", std::net::SocketAddr::new(address.ip(), 0)))
-            .env_remove("FOREBAY_ADVERTISE");
+            .arg(format!("--listen={}", SocketAddr::new(address.ip(), 0)))
+            .env("FOREBAY_ADVERTISE", advertise.as_deref().unwrap_or_default())
+            .env_remove("FOREBAY_HTTP")
+            .envs(variables.clone());
         workers.spawn(supervise(command, stopping.subscribe()));
     }
     let mut outcome = Ok(());
@@ -50,9 +79,13 @@ pub(crate) async fn run(arguments: Arguments, launcher: &Launcher) -> Result<()>
             () = stop.requested() => {}
         }
     };
-    let served = forebay_dispatcher::run(listener, config, workers_ended).await;
+    let served = forebay_dispatcher::run(server, http, config, workers_ended).await;
     workers.shutdown().await;
     served.and(outcome)
+}
+
+fn host_name() -> Option<String> {
+    Some(std::fs::read_to_string("/proc/sys/kernel/hostname").ok()?.trim().into())
 }
 
 /// Keeps one worker running until told to stop, then waits for it to drain.

@@ -5,11 +5,11 @@ use std::time::Duration;
 use clap::builder::RangedU64ValueParser;
 use forebay_engine::{Python, Resources};
 use forebay_plan::{Result, human_bytes};
-use forebay_proto::transport;
+use forebay_telemetry::Telemetry;
 use forebay_worker::Config;
 use tokio::sync::oneshot;
 
-use crate::{DEFAULT_SERVICE, Launcher, stop::Stop};
+use crate::{DEFAULT_SERVICE, Launcher, access::Serving, stop::Stop};
 
 const MIN_MEMORY: u64 = 16 << 20;
 
@@ -21,11 +21,13 @@ pub(crate) struct Arguments {
     /// The address to listen on. Port 0 takes a free one
     #[arg(long, env = "FOREBAY_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:0")]
     listen: String,
-    /// Where trainers reach this worker [default: where it listens]
+    /// Where trainers reach this worker. A bare host takes the listening port [default: where it listens, or on 0.0.0.0 its address on the route to the dispatcher]
     #[arg(long, env = "FOREBAY_ADVERTISE", value_name = "ADDR")]
     advertise: Option<String>,
     #[command(flatten)]
     limits: Limits,
+    #[command(flatten)]
+    serving: Serving,
 }
 
 /// What one worker may use.
@@ -46,6 +48,9 @@ pub(crate) struct Limits {
     /// The Python modules whose functions `map` may run
     #[arg(long, env = "FOREBAY_ALLOW_PYTHON", value_name = "MODULE", num_args = 1.., value_delimiter = ',')]
     allow_python: Vec<String>,
+    /// The most streams that a worker serves at once: one for each loader that uses it
+    #[arg(long, env = "FOREBAY_MAX_STREAMS", value_name = "N", default_value = "4096", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    max_streams: usize,
 }
 
 impl Limits {
@@ -69,23 +74,34 @@ impl Limits {
             format!("--memory={memory}"),
             format!("--stage-timeout={}", stage_timeout.as_secs_f64()),
             format!("--drain-timeout={}", self.drain_timeout.as_secs_f64()),
+            format!("--max-streams={}", self.max_streams),
         ];
         flags.extend(self.allow_python.iter().map(|module| format!("--allow-python={module}")));
         flags
     }
 }
 
-pub(crate) async fn run(arguments: Arguments, launcher: &Launcher) -> Result<()> {
-    let Arguments { dispatcher, listen, advertise, limits } = arguments;
+pub(crate) async fn run(
+    arguments: Arguments,
+    launcher: &Launcher,
+    telemetry: &Telemetry,
+) -> Result<()> {
+    let Arguments { dispatcher, listen, advertise, limits, serving } = arguments;
     let (mut stop, resources) = (Stop::new()?, limits.resources(1));
     let interpreter = match launcher {
         Launcher::Python(interpreter) => Some(interpreter.clone()),
         Launcher::Binary => None,
     };
     let python = Python { interpreter, modules: limits.allow_python };
-    let config =
-        Config { dispatcher, advertise, resources, drain_timeout: limits.drain_timeout, python };
-    let listener = transport::bind(&listen).await?;
+    let config = Config {
+        dispatcher,
+        advertise,
+        resources,
+        drain_timeout: limits.drain_timeout,
+        python,
+        max_streams: limits.max_streams,
+    };
+    let (server, http) = serving.bind(&listen, telemetry).await?;
     tracing::info!(
         "worker starting with {} threads and {}",
         resources.threads,
@@ -99,7 +115,7 @@ pub(crate) async fn run(arguments: Arguments, launcher: &Launcher) -> Result<()>
         stop.requested().await;
     };
     tokio::select! {
-        result = forebay_worker::run(listener, config, async { drop(draining.await) }) => result,
+        result = forebay_worker::run(server, http, config, async { drop(draining.await) }) => result,
         () = signals => Ok(()),
     }
 }

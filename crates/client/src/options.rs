@@ -1,8 +1,9 @@
 //! A loader's settings.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use forebay_plan::{Error, Layout, Result};
+use forebay_proto::access::{Credentials, Sources};
 
 const MAX_PREFETCH: usize = 4096;
 const MAX_THREADS: usize = 4096;
@@ -20,6 +21,7 @@ pub struct LoaderOptions {
     pub(crate) memory: Option<u64>,
     pub(crate) timeout: Duration,
     pub(crate) index: Option<String>,
+    access: Sources,
 }
 
 impl Default for LoaderOptions {
@@ -34,6 +36,7 @@ impl Default for LoaderOptions {
             memory: None,
             timeout: Duration::from_secs(300),
             index: None,
+            access: Sources::from_environment(),
         }
     }
 }
@@ -88,6 +91,36 @@ impl LoaderOptions {
     /// Where an embedded loader keeps indexes, if not in the user's cache folder.
     pub fn index(self, url: impl Into<String>) -> Self {
         Self { index: Some(url.into()), ..self }
+    }
+
+    /// The service's bearer token. The default is `FOREBAY_TOKEN`, or the file that
+    /// `FOREBAY_TOKEN_FILE` names. An empty token sends none.
+    pub fn token(mut self, token: impl Into<String>) -> Self {
+        (self.access.token, self.access.token_file) = (Some(token.into().into()), None);
+        self
+    }
+
+    /// A PEM file of the authorities that sign the service's certificates. It turns on TLS. The
+    /// default is `FOREBAY_TLS_CA`.
+    pub fn tls_ca(mut self, path: impl Into<PathBuf>) -> Self {
+        self.access.tls_ca = Some(path.into());
+        self
+    }
+
+    /// PEM files of a client certificate and its key, for a service that asks for one. The
+    /// defaults are `FOREBAY_TLS_CERT` and `FOREBAY_TLS_KEY`.
+    pub fn tls_identity(mut self, cert: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        (self.access.tls_cert, self.access.tls_key) = (Some(cert.into()), Some(key.into()));
+        self
+    }
+
+    /// Drops the token and the TLS settings, those from the environment too.
+    pub fn no_credentials(self) -> Self {
+        Self { access: Sources::default(), ..self }
+    }
+
+    pub(crate) fn credentials(&self) -> Result<Credentials> {
+        self.access.load()
     }
 
     /// Checks the settings, and resolves the rank.

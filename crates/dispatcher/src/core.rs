@@ -1,5 +1,7 @@
 //! The dispatcher's decisions: messages and the time go in, and answers come out.
 
+mod status;
+
 use std::{
     collections::BTreeMap,
     sync::Arc,
@@ -9,13 +11,23 @@ use std::{
 use forebay_plan::{Cursor, Error, JobId, Layout, Result, Span};
 use forebay_proto::v1::{self, read_request, read_response};
 
-use crate::{job::Accepted, leases::Leases};
+pub(crate) use self::status::Totals;
+use crate::{
+    job::Accepted,
+    leases::Leases,
+    rates::{Appetite, Consumption, Production},
+    scaling::{Capacity, Desired, Need},
+};
 
 /// Four missed heartbeats.
 pub(crate) const WORKER_SILENCE: Duration = Duration::from_secs(4);
 pub(crate) const READER_SILENCE: Duration = Duration::from_secs(30);
 /// How long a job outlives its last reader, which may only be restarting.
 const JOB_LINGER: Duration = Duration::from_secs(5);
+/// The most batches, or workers to avoid, in one `Locate`. It is answered under the lock.
+const MAX_LOCATE: usize = 4096;
+/// The longest host name, with a port.
+const MAX_ADDRESS: usize = 260;
 
 /// Tells one call from all others, including earlier calls by the same peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +39,10 @@ struct Worker {
     heard: Instant,
     draining: bool,
     records: u64,
+    joined: Instant,
+    production: Production,
+    /// When it last worked on each job.
+    jobs: BTreeMap<JobId, Instant>,
 }
 
 /// The registered workers, by id.
@@ -36,6 +52,8 @@ pub(crate) struct Fleet {
     /// Counts every change in who serves.
     pub generation: u64,
     pub joins: u64,
+    /// The workers that left without draining.
+    pub lost: u64,
 }
 
 impl Fleet {
@@ -57,14 +75,18 @@ impl Fleet {
         for (_, worker) in self.workers.extract_if(.., |_, worker| condition(worker)) {
             tracing::info!("worker {} {why}", worker.registration.address);
             self.generation += 1;
+            self.lost += u64::from(!worker.draining);
         }
     }
 }
 
 struct Reader {
     layout: Layout,
-    report: v1::Report,
+    /// `None` until a reader that has opened again first reports, as its totals are not news.
+    report: Option<v1::Report>,
     heard: Instant,
+    consumption: Consumption,
+    appetite: Appetite,
 }
 
 struct Running {
@@ -74,13 +96,20 @@ struct Running {
     failure: Option<Error>,
     /// When it last had a reader.
     used: Instant,
+    need: Need,
 }
 
 /// A dispatcher's whole state.
 #[derive(Default)]
 pub struct Core {
-    fleet: Fleet,
+    pub(crate) fleet: Fleet,
     jobs: BTreeMap<JobId, Running>,
+    /// The jobs that are being opened, which takes a worker too.
+    pub(crate) openings: usize,
+    pub(crate) totals: Totals,
+    capacity: Capacity,
+    desired: Desired,
+    looked: Option<Instant>,
 }
 
 impl Core {
@@ -100,13 +129,25 @@ impl Core {
                 forebay_engine::KERNEL_VERSION
             )));
         }
+        if worker.address.len() > MAX_ADDRESS {
+            return Err(Error::pipeline(format!("an address may be {MAX_ADDRESS} bytes long")));
+        }
         worker.threads = worker.threads.max(1);
         self.fleet.remove_where("was replaced", |old| old.registration.address == worker.address);
         tracing::info!("worker {} joined with {} threads", worker.address, worker.threads);
         let (id, registration) = (worker.worker_id, worker);
         self.fleet.workers.insert(
             id,
-            Worker { registration, connection, heard: now, draining: false, records: 0 },
+            Worker {
+                registration,
+                connection,
+                heard: now,
+                draining: false,
+                records: 0,
+                joined: now,
+                production: Production::default(),
+                jobs: BTreeMap::new(),
+            },
         );
         self.fleet.generation += 1;
         self.fleet.joins += 1;
@@ -129,10 +170,13 @@ impl Core {
             worker.draining = true;
             self.fleet.generation += 1;
         }
+        worker.production.handle_heartbeat((now - worker.joined).as_secs_f64(), heartbeat);
         for load in &heartbeat.jobs {
             worker.records = worker.records.saturating_add(load.records);
             if let Some(running) = self.jobs.get_mut(&load.job_id.as_str().into()) {
                 running.leases.observe(id, load.records, load.busy_seconds);
+                running.need.handle_load(load.records, load.busy_seconds);
+                worker.jobs.insert(running.job.id.clone(), now);
             }
         }
         Ok(())
@@ -182,13 +226,15 @@ impl Core {
         }
         let running = self.jobs.entry(job.id.clone()).or_insert_with(|| {
             tracing::info!("job {} opened on {:?}", job.id, job.plan.job.manifest.root());
-            let (readers, leases) = Default::default();
-            Running { job: Arc::clone(job), readers, leases, failure: None, used: now }
+            let (readers, leases, need) = Default::default();
+            Running { job: Arc::clone(job), readers, leases, need, failure: None, used: now }
         });
         running.failure.clone().map_or(Ok(()), Err)?;
+        let report = open.job_id.is_empty().then(v1::Report::default);
+        let (consumption, appetite) = Default::default();
         running
             .readers
-            .insert(connection, Reader { layout, report: v1::Report::default(), heard: now });
+            .insert(connection, Reader { layout, report, heard: now, consumption, appetite });
         Ok(job.opened.clone())
     }
 
@@ -223,7 +269,8 @@ impl Core {
         match request {
             read_request::Kind::Open(_) => Err(Error::pipeline("a call opens only one job")),
             read_request::Kind::Report(report) => {
-                reader.report = report;
+                self.totals.add(&report, &reader.report.replace(report).unwrap_or(report));
+                reader.consumption.handle_report(&report, &job.plan.profile);
                 Ok(read_response::Kind::Fleet(fleet))
             }
             read_request::Kind::Blame(span) => {
@@ -232,6 +279,11 @@ impl Core {
                 Err(failure.insert(error).clone())
             }
             read_request::Kind::Locate(v1::Locate { batches, avoid }) => {
+                if batches.len().max(avoid.len()) > MAX_LOCATE {
+                    return Err(Error::pipeline(format!(
+                        "a `locate` may name {MAX_LOCATE} batches and as many workers"
+                    )));
+                }
                 let (mut found, mut last) = (Vec::new(), Span::default());
                 for span in batches {
                     let Span { epoch, start: position, .. } = batch(span)?;
@@ -246,6 +298,7 @@ impl Core {
                         split: Some(split.into()),
                         worker_id,
                         address: address.unwrap_or_default(),
+                        traceparent: String::new(),
                     });
                     last = split;
                 }
@@ -264,9 +317,9 @@ impl Core {
         self.fleet.remove_where("went silent", |worker| now - worker.heard > WORKER_SILENCE);
         self.jobs.retain(|id, running| {
             running.readers.retain(|_, reader| now - reader.heard <= READER_SILENCE);
-            let place = |reader: &Reader| Cursor {
-                epoch: reader.report.epoch,
-                position: reader.report.position,
+            let place = |reader: &Reader| {
+                let v1::Report { epoch, position, .. } = reader.report.unwrap_or_default();
+                Cursor { epoch, position }
             };
             if let Some(passed) = running.readers.values().map(place).min() {
                 running.leases.tidy(passed);
@@ -278,6 +331,7 @@ impl Core {
             }
             !abandoned
         });
+        self.look(now);
     }
 
     /// A job that has readers, or had some just now.
@@ -285,37 +339,15 @@ impl Core {
         self.jobs.get(id).map(|running| Arc::clone(&running.job))
     }
 
+    /// Whether `job` is open already, or there are readers for fewer than `most` others.
+    pub(crate) fn has_room(&self, job: &JobId, most: usize) -> bool {
+        self.jobs.contains_key(job)
+            || self.jobs.values().filter(|running| !running.readers.is_empty()).count() < most
+    }
+
     /// The workers that take new splits.
     pub fn workers(&self) -> usize {
         self.fleet.serving().count()
-    }
-
-    /// The workers and jobs as they are now.
-    pub fn status(&self) -> v1::GetStatusResponse {
-        let worker = |Worker { registration, draining, records, .. }: &Worker| v1::WorkerStatus {
-            worker_id: registration.worker_id,
-            address: registration.address.clone(),
-            threads: registration.threads,
-            memory_bytes: registration.memory_bytes,
-            draining: *draining,
-            records: *records,
-        };
-        let reader = |reader: &Reader| v1::ReaderStatus {
-            rank: reader.layout.rank,
-            world_size: reader.layout.world_size,
-            report: Some(reader.report),
-        };
-        let job = |running: &Running| v1::JobStatus {
-            job_id: running.job.id.to_string(),
-            source: running.job.plan.job.manifest.root().into(),
-            records: running.job.opened.records,
-            readers: running.readers.values().map(reader).collect(),
-            failure: running.failure.as_ref().map(Into::into),
-        };
-        v1::GetStatusResponse {
-            workers: self.fleet.workers.values().map(worker).collect(),
-            jobs: self.jobs.values().map(job).collect(),
-        }
     }
 }
 

@@ -16,6 +16,9 @@ use crate::{job::Accepted, scans::Scans};
 /// A pipeline's text and a seed.
 type Request = (String, u64);
 
+/// The most different pipelines that are listed and indexed at once. Others ask again.
+const MAX_UNDERWAY: usize = 64;
+
 /// How far an opening has got.
 #[derive(Clone)]
 pub(crate) enum Opening {
@@ -45,11 +48,20 @@ impl Opener {
         }
     }
 
+    /// How many openings are under way.
+    pub fn underway(&self) -> usize {
+        self.underway.lock().len()
+    }
+
     /// Starts or joins an opening. It is abandoned when nobody watches any more.
     pub fn open(self: &Arc<Self>, request: Request) -> watch::Receiver<Opening> {
         let mut underway = self.underway.lock();
         if let Some(sender) = underway.get(&request) {
             return sender.subscribe();
+        }
+        if underway.len() >= MAX_UNDERWAY {
+            let busy = format!("it is already opening {MAX_UNDERWAY} jobs, its limit");
+            return watch::channel(Opening::Done(Err(Error::unavailable(busy)))).1;
         }
         let (sender, receiver) = watch::channel(Opening::Underway(0, 0));
         underway.insert(request.clone(), sender.clone());

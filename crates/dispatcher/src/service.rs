@@ -9,12 +9,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forebay_plan::{Error, Result};
+use forebay_plan::{Error, ErrorKind, Result};
 use forebay_proto::{
     chunks, from_status, to_status,
     v1::{self, dispatcher_service_server::DispatcherService},
     v1::{read_request, read_response, work_request, work_response},
 };
+use forebay_telemetry::traces::{Attribute, Parent, Span};
 use futures::{StreamExt, stream, stream::BoxStream};
 use tokio::{sync::mpsc, time::timeout};
 use tonic::{Request, Response, Status, Streaming};
@@ -24,6 +25,7 @@ use crate::{
     core::{READER_SILENCE, WORKER_SILENCE, dropped},
     opening::Opening,
     scans::Assigned,
+    traces::record_arrival,
 };
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
@@ -79,6 +81,7 @@ impl DispatcherService for Service {
         &self,
         request: Request<Streaming<v1::ReadRequest>>,
     ) -> Result<Response<Self::ReadStream>, Status> {
+        let caller = request.extensions().get::<Parent>().cloned();
         let (shared, mut requests) = (Arc::clone(&self.0), request.into_inner());
         Ok(Peer::spawn(async move |peer| {
             let first =
@@ -87,19 +90,42 @@ impl DispatcherService for Service {
                 return Err(Error::pipeline("the first request of a Read call must be `open`"));
             };
             forebay_proto::check_version("trainer", open.protocol_version)?;
-            let job = shared.open(&open, &peer).await?;
-            let opened =
-                shared.core.lock().handle_open(Instant::now(), peer.connection, &open, &job)?;
+            let _seat = shared
+                .seats
+                .try_acquire()
+                .map_err(|_| full(&open, shared.max_readers, "readers"))?;
+            let started = Instant::now();
+            let job = shared.open(&open, &peer).await;
+            let attributes = job
+                .iter()
+                .map(|job| Attribute::new("forebay.job_id", job.id.to_string()))
+                .collect();
+            let error = job.as_ref().err().map(Error::to_string);
+            Span {
+                name: "open job",
+                duration: started.elapsed(),
+                parent: caller.as_ref(),
+                link: None,
+                attributes,
+                error,
+            }
+            .record();
+            let job = job?;
+            let opened = shared.admit(&open, peer.connection, &job)?;
             let converse = async {
                 peer.send(read_response::Kind::Opened(opened)).await?;
                 while let Some(request) = receive(&mut requests, READER_SILENCE).await? {
+                    request.traced.iter().for_each(|batch| record_arrival(batch, open.rank));
                     let Some(kind) = request.kind else { continue };
-                    let reply = shared.core.lock().handle_read(
+                    let mut reply = shared.core.lock().handle_read(
                         Instant::now(),
                         peer.connection,
                         &job.id,
                         kind,
                     )?;
+                    if let read_response::Kind::Leases(v1::Leases { leases, .. }) = &mut reply {
+                        shared.traces.mark(&job.id, leases, caller.as_ref());
+                    }
                     peer.send(reply).await?;
                 }
                 Ok(())
@@ -156,7 +182,29 @@ impl DispatcherService for Service {
     }
 }
 
+/// The refusal of a reader past the limit on `what`. One that was reading before keeps trying.
+fn full(open: &v1::Open, most: usize, what: &str) -> Error {
+    let kind = if open.job_id.is_empty() { ErrorKind::Pipeline } else { ErrorKind::Unavailable };
+    let message = format!(
+        "the dispatcher is at its limit of {most} {what}; close a loader, or raise its --max-{what}"
+    );
+    Error::new(kind, message)
+}
+
 impl Shared {
+    fn admit(
+        &self,
+        open: &v1::Open,
+        connection: Connection,
+        job: &Arc<Accepted>,
+    ) -> Result<v1::Opened> {
+        let mut core = self.core.lock();
+        if !core.has_room(&job.id, self.max_jobs) {
+            return Err(full(open, self.max_jobs, "jobs"));
+        }
+        core.handle_open(Instant::now(), connection, open, job)
+    }
+
     /// Opens a reader's job, telling it how that goes.
     async fn open(&self, open: &v1::Open, peer: &Peer<v1::ReadResponse>) -> Result<Arc<Accepted>> {
         let mut opening = self.opener.open((open.pipeline.clone(), open.seed));

@@ -66,7 +66,10 @@ pub fn from_status(status: Status) -> Error {
     }
     match status.code() {
         Code::Unauthenticated | Code::PermissionDenied => Error::access(status.message()),
-        Code::OutOfRange => Error::pipeline(status.message()),
+        Code::OutOfRange => Error::pipeline(format!(
+            "a message is over the size limit ({}); name many files with a pattern, not a list",
+            status.message().trim_start_matches("Error, ")
+        )),
         Code::Unimplemented => {
             Error::pipeline("that address serves something else; check the host and the port")
         }
@@ -89,11 +92,24 @@ impl TryFrom<v1::Span> for Span {
     }
 }
 
+impl v1::Bottleneck {
+    /// Its name in metrics and in `forebay status`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unspecified | Self::None => "none",
+            Self::Cpu => "cpu",
+            Self::Storage => "storage",
+            Self::Network => "network",
+        }
+    }
+}
+
 macro_rules! envelopes {
     ($($module:ident => $message:ident),*) => {$(
         impl From<$module::Kind> for v1::$message {
+            #[allow(clippy::needless_update)]
             fn from(kind: $module::Kind) -> Self {
-                Self { kind: Some(kind) }
+                Self { kind: Some(kind), ..Self::default() }
             }
         }
     )*};

@@ -22,7 +22,7 @@ use crate::{
     framing::{Deframer, Piece, frame},
     from_status, to_status,
     transport::{Channel, broken},
-    v1::{self, fetch_request, fetch_response},
+    v1::{self, fetch_response},
 };
 
 const PATH: &str = "/forebay.v1.WorkerService/Fetch";
@@ -57,15 +57,20 @@ fn check_status(headers: &HeaderMap) -> Result<()> {
 }
 
 /// What a reader sends, as a worker receives it.
-pub struct Requests(Pieces);
+pub struct Requests {
+    pieces: Pieces,
+    /// What the server's layers have found out about the call.
+    pub extensions: http::Extensions,
+}
 
 impl Requests {
     /// The next request, or `None` once the reader has closed its side. Safe to cancel.
-    pub async fn next(&mut self) -> Result<Option<fetch_request::Kind>> {
-        while let Some(Piece::Message(bytes)) = self.0.next().await? {
+    pub async fn next(&mut self) -> Result<Option<v1::FetchRequest>> {
+        while let Some(Piece::Message(bytes)) = self.pieces.next().await? {
+            let request = v1::FetchRequest::decode(bytes).map_err(|_| malformed())?;
             // A kind from a later release decodes as none, and is ignored.
-            if let Some(kind) = v1::FetchRequest::decode(bytes).map_err(|_| malformed())?.kind {
-                return Ok(Some(kind));
+            if request.kind.is_some() {
+                return Ok(Some(request));
             }
         }
         Ok(None)
@@ -96,9 +101,10 @@ where
         if request.uri().path() != PATH {
             return ready(Ok(Status::unimplemented("no such method").into_http()));
         }
-        let pieces =
-            Pieces { body: request.into_body(), deframer: Deframer::new(MAX_REQUEST, false) };
-        let frames = futures::stream::unfold(Some(self.0(Requests(pieces))), async |frames| {
+        let (head, requests) = request.into_parts();
+        let pieces = Pieces { body: requests, deframer: Deframer::new(MAX_REQUEST, false) };
+        let requests = Requests { pieces, extensions: head.extensions };
+        let frames = futures::stream::unfold(Some(self.0(requests)), async |frames| {
             let mut frames = frames?;
             let status = match frames.next().await {
                 Some(Ok(bytes)) => return Some((Frame::data(bytes), Some(frames))),
@@ -140,9 +146,9 @@ impl Responses {
     /// Starts a call that sends `requests`.
     pub async fn open(
         channel: Channel,
-        requests: impl Stream<Item = fetch_request::Kind> + Send + 'static,
+        requests: impl Stream<Item = v1::FetchRequest> + Send + 'static,
     ) -> Result<Self> {
-        let frames = requests.map(|kind| Frame::data(frame(&v1::FetchRequest::from(kind))));
+        let frames = requests.map(|request| Frame::data(frame(&request)));
         let request = http::Request::post(PATH)
             .header(header::CONTENT_TYPE, GRPC)
             .header(header::TE, "trailers")

@@ -1,9 +1,12 @@
 //! The wire contract generated from `proto/`, and the transport that carries it.
 
+pub mod access;
 pub mod batch;
 mod convert;
 pub mod fetch;
 pub mod framing;
+mod gate;
+pub mod server;
 pub mod transport;
 
 use forebay_plan::{Error, Result};

@@ -1,29 +1,60 @@
-//! Connections, with the same tuned settings at both ends.
+//! A caller's end of its connections.
 
-use std::{future::Future, time::Duration};
-
-use forebay_plan::{Error, Result};
-use tokio::net::TcpListener;
-use tonic::{
-    service::Routes,
-    transport::{Endpoint, Server, server::TcpIncoming},
+use std::{
+    net::IpAddr,
+    task::{Context, Poll},
+    time::Duration,
 };
 
-pub use tonic::transport::Channel;
+use forebay_plan::{Error, ErrorKind, Result};
+use http::{HeaderMap, HeaderValue, header};
+use tonic::{
+    body::Body,
+    transport::{Endpoint, channel::ResponseFuture},
+};
+use tower::Service;
+
+use crate::access::Credentials;
 
 /// Credits bound what is in flight, so HTTP/2's own windows only have to stay out of the way.
 const RECEIVE_WINDOW: u32 = 32 << 20;
 /// Room for a whole chunk in one frame. With the default of 16 KiB, framing doubles the CPU cost.
 const MAX_FRAME: u32 = 1 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// Servers use these to notice a peer whose machine has vanished.
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
-const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// A connection that adds the caller's token and trace context to every call.
+#[derive(Clone)]
+pub struct Channel {
+    inner: tonic::transport::Channel,
+    headers: HeaderMap,
+}
+
+impl Service<http::Request<Body>> for Channel {
+    type Response = http::Response<Body>;
+    type Error = tonic::transport::Error;
+    type Future = ResponseFuture;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: http::Request<Body>) -> ResponseFuture {
+        request.headers_mut().extend(self.headers.clone());
+        self.inner.call(request)
+    }
+}
 
 /// Checks an address such as `host:5050`.
 pub fn endpoint(address: &str) -> Result<Endpoint> {
+    endpoint_for("http", address)
+}
+
+fn endpoint_for(scheme: &str, address: &str) -> Result<Endpoint> {
+    if address.contains('@') {
+        return Err(Error::pipeline("an address holds no password; write it as host:port"));
+    }
     let authority = address.trim().trim_start_matches("http://").trim_start_matches("grpc://");
-    let endpoint = Endpoint::from_shared(format!("http://{authority}")).ok();
+    let endpoint = Endpoint::from_shared(format!("{scheme}://{authority}")).ok();
     let endpoint = endpoint.filter(|to| to.uri().port().is_some() && to.uri().path() == "/");
     let endpoint = endpoint.ok_or_else(|| {
         Error::pipeline(format!("{address:?} is not an address; write it as host:port"))
@@ -37,36 +68,88 @@ pub fn endpoint(address: &str) -> Result<Endpoint> {
 }
 
 /// A new connection. Callers that lose it make another, so that a half-open one is never reused.
-pub async fn connect(address: &str) -> Result<Channel> {
-    endpoint(address)?.connect().await.map_err(|error| broken(&error))
+pub async fn connect(address: &str, credentials: &Credentials) -> Result<Channel> {
+    connect_as(address, &host(address)?, credentials).await
 }
 
-/// Binds a server's address.
-pub async fn bind(address: &str) -> Result<TcpListener> {
-    TcpListener::bind(address).await.map_err(|error| {
-        Error::unavailable(format!("cannot listen on {address}: {error}; choose another --listen"))
-    })
+/// A new connection to a worker. Workers come and go at addresses that no certificate foresees, so
+/// one may also show a certificate for its dispatcher's name.
+pub async fn connect_worker(
+    address: &str,
+    dispatcher: &str,
+    credentials: &Credentials,
+) -> Result<Channel> {
+    let mut names = [host(address)?, host(dispatcher)?];
+    if names[0].parse::<IpAddr>().is_ok() {
+        names.reverse();
+    }
+    match connect_as(address, &names[0], credentials).await {
+        Err(error) if error.kind() == ErrorKind::Access && names[0] != names[1] => {
+            connect_as(address, &names[1], credentials)
+                .await
+                .map_err(|second| if second.kind() == ErrorKind::Access { error } else { second })
+        }
+        result => result,
+    }
 }
 
-/// Serves `routes` until `stop` resolves and the open calls have ended.
-pub async fn serve(
-    listener: TcpListener,
-    routes: Routes,
-    stop: impl Future<Output = ()>,
-) -> Result<()> {
-    Server::builder()
-        .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL))
-        .http2_keepalive_timeout(Some(KEEPALIVE_TIMEOUT))
-        .add_routes(routes)
-        .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), stop)
-        .await
-        .map_err(|error| broken(&error))
+/// An address's host, with no brackets around an IPv6 one.
+pub fn host(address: &str) -> Result<String> {
+    Ok(endpoint(address)?.uri().host().unwrap_or_default().trim_matches(['[', ']']).into())
 }
 
-/// Describes a failed connection by its root cause, as the outer layers say only "transport error".
-pub(crate) fn broken(mut error: &(dyn std::error::Error + 'static)) -> Error {
+async fn connect_as(address: &str, name: &str, credentials: &Credentials) -> Result<Channel> {
+    let endpoint = match credentials.client_tls() {
+        None => endpoint(address)?,
+        Some(tls) => endpoint_for("https", address)?
+            .tls_config(tls.domain_name(name).timeout(CONNECT_TIMEOUT))
+            .map_err(|error| {
+                Error::access(format!(
+                    "cannot use the TLS files for {name}: {}",
+                    root_cause(&error)
+                ))
+            })?,
+    };
+    let inner = endpoint.connect().await.map_err(|error| match broken(&error) {
+        error if error.kind() == ErrorKind::Access => error.context(address),
+        error => error,
+    })?;
+    let mut headers = HeaderMap::new();
+    headers.extend(credentials.authorization().map(|token| (header::AUTHORIZATION, token)));
+    // OpenTelemetry's way for a launcher to hand its trace to a process.
+    let parent = std::env::var("TRACEPARENT").ok().filter(|parent| parent.len() < 256);
+    if let Some(parent) = parent.and_then(|parent| HeaderValue::try_from(parent).ok()) {
+        headers.insert("traceparent", parent);
+    }
+    Ok(Channel { inner, headers })
+}
+
+/// Describes a failed connection. One that TLS refused would be refused again.
+pub(crate) fn broken(error: &(dyn std::error::Error + 'static)) -> Error {
+    let cause = root_cause(error);
+    // By now rustls's error has been through h2, which keeps only its text.
+    let alert = cause.strip_prefix("received fatal alert: ");
+    if cause.starts_with("invalid peer certificate") {
+        Error::access(format!(
+            "{cause}; check tls_ca or --tls-ca, and the names in the certificate"
+        ))
+    } else if alert == Some("protocolversion") || cause.contains("invalidcontenttype") {
+        Error::access(
+            "it does not speak TLS; give it --tls-cert, or unset tls_ca and FOREBAY_TLS_CA",
+        )
+    } else if let Some(alert) = alert.filter(|alert| *alert != "badrecordmac") {
+        Error::access(format!(
+            "the server refused the TLS handshake ({alert}); check FOREBAY_TLS_CERT"
+        ))
+    } else {
+        Error::unavailable(cause)
+    }
+}
+
+/// The outer layers of an error say only "transport error".
+pub(crate) fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
     while let Some(source) = error.source() {
         error = source;
     }
-    Error::unavailable(error.to_string().to_lowercase())
+    error.to_string().to_lowercase()
 }

@@ -1,6 +1,6 @@
 //! An open loader.
 
-use std::{task::Poll, time::Duration};
+use std::{path::PathBuf, task::Poll, time::Duration};
 
 use forebay_client::LoaderOptions;
 use forebay_plan::{Error, State};
@@ -26,6 +26,8 @@ struct Settings {
     memory: Option<String>,
     timeout: f64,
     index: Option<String>,
+    token: Option<String>,
+    tls_ca: Option<PathBuf>,
 }
 
 impl Settings {
@@ -38,6 +40,8 @@ impl Settings {
         options = self.prefetch.into_iter().fold(options, LoaderOptions::prefetch);
         options = self.threads.into_iter().fold(options, LoaderOptions::threads);
         options = self.index.into_iter().fold(options, LoaderOptions::index);
+        options = self.token.into_iter().fold(options, LoaderOptions::token);
+        options = self.tls_ca.into_iter().fold(options, LoaderOptions::tls_ca);
         options = memory.map_err(Error::pipeline)?.into_iter().fold(options, LoaderOptions::memory);
         Ok(rank
             .into_iter()

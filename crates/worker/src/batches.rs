@@ -1,14 +1,18 @@
 //! Carries out the scheduler's actions on the engine and on the readers' calls.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Weak, atomic::Ordering::Relaxed},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use forebay_engine::{Made, Making, Request, Resources};
-use forebay_plan::{Result, Span};
-use forebay_proto::batch::Outgoing;
+use forebay_plan::{Error, Result, Span, human_bytes};
+use forebay_proto::{batch::Outgoing, v1};
+use forebay_telemetry::{
+    metrics::Durations,
+    traces::{self, Parent, positions},
+};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
@@ -21,6 +25,25 @@ struct Reader {
     job: Arc<Running>,
     finish: bool,
     deliveries: mpsc::UnboundedSender<Delivery>,
+    /// What the metrics and traces need to know of each want that is not yet sent.
+    wants: BTreeMap<u64, Noted>,
+}
+
+#[derive(Default)]
+struct Noted {
+    credit: bool,
+    parent: Option<Parent>,
+}
+
+/// Totals since the worker started.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Counts {
+    pub records: u64,
+    pub sent_bytes: u64,
+    pub failures: u64,
+    pub credit_stalls: u64,
+    /// How long any batch has been in the making.
+    pub making: Duration,
 }
 
 struct State {
@@ -28,6 +51,10 @@ struct State {
     readers: BTreeMap<ReaderId, Reader>,
     making: BTreeMap<Ticket, Making>,
     last_reader: u64,
+    counts: Counts,
+    /// Set while any batch is in the making.
+    making_since: Option<Instant>,
+    make_times: Durations,
 }
 
 /// Every event runs the scheduler on the thread where it happens, which spares a hop.
@@ -43,8 +70,28 @@ pub(crate) struct Subscription {
 impl Batches {
     pub fn new(resources: Resources) -> Arc<Self> {
         let scheduler = Scheduler::new(resources.threads, resources.batch_memory());
-        let (readers, making) = Default::default();
-        Arc::new(Self(Mutex::new(State { scheduler, readers, making, last_reader: 0 })))
+        let (readers, making, counts, making_since) = Default::default();
+        let make_times = Durations::new(
+            "forebay.worker.batch_duration",
+            "Time from starting a batch to finishing it",
+        );
+        Arc::new(Self(Mutex::new(State {
+            scheduler,
+            readers,
+            making,
+            last_reader: 0,
+            counts,
+            making_since,
+            make_times,
+        })))
+    }
+
+    /// The totals, and the bytes that batches hold now.
+    pub fn counts(&self) -> (Counts, u64) {
+        let state = self.0.lock();
+        let making = state.counts.making
+            + state.making_since.map_or(Duration::ZERO, |since| since.elapsed());
+        (Counts { making, ..state.counts }, state.scheduler.used())
     }
 
     pub fn subscribe(self: &Arc<Self>, job: Arc<Running>, finish: bool) -> Subscription {
@@ -53,7 +100,9 @@ impl Batches {
             state.last_reader += 1;
             let reader = ReaderId(state.last_reader);
             state.scheduler.handle_hello(reader, job.id.clone(), job.maker.plan().profile);
-            state.readers.insert(reader, Reader { job, finish, deliveries: sender });
+            state
+                .readers
+                .insert(reader, Reader { job, finish, deliveries: sender, wants: BTreeMap::new() });
             reader
         });
         Subscription { batches: Arc::clone(self), reader, deliveries }
@@ -75,27 +124,57 @@ impl Batches {
                 }
                 Action::Cancel(ticket) => drop(state.making.remove(&ticket)),
                 Action::Send { reader, id, batch } => {
-                    let _ = state.readers[&reader].deliveries.send((id, batch));
+                    let segments = batch.iter().flat_map(|batch| &batch.segments);
+                    state.counts.sent_bytes +=
+                        segments.map(|bytes| bytes.len() as u64).sum::<u64>();
+                    if let Some(reader) = state.readers.get_mut(&reader) {
+                        reader.wants.remove(&id);
+                        let _ = reader.deliveries.send((id, batch));
+                    }
                 }
             }
+        }
+        if !state.making.is_empty() {
+            state.making_since.get_or_insert_with(Instant::now);
+        } else if let Some(since) = state.making_since.take() {
+            state.counts.making += since.elapsed();
         }
         result
     }
 
     fn made(batches: &Weak<Self>, ticket: Ticket, span: Span, start: Instant, made: Result<Made>) {
         let Some(batches) = batches.upgrade() else { return };
+        let duration = start.elapsed();
         let bytes = made.as_ref().map_or(0, |made| made.table.held_bytes() as u64);
         let batch = made.and_then(|Made { table, skipped }| {
             let mut batch = Outgoing::new(table)?;
             batch.header.id = ticket.id;
             batch.header.skipped = skipped.iter().map(Into::into).collect();
-            batch.header.make_seconds = start.elapsed().as_secs_f64();
+            batch.header.make_seconds = duration.as_secs_f64();
             Ok(batch)
         });
         batches.update(|state| {
             if let Some(reader) = state.readers.get(&ticket.reader) {
                 reader.job.records.fetch_add(span.len(), Relaxed);
+                let noted = reader.wants.get(&ticket.id);
+                state.counts.credit_stalls += u64::from(noted.is_some_and(|noted| !noted.credit));
+                if let parent @ Some(_) = noted.and_then(|noted| noted.parent.as_ref()) {
+                    let attributes = positions(span.epoch, span.start, span.end);
+                    let error = batch.as_ref().err().map(Error::to_string);
+                    traces::Span {
+                        name: "make batch",
+                        duration,
+                        parent,
+                        link: None,
+                        attributes,
+                        error,
+                    }
+                    .record();
+                }
             }
+            state.counts.records += batch.as_ref().map_or(0, |batch| batch.header.rows);
+            state.counts.failures += u64::from(batch.is_err());
+            state.make_times.record(duration);
             state.making.remove(&ticket);
             state.scheduler.handle_made(ticket, batch, bytes);
         });
@@ -103,12 +182,49 @@ impl Batches {
 }
 
 impl Subscription {
-    /// Passes an event of this reader to the scheduler.
-    pub fn update<T>(
+    /// Takes the reader's wants, unless one would be over `max_bytes`.
+    pub fn want(
         &self,
-        event: impl FnOnce(&mut Scheduler<Result<Outgoing>>, ReaderId) -> T,
-    ) -> T {
-        self.batches.update(|state| event(&mut state.scheduler, self.reader))
+        wants: Vec<v1::Want>,
+        traceparents: &HashMap<u64, String>,
+        max_bytes: u64,
+    ) -> Result<()> {
+        self.batches.update(|state| {
+            let Some(reader) = state.readers.get_mut(&self.reader) else { return Ok(()) };
+            let profile = reader.job.maker.plan().profile;
+            let row_bytes = profile.output_row_bytes.unwrap_or(profile.input_row_bytes);
+            for v1::Want { id, span, credit } in wants {
+                let span = Span::try_from(span.unwrap_or_default())?;
+                let bytes = span.len().min(profile.batch_size).saturating_mul(row_bytes);
+                if bytes > max_bytes {
+                    return Err(Error::pipeline(format!(
+                        "a batch takes {}, over the worker's limit of {}; lower the batch size, or \
+                         raise its --memory",
+                        human_bytes(bytes),
+                        human_bytes(max_bytes)
+                    )));
+                }
+                state.scheduler.handle_want(self.reader, id, span, credit)?;
+                let noted = reader.wants.entry(id).or_default();
+                noted.credit |= credit;
+                noted.parent = traceparents.get(&id).and_then(|parent| Parent::parse(parent));
+            }
+            Ok(())
+        })
+    }
+
+    pub fn revoke(&self, ids: Vec<u64>) {
+        self.batches.update(|state| {
+            for id in ids {
+                state.scheduler.handle_revoke(self.reader, id);
+                state.readers.get_mut(&self.reader).map(|reader| reader.wants.remove(&id));
+            }
+        });
+    }
+
+    /// The batch that was being sent has left.
+    pub fn sent(&self) {
+        self.batches.update(|state| state.scheduler.handle_sent(self.reader));
     }
 }
 

@@ -1,7 +1,7 @@
 //! The jobs that a worker has fetched from the dispatcher.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -20,6 +20,7 @@ use crate::registration::Dispatcher;
 
 /// How long a job outlives its last reader. Readers come and go as splits do.
 const LINGER: Duration = Duration::from_secs(10);
+const MAX_ID_BYTES: usize = 128;
 
 /// A job that is ready to run.
 pub(crate) struct Running {
@@ -36,20 +37,43 @@ struct Entry {
     reported: Duration,
 }
 
+/// Thread time in seconds, in all and by kind of stage.
+#[derive(Clone, Default)]
+pub(crate) struct Times {
+    pub busy: f64,
+    pub stages: BTreeMap<String, f64>,
+}
+
+impl Times {
+    fn add(&mut self, entry: &Entry) {
+        let Some(job) = entry.job.get() else { return };
+        self.busy += job.maker.busy().as_secs_f64();
+        for (stage, time) in job.maker.plan().program.timings() {
+            *self.stages.entry(stage).or_default() += time.as_secs_f64();
+        }
+    }
+}
+
 pub(crate) struct Jobs {
     engine: Engine,
     storage: Storage,
     dispatcher: Arc<Dispatcher>,
     entries: Mutex<HashMap<JobId, Entry>>,
+    /// Of the jobs that have been dropped. Locked after `entries`.
+    past: Mutex<Times>,
 }
 
 impl Jobs {
     pub fn new(engine: Engine, storage: Storage, dispatcher: Arc<Dispatcher>) -> Self {
-        Self { engine, storage, dispatcher, entries: Mutex::default() }
+        Self { engine, storage, dispatcher, entries: Mutex::default(), past: Mutex::default() }
     }
 
     /// A job, fetched once however many readers ask together.
-    pub async fn get(&self, id: JobId) -> Result<Arc<Running>> {
+    pub async fn get(&self, id: &str) -> Result<Arc<Running>> {
+        if id.len() > MAX_ID_BYTES {
+            return Err(Error::pipeline("that is no job's id"));
+        }
+        let id = JobId::from(id);
         let entry =
             || Entry { job: Arc::default(), used: Instant::now(), reported: Duration::ZERO };
         let cell = Arc::clone(&self.entries.lock().entry(id.clone()).or_insert_with(entry).job);
@@ -77,6 +101,14 @@ impl Jobs {
         self.entries.lock().values_mut().filter_map(load).collect()
     }
 
+    /// The time spent on all jobs since the worker started.
+    pub fn times(&self) -> Times {
+        let entries = self.entries.lock();
+        let mut times = self.past.lock().clone();
+        entries.values().for_each(|entry| times.add(entry));
+        times
+    }
+
     /// Drops the jobs that no reader has used for a while.
     pub fn drop_idle(&self) {
         self.entries.lock().retain(|_, entry| {
@@ -84,7 +116,11 @@ impl Jobs {
             if reading || Arc::strong_count(&entry.job) > 1 {
                 entry.used = Instant::now();
             }
-            entry.used.elapsed() < LINGER
+            let keep = entry.used.elapsed() < LINGER;
+            if !keep {
+                self.past.lock().add(entry);
+            }
+            keep
         });
     }
 }

@@ -2,8 +2,10 @@
 //!
 //! [`Scheduler`] makes every decision, and has no sockets or clock. The rest of the crate feeds it.
 
+mod advertise;
 mod batches;
 mod jobs;
+mod metrics;
 mod reader;
 mod registration;
 mod scheduler;
@@ -16,24 +18,32 @@ use std::{
 };
 
 use forebay_engine::{Engine, KERNEL_VERSION, Python, Resources};
-use forebay_plan::{Error, Result};
-use forebay_proto::{PROTOCOL_VERSION, fetch::FetchServer, transport, v1};
+use forebay_plan::Result;
+use forebay_proto::{
+    PROTOCOL_VERSION,
+    fetch::FetchServer,
+    server::Server,
+    v1::{self, worker_service_server::SERVICE_NAME},
+};
 use forebay_storage::Storage;
-use tokio::{net::TcpListener, runtime::Handle, sync::watch};
-use tonic::service::Routes;
+use forebay_telemetry::http::{self, Http, Router};
+use tokio::{runtime::Handle, sync::watch};
+use tonic::service::{LayerExt, Routes};
 
 pub use crate::scheduler::{Action, ReaderId, Scheduler, Ticket};
 use crate::{batches::Batches, jobs::Jobs, registration::Dispatcher};
 
 /// A reader may call just after the drain begins, on a lease that it got just before.
 const MIN_DRAIN: Duration = Duration::from_millis(100);
+/// One batch may go over the memory budget, but only up to this size.
+const OVERSIZE_BATCH: u64 = 2 << 30;
 
 /// How a worker is set up.
 #[derive(Clone, Debug)]
 pub struct Config {
     /// The dispatcher's address.
     pub dispatcher: String,
-    /// Where trainers reach this worker, if not at the address that it listens on.
+    /// Where trainers reach this worker, if not where it listens. A bare host takes that port.
     pub advertise: Option<String>,
     /// Its threads and memory.
     pub resources: Resources,
@@ -41,6 +51,8 @@ pub struct Config {
     pub drain_timeout: Duration,
     /// The Python that its jobs may run.
     pub python: Python,
+    /// The most `Fetch` calls that it serves at once.
+    pub max_streams: usize,
 }
 
 /// What all of a worker's calls share.
@@ -50,30 +62,37 @@ struct Shared {
     draining: watch::Receiver<bool>,
     /// The calls that are open.
     readers: watch::Sender<usize>,
+    max_streams: usize,
+    /// The largest batch that it starts on.
+    max_batch_bytes: u64,
+    /// Whether it is registered and not draining.
+    ready: watch::Sender<bool>,
 }
 
 /// Runs a worker until `stop` resolves and its readers have moved on.
 pub async fn run(
-    listener: TcpListener,
+    server: Server,
+    http: Option<Http>,
     config: Config,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let Config { resources, drain_timeout, .. } = config;
-    let local = listener.local_addr().map_err(|error| Error::internal(error.to_string()))?;
-    let address = config.advertise.unwrap_or_else(|| local.to_string());
-    transport::endpoint(&address)?;
+    let local = server.address();
+    let address = advertise::fixed(config.advertise.as_deref(), local)?;
     let registration = v1::Register {
         protocol_version: PROTOCOL_VERSION,
         worker_id: RandomState::new().hash_one(std::process::id()),
-        address,
+        address: address.unwrap_or_default(),
         threads: resources.threads as u32,
         memory_bytes: resources.memory,
         kernel_version: KERNEL_VERSION,
         python_modules: config.python.modules.clone(),
     };
     forebay_columns::limit_pool(resources.memory as usize);
-    let (storage, dispatcher) =
-        (Storage::new(Handle::current()), Dispatcher::new(config.dispatcher)?);
+    let (storage, dispatcher) = (
+        Storage::new(Handle::current()),
+        Dispatcher::new(config.dispatcher, server.credentials().clone())?,
+    );
     let mut engine = Engine::new(resources, &Handle::current());
     engine.allow_python(config.python)?;
     let (drain, draining) = watch::channel(false);
@@ -82,20 +101,27 @@ pub async fn run(
         batches: Batches::new(resources),
         draining,
         readers: watch::Sender::new(0),
+        max_streams: config.max_streams,
+        max_batch_bytes: resources.memory.max(OVERSIZE_BATCH),
+        ready: watch::Sender::new(false),
     });
+    metrics::observe(&shared, storage.clone(), resources);
     let serving = Arc::clone(&shared);
-    let routes = Routes::new(FetchServer(move |requests| reader::serve(&serving, requests)));
+    let service = FetchServer(move |requests| reader::serve(&serving, requests));
+    let routes = Routes::new(forebay_telemetry::traces::layer().named_layer(service));
     let drained = async {
         stop.await;
         tracing::info!("draining");
         drain.send_replace(true);
+        shared.ready.send_replace(false);
         tokio::time::sleep(MIN_DRAIN).await;
         let mut readers = shared.readers.subscribe();
         let _ = tokio::time::timeout(drain_timeout, readers.wait_for(|&open| open == 0)).await;
     };
     tokio::select! {
-        result = transport::serve(listener, routes, std::future::pending()) => result,
-        error = dispatcher.stay_registered(registration, &shared, &storage) => Err(error),
+        result = server.serve(SERVICE_NAME, routes, shared.ready.subscribe(), forebay_telemetry::metrics::count_refusal) => result,
+        never = http::serve(http, shared.ready.subscribe(), Router::new()) => match never {},
+        error = dispatcher.stay_registered(registration, local, &shared, &storage) => Err(error),
         () = drained => Ok(()),
     }
 }

@@ -9,6 +9,7 @@ use forebay_proto::{
     framing::{batch_frames, frame},
     v1::{self, fetch_request, fetch_response::Kind},
 };
+use forebay_telemetry::traces::{Attribute, Parent, Span};
 use futures::{StreamExt, stream, stream::BoxStream};
 use tokio::{sync::mpsc, time::Instant};
 
@@ -24,7 +25,18 @@ const FRAMES_IN_FLIGHT: usize = 4;
 pub(crate) fn serve(shared: &Arc<Shared>, requests: Requests) -> BoxStream<'static, Result<Bytes>> {
     let (frames, mut receiver) = mpsc::channel(FRAMES_IN_FLIGHT);
     let shared = Arc::clone(shared);
-    shared.readers.send_modify(|open| *open += 1);
+    let seated = shared.readers.send_if_modified(|open| {
+        let has_room = *open < shared.max_streams;
+        *open += usize::from(has_room);
+        has_room
+    });
+    if !seated {
+        let full = format!(
+            "it is at its limit of {} streams; add workers, or raise its --max-streams",
+            shared.max_streams
+        );
+        return stream::iter([Err(Error::unavailable(full))]).boxed();
+    }
     tokio::spawn(async move {
         let result = converse(&shared, requests, &frames).await;
         shared.readers.send_modify(|open| *open -= 1);
@@ -61,11 +73,23 @@ async fn converse(
     let stalled = || Error::unavailable("the reader stalled for too long");
     let first =
         tokio::time::timeout(STALL_TIMEOUT, requests.next()).await.map_err(|_| stalled())??;
-    let Some(fetch_request::Kind::Hello(hello)) = first else {
+    let Some(fetch_request::Kind::Hello(hello)) = first.and_then(|request| request.kind) else {
         return Err(Error::pipeline("the first request of a Fetch call must be `hello`"));
     };
     forebay_proto::check_version("trainer", hello.protocol_version)?;
-    let job = shared.jobs.get(hello.job_id.as_str().into()).await?;
+    let started = Instant::now();
+    let job = shared.jobs.get(&hello.job_id).await?;
+    if let parent @ Some(_) = requests.extensions.get::<Parent>() {
+        let attributes = vec![Attribute::new("forebay.job_id", hello.job_id)];
+        Span {
+            name: "load job",
+            duration: started.elapsed(),
+            parent,
+            attributes,
+            ..Span::default()
+        }
+        .record();
+    }
     let mut subscription = shared.batches.subscribe(job, !hello.reader_finishes);
     let (mut outbox, mut draining, mut told) = (Outbox::default(), shared.draining.clone(), false);
     outbox.push(Kind::Ready(v1::Ready {}));
@@ -85,7 +109,7 @@ async fn converse(
                 written = Instant::now();
                 outbox.batch_left = outbox.batch_left.map(|left| left - 1);
                 if outbox.batch_left.take_if(|left| *left == 0).is_some() {
-                    subscription.update(|scheduler, reader| scheduler.handle_sent(reader));
+                    subscription.sent();
                 }
             }
             Some((id, batch)) = subscription.deliveries.recv() => {
@@ -96,7 +120,7 @@ async fn converse(
                 outbox.batch_left = Some(outbox.frames.len());
             }
             request = requests.next() => match request? {
-                Some(request) => handle(request, &subscription, &mut outbox)?,
+                Some(request) => handle(request, shared, &subscription, &mut outbox)?,
                 None => return Ok(()),
             },
             true = async { draining.wait_for(|draining| *draining).await.is_ok() }, if !told => {
@@ -113,25 +137,20 @@ async fn converse(
 }
 
 fn handle(
-    request: fetch_request::Kind,
+    request: v1::FetchRequest,
+    shared: &Shared,
     subscription: &Subscription,
     outbox: &mut Outbox,
 ) -> Result<()> {
-    match request {
-        fetch_request::Kind::Hello(_) => return Err(Error::pipeline("a call serves only one job")),
-        fetch_request::Kind::Ping(_) => outbox.push(Kind::Pong(v1::Pong {})),
-        fetch_request::Kind::Revoke(v1::Revoke { ids }) => {
-            subscription.update(|scheduler, reader| {
-                ids.into_iter().for_each(|id| scheduler.handle_revoke(reader, id));
-            })
+    use fetch_request::Kind::{Hello, Ping, Revoke, Wants};
+    match request.kind {
+        Some(Hello(_)) => return Err(Error::pipeline("a call serves only one job")),
+        Some(Ping(_)) => outbox.push(Kind::Pong(v1::Pong {})),
+        Some(Revoke(v1::Revoke { ids })) => subscription.revoke(ids),
+        Some(Wants(v1::Wants { wants })) => {
+            subscription.want(wants, &request.traceparents, shared.max_batch_bytes)?
         }
-        fetch_request::Kind::Wants(v1::Wants { wants }) => {
-            subscription.update(|scheduler, reader| {
-                wants.into_iter().try_for_each(|v1::Want { id, span, credit }| {
-                    scheduler.handle_want(reader, id, span.unwrap_or_default().try_into()?, credit)
-                })
-            })?
-        }
+        None => {}
     }
     Ok(())
 }

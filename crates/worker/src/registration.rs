@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,6 +12,7 @@ use bytes::Bytes;
 use forebay_formats::{IndexSource, Scanner};
 use forebay_plan::{Error, ErrorKind, File, JobId, Pipeline, Result};
 use forebay_proto::{
+    access::Credentials,
     chunks, from_status, transport,
     v1::{self, dispatcher_service_client::DispatcherServiceClient, work_request, work_response},
 };
@@ -20,7 +22,7 @@ use parking_lot::Mutex;
 use tokio::{runtime::Handle, task::JoinSet, time::timeout};
 use tonic::{Status, Streaming};
 
-use crate::Shared;
+use crate::{Shared, advertise};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// After this long without an answer the connection counts as lost.
@@ -34,6 +36,7 @@ type Client = DispatcherServiceClient<transport::Channel>;
 
 pub(crate) struct Dispatcher {
     address: String,
+    credentials: Credentials,
     /// Set while registered.
     client: Mutex<Option<Client>>,
     /// Indexes are asked for from CPU threads, which have no sockets or timers.
@@ -41,9 +44,14 @@ pub(crate) struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(address: String) -> Result<Arc<Self>> {
+    pub fn new(address: String, credentials: Credentials) -> Result<Arc<Self>> {
         transport::endpoint(&address)?;
-        Ok(Arc::new(Self { address, client: Mutex::default(), io: Handle::current() }))
+        if credentials.has_certificate() != credentials.has_authorities() {
+            return Err(Error::access(
+                "a worker both calls and serves, so for TLS it needs all of --tls-cert, --tls-key and --tls-ca",
+            ));
+        }
+        Ok(Arc::new(Self { address, credentials, client: Mutex::default(), io: Handle::current() }))
     }
 
     /// A job's definition. Workers take these from the dispatcher only.
@@ -54,15 +62,18 @@ impl Dispatcher {
     }
 
     /// Registers, and again whenever the connection is lost. Ends only if the dispatcher refuses.
+    /// A registration with no address gets one from the route to the dispatcher and from `local`.
     pub async fn stay_registered(
         &self,
         registration: v1::Register,
+        local: SocketAddr,
         shared: &Shared,
         storage: &Storage,
     ) -> Error {
         let (mut retry, mut since, mut logged) = (RETRY.0, Instant::now(), None);
         loop {
-            let Err(error) = self.attend(&registration, shared, storage).await;
+            let Err(error) = self.attend(registration.clone(), local, shared, storage).await;
+            shared.ready.send_replace(false);
             if error.kind() != ErrorKind::Unavailable {
                 return error.context(format_args!(
                     "the dispatcher at {} refused this worker",
@@ -88,11 +99,15 @@ impl Dispatcher {
 
     async fn attend(
         &self,
-        registration: &v1::Register,
+        mut registration: v1::Register,
+        local: SocketAddr,
         shared: &Shared,
         storage: &Storage,
     ) -> Result<Infallible> {
-        let mut client = Client::new(transport::connect(&self.address).await?);
+        let mut client = Client::new(transport::connect(&self.address, &self.credentials).await?);
+        if registration.address.is_empty() {
+            registration.address = advertise::derived(&self.address, local).await?;
+        }
         let (requests, outgoing) = mpsc::unbounded::<work_request::Kind>();
         let _ = requests.unbounded_send(work_request::Kind::Register(registration.clone()));
         let mut replies = answer(client.work(outgoing.map(Into::into))).await?.into_inner();
@@ -103,12 +118,16 @@ impl Dispatcher {
         heartbeat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (mut scans, mut heard) = (JoinSet::new(), None::<Instant>);
         let started = Instant::now();
+        let waits =
+            || (shared.batches.counts().0.making.as_secs_f64(), storage.stats().seconds_waited);
+        let mut reported = waits();
         loop {
             tokio::select! {
                 biased;
                 reply = replies.message() => {
                     let reply = reply.map_err(from_status)?.ok_or_else(|| Error::unavailable("it has stopped"))?;
                     if heard.replace(Instant::now()).is_none() {
+                        shared.ready.send_replace(!*draining.borrow());
                         tracing::info!("worker {} registered with {}", registration.address, self.address);
                     }
                     if let Some(work_response::Kind::Scan(order)) = reply.kind {
@@ -123,8 +142,13 @@ impl Dispatcher {
             if heard.unwrap_or(started).elapsed() > SILENCE {
                 return Err(silent());
             }
-            let heartbeat =
-                v1::Heartbeat { draining: *draining.borrow(), jobs: shared.jobs.take_loads() };
+            let before = std::mem::replace(&mut reported, waits());
+            let heartbeat = v1::Heartbeat {
+                draining: *draining.borrow(),
+                jobs: shared.jobs.take_loads(),
+                making_seconds: reported.0 - before.0,
+                storage_seconds: reported.1 - before.1,
+            };
             let _ = requests.unbounded_send(work_request::Kind::Heartbeat(heartbeat));
             shared.jobs.drop_idle();
         }

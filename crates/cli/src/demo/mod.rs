@@ -75,7 +75,11 @@ async fn demonstrate(
         .skip_errors()
         .batch(BATCH_SIZE)
         .take(arguments.steps);
-    let options = LoaderOptions::new().service(service).rank(0, 1).timeout(Duration::from_secs(30));
+    let options = LoaderOptions::new()
+        .service(service)
+        .no_credentials()
+        .rank(0, 1)
+        .timeout(Duration::from_secs(30));
     train(Loader::open(&pipeline, options).await?, arguments).await
 }
 

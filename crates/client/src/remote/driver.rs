@@ -8,18 +8,16 @@ use std::{
 };
 
 use forebay_engine::{KERNEL_VERSION, Made};
-use forebay_plan::{Error, Identity, Pipeline, Result, Sequence};
+use forebay_plan::{Cursor, Error, Identity, Pipeline, Result, Sequence};
 use forebay_proto::{
     PROTOCOL_VERSION,
+    access::Credentials,
     fetch::{Response, Responses},
     from_status, transport,
-    v1::{
-        self, dispatcher_service_client::DispatcherServiceClient, fetch_request, read_request,
-        read_response,
-    },
+    v1::{self, dispatcher_service_client::DispatcherServiceClient, fetch_request, read_response},
 };
 use forebay_transforms::Program;
-use futures::{StreamExt, channel::mpsc, task::AtomicWaker};
+use futures::{channel::mpsc, task::AtomicWaker};
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, task::AbortHandle};
 
@@ -32,21 +30,84 @@ use crate::{
 
 /// An image folder's classes and a long list of paths both come back in one message.
 const MAX_RESPONSE: usize = 64 << 20;
+/// Traces are samples, so past this many the oldest are forgotten.
+const MAX_TRACED: usize = 1024;
+
+/// The splits that the dispatcher traces, and their batches on the way.
+#[derive(Default)]
+struct Traces {
+    /// Each split's end and trace context, by its start.
+    splits: BTreeMap<Cursor, (u64, String)>,
+    asked: BTreeMap<u64, (v1::TracedBatch, Instant)>,
+}
+
+impl Traces {
+    fn handle_leases(&mut self, leases: &[v1::Lease]) {
+        for lease in leases.iter().filter(|lease| !lease.traceparent.is_empty()) {
+            let v1::Span { epoch, start, end } = lease.split.unwrap_or_default();
+            if self.splits.len() >= MAX_TRACED {
+                self.splits.pop_first();
+            }
+            self.splits.insert(Cursor { epoch, position: start }, (end, lease.traceparent.clone()));
+        }
+    }
+
+    /// A request to a worker, with the contexts of the traced batches that it wants.
+    fn request(&mut self, kind: fetch_request::Kind) -> v1::FetchRequest {
+        let mut request = v1::FetchRequest::from(kind);
+        let Some(fetch_request::Kind::Wants(v1::Wants { wants })) = &request.kind else {
+            return request;
+        };
+        for &v1::Want { id, span, .. } in wants {
+            let v1::Span { epoch, start: position, .. } = span.unwrap_or_default();
+            if let Some((start, (end, traceparent))) =
+                self.splits.range(..=Cursor { epoch, position }).next_back()
+                && start.epoch == epoch
+                && position < *end
+            {
+                if self.asked.len() >= MAX_TRACED {
+                    self.asked.pop_first();
+                }
+                let batch =
+                    v1::TracedBatch { traceparent: traceparent.clone(), span, seconds: 0.0 };
+                self.asked.entry(id).or_insert((batch, Instant::now()));
+                request.traceparents.insert(id, traceparent.clone());
+            }
+        }
+        request
+    }
+}
 
 enum Requests {
-    Dispatcher(mpsc::UnboundedSender<read_request::Kind>),
-    Worker(mpsc::UnboundedSender<fetch_request::Kind>),
+    Dispatcher(mpsc::UnboundedSender<v1::ReadRequest>),
+    Worker(mpsc::UnboundedSender<v1::FetchRequest>),
 }
 
 struct State {
     core: Core<Made>,
     calls: BTreeMap<CallId, (Requests, AbortHandle)>,
+    traces: Traces,
+}
+
+impl State {
+    /// Tells the dispatcher that a batch has arrived, if it is traced.
+    fn trace_arrival(&mut self, id: u64) {
+        let Some((batch, asked)) = self.traces.asked.remove(&id) else { return };
+        let traced = Some(v1::TracedBatch { seconds: asked.elapsed().as_secs_f64(), ..batch });
+        for (requests, _) in self.calls.values() {
+            if let Requests::Dispatcher(sender) = requests {
+                let _ =
+                    sender.unbounded_send(v1::ReadRequest { kind: None, traced: traced.clone() });
+            }
+        }
+    }
 }
 
 struct Shared {
     /// Every event runs the core on the thread where it happens, which spares a hop.
     state: Mutex<State>,
     address: String,
+    credentials: Credentials,
     seed: u64,
     /// For the closing stages, which run here.
     program: OnceLock<Program>,
@@ -77,8 +138,9 @@ impl Remote {
         };
         let core = Core::new(Instant::now(), open, Sequence::new(pipeline)?, steps);
         let shared = Arc::new(Shared {
-            state: Mutex::new(State { core, calls: BTreeMap::new() }),
+            state: Mutex::new(State { core, calls: BTreeMap::new(), traces: Traces::default() }),
             address: address.into(),
+            credentials: options.credentials()?,
             seed: options.seed,
             program: OnceLock::new(),
             io: io.clone(),
@@ -98,7 +160,7 @@ impl Remote {
 
 impl Shared {
     fn drive(self: &Arc<Self>, event: impl FnOnce(&mut Core<Made>, Instant)) {
-        let State { core, calls } = &mut *self.state.lock();
+        let State { core, calls, traces } = &mut *self.state.lock();
         event(core, Instant::now());
         while let Some(action) = core.poll_action() {
             match action {
@@ -116,12 +178,12 @@ impl Shared {
                 // If a call has just ended, its task is about to say so.
                 Action::TellDispatcher(call, request) => {
                     if let Some((Requests::Dispatcher(sender), _)) = calls.get(&call) {
-                        let _ = sender.unbounded_send(request);
+                        let _ = sender.unbounded_send(request.into());
                     }
                 }
                 Action::TellWorker(call, request) => {
                     if let Some((Requests::Worker(sender), _)) = calls.get(&call) {
-                        let _ = sender.unbounded_send(request);
+                        let _ = sender.unbounded_send(traces.request(request));
                     }
                 }
                 Action::HangUp(call) => {
@@ -148,12 +210,12 @@ impl Shared {
     async fn call_dispatcher(
         self: Arc<Self>,
         call: CallId,
-        requests: mpsc::UnboundedReceiver<read_request::Kind>,
+        requests: mpsc::UnboundedReceiver<v1::ReadRequest>,
     ) -> Result<Infallible> {
-        let client = DispatcherServiceClient::new(transport::connect(&self.address).await?);
+        let channel = transport::connect(&self.address, &self.credentials).await?;
+        let client = DispatcherServiceClient::new(channel);
         let mut client = client.max_decoding_message_size(MAX_RESPONSE);
-        let mut responses =
-            client.read(requests.map(Into::into)).await.map_err(from_status)?.into_inner();
+        let mut responses = client.read(requests).await.map_err(from_status)?.into_inner();
         loop {
             let response = responses.message().await.map_err(from_status)?;
             let Some(kind) = response.ok_or_else(|| Error::unavailable("it has stopped"))?.kind
@@ -161,8 +223,12 @@ impl Shared {
                 continue;
             };
             let is_opened = matches!(kind, read_response::Kind::Opened(_));
-            if let read_response::Kind::Opened(opened) = &kind {
-                let _ = self.program.set(compile(opened)?);
+            match &kind {
+                read_response::Kind::Opened(opened) => drop(self.program.set(compile(opened)?)),
+                read_response::Kind::Leases(v1::Leases { leases, .. }) => {
+                    self.state.lock().traces.handle_leases(leases);
+                }
+                _ => {}
             }
             self.drive(|core, now| core.handle_dispatcher(now, call, kind));
             if is_opened {
@@ -175,10 +241,11 @@ impl Shared {
         self: Arc<Self>,
         call: CallId,
         address: String,
-        requests: mpsc::UnboundedReceiver<fetch_request::Kind>,
+        requests: mpsc::UnboundedReceiver<v1::FetchRequest>,
     ) -> Result<Infallible> {
         let program = self.program.get().ok_or_else(|| Error::internal("the job is not open"))?;
-        let mut responses = Responses::open(transport::connect(&address).await?, requests).await?;
+        let channel = transport::connect_worker(&address, &self.address, &self.credentials).await?;
+        let mut responses = Responses::open(channel, requests).await?;
         loop {
             match responses.next().await? {
                 Response::Progress => {
@@ -189,6 +256,7 @@ impl Shared {
                     self.drive(|core, now| core.handle_worker(now, call, kind))
                 }
                 Response::Batch(header, table) => {
+                    self.state.lock().trace_arrival(header.id);
                     let skipped = header.skipped.iter().cloned().map(Into::into).collect();
                     let made = program.finish(table).map(|table| Made { table, skipped });
                     let bytes = made.as_ref().map_or(0, |made| made.table.held_bytes());

@@ -1,0 +1,121 @@
+//! The worker's metrics. docs/monitoring.md lists them.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use forebay_engine::Resources;
+use forebay_storage::{Stats, Storage};
+use forebay_telemetry::metrics::{Observer, by, one};
+
+use crate::{Shared, batches::Counts};
+
+struct Snapshot {
+    resources: Resources,
+    counts: Counts,
+    batch_bytes: u64,
+    busy_seconds: f64,
+    stage_seconds: BTreeMap<String, f64>,
+    storage: Stats,
+    readers: usize,
+    registered: bool,
+}
+
+pub(crate) fn observe(shared: &Arc<Shared>, storage: Storage, resources: Resources) {
+    let shared = Arc::downgrade(shared);
+    let all = Observer::new(move || {
+        let shared = shared.upgrade()?;
+        let ((counts, batch_bytes), times) = (shared.batches.counts(), shared.jobs.times());
+        Some(Snapshot {
+            resources,
+            counts,
+            batch_bytes,
+            busy_seconds: times.busy,
+            stage_seconds: times.stages,
+            storage: storage.stats(),
+            readers: *shared.readers.borrow(),
+            registered: *shared.ready.borrow(),
+        })
+    });
+
+    all.gauge("forebay.worker.ready", "", "1 while registered and not draining", |now| {
+        one(now.registered.into())
+    });
+    all.gauge("forebay.worker.threads", "{thread}", "Threads for CPU work", |now| {
+        one(now.resources.threads as f64)
+    });
+    all.gauge("forebay.worker.streams", "{stream}", "Trainers' open streams", |now| {
+        one(now.readers as f64)
+    });
+    all.counter("forebay.worker.records", "{record}", "Records made", |now| {
+        one(now.counts.records as f64)
+    });
+    all.counter("forebay.worker.sent", "By", "Bytes of the batches sent", |now| {
+        one(now.counts.sent_bytes as f64)
+    });
+    all.counter(
+        "forebay.worker.failed_batches",
+        "{batch}",
+        "Batches that could not be made",
+        |now| one(now.counts.failures as f64),
+    );
+    all.counter(
+        "forebay.worker.credit_stalls",
+        "{batch}",
+        "Batches that were made before their credit came",
+        |now| one(now.counts.credit_stalls as f64),
+    );
+    all.counter("forebay.worker.busy", "s", "Thread time spent on jobs", |now| {
+        one(now.busy_seconds)
+    });
+    all.counter("forebay.worker.stage", "s", "Thread time spent in each kind of stage", |now| {
+        by("stage", now.stage_seconds.iter().map(|(stage, seconds)| (stage.as_str(), *seconds)))
+    });
+
+    all.gauge(
+        "forebay.worker.memory_budget",
+        "By",
+        "The budget for batches, windows and indexes",
+        |now| one(now.resources.memory as f64),
+    );
+    all.gauge("forebay.worker.batch_budget", "By", "The part of the budget for batches", |now| {
+        one(now.resources.batch_memory() as f64)
+    });
+    all.gauge(
+        "forebay.worker.batch_memory",
+        "By",
+        "Batches being made, waiting and being sent",
+        |now| one(now.batch_bytes as f64),
+    );
+    all.gauge("forebay.worker.buffers", "By", "Pooled buffers of batches and windows", |_| {
+        let usage = forebay_columns::pool_usage();
+        by("state", [("live", usage.live as f64), ("idle", usage.idle as f64)])
+    });
+
+    all.counter(
+        "forebay.storage.requests",
+        "{request}",
+        "Reads of files and requests to stores",
+        |now| one(now.storage.requests as f64),
+    );
+    all.counter("forebay.storage.read", "By", "Bytes read", |now| one(now.storage.bytes as f64));
+    all.counter(
+        "forebay.storage.wait",
+        "s",
+        "Time waited for storage, summed over concurrent reads",
+        |now| one(now.storage.seconds_waited),
+    );
+    all.counter(
+        "forebay.storage.retries",
+        "{request}",
+        "Requests made again after a fault",
+        |now| one(now.storage.retries as f64),
+    );
+    all.counter(
+        "forebay.storage.throttles",
+        "{request}",
+        "Answers that asked for fewer requests",
+        |now| one(now.storage.throttles as f64),
+    );
+    all.counter("forebay.storage.hedges", "{request}", "Second copies of slow requests", |now| {
+        one(now.storage.hedges as f64)
+    });
+}

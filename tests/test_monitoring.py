@@ -1,0 +1,183 @@
+"""Health checks, metrics, logs, `forebay status` and `desired_workers`, with real servers."""
+
+import contextlib
+import functools
+import http.server
+import json
+import socket
+import threading
+import time
+
+import grpc
+
+import forebay as fb
+from support.cluster import eventually, free_port, run
+from support.data import ids, numbered, write_numbered
+from support.operations import HTTP, documented_metrics, get, http_address, scrape, training
+
+SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
+
+
+def grpc_health(address):
+    with grpc.insecure_channel(address) as channel:
+        return channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=20)
+
+
+def test_a_worker_is_ready_while_registered_and_not_draining(cluster):
+    secured, address = {"FOREBAY_TOKEN": "secret"}, f"127.0.0.1:{free_port()}"
+    flags = ("--listen", address, "--advertise", "localhost", *HTTP)
+    worker = cluster.start_worker(*flags, wait=False, env=secured)
+    probe = http_address(worker)
+
+    def is_ready(expected):
+        eventually(lambda: get(probe, "/readyz")[0] == (200 if expected else 503))
+        eventually(lambda: grpc_health(address) == (SERVING if expected else NOT_SERVING))
+        assert get(probe, "/healthz")[0] == 200
+
+    is_ready(False)
+    cluster.start_dispatcher(*HTTP, env=secured)
+    is_ready(True)
+    assert f"worker {address.replace('127.0.0.1', 'localhost')} registered" in worker.log()
+    assert get(http_address(cluster.dispatcher), "/readyz")[0] == 200
+    assert get(probe, "/other")[0] == 404
+    cluster.dispatcher.end()
+    is_ready(False)
+    cluster.start_dispatcher(env=secured)
+    is_ready(True)
+    # An open call keeps it draining.
+    with grpc.insecure_channel(address) as held:
+        done = threading.Event()
+        fetch = held.stream_stream("/forebay.v1.WorkerService/Fetch")
+        call = fetch(iter(done.wait, True), metadata=[("authorization", "Bearer secret")])
+        eventually(lambda: scrape(worker)["forebay_worker_streams"] == 1)
+        worker.terminate()
+        is_ready(False)
+        call.cancel()
+        done.set()
+    assert worker.wait(30) == 0
+
+
+def test_metrics_count_what_happened_and_are_all_documented(cluster, tmp_path):
+    dispatcher = cluster.start_dispatcher(*HTTP)
+    worker = cluster.start_worker(*HTTP)
+    pipeline = numbered(write_numbered(tmp_path, [300, 200], payload=800)).batch(10)
+    with fb.Loader(pipeline, service=cluster.address) as loader:
+        assert len(ids(loader)) == 500
+        eventually(lambda: scrape(dispatcher)["forebay_trainer_records_total"] == 500)
+        ours, theirs = scrape(dispatcher), scrape(worker)
+        job = cluster.status()["jobs"][0]["id"]
+        texts = "".join(get(http_address(server), "/metrics")[1] for server in cluster.servers)
+    assert ours['forebay_workers{state="serving"}'] == ours["forebay_trainers"] == 1
+    assert ours["forebay_trainer_received_bytes_total"] >= 500 * 800
+    assert (
+        0 < ours["forebay_trainer_wait_seconds_total"] < ours["forebay_trainer_open_seconds_total"]
+    )
+    assert f'forebay_rank_wait_ratio{{job_id="{job}",rank="0"}}' in ours
+    assert theirs["forebay_worker_records_total"] >= 500
+    assert theirs["forebay_worker_sent_bytes_total"] >= 500 * 808
+    assert theirs["forebay_storage_read_bytes_total"] >= 500 * 800
+    assert theirs['forebay_worker_stage_seconds_total{stage="parse_example"}'] > 0
+
+    names = {line.split()[2] for line in texts.splitlines() if line.startswith("# TYPE")}
+    assert sorted(names) == sorted(documented_metrics())
+
+    worker.end()
+    eventually(lambda: not any(job in series for series in scrape(dispatcher)), "its series to go")
+    assert scrape(dispatcher)["forebay_workers_lost_total"] == 1
+    assert scrape(dispatcher)["forebay_trainer_records_total"] == 500
+
+
+def test_json_logs_and_a_collector_that_never_answers(cluster, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        env = {
+            "FOREBAY_LOG_FORMAT": "json",
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}",
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "600000",
+            "OTEL_METRIC_EXPORT_INTERVAL": "10",
+            "OTEL_BSP_SCHEDULE_DELAY": "10",
+            "OTEL_TRACES_SAMPLER": "always_on",
+        }
+        cluster.start_dispatcher(env=env)
+        cluster.start_worker(env=env | {"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"})
+        # More spans than the exporters' queues hold.
+        pipeline = numbered(write_numbered(tmp_path, [3000])).batch(1)
+        with fb.Loader(pipeline, service=cluster.address, timeout=20) as loader:
+            assert ids(loader) == list(range(3000))
+        for server in reversed(cluster.servers):
+            server.terminate()
+            assert server.wait(30) == 0
+            lines = [json.loads(line) for line in server.log().splitlines()]
+            assert lines
+            assert all({"timestamp", "level", "target"} <= set(line) for line in lines)
+
+
+def test_desired_workers_follows_a_trainer(cluster, tmp_path):
+    dispatcher = cluster.start_dispatcher(*HTTP)
+    # A worker makes 100 records a second, and the trainer wants 220.
+    add_worker = functools.partial(cluster.start_worker, fault="sleep=10000")
+    add_worker()
+    pipeline = numbered(write_numbered(tmp_path, [200])).repeat().batch(11)
+
+    def reaches(bottleneck, *numbers):
+        def is_there():
+            time.sleep(0.2)
+            now = scrape(dispatcher)
+            found = now[f'forebay_bottleneck{{resource="{bottleneck}"}}']
+            return found and now["forebay_desired_workers"] in numbers
+
+        eventually(is_there, f"{numbers} workers and the bottleneck {bottleneck}", timeout=60)
+
+    with training(pipeline, cluster.address, step_seconds=0.05):
+        reaches("cpu", 3, 4)
+        assert "wait for the workers' CPUs" in run("status", "--service", cluster.address).stdout
+        for _ in range(5):
+            add_worker()
+        reaches("none", 3, 4)
+        status = cluster.status()
+        assert 2 <= status["desired_workers"] < len(status["workers"])
+        assert 100 < status["jobs"][0]["readers"][0]["records_per_second"] < 260
+    reaches("none", 0)
+
+
+def test_slow_storage_asks_for_no_more_workers(cluster, tmp_path):
+    data = (write_numbered(tmp_path, [2000], payload=800) / "00000.tfrecord").read_bytes()
+    one_at_a_time = threading.Lock()
+
+    class SlowStore(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            start, end = self.headers.get("Range", f"bytes=0-{len(data)}")[6:].split("-")
+            start, end = int(start), min(int(end or len(data)) + 1, len(data))
+            self.send_response(206 if "Range" in self.headers else 200)
+            self.send_header("Content-Range", f"bytes {start}-{end - 1}/{len(data)}")
+            self.send_header("Content-Length", end - start)
+            self.send_header("ETag", '"1"')
+            self.end_headers()
+            return data[start:end]
+
+        def do_GET(self):
+            with one_at_a_time:
+                time.sleep(0.02)
+            with contextlib.suppress(ConnectionError):  # the worker cancels reads
+                self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), SlowStore) as store:
+        store.socket.listen(256)
+        threading.Thread(target=store.serve_forever, args=[0.05], daemon=True).start()
+        cluster.allow = f"http://127.0.0.1:{store.server_port}"
+        dispatcher = cluster.start_dispatcher(*HTTP)
+        cluster.start_worker()
+        records = fb.read_tfrecord(f"{cluster.allow}/a.tfrecord").shuffle(block_size=1)
+        with training(records.repeat().batch(2), cluster.address, step_seconds=0.001):
+
+            def is_storage_bound():
+                time.sleep(0.2)
+                now = scrape(dispatcher)
+                assert now["forebay_desired_workers"] <= 1
+                return now['forebay_bottleneck{resource="storage"}']
+
+            eventually(is_storage_bound)
+            assert "wait for storage" in run("status", "--service", cluster.address).stdout
+        store.shutdown()
