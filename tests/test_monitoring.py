@@ -4,7 +4,9 @@ import contextlib
 import functools
 import http.server
 import json
+import select
 import socket
+import socketserver
 import threading
 import time
 
@@ -139,6 +141,16 @@ def test_desired_workers_follows_a_trainer(cluster, tmp_path):
     reaches("none", 0)
 
 
+def stays_at_one_worker_until(dispatcher, bottleneck):
+    def is_found():
+        time.sleep(0.2)
+        now = scrape(dispatcher)
+        assert now["forebay_desired_workers"] <= 1
+        return now[f'forebay_bottleneck{{resource="{bottleneck}"}}']
+
+    eventually(is_found, f"the bottleneck {bottleneck}")
+
+
 def test_slow_storage_asks_for_no_more_workers(cluster, tmp_path):
     data = (write_numbered(tmp_path, [2000], payload=800) / "00000.tfrecord").read_bytes()
     one_at_a_time = threading.Lock()
@@ -171,13 +183,33 @@ def test_slow_storage_asks_for_no_more_workers(cluster, tmp_path):
         cluster.start_worker()
         records = fb.read_tfrecord(f"{cluster.allow}/a.tfrecord").shuffle(block_size=1)
         with training(records.repeat().batch(2), cluster.address, step_seconds=0.001):
-
-            def is_storage_bound():
-                time.sleep(0.2)
-                now = scrape(dispatcher)
-                assert now["forebay_desired_workers"] <= 1
-                return now['forebay_bottleneck{resource="storage"}']
-
-            eventually(is_storage_bound)
+            stays_at_one_worker_until(dispatcher, "storage")
             assert "wait for storage" in run("status", "--service", cluster.address).stdout
         store.shutdown()
+
+
+def test_a_slow_link_asks_for_no_more_workers(cluster, tmp_path):
+    worker = ("127.0.0.1", free_port())
+
+    class SlowLink(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(worker) as far, contextlib.suppress(OSError):
+                other = {far: self.request, self.request: far}
+                while True:
+                    for end in select.select(list(other), [], [])[0]:
+                        if not (data := end.recv(16_384)):
+                            return
+                        other[end].sendall(data)
+                        time.sleep(len(data) / 1e6)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), SlowLink) as link:
+        link.daemon_threads = True
+        threading.Thread(target=link.serve_forever, args=[0.05], daemon=True).start()
+        dispatcher = cluster.start_dispatcher(*HTTP)
+        flags = ("--listen", f"127.0.0.1:{worker[1]}")
+        cluster.start_worker(*flags, "--advertise", f"127.0.0.1:{link.server_address[1]}")
+        pipeline = numbered(write_numbered(tmp_path, [100], payload=8000)).repeat().batch(8)
+        with training(pipeline, cluster.address, step_seconds=0.001, prefetch=4):
+            stays_at_one_worker_until(dispatcher, "network")
+            assert "wait for the network" in run("status", "--service", cluster.address).stdout
+        link.shutdown()
