@@ -5,13 +5,15 @@ from typing import Any, Self, final
 from forebay._arrays import Packed
 from forebay._batch import Batch
 from forebay._errors import DataError
+from forebay._functions import Hosted
 from forebay._loader import Settings
 from forebay._plain import Call
 
-__all__ = ["Arrays", "Loader", "Pipeline", "__version__", "load", "main"]
+__all__ = ["Arrays", "Loader", "Pipeline", "__version__", "load", "main", "stop_calls"]
 __version__: str
 
 def main(interpreter: str, arguments: Sequence[str]) -> int: ...
+def stop_calls() -> None: ...
 def load(path: str | os.PathLike[str]) -> tuple[Call, list[str], list[Call]]: ...
 
 @final
@@ -21,7 +23,12 @@ class Arrays:
 @final
 class Pipeline:
     def __new__(
-        cls, source: Call, paths: Sequence[str], stages: Sequence[Call], arrays: Arrays | None
+        cls,
+        source: Call,
+        paths: Sequence[str],
+        stages: Sequence[Call],
+        arrays: Arrays | None,
+        functions: Hosted | None,
     ) -> Self: ...
     def save(self, path: str | os.PathLike[str]) -> None: ...
     def explain(self) -> str: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from forebay import _native
 from forebay._errors import PipelineError
 from forebay._features import FixedLen, VarLen, describe
+from forebay._functions import Function, Hosted
+from forebay._functions import describe as describe_function
 from forebay._plain import Call, call, dtype_name
 
 if TYPE_CHECKING:
@@ -21,6 +24,8 @@ Bounds = Sequence[float]
 Masks = Sequence[str] | None
 """Fields that get the same draw as the image, resized by nearest neighbour."""
 
+atexit.register(_native.stop_calls)
+
 
 class Pipeline:
     """A source and its stages, as immutable data. Get one from a source such as `read_tfrecord`.
@@ -29,16 +34,25 @@ class Pipeline:
     """
 
     __module__ = "forebay"
-    __slots__ = ("_arrays", "_native", "_paths", "_source", "_stages")
+    __slots__ = ("_arrays", "_callables", "_native", "_paths", "_source", "_stages")
 
     def __init__(
-        self, source: Call, paths: list[str], stages: list[Call], arrays: Arrays | None = None
+        self,
+        source: Call,
+        paths: list[str],
+        stages: list[Call],
+        arrays: Arrays | None = None,
+        callables: dict[int, Function] | None = None,
     ) -> None:
         self._source, self._paths, self._stages, self._arrays = source, paths, stages, arrays
-        self._native = _native.Pipeline(source, paths, stages, arrays.native if arrays else None)
+        self._callables = callables or {}
+        maps = Hosted(self._callables) if any(kind == "map" for kind, _ in stages) else None
+        self._native = _native.Pipeline(
+            source, paths, stages, arrays.native if arrays else None, maps
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pipeline, (self._source, self._paths, self._stages, self._arrays)
+        return Pipeline, (self._source, self._paths, self._stages, self._arrays, self._callables)
 
     def __eq__(self, other: object) -> bool:
         # As text, so that a NaN among the arguments equals itself.
@@ -135,6 +149,35 @@ class Pipeline:
         With `truncated`, a cut shard gives its readable start instead of an error.
         """
         return self._add("skip_errors", limit=limit, truncated=truncated or None)
+
+    # Python and caching
+
+    def map(self, fn: Function | str, *, seed_globals: bool = True) -> Pipeline:
+        """Call `fn`, from dict to dict, on each record, or after `batch` on each batch.
+
+        `fn` is a callable or "module:function". Workers import it, so for a service it must be at
+        the top level of a module that their `--allow-python` names. If it has a parameter `rng`,
+        it gets a seeded NumPy generator.
+
+        `random` and `numpy.random` are seeded for each call too. In an embedded loader that makes
+        calls take turns; `seed_globals=False` leaves them alone.
+        """
+        if not (isinstance(fn, str) or callable(fn)):
+            raise PipelineError(f'map: fn must be a callable or "module:function", not {fn!r}')
+        named = {"fn": fn} if isinstance(fn, str) else describe_function(fn)
+        stage = call("map", named | {"seed_globals": None if seed_globals else False})
+        callables = self._callables | ({} if isinstance(fn, str) else {len(self._stages): fn})
+        return Pipeline(self._source, self._paths, [*self._stages, stage], self._arrays, callables)
+
+    def cache(
+        self, path: str | os.PathLike[str] | None = None, *, version: str | int | None = None
+    ) -> Pipeline:
+        """Keep the records as they are at this point, so that later epochs start from here.
+
+        They stay in memory as far as it goes, or else in the folder or bucket `path`, which workers
+        and later runs share. With a path and after `map`, `version` names the function's code.
+        """
+        return self._add("cache", path=path, version=version)
 
     # Decoding
 
@@ -263,7 +306,8 @@ class Pipeline:
 
     def _add(self, kind: str, /, **arguments: Any) -> Pipeline:
         stages = [*self._stages, call(kind, arguments)]
-        return Pipeline(self._source, self._paths, stages, self._arrays)
+        return Pipeline(self._source, self._paths, stages, self._arrays, self._callables)
 
-    def _identity(self) -> tuple[str, int]:
-        return repr((self._source, self._paths, self._stages)), id(self._arrays)
+    def _identity(self) -> tuple[Any, ...]:
+        local = (id(fn) for at, fn in self._callables.items() if "local" in self._stages[at][1])
+        return repr((self._source, self._paths, self._stages)), id(self._arrays), *local

@@ -6,7 +6,7 @@ use std::{
 };
 
 use forebay_engine::{
-    Engine, Input, KERNEL_VERSION, Made, Maker, Making, Plan, Request, Resources,
+    Engine, Input, KERNEL_VERSION, Made, Maker, Making, Plan, Python, Request, Resources,
 };
 use forebay_formats::IndexStore;
 use forebay_plan::{Error, Identity, Job, Result, Schedule};
@@ -28,17 +28,35 @@ pub(crate) async fn open(
     storage: &Storage,
     progress: &(dyn Fn(u64, u64) + Sync),
 ) -> Result<(Job, Input)> {
-    let (Pipeline { definition, arrays }, seed) = (pipeline, options.seed);
+    let (Pipeline { definition, arrays, .. }, seed) = (pipeline, options.seed);
     if let Some(table) = arrays {
         let manifest = crate::arrays::manifest(&table);
         let job = Job { pipeline: definition, manifest, seed, kernel_version: KERNEL_VERSION };
         return Ok((job, Input::Memory(table)));
     }
     let indexes = IndexStore::new(storage.clone(), options.index.as_deref())?;
-    let files = forebay_engine::list(&definition, storage, &Allow::all()).await?;
+    let files = forebay_formats::list(storage, &definition.source, &Allow::all()).await?;
     let job =
         forebay_engine::open(definition, files, seed, storage, &indexes, storage, progress).await?;
     Ok((job, Input::Files(storage.clone(), Arc::new(indexes))))
+}
+
+/// Runs the pipeline's functions in the trainer's Python, or else in processes of their own.
+fn start_python(
+    pipeline: &Pipeline,
+    engine: &Arc<Engine>,
+    storage: &Storage,
+) -> impl Future<Output = Result<()>> + use<> {
+    let mut modules = Python::needed(&pipeline.definition);
+    if let Some(host) = &pipeline.host {
+        engine.host_python(Arc::clone(&host.0));
+        modules.clear();
+    }
+    let (engine, storage) = (Arc::downgrade(engine), storage.clone());
+    async move {
+        let Some(engine) = engine.upgrade().filter(|_| !modules.is_empty()) else { return Ok(()) };
+        storage.unblock(move || engine.start_python(Python { interpreter: None, modules })).await?
+    }
 }
 
 struct State {
@@ -92,11 +110,13 @@ impl Embedded {
             storage: storage.clone(),
             _engine: Arc::clone(&engine),
         };
+        let python = start_python(&pipeline, &engine, &storage);
         let (engine, waker) = (Arc::downgrade(&engine), Arc::clone(&shared.waker));
         io.spawn(async move {
             let progress = |done, total| shared.state.lock().indexed = (done, total);
+            let opened = open(pipeline, &options, &storage, &progress);
             let maker =
-                open(pipeline, &options, &storage, &progress).await.and_then(|(job, input)| {
+                futures::future::try_join(opened, python).await.and_then(|((job, input), ())| {
                     let plan = Arc::new(Plan::new(job, layout.world_size)?);
                     let manifest = &plan.job.manifest;
                     let opened = Opened {

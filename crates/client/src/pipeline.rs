@@ -3,7 +3,7 @@
 use std::{path::Path, sync::Arc};
 
 use forebay_columns::Table;
-use forebay_engine::Plan;
+use forebay_engine::{Host, Plan};
 use forebay_plan::{Args, Error, MAX_STAGES, Result, Source, Stage};
 use forebay_storage::Storage;
 use forebay_transforms::Program;
@@ -21,6 +21,17 @@ const MAX_FILE_BYTES: u64 = 64 << 20;
 pub struct Pipeline {
     pub(crate) definition: forebay_plan::Pipeline,
     pub(crate) arrays: Option<Arc<Table>>,
+    pub(crate) host: Option<Hosted>,
+}
+
+/// The trainer's own Python, which runs an embedded loader's functions.
+#[derive(Clone)]
+pub(crate) struct Hosted(pub Arc<dyn Host>);
+
+impl std::fmt::Debug for Hosted {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Hosted")
+    }
 }
 
 /// Reads a pipeline file. Relative paths in it are relative to the working folder.
@@ -53,7 +64,12 @@ fn decode_text(bytes: Vec<u8>) -> Option<String> {
 impl Pipeline {
     #[doc(hidden)]
     pub fn from_parts(definition: forebay_plan::Pipeline, arrays: Option<Arc<Table>>) -> Self {
-        Self { definition, arrays }
+        Self { definition, arrays, host: None }
+    }
+
+    #[doc(hidden)]
+    pub fn hosted_by(self, host: Arc<dyn Host>) -> Self {
+        Self { host: Some(Hosted(host)), ..self }
     }
 
     pub(crate) fn from_source(kind: &str, paths: Vec<String>) -> Self {
@@ -111,6 +127,12 @@ impl Pipeline {
                 "from_arrays: a pipeline file cannot hold arrays; read them from files",
             ));
         }
+        let mut stages = self.definition.stages.iter().enumerate();
+        if let Some((index, stage)) = stages.find(|(_, stage)| stage.args.contains_key("local")) {
+            let problem = "a pipeline file holds no code; define the function with def at the top \
+                           level of an importable module";
+            return Err(stage.blame(index, Error::pipeline(problem)));
+        }
         std::fs::write(&path, self.definition.to_toml()).map_err(|error| {
             Error::pipeline(format!("cannot write the pipeline file: {error}"))
                 .in_file(path.as_ref().to_string_lossy())
@@ -143,6 +165,11 @@ impl Pipeline {
         let mut pipeline = self.clone();
         for path in &mut pipeline.definition.source.paths {
             *path = forebay_storage::absolute(path)?;
+        }
+        for stage in pipeline.definition.stages.iter_mut().filter(|stage| stage.kind == "cache") {
+            if let Some(toml::Value::String(path)) = stage.args.get_mut("path") {
+                *path = forebay_storage::absolute(path)?;
+            }
         }
         Ok(pipeline)
     }

@@ -20,6 +20,23 @@ macro_rules! sources {
 sources! {
     /// Reads TFRecord shards. Each record is the bytes field `record`.
     read_tfrecord;
+    /// Reads each file as one record, with the fields `data` (bytes) and `path`.
+    read_files;
+    /// Reads WebDataset tar shards: `__key__`, and a field for each extension.
+    read_webdataset;
+    /// Reads Parquet files. A struct's members are fields such as `image.bytes`.
+    read_parquet;
+    /// Reads CSV files, inferring the types of their columns.
+    read_csv;
+    /// Reads JSON Lines, inferring the types of their columns.
+    read_jsonl;
+    /// Reads a record per row: the field `data` from .npy files, and each array of .npz files.
+    read_numpy;
+}
+
+/// Reads `image` (bytes) and `path`, and `label` by sorted subfolder name if there are any.
+pub fn read_image_folder(root: impl Into<String>) -> Pipeline {
+    Pipeline::from_source("read_image_folder", vec![root.into()])
 }
 
 /// A record for each row of these columns. It always runs embedded.

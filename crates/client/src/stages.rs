@@ -90,6 +90,25 @@ impl Pipeline {
         self.stage("select").with("fields", fields.into_iter().collect::<Vec<_>>())
     }
 
+    /// Renames fields, from each old name to its new one.
+    pub fn rename<'a>(self, names: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        self.stage("rename").with("names", table(names))
+    }
+
+    /// Replaces numeric fields with one that holds them side by side.
+    pub fn stack<'a>(self, fields: impl IntoIterator<Item = &'a str>, into: &str) -> Self {
+        let fields: Vec<_> = fields.into_iter().collect();
+        self.stage("stack").with("fields", fields).with("into", into)
+    }
+
+    /// Gives each named field's missing values the value beside it.
+    pub fn fill_null<'a>(
+        self,
+        values: impl IntoIterator<Item = (&'a str, impl Into<Value>)>,
+    ) -> Self {
+        self.stage("fill_null").with("values", table(values))
+    }
+
     /// Replaces `record` with the features of a `tf.train.Example`. With none, they are inferred.
     pub fn parse_example<'a>(self, features: impl IntoIterator<Item = (&'a str, Feature)>) -> Self {
         let features = table(features.into_iter().map(|(name, feature)| (name, feature.0)));
@@ -132,6 +151,29 @@ impl Pipeline {
         self.on("random_flip", field)
     }
 
+    /// Changes the colours at random, by up to these amounts.
+    pub fn color_jitter(
+        self,
+        field: &str,
+        brightness: f64,
+        contrast: f64,
+        saturation: f64,
+        hue: f64,
+    ) -> Self {
+        let jitter = self.on("color_jitter", field).with("brightness", brightness);
+        jitter.with("contrast", contrast).with("saturation", saturation).with("hue", hue)
+    }
+
+    /// Applies two of RandAugment's operations, chosen at random.
+    pub fn rand_augment(self, field: &str) -> Self {
+        self.on("rand_augment", field)
+    }
+
+    /// Overwrites a random rectangle in half of the images.
+    pub fn random_erasing(self, field: &str) -> Self {
+        self.on("random_erasing", field)
+    }
+
     /// Converts to another type of number.
     pub fn cast(self, field: &str, dtype: DType) -> Self {
         self.on("cast", field).with("dtype", dtype.name())
@@ -145,6 +187,17 @@ impl Pipeline {
     /// Moves the channels in front of the height and width.
     pub fn channels_first(self, field: &str) -> Self {
         self.on("channels_first", field)
+    }
+
+    /// Calls the Python function `"module:function"` on each record, or after `batch` on each batch.
+    /// An embedded loader starts Python processes for it, from `FOREBAY_PYTHON` or `python3`.
+    pub fn map(self, function: &str) -> Self {
+        self.stage("map").with("fn", function)
+    }
+
+    /// Keeps the records as they are at this point: in memory, or in a folder or bucket.
+    pub fn cache(self, path: Option<&str>) -> Self {
+        path.into_iter().fold(self.stage("cache"), |pipeline, path| pipeline.with("path", path))
     }
 
     /// Leaves out bad records, and lists them in the loader's errors.

@@ -3,11 +3,13 @@
 //! A [`Maker`] cuts a batch into parts. Each part is a task on the CPU pool that reads its records,
 //! directly or from a shared window, and runs the per-record stages on them.
 
+mod cache;
 #[cfg(debug_assertions)]
 mod faults;
 mod machine;
 mod maker;
 mod open;
+mod packet;
 mod part;
 mod pool;
 mod profile;
@@ -15,7 +17,10 @@ mod python;
 mod records;
 mod windows;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use tokio::{runtime::Handle, task::AbortHandle};
 
@@ -24,9 +29,9 @@ pub use machine::{cpu_quota, default_memory};
 pub use maker::{Input, Made, Maker, Making, Request, too_many_skipped};
 pub use open::{Plan, check, list, open};
 pub use profile::{Profile, Reading};
-pub use python::Python;
+pub use python::{Host, Python};
 
-use crate::{pool::Pool, windows::Windows};
+use crate::{cache::Budget, pool::Pool, python::Runner, windows::Windows};
 
 /// How often stuck threads, idle windows and idle buffers are looked for.
 const TICK: Duration = Duration::from_millis(250);
@@ -36,7 +41,7 @@ const TICK: Duration = Duration::from_millis(250);
 pub struct Resources {
     /// Threads for CPU work.
     pub threads: usize,
-    /// Bytes for batches, windows and indexes together.
+    /// Bytes for batches, windows, caches and indexes together.
     pub memory: u64,
     /// How long one task may hold a thread before its job fails.
     pub stage_timeout: Duration,
@@ -63,7 +68,9 @@ pub struct Engine {
     pool: Arc<Pool>,
     windows: Arc<Windows>,
     upkeep: AbortHandle,
-    python: Python,
+    io: Handle,
+    caches: Arc<Budget>,
+    python: OnceLock<Runner>,
 }
 
 impl Engine {
@@ -84,13 +91,34 @@ impl Engine {
                 }
             }
         });
-        Self { resources, pool, windows, upkeep: upkeep.abort_handle(), python: Python::default() }
+        Self {
+            resources,
+            pool,
+            windows,
+            upkeep: upkeep.abort_handle(),
+            io: io.clone(),
+            caches: Budget::new(resources.window_memory()),
+            python: OnceLock::new(),
+        }
     }
 
     /// Lets a worker's jobs run `python`. It fails if that cannot be started.
     pub fn allow_python(&mut self, python: Python) -> forebay_plan::Result<()> {
-        self.python = python;
+        self.start_python(python)
+    }
+
+    /// Starts a Python process for each thread and waits for its imports, unless `python` names no
+    /// module. Only the first choice of a Python counts.
+    pub fn start_python(&self, python: Python) -> forebay_plan::Result<()> {
+        if !python.modules.is_empty() && self.python.get().is_none() {
+            let _ = self.python.set(Runner::start(python, self.resources.threads)?);
+        }
         Ok(())
+    }
+
+    /// Runs any function in the Python that this process is part of.
+    pub fn host_python(&self, host: Arc<dyn Host>) {
+        let _ = self.python.set(Runner::Host(host));
     }
 
     /// What it may use.

@@ -5,7 +5,7 @@ use std::{
     panic::AssertUnwindSafe,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -13,18 +13,23 @@ use std::{
 use async_task::Task;
 use forebay_columns::Table;
 use forebay_formats::{Dataset, IndexSource};
-use forebay_plan::{Error, RecordId, Result, Span, human_bytes};
+use forebay_plan::{Error, Result, Span, human_bytes};
 use forebay_storage::Storage;
-use forebay_transforms::Context;
+use forebay_transforms::Phase;
 use futures::FutureExt;
 use parking_lot::Mutex;
 
 use crate::{
-    Engine, Plan,
-    part::{Part, Progress, Stages, blame, describe_panic, locate},
+    Engine, Plan, Python,
+    cache::Cache,
+    part::{Part, Progress, Stages, describe_panic, locate},
     pool::{Lane, Pool, Watcher},
+    python::Runner,
     records::{Records, Store},
 };
+
+/// How many records are tried for the fields of a batch whose own were all skipped.
+const MAX_SAMPLES: u64 = 1000;
 
 /// Where a job's records are.
 pub enum Input {
@@ -62,7 +67,9 @@ pub struct Making {
 /// Makes one job's batches.
 pub struct Maker {
     plan: Arc<Plan>,
-    records: Records,
+    pub(crate) records: Records,
+    pub(crate) cache: Option<Cache>,
+    python: Option<Runner>,
     pool: Arc<Pool>,
     lane: Arc<Lane>,
     stage_timeout: Duration,
@@ -93,6 +100,13 @@ impl Maker {
                 human_bytes(resources.memory),
             )));
         }
+        let python = python_for(engine, &plan)?;
+        let cache = match &input {
+            Input::Files(storage, _) => Cache::new(&plan, &engine.caches, storage)?,
+            Input::Memory(_) => {
+                Cache::new(&plan, &engine.caches, &Storage::new(engine.io.clone()))?
+            }
+        };
         let store = match input {
             Input::Memory(table) => Store::Memory(table),
             Input::Files(storage, indexes) => {
@@ -104,6 +118,8 @@ impl Maker {
         let (job, windows) = (JOBS.fetch_add(1, Relaxed), Arc::clone(&engine.windows));
         Ok(Arc::new(Self {
             records: Records::new(job, Arc::clone(&plan), store, windows),
+            cache,
+            python,
             plan,
             pool: Arc::clone(&engine.pool),
             lane: Arc::default(),
@@ -178,39 +194,75 @@ impl Maker {
                 parts.push(task.await?);
             }
         }
-        self.collate(parts, request)
+        if parts.iter().all(|part| part.table.columns.is_empty())
+            && self.plan.program.maps().next().is_some()
+        {
+            parts.insert(0, self.any_fields(span, spawner).await?);
+        }
+        let stages = self.stages(span.epoch, self.plan.program.error_limit(), spawner);
+        let Part { table, skipped, .. } = stages.collate(parts).await?;
+        let table = if request.finish { self.plan.program.finish(table)? } else { table };
+        Ok(Made { table, skipped })
     }
 
-    async fn part(&self, span: Span, limit: Option<u64>, spawner: &Spawner) -> Result<Part> {
-        let (rows, records) = self.records.fetch(span, spawner).await?;
-        if let Some(error) = self.wedged.get() {
-            return Err(error.clone());
+    pub(crate) fn stages<'a>(
+        &'a self,
+        epoch: u64,
+        limit: Option<u64>,
+        spawner: &'a Spawner,
+    ) -> Stages<'a> {
+        let (plan, python, progress) = (&self.plan, self.python.as_ref(), &spawner.watch.progress);
+        Stages { plan, python, timeout: self.stage_timeout, epoch, progress, limit }
+    }
+
+    async fn part(
+        self: &Arc<Self>,
+        span: Span,
+        limit: Option<u64>,
+        spawner: &Spawner,
+    ) -> Result<Part> {
+        let stages = self.stages(span.epoch, limit, spawner);
+        let sound = || self.wedged.get().cloned().map_or(Ok(()), Err);
+        if let Some(cache) = &self.cache {
+            sound()?;
+            return cache.part(self, span, stages, spawner).await;
         }
-        let progress = &spawner.watch.progress;
-        Stages { plan: &self.plan, epoch: span.epoch, progress, limit }.run(rows, records)
+        let (rows, records) = self.records.fetch(span, spawner).await?;
+        sound()?;
+        stages.run(Phase::All, rows, records).await
     }
 
     /// A batch with no records still has shapes, which only a real record can show.
-    async fn empty_part(&self, span: Span, spawner: &Spawner) -> Result<Part> {
+    async fn empty_part(self: &Arc<Self>, span: Span, spawner: &Spawner) -> Result<Part> {
         let start = span.start.saturating_sub(1);
         let sample = self.part(Span { start, end: start + 1, ..span }, Some(1), spawner).await?;
-        let table = Table::gather(&[&sample.table], &[])?;
-        Ok(Part { table, records: Vec::new(), skipped: Vec::new() })
+        Ok(Part { table: Table::gather(&[&sample.table], &[])?, ..Part::default() })
     }
 
-    fn collate(&self, parts: Vec<Part>, request: Request) -> Result<Made> {
-        let (mut tables, mut records, mut skipped) =
-            (Vec::new(), Vec::<RecordId>::new(), Vec::new());
-        for part in parts {
-            tables.push(part.table);
-            records.extend(part.records);
-            skipped.extend(part.skipped);
+    /// After a `map`, even the fields are unknown until a record has come through.
+    async fn any_fields(self: &Arc<Self>, span: Span, spawner: &Spawner) -> Result<Part> {
+        let limit = self.plan.program.error_limit().unwrap_or(0);
+        for start in (span.end + 1..).take(limit.min(MAX_SAMPLES) as usize + 1) {
+            let part = self.empty_part(Span { start, end: start, ..span }, spawner).await?;
+            if !part.table.columns.is_empty() {
+                return Ok(part);
+            }
         }
-        let (program, progress) = (&self.plan.program, &AtomicUsize::new(0));
-        let (seed, epoch) = (self.plan.job.seed, request.span.epoch);
-        let table = program.collate(tables, &Context { seed, epoch, records: &records, progress });
-        let table = table.map_err(|fault| blame(&self.plan, &records, &fault))?;
-        Ok(Made { table: if request.finish { program.finish(table)? } else { table }, skipped })
+        Ok(Part::default())
+    }
+}
+
+/// Where a plan's functions run. The dispatcher is not trusted to have checked their modules.
+fn python_for(engine: &Engine, plan: &Plan) -> Result<Option<Runner>> {
+    let Some(map) = plan.program.maps().next() else { return Ok(None) };
+    let allows = |module: &String| engine.python.get().is_some_and(|python| python.allows(module));
+    let refused = Python::needed(&plan.job.pipeline).into_iter().find(|module| !allows(module));
+    match (engine.python.get(), refused) {
+        (Some(python), None) => Ok(Some(python.clone())),
+        (_, module) => Err(Error::access(format!(
+            "map: this process may not run Python from {}; name it in the worker's --allow-python",
+            module.as_ref().unwrap_or(&map.function)
+        ))),
     }
 }
 
@@ -271,7 +323,7 @@ impl Spawner {
     }
 
     /// The same, with a progress marker of its own.
-    fn for_part(&self) -> Self {
+    pub fn for_part(&self) -> Self {
         let Watch { plan, stage_timeout, wedged, done, .. } = &*self.watch;
         let (plan, wedged, done) = (Arc::clone(plan), Arc::clone(wedged), Arc::clone(done));
         let watch =

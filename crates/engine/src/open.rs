@@ -18,9 +18,36 @@ pub fn check(pipeline: &Pipeline) -> Result<()> {
     forebay_transforms::check(pipeline, forebay_formats::check(&pipeline.source)?.as_ref())
 }
 
-/// The pipeline's files. It fails if the pipeline would touch anything outside `allow`.
+/// The pipeline's files. It fails if the pipeline would touch anything outside `allow`, or if it
+/// maps a function that only its trainer has.
 pub async fn list(pipeline: &Pipeline, storage: &Storage, allow: &Allow) -> Result<Vec<File>> {
+    for (index, stage) in pipeline.stages.iter().enumerate() {
+        let text = |name: &str| stage.args.get(name).and_then(|value| value.as_str());
+        let is_local = stage.args.get("local").and_then(|local| local.as_bool()) == Some(true);
+        let checked = match (stage.kind.as_str(), text("path")) {
+            ("map", _) if is_local => Err(Error::pipeline(format!(
+                "workers cannot import {}, and code is never sent to them; define it with def at \
+                 the top level of a module other than the script itself and name that module in \
+                 their --allow-python, or run without a service",
+                text("fn").unwrap_or_default()
+            ))),
+            ("cache", Some(path)) => {
+                let (root, allow) = (cache_root(path)?, allow.clone());
+                storage.unblock(move || allow.check(&root)).await?
+            }
+            _ => Ok(()),
+        };
+        checked.map_err(|error| stage.blame(index, error))?;
+    }
     forebay_formats::list(storage, &pipeline.source, allow).await
+}
+
+/// Where a cache's `path` leads.
+pub(crate) fn cache_root(path: &str) -> Result<String> {
+    let root = forebay_storage::absolute(path)?;
+    let root =
+        if forebay_storage::is_local(&root) { forebay_storage::unescape(&root) } else { root };
+    Ok(root.trim_end_matches('/').to_owned())
 }
 
 /// Indexes the listed `files`, and fills in whatever the pipeline leaves to be inferred.
@@ -143,7 +170,9 @@ impl Plan {
         });
         lines.extend(self.program.explain());
         let fields: Vec<_> = self.program.schema().fields.iter().map(ToString::to_string).collect();
-        lines.push(format!("fields: {}", fields.join(", ")));
+        if self.program.maps().next().is_none() {
+            lines.push(format!("fields: {}", fields.join(", ")));
+        }
         lines.join("\n")
     }
 }

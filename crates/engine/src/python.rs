@@ -1,13 +1,20 @@
-//! Users' Python, as far as servers need to know about it.
+//! Users' Python, as `map` runs it.
+
+mod process;
+mod runner;
 
 use std::path::PathBuf;
 
 use forebay_plan::Pipeline;
 
+pub use self::runner::Host;
+pub(crate) use self::runner::{Outcome, Runner};
+
 /// The Python that a worker may run for `map`.
 #[derive(Clone, Debug, Default)]
 pub struct Python {
-    /// The interpreter that the command was installed for, if it was.
+    /// The interpreter that the command was installed for. With none, it is `FOREBAY_PYTHON`, or
+    /// else `python3`.
     pub interpreter: Option<PathBuf>,
     /// The modules named in `--allow-python`.
     pub modules: Vec<String>,

@@ -21,6 +21,7 @@ use crate::{
 /// so that a part at the edge of a split fetches no more than it needs.
 const LOCAL_RUN_BYTES: u64 = 1 << 20;
 
+#[derive(Clone)]
 pub(crate) enum Store {
     Files(Arc<Dataset>),
     Memory(Arc<Table>),
@@ -43,20 +44,59 @@ impl Records {
 
     /// The rows of a span that is not empty, and which record each is.
     pub async fn fetch(&self, span: Span, spawner: &Spawner) -> Result<(Rows, Vec<RecordId>)> {
-        let (mut parts, mut ids) = (Vec::new(), Vec::with_capacity(span.len() as usize));
+        self.fetch_some(span, |_| true, spawner).await
+    }
+
+    /// Which records a span holds, with nothing read.
+    pub async fn ids(&self, span: Span) -> Vec<RecordId> {
+        let mut ids = Vec::with_capacity(span.len() as usize);
         for Piece { window, slots } in self.plan.order.pieces(span) {
             let held = self.hold(window);
             self.windows.admit(&held).await;
-            let slots = &held.window.slots[slots];
+            ids.extend(held.window.slots[slots].iter().map(|&slot| held.window.record(slot)));
+            self.windows.release(self.job, held, 0);
+        }
+        ids
+    }
+
+    /// One block, whose first record has this number, past any window.
+    pub fn read(&self, block: Block, number: u64) -> impl Future<Output = Result<Rows>> + use<> {
+        let store = self.store.clone();
+        async move {
+            match store {
+                Store::Files(dataset) => join(dataset.read(&[block]).await?),
+                Store::Memory(table) => {
+                    let rows = number..number + (block.records.end - block.records.start);
+                    let picks: Vec<_> = rows.map(|row| (0, row as u32)).collect();
+                    Ok(Rows { table: Table::gather(&[&table], &picks)?, faults: Vec::new() })
+                }
+            }
+        }
+    }
+
+    /// As [`Self::fetch`], for at least one `wanted` place in the span.
+    pub async fn fetch_some(
+        &self,
+        span: Span,
+        wanted: impl Fn(usize) -> bool,
+        spawner: &Spawner,
+    ) -> Result<(Rows, Vec<RecordId>)> {
+        let (mut parts, mut ids) = (Vec::new(), Vec::with_capacity(span.len() as usize));
+        let mut passed = 0;
+        for Piece { window, slots } in self.plan.order.pieces(span) {
+            let held = self.hold(window);
+            self.windows.admit(&held).await;
+            let (count, all) = (slots.len(), held.window.slots[slots].iter().zip(passed..));
+            let slots: Vec<_> = all.filter(|slot| wanted(slot.1)).map(|slot| *slot.0).collect();
+            passed += count;
             ids.extend(slots.iter().map(|&slot| held.window.record(slot)));
-            let count = slots.len();
             match (&self.store, self.plan.profile.reading) {
-                (Store::Files(dataset), Reading::Windows) => {
+                (Store::Files(dataset), Reading::Windows) if !slots.is_empty() => {
                     // A failed read stays in its window, so a later attempt needs a new one.
-                    let rows = from_window(dataset, &held, slots, spawner).await;
+                    let rows = from_window(dataset, &held, &slots, spawner).await;
                     parts.push(rows.inspect_err(|_| drop(self.held.lock().remove(&window)))?);
                 }
-                (Store::Files(_), Reading::Records) | (Store::Memory(_), _) => {}
+                _ => {}
             }
             self.windows.release(self.job, held, count);
         }
@@ -154,7 +194,7 @@ fn read_run(dataset: &Arc<Dataset>, held: &Held, run: u32, spawner: &Spawner) ->
     spawner.spawn(async move { join(dataset.read(&blocks).await?).map(Arc::new) }).shared()
 }
 
-fn join(parts: Vec<Rows>) -> Result<Rows> {
+pub(crate) fn join(parts: Vec<Rows>) -> Result<Rows> {
     let (mut tables, mut faults, mut rows) = (Vec::with_capacity(parts.len()), Vec::new(), 0);
     for part in parts {
         faults.extend(

@@ -3,6 +3,7 @@
 mod arrays;
 mod batch;
 mod errors;
+mod host;
 mod loader;
 mod logging;
 mod pipeline;
@@ -28,6 +29,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<arrays::Arrays>()?;
     module.add_class::<loader::Loader>()?;
     module.add_class::<pipeline::Pipeline>()?;
+    module.add_function(wrap_pyfunction!(host::stop_calls, module)?)?;
     module.add_function(wrap_pyfunction!(pipeline::load, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

@@ -1,6 +1,6 @@
 //! A pipeline, built from the plain data that the Python class holds.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use forebay_plan::{Source, Stage};
 use pyo3::{prelude::*, types::PyDict};
@@ -8,6 +8,7 @@ use pyo3::{prelude::*, types::PyDict};
 use crate::{
     arrays::Arrays,
     errors::raise,
+    host::Functions,
     values::{from_table, to_table},
     wait::block_on,
 };
@@ -27,6 +28,7 @@ impl Pipeline {
         paths: Vec<String>,
         stages: Vec<Call<'_>>,
         arrays: Option<&Arrays>,
+        functions: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
         let stage = |(kind, args): Call<'_>| Ok(Stage { kind, args: to_table(&args)? });
         let definition = forebay_plan::Pipeline {
@@ -36,7 +38,10 @@ impl Pipeline {
         let pipeline =
             forebay_client::Pipeline::from_parts(definition, arrays.map(|arrays| arrays.0.clone()));
         pipeline.check().map_err(raise)?;
-        Ok(Self(pipeline))
+        Ok(Self(match functions {
+            Some(functions) => pipeline.hosted_by(Arc::new(Functions(functions))),
+            None => pipeline,
+        }))
     }
 
     fn save(&self, path: PathBuf) -> PyResult<()> {

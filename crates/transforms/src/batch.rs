@@ -3,7 +3,7 @@
 use forebay_columns::{
     Arrays, Buffer, Column, Dense, RowError, Shapes, Table, Values, View, Views,
 };
-use forebay_plan::{Args, Batching, DType, Result, Shape};
+use forebay_plan::{Args, Batching, DType, Pipeline, Result, Shape};
 
 use crate::{
     literal,
@@ -34,7 +34,14 @@ impl Batcher {
     }
 
     /// The fields of a batch, given those of a record after the last stage.
-    pub fn check(&self, scope: &Scope) -> Result<Scope> {
+    pub fn check_in(&self, pipeline: &Pipeline, scope: &Scope) -> Result<Scope> {
+        self.check(scope).map_err(|error| match self.stage {
+            Some(index) => pipeline.stages[index].blame(index, error),
+            None => error,
+        })
+    }
+
+    fn check(&self, scope: &Scope) -> Result<Scope> {
         let mut scope = scope.clone();
         for (name, filler) in &self.pad {
             let Some(known) = scope.get(name).map_err(|error| error.context("pad"))? else {
@@ -95,11 +102,7 @@ impl Batcher {
     }
 
     pub fn finish(&self, batch: &mut Table) -> Result<(), RowError> {
-        for (_, column) in &mut batch.columns {
-            if let Values::Arrays(arrays) = &column.values {
-                column.values = Values::Dense(arrays.stack()?);
-            }
-        }
+        stack(batch)?;
         if let Some(mask) = &self.mask {
             let rows = batch.rows;
             batch.rows = rows.max(self.size);
@@ -113,8 +116,18 @@ impl Batcher {
     }
 }
 
+/// Makes each column of arrays contiguous.
+pub(crate) fn stack(batch: &mut Table) -> Result<(), RowError> {
+    for (_, column) in &mut batch.columns {
+        if let Values::Arrays(arrays) = &column.values {
+            column.values = Values::Dense(arrays.stack()?);
+        }
+    }
+    Ok(())
+}
+
 /// Turns long dense rows into views, which are joined without a copy.
-fn share_rows(column: &mut Column) {
+pub fn share_rows(column: &mut Column) {
     if let Values::Dense(dense) = &mut column.values
         && (MIN_SHARED_ROW..=crate::MAX_VALUE_BYTES).contains(&dense.row_bytes())
     {

@@ -18,15 +18,22 @@ mod planner;
 mod program;
 mod rows;
 mod scope;
+mod section;
 mod stages;
 #[cfg(test)]
 mod tests;
 
+pub use batch::share_rows;
 pub use checker::check;
 pub use example::{needs_sample, resolve};
 pub use forebay_image::KERNEL_VERSION;
 pub use op::Context;
-pub use program::Program;
+pub use program::{Phase, Program};
+pub use section::harmonize;
+pub use stages::{
+    cache::{Cache, Version},
+    map::{Fault, Functions, Map},
+};
 
 /// The most bytes that a stage may make of one field of one record.
 pub const MAX_VALUE_BYTES: usize = 1 << 30;

@@ -1,5 +1,7 @@
 //! A compiled pipeline.
 
+mod explain;
+
 use std::{
     sync::{
         Arc,
@@ -9,29 +11,49 @@ use std::{
 };
 
 use forebay_columns::{RowError, Table};
-use forebay_plan::{DType, Error, Field, Pipeline, Result, Schema, Sequence, Shape};
+use forebay_plan::{DType, Error, Field, Pipeline, RecordId, Result, Schema, Sequence};
 
 use crate::{
-    batch::Batcher,
-    checker::Checked,
+    Cache, Fault, Functions, Map,
+    batch::{self, Batcher},
+    checker::{Checked, End, Walked},
     convert::Conversion,
-    op::{Context, Live, Op, Origin, Stopwatch, take_column},
+    op::{Context, Live, Op, Origin, Stopwatch},
     planner::{self, Step},
     rows,
     scope::Type,
+    section::{Section, Steps, Work, harmonize},
 };
+
+/// Stands for a row that `batch`'s mask added. As an index it reads -1.
+const FILLER: RecordId = RecordId { number: u64::MAX, repeat: 0 };
+
+/// Which of the per-record stages to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// All of them.
+    All,
+    /// Those whose result `cache` keeps.
+    BeforeCache,
+    /// The others.
+    AfterCache,
+}
 
 /// The per-record stages of a pipeline, checked and planned. Any number of threads may share one.
 pub struct Program {
+    pipeline: Pipeline,
     source_fields: Vec<String>,
     unread_fields: usize,
     unused_stages: Vec<Origin>,
-    steps: Vec<Step>,
+    sections: Vec<Section>,
+    /// How many sections come before the cache, and how many before parts are joined.
+    cached_sections: usize,
+    record_sections: usize,
+    cache: Option<Cache>,
     batcher: Batcher,
     on_trainer: Vec<Conversion>,
-    /// A record as `run` returns it.
-    part: Schema,
-    names: Vec<Arc<str>>,
+    /// A record as `run` returns it, unless a `map` decides that.
+    part: Option<Schema>,
     schema: Schema,
     error_limit: Option<u64>,
     /// The kind of each stage, and the time spent in it. The last is for batching with no `batch`.
@@ -47,49 +69,72 @@ impl Program {
 
     /// With `optimize` off, each stage is a step of its own: the twin that tests compare with.
     pub(crate) fn plan(pipeline: &Pipeline, source: &Schema, optimize: bool) -> Result<Self> {
-        let Checked { mut nodes, scope, delivered, batcher } =
+        let Checked { sections: walked, collated, batcher, cache } =
             Checked::new(pipeline, Some(source))?;
-        let (Some(mut part), Some(schema)) = (scope.schema(), delivered.schema()) else {
-            return Err(Error::pipeline(
-                "parse_example: the features could not be inferred; pass them as an argument",
-            ));
+        let error_limit = walked
+            .iter()
+            .flat_map(|walked| &walked.nodes)
+            .find_map(|node| if let Op::SkipErrors(limit) = node.op { Some(limit) } else { None });
+        let through = |is_it: fn(&End) -> bool| {
+            walked.iter().position(|walked| is_it(&walked.end)).map_or(0, |place| place + 1)
         };
-        let error_limit = nodes.iter().find_map(|node| match node.op {
-            Op::SkipErrors(limit) => Some(limit),
-            _ => None,
-        });
-        let names_of = |schema: &Schema| -> Vec<String> {
-            schema.fields.iter().map(|field| field.name.clone()).collect()
-        };
-        let (mut source_fields, mut unused_stages) = (names_of(source), Vec::new());
-        if optimize {
-            let mut live = Live::from_iter(names_of(&part));
-            unused_stages = planner::prune(&mut nodes, &mut live);
-            source_fields.retain(|name| live.contains(name));
-        }
-        let mut steps = planner::steps(nodes, optimize);
-        let on_trainer =
-            if optimize { planner::defer(&mut steps, &batcher.pad) } else { Vec::new() };
-        for field in &mut part.fields {
-            let conversion = on_trainer.iter().find(|later| *later.field == field.name);
-            if let Some(input) = conversion.and_then(Conversion::input) {
-                (field.dtype, field.shape) = (input.dtype, input.shape.clone());
+        let cached_sections = through(|end| matches!(end, End::Cache));
+        let record_sections = through(|end| matches!(end, End::Collate));
+        let known_sections = through(|end| matches!(end, End::Map(_) | End::Collate));
+        let has_map = known_sections < walked.len();
+
+        let (mut sections, mut unused_stages, mut on_trainer) = (vec![], vec![], vec![]);
+        let (mut live, mut part) = (Live::new(), None);
+        // Backwards, as what a section must make depends on what the next one needs.
+        for (place, walked) in walked.into_iter().enumerate().rev() {
+            let Walked { stages, entry, mut nodes, exit, end } = walked;
+            if place >= known_sections {
+                let work = Work::Deferred(entry, Default::default());
+                sections.insert(0, Section { stages, work, end });
+                continue;
             }
+            let mut fields = exit.schema().ok_or_else(|| {
+                Error::pipeline(
+                    "parse_example: the features could not be inferred; pass them as an argument",
+                )
+            })?;
+            if optimize && matches!(end, End::Cache) {
+                fields.fields.retain(|field| live.contains(&field.name));
+            }
+            live = fields.fields.iter().map(|field| field.name.clone()).collect();
+            if optimize {
+                unused_stages.splice(..0, planner::prune(&mut nodes, &mut live));
+            }
+            let mut steps = planner::steps(nodes, optimize);
+            if matches!(end, End::Collate) {
+                if optimize && !has_map {
+                    on_trainer = planner::defer(&mut steps, &batcher.pad);
+                    before_conversions(&mut fields, &on_trainer);
+                }
+                part = Some(fields.clone());
+            }
+            let names = fields.fields.iter().map(|field| field.name.as_str().into()).collect();
+            let work = Work::Planned(Arc::new(Steps { steps, names }));
+            sections.insert(0, Section { stages, work, end });
         }
-        let keys = on_trainer.iter().flat_map(Conversion::draw_keys);
-        part.fields.extend(keys.map(|keys| Field::scalar(keys.name(), DType::U64)));
+        let source_fields = source.fields.iter().map(|field| field.name.clone());
+        let source_fields: Vec<_> =
+            source_fields.filter(|name| !optimize || live.contains(name)).collect();
         let kinds = pipeline.stages.iter().map(|stage| stage.kind.clone());
         let kinds: Vec<_> = kinds.chain(["batch".to_owned()]).collect();
         Ok(Self {
+            pipeline: pipeline.clone(),
             unread_fields: source.fields.len() - source_fields.len(),
             source_fields,
             unused_stages,
-            steps,
+            sections,
+            cached_sections,
+            record_sections,
+            cache,
             batcher,
             on_trainer,
-            names: names_of(&part).into_iter().map(Arc::from).collect(),
             part,
-            schema,
+            schema: collated.schema().filter(|_| !has_map).unwrap_or_default(),
             error_limit,
             nanos: kinds.iter().map(|_| AtomicU64::new(0)).collect(),
             kinds,
@@ -101,40 +146,120 @@ impl Program {
         &self.source_fields
     }
 
-    /// The fields of one record of a finished batch.
+    /// The fields of one record of a finished batch. After a `map` none are known.
     pub fn schema(&self) -> &Schema {
         &self.schema
     }
 
+    /// Its `map` stages, in order.
+    pub fn maps(&self) -> impl Iterator<Item = &Map> {
+        self.sections.iter().filter_map(|section| match &section.end {
+            End::Map(map) => Some(map),
+            _ => None,
+        })
+    }
+
+    /// Its `cache` stage.
+    pub fn cache(&self) -> Option<&Cache> {
+        self.cache.as_ref()
+    }
+
+    /// The fields that the cache keeps, unless a `map` decides that.
+    pub fn cached_fields(&self) -> Option<&[Arc<str>]> {
+        Some(&self.sections[..self.cached_sections].last()?.planned()?.names)
+    }
+
     /// Runs the per-record stages on part of a batch. A part with no rows needs no columns.
-    pub fn run(&self, mut part: Table, context: &Context) -> Result<Table, RowError> {
+    pub fn run(&self, part: Table, context: &Context) -> Result<Table, RowError> {
+        self.run_with(Phase::All, part, context, &()).map_err(in_no_row)
+    }
+
+    /// As [`Self::run`], for a program that may have a `map` or a `cache`.
+    pub fn run_with(
+        &self,
+        phase: Phase,
+        mut part: Table,
+        context: &Context,
+        functions: &dyn Functions,
+    ) -> Result<Table, Fault> {
         assert_eq!(part.rows, context.records.len(), "the context names one record for each row");
         if part.rows == 0 {
-            return Ok(rows::empty_table(&self.part));
+            return Ok(self.part.as_ref().map(rows::empty_table).unwrap_or_default());
         }
+        let sections = match phase {
+            Phase::All => 0..self.record_sections,
+            Phase::BeforeCache => 0..self.cached_sections,
+            Phase::AfterCache => self.cached_sections..self.record_sections,
+        };
         let mut watch = Stopwatch::start(&self.nanos);
-        for step in &self.steps {
-            step.run(&mut part, context, &mut watch)?;
+        for section in &self.sections[sections] {
+            let steps = section.steps(&part, &self.pipeline, &self.batcher)?;
+            steps.run(&mut part, context, &mut watch)?;
+            match &section.end {
+                End::Map(map) => {
+                    part = map.run(part, context, functions)?;
+                    watch.lap(map.stage());
+                }
+                End::Collate => self.batcher.settle(&mut part)?,
+                End::Cache | End::Last => {}
+            }
         }
-        if !part.columns.iter().map(|(name, _)| name).eq(&self.names) {
-            let columns = self.names.iter().map(|n| Ok((n.clone(), take_column(&mut part, n)?)));
-            part.columns = columns.collect::<Result<_, _>>()?;
-        }
-        self.batcher.settle(&mut part)?;
         Ok(part)
     }
 
     /// Joins the results of [`Self::run`] into what crosses the wire. Arrays in it have one shape
     /// to a column, but may not be stacked yet. An error's row counts from the start of the batch.
     /// A batch with no rows takes the shapes of its first part.
+    ///
+    /// If the program [maps batches](Self::maps_batches), [`Self::map_batch`] comes next.
     pub fn collate(&self, mut parts: Vec<Table>, _context: &Context) -> Result<Table, RowError> {
         let mut watch = Stopwatch::start(&self.nanos);
-        if parts.iter().all(|part| part.rows == 0) {
-            parts = vec![rows::empty_like(&self.part, parts.first())];
+        match &self.part {
+            Some(part) if parts.iter().all(|part| part.rows == 0) => {
+                parts = vec![rows::empty_like(part, parts.first())];
+            }
+            Some(_) => {}
+            None => harmonize(&mut parts),
         }
         let batch = self.batcher.collate(parts);
         watch.lap(self.batch_stage());
         batch
+    }
+
+    /// Whether a `map` follows `batch`.
+    pub fn maps_batches(&self) -> bool {
+        self.record_sections < self.sections.len()
+    }
+
+    /// Runs the stages from the first `map` after `batch` on, on a collated batch.
+    pub fn map_batch(
+        &self,
+        mut batch: Table,
+        context: &Context,
+        functions: &dyn Functions,
+    ) -> Result<Table, Fault> {
+        let mut watch = Stopwatch::start(&self.nanos);
+        self.batcher.finish(&mut batch)?;
+        watch.lap(self.batch_stage());
+        let mut records = context.records.to_vec();
+        records.resize(batch.rows, FILLER);
+        for section in &self.sections[self.record_sections..] {
+            let steps = section.steps(&batch, &self.pipeline, &self.batcher)?;
+            if batch.rows != records.len() && !steps.steps.is_empty() {
+                return Err(Fault::Job(Error::pipeline(format!(
+                    "map made {} rows of {}, so no built-in stage can follow it; move those before it",
+                    batch.rows,
+                    records.len()
+                ))));
+            }
+            steps.run(&mut batch, &Context { records: &records, ..*context }, &mut watch)?;
+            batch = Batcher::default().collate(vec![batch])?;
+            if let End::Map(map) = &section.end {
+                batch = map.run(batch, context, functions)?;
+                watch.lap(map.stage());
+            }
+        }
+        Ok(batch)
     }
 
     /// Makes a collated batch ready for the training loop: dense, strings and ragged columns only.
@@ -142,19 +267,24 @@ impl Program {
         let mut watch = Stopwatch::start(&self.nanos);
         let finished = (self.on_trainer.iter())
             .try_for_each(|conversion| conversion.run(&mut batch, &mut watch))
-            .and_then(|()| self.batcher.finish(&mut batch));
+            .and_then(|()| match self.maps_batches() {
+                true => batch::stack(&mut batch),
+                false => self.batcher.finish(&mut batch),
+            });
         watch.lap(self.batch_stage());
         finished.map(|()| batch).map_err(|error| Error::internal(error.message))
     }
 
     /// Whether [`Self::finish`] does next to nothing for a batch whose arrays are stacked already.
     pub fn finish_is_free(&self) -> bool {
-        self.on_trainer.is_empty() && self.batcher.mask.is_none()
+        self.on_trainer.is_empty() && (self.batcher.mask.is_none() || self.maps_batches())
     }
 
     /// Whether a record takes tens of microseconds or more.
     pub fn is_heavy(&self) -> bool {
-        self.steps.iter().any(|step| matches!(step, Step::Image(chain) if chain.is_heavy()))
+        let planned = self.sections.iter().filter_map(Section::planned);
+        let mut steps = planned.flat_map(|planned| &planned.steps);
+        self.part.is_none() || steps.any(|step| matches!(step, Step::Image(c) if c.is_heavy()))
     }
 
     /// The bytes in a record after [`Self::collate`] and after [`Self::finish`], if they are fixed.
@@ -162,36 +292,13 @@ impl Program {
         let total = |schema: &Schema| -> Option<usize> {
             schema.fields.iter().map(|f| Type::new(f.dtype, f.shape.clone()).bytes()).sum()
         };
-        Some((total(&self.part)?, total(&self.schema)?))
+        let part = self.part.as_ref().filter(|_| !self.maps_batches())?;
+        Some((total(part)?, total(&self.schema)?))
     }
 
     /// How many bad records `skip_errors` allows for each rank and epoch.
     pub fn error_limit(&self) -> Option<u64> {
         self.error_limit
-    }
-
-    /// The plan, a line for each step.
-    pub fn explain(&self) -> Vec<String> {
-        let mut read = format!("read: {}", list(&self.source_fields));
-        if self.unread_fields > 0 {
-            read += &format!(" ({} more never read)", self.unread_fields);
-        }
-        let mut lines = vec![read];
-        lines.extend(self.steps.iter().map(Step::describe));
-        lines.extend(self.unused_stages.iter().map(|Origin { kind, index, .. }| {
-            format!("{kind} (stage {}): not run, as nothing uses its result", index + 1)
-        }));
-        let padded = |name: &str| self.batcher.pad.contains_key(name);
-        let fields = self.part.fields.iter().map(|field| match field.shape {
-            Shape::Ragged(_) if padded(&field.name) => format!("{field} padded"),
-            _ => field.to_string(),
-        });
-        lines.push(format!("batch: {}", list(&fields.collect::<Vec<_>>())));
-        lines.extend(self.on_trainer.iter().map(|c| format!("on the trainer, {}", c.describe())));
-        lines.extend(self.batcher.mask.iter().map(|mask| {
-            format!("on the trainer, batch: fill to {} rows and add {mask}", self.batcher.size)
-        }));
-        lines
     }
 
     /// The time spent so far on all threads, by method name. A fused pass counts for its costliest
@@ -211,6 +318,25 @@ impl Program {
 
     fn batch_stage(&self) -> usize {
         self.batcher.stage.unwrap_or(self.kinds.len() - 1)
+    }
+}
+
+/// Turns the fields after some conversions into those before them.
+fn before_conversions(schema: &mut Schema, conversions: &[Conversion]) {
+    for field in &mut schema.fields {
+        let conversion = conversions.iter().find(|later| *later.field == field.name);
+        if let Some(input) = conversion.and_then(Conversion::input) {
+            (field.dtype, field.shape) = (input.dtype, input.shape.clone());
+        }
+    }
+    let keys = conversions.iter().flat_map(Conversion::draw_keys);
+    schema.fields.extend(keys.map(|keys| Field::scalar(keys.name(), DType::U64)));
+}
+
+fn in_no_row(fault: Fault) -> RowError {
+    match fault {
+        Fault::Row(error) => error,
+        Fault::Job(error) => RowError::new(usize::MAX, error.message()),
     }
 }
 

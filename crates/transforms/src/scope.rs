@@ -121,6 +121,10 @@ impl Scope {
         self.pad.remove(name);
     }
 
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.fields.iter().map(|field| field.0.clone())
+    }
+
     /// The schema, if every field and type is known.
     pub fn schema(&self) -> Option<Schema> {
         let fields = self.fields.iter().map(|(name, known)| {

@@ -8,6 +8,7 @@ use crate::{op::Op, scope::Scope};
 type Plan = fn(&Stage, &mut Scope) -> Result<Op>;
 
 const STAGES: &[(&str, Plan)] = &[
+    ("cache", cache::plan),
     ("cast", cast::plan),
     ("center_crop", center_crop::plan),
     ("channels_first", channels_first::plan),
@@ -15,6 +16,7 @@ const STAGES: &[(&str, Plan)] = &[
     ("decode_image", decode_image::plan),
     ("decode_raw", decode_raw::plan),
     ("fill_null", fill_null::plan),
+    ("map", map::plan),
     ("normalize", normalize::plan),
     ("parse_example", parse_example::plan),
     ("rand_augment", rand_augment::plan),
@@ -30,6 +32,17 @@ const STAGES: &[(&str, Plan)] = &[
     ("with_index", with_index::plan),
 ];
 
+/// The stages that draw random numbers, which `cache` may not follow.
+const RANDOM: &[&str] = &[
+    "color_jitter",
+    "rand_augment",
+    "random_crop",
+    "random_erasing",
+    "random_flip",
+    "random_resized_crop",
+];
+
+pub(crate) mod cache;
 mod cast;
 mod center_crop;
 mod channels_first;
@@ -37,6 +50,7 @@ mod color_jitter;
 mod decode_image;
 mod decode_raw;
 mod fill_null;
+pub(crate) mod map;
 mod normalize;
 mod parse_example;
 mod rand_augment;

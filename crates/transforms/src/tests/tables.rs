@@ -168,3 +168,22 @@ fn stacking_promotes_and_adds_a_dimension() {
     let stacked = stack(array(&[1, 2], &[1u8, 2]), array(&[1, 2], &[3f32, 4.0]));
     assert_eq!(stacked, Ok(table([("a", array(&[1, 2, 2], &[1f32, 2.0, 3.0, 4.0]))])));
 }
+
+#[test]
+fn long_rows_in_their_own_records_are_collated_without_a_copy() {
+    let stages =
+        pipeline("decode_raw field = 'x', dtype = 'uint8', shape = [150000]\nbatch size = 2");
+    let record = || {
+        let views = vec![forebay_columns::View::new(0, 40..150_040)];
+        let views = Views { buffers: vec![vec![7; 150_100].into()], views };
+        (views.get(0).as_ptr(), table([("x", Strings { dtype: DType::Bytes, views }.into())]))
+    };
+    let (places, parts): (Vec<_>, Vec<_>) = [record(), record()].into_iter().unzip();
+    let program = Program::compile(&stages, &schema_of(&parts[0])).unwrap();
+    let records = &[RecordId { number: 0, repeat: 0 }];
+    let context = Context { seed: 0, epoch: 0, records, progress: &AtomicUsize::new(0) };
+    let parts = parts.into_iter().map(|part| program.run(part, &context).unwrap()).collect();
+    let batch = program.collate(parts, &context).unwrap();
+    let start = |row| batch.get("x").unwrap().array(row).unwrap().0.as_ptr();
+    assert_eq!(places, [start(0), start(1)]);
+}

@@ -1,0 +1,238 @@
+//! Blocks kept in a folder or a bucket, one to a file.
+//!
+//! Whoever first needs a record makes its whole block and writes it. Writers need no lock, since
+//! they all write the same bytes, and a write is atomic.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
+};
+
+use forebay_columns::{RowError, Table};
+use forebay_formats::Rows;
+use forebay_plan::{Block, Error, ErrorKind, RecordId, Result};
+use forebay_storage::Storage;
+use forebay_transforms::{Phase, harmonize};
+
+use super::{Cache, Hit, entry, recent::Recent, shareable};
+use crate::{Maker, Plan, maker::Spawner, part::yield_now};
+
+/// Blocks are sized as the default shuffle's are, so that a window needs whole ones.
+const BLOCK_BYTES: (u64, u64) = (16 << 10, 256 << 10);
+const BLOCKS_IN_DATA_SET: u64 = 16_384;
+/// An image file of this size decodes to enough for an entry of its own.
+const LARGE_IMAGE: u64 = 8 << 10;
+/// No subfolder gets more entries than this.
+const ENTRIES_IN_FOLDER: u64 = 4096;
+/// After this many failures in a row, the place is left alone for the rest of the job.
+const MAX_FAILURES: u32 = 8;
+
+/// A block's sound records, and the places of the others.
+struct Loaded {
+    table: Arc<Table>,
+    holes: Vec<u32>,
+}
+
+pub(crate) struct Folder {
+    storage: Storage,
+    root: String,
+    key: String,
+    block_len: u64,
+    /// The blocks of which some records are yet to be served.
+    blocks: Recent<Loaded>,
+    /// The same for the source's own blocks, in formats that can only read those whole.
+    sources: Recent<Rows>,
+    failed_reads: AtomicU32,
+    failed_writes: AtomicU32,
+    warned: AtomicBool,
+}
+
+impl Folder {
+    pub fn new(plan: &Plan, path: &str, key: &str, storage: &Storage, budget: u64) -> Result<Self> {
+        let (pipeline, row_bytes) = (&plan.job.pipeline, plan.profile.input_row_bytes);
+        let mut before = pipeline.stages.iter().take_while(|stage| stage.kind != "cache");
+        let decodes = before.any(|stage| stage.kind == "decode_image");
+        let block_bytes =
+            (plan.job.manifest.bytes() / BLOCKS_IN_DATA_SET).clamp(BLOCK_BYTES.0, BLOCK_BYTES.1);
+        let block_len =
+            if decodes && row_bytes >= LARGE_IMAGE { 1 } else { block_bytes / row_bytes };
+        Ok(Self {
+            storage: storage.clone(),
+            root: crate::open::cache_root(path)?,
+            key: key.into(),
+            block_len: block_len.max(1),
+            blocks: Recent::new(budget.saturating_sub(plan.profile.window_bytes).max(budget / 4)),
+            sources: Recent::new(2 * plan.profile.window_bytes),
+            failed_reads: AtomicU32::new(0),
+            failed_writes: AtomicU32::new(0),
+            warned: AtomicBool::new(false),
+        })
+    }
+
+    pub(super) async fn get(
+        &self,
+        maker: &Arc<Maker>,
+        ids: &[RecordId],
+        spawner: &Spawner,
+    ) -> Result<Vec<Option<Hit>>> {
+        // For the first record of each block: the block, and the places in `ids` of its records.
+        let mut wanted = BTreeMap::<u64, (Block, Vec<usize>)>::new();
+        for (place, &id) in ids.iter().enumerate() {
+            let (shard, record) = maker.plan().order.origin(id);
+            let offset = record % self.block_len;
+            let count = maker.plan().job.manifest.shards[shard].summary.records;
+            let records = record - offset..(record - offset + self.block_len).min(count);
+            let block = || (Block { shard, records }, Vec::new());
+            wanted.entry(id.number - offset).or_insert_with(block).1.push(place);
+        }
+        let start = |(&first, (block, _)): (&u64, &(Block, _))| {
+            let (maker, block) = (Arc::downgrade(maker), block.clone());
+            self.blocks.get(first, spawner, move |own| async move {
+                // Held weakly until now, as the maker owns this task.
+                let maker = maker.upgrade().ok_or_else(|| Error::unavailable("the job ended"))?;
+                match &maker.cache {
+                    Some(Cache::Folder(folder)) => folder.load(&maker, first, block, &own).await,
+                    _ => Err(Error::internal("the job has no cache folder")),
+                }
+            })
+        };
+        let loads: Vec<_> = wanted.iter().map(start).collect();
+        let mut hits = vec![None; ids.len()];
+        for ((first, (block, places)), load) in wanted.into_iter().zip(loads) {
+            let loaded = load.wait().await.inspect_err(|_| self.blocks.remove(first))?;
+            let share = (places.len() as u64, block.records.end - block.records.start);
+            self.blocks.served(first, share, || loaded.table.held_bytes());
+            for place in places {
+                let offset = (ids[place].number - first) as u32;
+                let holes_before = loaded.holes.binary_search(&offset).err();
+                hits[place] = holes_before.map(|n| (Arc::clone(&loaded.table), offset - n as u32));
+            }
+        }
+        Ok(hits)
+    }
+
+    /// Reads the block whose first record has the number `first`, or else makes and writes it.
+    async fn load(
+        &self,
+        maker: &Arc<Maker>,
+        first: u64,
+        block: Block,
+        spawner: &Spawner,
+    ) -> Result<Loaded> {
+        let name = format!("{}/{}/{first}", self.key, first / self.block_len / ENTRIES_IN_FOLDER);
+        let url = format!("{}/{name}", self.root);
+        let len = (block.records.end - block.records.start) as usize;
+        if let Some(Some(bytes)) = self.try_to(&self.failed_reads, self.storage.get(&url)).await {
+            match entry::decode(&name, len, &bytes) {
+                Some((table, holes)) => return Ok(Loaded { table: table.into(), holes }),
+                None => self.warn(&Error::data("the entry is damaged").in_file(&url)),
+            }
+        }
+        let (table, holes) = self.make(maker, first, block, spawner).await?;
+        if table.rows > 0 {
+            let write =
+                async { self.storage.put(&url, entry::encode(&name, &table, &holes)).await };
+            self.try_to(&self.failed_writes, write).await;
+        }
+        Ok(Loaded { table: Arc::new(shareable(table)), holes })
+    }
+
+    /// Bad records leave holes. Each is reported when a batch asks for it and it fails again.
+    async fn make(
+        &self,
+        maker: &Arc<Maker>,
+        first: u64,
+        block: Block,
+        spawner: &Spawner,
+    ) -> Result<(Table, Vec<u32>)> {
+        let rows = self.read(maker, first, block, spawner).await?;
+        let (len, step) = (rows.table.rows as u32, maker.plan().profile.part_rows as u32);
+        let (mut tables, mut holes) = (Vec::new(), Vec::new());
+        let stages = maker.stages(0, maker.plan().program.error_limit(), spawner);
+        for start in (0..len).step_by(step as usize) {
+            let range = start..(start + step).min(len);
+            let id = |row: u32| RecordId { number: first + u64::from(row), repeat: 0 };
+            let ids = range.clone().map(id).collect();
+            match stages.run(Phase::BeforeCache, slice(&rows, range.clone())?, ids).await {
+                Ok(part) => {
+                    let mut sound = part.records.iter().peekable();
+                    holes.extend(range.filter(|&row| sound.next_if_eq(&&id(row)).is_none()));
+                    tables.push(part.table);
+                }
+                Err(error) if error.kind() == ErrorKind::Data => {
+                    return Ok((Table::default(), (0..len).collect()));
+                }
+                Err(error) => return Err(error),
+            }
+            yield_now().await;
+        }
+        harmonize(&mut tables);
+        Ok((Table::concat(tables)?, holes))
+    }
+
+    async fn read(
+        &self,
+        maker: &Arc<Maker>,
+        first: u64,
+        Block { shard, records }: Block,
+        spawner: &Spawner,
+    ) -> Result<Rows> {
+        let imposed = &maker.plan().job.manifest.shards[shard].summary.blocks;
+        if imposed.is_empty() {
+            return maker.records.read(Block { shard, records }, first).await;
+        }
+        let (mut parts, mut end) = (Vec::new(), 0);
+        for &len in imposed {
+            let start = end;
+            end += len;
+            let (from, to) = (records.start.max(start), records.end.min(end));
+            if from >= to {
+                continue;
+            }
+            let number = first - records.start + start;
+            let read = |_| maker.records.read(Block { shard, records: start..end }, number);
+            let whole = self.sources.get(number, spawner, read).wait().await;
+            let whole = whole.inspect_err(|_| self.sources.remove(number))?;
+            self.sources.served(number, (to - from, len), || whole.table.held_bytes());
+            parts.push(slice(&whole, (from - start) as u32..(to - start) as u32)?);
+        }
+        crate::records::join(parts)
+    }
+
+    /// Trouble with the place only ever costs time.
+    async fn try_to<T>(
+        &self,
+        failed: &AtomicU32,
+        io: impl Future<Output = Result<T>>,
+    ) -> Option<T> {
+        if failed.load(Relaxed) >= MAX_FAILURES {
+            return None;
+        }
+        let result = io.await;
+        match &result {
+            Ok(_) => failed.store(0, Relaxed),
+            Err(error) => {
+                failed.fetch_add(1, Relaxed);
+                self.warn(error);
+            }
+        }
+        result.ok()
+    }
+
+    fn warn(&self, error: &Error) {
+        if !self.warned.swap(true, Relaxed) {
+            tracing::warn!("cache: {error}; what cannot be had from the cache is made anew");
+        }
+    }
+}
+
+fn slice(rows: &Rows, range: std::ops::Range<u32>) -> Result<Rows> {
+    let faults = rows.faults.iter().filter(|fault| range.contains(&(fault.row as u32)));
+    let faults =
+        faults.map(|fault| RowError::new(fault.row - range.start as usize, &fault.message));
+    let picks: Vec<_> = range.clone().map(|row| (0, row)).collect();
+    Ok(Rows { faults: faults.collect(), table: Table::gather(&[&rows.table], &picks)? })
+}

@@ -1,0 +1,146 @@
+//! The stages between two points that the planner cannot see across.
+//!
+//! Nothing is known of what a `map` returns, so the stages after one are checked and planned when
+//! its records arrive.
+
+use std::{ops::Range, sync::Arc};
+
+use forebay_columns::{Column, RowError, Table, Values};
+use forebay_plan::{Error, Field, Pipeline, Result, Schema, Shape};
+use parking_lot::Mutex;
+
+use crate::{
+    batch::Batcher,
+    checker::{self, End},
+    op::{Context, Live, Stopwatch, take_column},
+    planner::{self, Step},
+    scope::Scope,
+};
+
+/// A function that returns ever new fields must not fill the memory with plans.
+const MAX_PLANS: usize = 16;
+
+pub(crate) struct Section {
+    pub stages: Range<usize>,
+    pub work: Work,
+    pub end: End,
+}
+
+pub(crate) enum Work {
+    Planned(Arc<Steps>),
+    /// What is known before its first stage, and the plans so far.
+    Deferred(Scope, Mutex<Vec<(Schema, Arc<Steps>)>>),
+}
+
+/// A section's passes, and the fields that they leave.
+pub(crate) struct Steps {
+    pub steps: Vec<Step>,
+    pub names: Vec<Arc<str>>,
+}
+
+impl Steps {
+    pub fn run(
+        &self,
+        table: &mut Table,
+        context: &Context,
+        watch: &mut Stopwatch,
+    ) -> Result<(), RowError> {
+        self.steps.iter().try_for_each(|step| step.run(table, context, watch))?;
+        if !table.columns.iter().map(|(name, _)| name).eq(&self.names) {
+            let columns = self.names.iter().map(|n| Ok((n.clone(), take_column(table, n)?)));
+            table.columns = columns.collect::<Result<_, _>>()?;
+        }
+        Ok(())
+    }
+}
+
+impl Section {
+    /// Its steps, if they do not depend on a `map`.
+    pub fn planned(&self) -> Option<&Steps> {
+        match &self.work {
+            Work::Planned(steps) => Some(steps),
+            Work::Deferred(..) => None,
+        }
+    }
+
+    /// Its steps for records like those of `table`.
+    pub fn steps(
+        &self,
+        table: &Table,
+        pipeline: &Pipeline,
+        batcher: &Batcher,
+    ) -> Result<Arc<Steps>> {
+        let (entry, plans) = match &self.work {
+            Work::Planned(steps) => return Ok(Arc::clone(steps)),
+            Work::Deferred(entry, plans) => (entry, plans),
+        };
+        let schema = Schema::new(table.columns.iter().map(field_of).collect());
+        if let Some((_, steps)) = plans.lock().iter().find(|(known, _)| *known == schema) {
+            return Ok(Arc::clone(steps));
+        }
+        let mut scope = Scope::new(Some(&schema));
+        (scope.pad, scope.mask) = (entry.pad.clone(), entry.mask.clone());
+        let mut nodes = checker::walk(pipeline, self.stages.clone(), &mut scope)?;
+        if scope.open {
+            return Err(Error::pipeline("parse_example: after map, name the features"));
+        }
+        if matches!(self.end, End::Collate) {
+            batcher.check_in(pipeline, &scope)?;
+        }
+        planner::prune(&mut nodes, &mut Live::from_iter(scope.names()));
+        let names = scope.names().map(Arc::from).collect();
+        let steps = Arc::new(Steps { steps: planner::steps(nodes, true), names });
+        let mut plans = plans.lock();
+        plans.truncate(MAX_PLANS - 1);
+        plans.push((schema, Arc::clone(&steps)));
+        Ok(steps)
+    }
+}
+
+/// Sizes are left open, so that a record's plan does not depend on its neighbours.
+fn field_of((name, column): &(Arc<str>, Column)) -> Field {
+    let shape = match &column.values {
+        Values::Dense(dense) => Shape::Array(vec![None; dense.shape.len() - 1]),
+        Values::Arrays(arrays) if arrays.views.is_empty() => Shape::Unknown,
+        Values::Arrays(arrays) => Shape::Array(vec![None; arrays.shapes.get(0).len()]),
+        Values::Strings(_) => Shape::SCALAR,
+        Values::Ragged(ragged) => match &ragged.items.values {
+            Values::Dense(items) => Shape::Ragged(items.shape[1..].to_vec()),
+            _ => Shape::Ragged(Vec::new()),
+        },
+    };
+    Field::new(&**name, column.dtype(), shape)
+}
+
+/// Makes tables from a `map` agree where their records left it open: in the order of the fields,
+/// and in the type of a column that holds only empty lists or missing strings.
+pub fn harmonize(tables: &mut [Table]) {
+    let Some(first) = tables.iter().find(|table| table.rows > 0) else { return };
+    let names: Vec<_> = first.columns.iter().map(|(name, _)| name.clone()).collect();
+    for table in tables.iter_mut() {
+        if !table.columns.iter().map(|(name, _)| name).eq(&names) {
+            table.columns.sort_by_cached_key(|(name, _)| names.iter().position(|n| n == name));
+        }
+    }
+    let is_blank = |column: &Column| match &column.values {
+        Values::Ragged(ragged) => ragged.items.rows() == 0,
+        Values::Strings(_) => (0..column.rows()).all(|row| column.is_null(row)),
+        _ => false,
+    };
+    for name in &names {
+        let mut columns = tables.iter().filter_map(|table| table.get(name));
+        if !columns.clone().any(is_blank) {
+            continue;
+        }
+        let model = columns.find(|column| !is_blank(column));
+        let Some(Ok(model)) = model.map(|model| Column::gather(&[model], &[])) else { continue };
+        let columns = tables.iter_mut().flat_map(|table| &mut table.columns);
+        for (_, column) in columns.filter(|(key, column)| key == name && is_blank(column)) {
+            match (&mut column.values, &model.values) {
+                (Values::Ragged(own), Values::Ragged(model)) => own.items.clone_from(&model.items),
+                (Values::Strings(own), Values::Strings(model)) => own.dtype = model.dtype,
+                _ => {}
+            }
+        }
+    }
+}

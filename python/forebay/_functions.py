@@ -1,0 +1,44 @@
+"""What `map` needs to know about a function, short of calling it."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Function = Callable[..., Mapping[str, Any]]
+"""Takes a dict of fields, and `rng` if it has that parameter, and returns a dict."""
+
+
+def takes_rng(function: Function) -> bool:
+    try:
+        return "rng" in inspect.signature(function).parameters
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return False
+
+
+def describe(function: Function) -> dict[str, Any]:
+    """The arguments of `map` that stand for a callable. It is `local` if no name imports it."""
+    module = getattr(function, "__module__", None) or type(function).__module__
+    name = getattr(function, "__qualname__", None) or type(function).__qualname__
+    is_public = not any(part.startswith("__") for part in (*module.split("."), name))
+    named = is_public and getattr(sys.modules.get(module), name, None) is function
+    return {
+        "fn": f"{module}:{name}" if named else f"{module}.{name}",
+        "local": None if named else True,
+        "rng": takes_rng(function) or None,
+    }
+
+
+class Hosted:
+    """A pipeline's callables by stage, as an embedded loader's threads call them."""
+
+    def __init__(self, callables: Mapping[int, Function]) -> None:
+        self._callables = callables
+        self._functions: Any = None
+
+    def answer(self, packet: bytearray, progress: Callable[[int], bool]) -> Any:
+        if self._functions is None:
+            from forebay._map import Functions  # it imports NumPy, which servers do without
+
+            self._functions = Functions(self._callables, allowed=None)
+        return self._functions.answer(packet, progress)

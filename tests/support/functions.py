@@ -1,0 +1,88 @@
+"""Users' functions, which workers import with `--allow-python support.functions`."""
+
+import os
+import random
+import signal
+import time
+from os import getenv  # noqa: F401 - an imported name, which workers must refuse
+from pathlib import Path
+
+import numpy as np
+
+import forebay as fb
+
+FLAGS = ("--allow-python", __name__)
+ENV = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.getenv("PYTHONPATH", "")])}
+
+
+def same(fields):
+    return fields
+
+
+def describe(record):
+    i = int(record["id"])
+    record["blob"][:] = 1
+    return {
+        "id": record["id"],
+        "half": i / 2,
+        "odd": i % 2 == 1,
+        "name": None if i < 9 else f"né {i}".encode(),
+        "words": ["é"] * (i // 9),
+        "scores": [0.5] * (i // 9),
+        "tokens": np.arange(i % 3 + 1, dtype=np.int32),
+        "grid": np.arange(6, dtype=">u2").reshape(2, 3).T + i,
+    }
+
+
+def draw(fields, rng):
+    first = random.random()
+    time.sleep(0.0005)  # another thread gets its chance to disturb the generators
+    draws = np.array([rng.random(), first, random.random(), np.random.rand()])
+    return {"id": fields["id"], "draws": np.broadcast_to(draws, (*np.shape(fields["id"]), 4))}
+
+
+def draw_globally(record):
+    return {"id": record["id"], "noise": np.random.rand()}
+
+
+def twice(batch):
+    return {
+        "id": np.tile(batch["id"], 2),
+        "kinds": [type(batch["blob"]).__name__] * 2 * len(batch["id"]),
+    }
+
+
+def count_valid(batch):
+    return batch | {"count": np.full(len(batch["id"]), batch["valid"].sum())}
+
+
+def picky(fields):
+    if np.isin(fields["id"], [4, 5, 6, 7, 13]).any():
+        raise ValueError("an unlucky record")
+    return fields
+
+
+def pid(record):
+    return {"id": record["id"], "pid": os.getpid()}
+
+
+def crash(record):
+    if record["id"] == 13:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return record
+
+
+def hang(record):
+    while record["id"] == 13:
+        time.sleep(1)
+    return record
+
+
+def stamp(record):
+    """Never the same twice, so equal stamps show that a record came from a cache."""
+    return record | {"stamp": int.from_bytes(os.urandom(7))}
+
+
+def ragged(batch):
+    rows = len(batch["id"])
+    return {"list": fb.Ragged(np.repeat(batch["id"], 2), np.arange(rows + 1) * 2)}
