@@ -1,0 +1,44 @@
+{{- $worker := .Values.worker }}
+{{- $args := list (print "--dispatcher=" (include "forebay.service" .)) (print "--drain-timeout=" $worker.drainSeconds) }}
+{{- range $worker.allowPython }}
+{{- $args = append $args (print "--allow-python=" .) }}
+{{- end }}
+{{- /* Trainers connect to each worker by its pod's address, so workers need no Service. */}}
+{{- $env := list (dict "name" "FOREBAY_ADVERTISE" "valueFrom" (dict "fieldRef" (dict "fieldPath" "status.podIP"))) }}
+{{- /* Without a limit there is no quota, and a worker would size itself for the whole node. */}}
+{{- if not (dig "limits" "cpu" "" $worker.resources) }}
+{{- $env = append $env (dict "name" "FOREBAY_THREADS" "valueFrom" (dict "resourceFieldRef" (dict "resource" "requests.cpu" "divisor" "1"))) }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "forebay.name" . }}-worker
+  labels:
+    {{- include "forebay.labels" . | nindent 4 }}
+spec:
+  {{- if eq .Values.autoscaling.mode "none" }}
+  replicas: {{ .Values.autoscaling.minWorkers }}
+  {{- end }}
+  strategy:
+    rollingUpdate: { maxSurge: 25%, maxUnavailable: 0 }
+  selector:
+    matchLabels:
+      {{- include "forebay.selector" . | nindent 6 }}
+      app.kubernetes.io/component: worker
+  template:
+    {{- dict "root" . "component" "worker" "image" ($worker.image | default (include "forebay.image" .)) "port" 5051 "args" $args "env" $env "grace" (add $worker.drainSeconds 10) | include "forebay.server" | nindent 4 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "forebay.name" . }}-worker
+  labels:
+    {{- include "forebay.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: {{ $worker.maxUnavailable }}
+  # Workers are not ready while the dispatcher is away, and that must not hold up a node's drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "forebay.selector" . | nindent 6 }}
+      app.kubernetes.io/component: worker

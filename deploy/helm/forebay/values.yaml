@@ -1,0 +1,125 @@
+# The folders and URL prefixes that jobs may read, such as s3://bucket/datasets. Required.
+allow: []
+# A bucket or shared folder for indexes. Without one, a new dispatcher pod has shards scanned again.
+index: ""
+
+image:
+  repository: forebay
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+token:
+  # A Secret with the key `token`. Without one, the chart makes a token and keeps it over upgrades.
+  existingSecret: ""
+tls:
+  # A Secret with tls.crt, tls.key and ca.crt, as cert-manager writes it. Without one, no TLS.
+  existingSecret: ""
+  # Also require a certificate from every client, signed by ca.crt.
+  clientCertificates: false
+
+# The cloud identity of the dispatcher, which lists the data, and of the workers, which read it.
+serviceAccount:
+  create: true
+  name: "" # the release's
+  annotations: {}
+# Take credentials from the cloud's metadata address, as GKE Workload Identity and EKS Pod Identity need.
+instanceCredentials: false
+
+# For the dispatcher and the workers alike, in Kubernetes' own syntax.
+env: []
+envFrom: []
+volumes: []
+volumeMounts: []
+podLabels: {}
+podAnnotations: {}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: { type: RuntimeDefault }
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: { drop: [ALL] }
+# Listen on IPv6, for clusters whose pods have no IPv4 address.
+ipv6: false
+logFormat: json
+
+dispatcher:
+  resources:
+    requests: { cpu: 500m, memory: 1Gi }
+    limits: { memory: 4Gi }
+  extraArgs: []
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+worker:
+  # A worker has a thread for each CPU of its limit, or else of its request, and budgets 60% of its memory limit.
+  resources:
+    requests: { cpu: 4, memory: 8Gi }
+    limits: { memory: 8Gi }
+  # How long a worker that is told to stop goes on serving its trainers.
+  drainSeconds: 20
+  # How many workers node maintenance may evict at once: a number or a percentage.
+  maxUnavailable: 25%
+  # The modules whose functions `map` may run, and a whole image name that has them and the wheel.
+  allowPython: []
+  image: ""
+  extraArgs: []
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+autoscaling:
+  # external  an HPA on forebay_desired_workers, through an adapter for external metrics
+  # keda      KEDA, on the same number, from `prometheusUrl`
+  # cpu       an HPA on CPU use alone, which needs only metrics-server
+  # none      always `minWorkers`
+  mode: cpu
+  minWorkers: 1
+  maxWorkers: 16
+  # The target, in percent of the request. With `external` and `keda` it is the fallback that still
+  # adds workers when the dispatcher's number is missing. 0 turns the fallback off.
+  cpuUtilization: 85
+  # Workers are kept for this long after the need for them, to outlast validation and checkpoints.
+  scaleDownSeconds: 300
+  prometheusUrl: ""
+
+networkPolicy:
+  enabled: true
+  # Who may connect, as NetworkPolicy peers: trainers to gRPC, and monitoring to the HTTP port.
+  trainers:
+    - podSelector: {}
+  monitoring:
+    - namespaceSelector: {}
+  # Egress rules for storage and the collector. With any, all else but DNS and the dispatcher is blocked.
+  egress: []
+
+monitoring:
+  # A PodMonitor and a PrometheusRule for the Prometheus Operator, with the labels that it selects.
+  prometheusOperator: false
+  labels: {}
+  # A ConfigMap that Grafana's sidecar loads.
+  dashboard: true
+  # Where to send traces and metrics over OTLP/HTTP, such as http://collector.monitoring:4318.
+  otlpEndpoint: ""
+
+# A Job that reads like a trainer. Copy it to connect your own.
+exampleJob:
+  enabled: false
+  image: "" # the Python image: `image`, with -python after its tag
+  # TFRecord shards of Examples with a JPEG and an integer label.
+  data: ""
+  imageKey: image
+  labelKey: label
+  ranks: 2
+  epochs: 3
+  batchSize: 256
+  stepSeconds: 0.1
+  resources:
+    requests: { cpu: 1, memory: 2Gi }
+    limits: { memory: 2Gi }

@@ -1,0 +1,1 @@
+../helm/forebay/files/alerts.yaml

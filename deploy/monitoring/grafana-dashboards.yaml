@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: forebay
+    type: file
+    options: { path: /etc/forebay }

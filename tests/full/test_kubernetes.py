@@ -1,0 +1,319 @@
+"""The Helm chart, against a real API server and the real controllers."""
+
+import base64
+import itertools
+import json
+import re
+
+import pytest
+import yaml
+
+import forebay as fb
+from support import data
+from support.cluster import ROOT, eventually
+from support.kubelet import Adapter, Node
+from support.kubernetes import CHART, ControlPlane, certificate, encoded
+from support.paced import Trainer
+
+LEAST = {"allow": ["s3://bucket"]}
+PLACEMENT = {
+    "nodeSelector": {"pool": "cpu"},
+    "tolerations": [{"key": "spot", "operator": "Exists"}],
+    "affinity": {
+        "podAntiAffinity": {
+            "requiredDuringSchedulingIgnoredDuringExecution": [
+                {"topologyKey": "zone", "labelSelector": {"matchLabels": {"a": "b"}}}
+            ]
+        }
+    },
+    "priorityClassName": "high",
+    "extraArgs": ["--insecure"],
+    "resources": {"limits": {"cpu": 8}},
+}
+EVERYTHING = {
+    "allow": ["s3://bucket", "/data/a, b: #c"],
+    "index": "s3://bucket/indexes",
+    "image": {"repository": "example.com/forebay", "tag": "1.10", "pullSecrets": ["pull"]},
+    "token": {"existingSecret": "123"},
+    "tls": {"existingSecret": "certificate", "clientCertificates": True},
+    "serviceAccount": {"name": "reader", "annotations": {"example.com/role": "arn:aws:iam::1"}},
+    "env": [{"name": "AWS_REGION", "value": "eu-west-1"}],
+    "envFrom": [{"secretRef": {"name": "keys"}}],
+    "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}],
+    "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+    "podLabels": {"team": "vision"},
+    "podAnnotations": {"example.com/note": "true"},
+    "ipv6": True,
+    "dispatcher": PLACEMENT,
+    "worker": PLACEMENT | {"allowPython": ["augment"], "image": "mine:1", "maxUnavailable": 2},
+    "autoscaling": {"mode": "keda", "prometheusUrl": "http://prometheus:9090"},
+    "networkPolicy": {"egress": [{"ports": [{"port": 443}]}], "monitoring": [], "trainers": []},
+    "monitoring": {
+        "prometheusOperator": True,
+        "labels": {"release": "prometheus"},
+        "otlpEndpoint": "http://collector:4318",
+    },
+    "exampleJob": {"enabled": True, "data": "s3://bucket/*.tfrecord", "epochs": 10**6},
+}
+BARE = LEAST | {
+    "autoscaling": {"mode": "none", "minWorkers": 40},
+    "networkPolicy": {"enabled": False},
+    "monitoring": {"dashboard": False},
+    "serviceAccount": {"create": False},
+}
+
+
+def custom_kind(group, version, kind):
+    """An operator's kind. Its real schema is not at hand, so this takes any `spec`."""
+    spec = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{kind.lower()}s.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": f"{kind.lower()}s"},
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+        },
+    }
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    plane = ControlPlane(tmp_path_factory.mktemp("kubernetes"))
+    try:
+        plane.start()
+        plane.apply(
+            custom_kind("keda.sh", "v1alpha1", "ScaledObject"),
+            custom_kind("monitoring.coreos.com", "v1", "PodMonitor"),
+            custom_kind("monitoring.coreos.com", "v1", "PrometheusRule"),
+        )
+        plane.run("kubectl", "wait", "--for=condition=Established", "crd", "--all")
+        yield plane
+    finally:
+        plane.stop()
+
+
+@pytest.fixture(scope="module")
+def adapter(plane):
+    with Adapter(plane) as adapter:
+        yield adapter
+        adapter.shutdown()
+
+
+@pytest.fixture
+def node(plane, adapter, tmp_path):
+    with Node(plane, tmp_path) as node:
+        adapter.node, adapter.serves_external = node, True
+        yield node
+        adapter.node = None
+
+
+def render(plane, values, release="forebay", namespace="default"):
+    text = plane.helm("template", release, namespace, values).stdout
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text)}
+
+
+def validate(plane, objects, namespace):
+    flags = ("--dry-run=server", "--validate=strict", "--warnings-as-errors", "--filename=-")
+    command = ("kubectl", "create", f"--namespace={namespace}", *flags)
+    return plane.run(*command, stdin=yaml.safe_dump_all(objects.values()), check=False)
+
+
+@pytest.mark.parametrize(
+    ("release", "values"),
+    [
+        ("forebay", LEAST),
+        ("a" * 53, EVERYTHING),
+        ("v1.2", BARE),
+        ("true", LEAST | {"autoscaling": {"mode": "external", "cpuUtilization": 0}}),
+        ("2024", LEAST),
+    ],
+    ids=["defaults", "everything", "bare", "external", "numbered"],
+)
+def test_the_api_server_accepts_every_object(plane, release, values):
+    namespace = plane.namespace()
+    done = validate(plane, render(plane, values, release, namespace), namespace)
+    assert done.returncode == 0, done.stderr
+
+
+def test_that_validation_catches_mistakes(plane):
+    namespace = plane.namespace()
+    for mistake, complaint in [
+        ({"worker": {"tolerations": [{"kee": "spot"}]}}, "unknown field"),
+        ({"securityContext": {"allowPrivilegeEscalation": True}}, "would violate PodSecurity"),
+    ]:
+        done = validate(plane, render(plane, LEAST | mistake, namespace=namespace), namespace)
+        assert done.returncode != 0
+        assert complaint in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"allow": []}, "set allow to"),
+        ({"allow": "s3://bucket"}, "allow"),
+        ({"worker": {"drainSecond": 5}}, "drainSecond"),
+        ({"worker": {"maxUnavailable": 0}}, "maxUnavailable"),
+        ({"worker": {"allowPython": ["augment"]}}, "needs worker.image"),
+        ({"worker": {"resources": {"requests": {"cpu": None}}}}, "requests.cpu"),
+        ({"autoscaling": {"mode": "hpa"}}, "mode"),
+        ({"autoscaling": {"mode": "keda"}}, "needs autoscaling.prometheusUrl"),
+        ({"autoscaling": {"minWorkers": 20}}, "is above autoscaling.maxWorkers"),
+        ({"autoscaling": {"cpuUtilization": 0}}, "cpuUtilization above 0"),
+        ({"monitoring": {"otlpEndpoint": "collector:4318"}}, "otlpEndpoint"),
+        ({"tls": {"clientCertificates": True}}, "needs tls.existingSecret"),
+        ({"exampleJob": {"enabled": True}}, "needs exampleJob.data"),
+    ],
+)
+def test_bad_values_are_refused_by_name(plane, values, complaint):
+    done = plane.helm("template", "forebay", "default", LEAST | values, check=False)
+    assert done.returncode != 0
+    assert complaint in done.stderr
+
+
+def test_the_chart_passes_its_linter_and_has_the_release_s_version(plane):
+    plane.run("helm", "lint", "--strict", CHART, "--set=allow={/data}")
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == fb.__version__
+
+
+def test_the_documented_values_are_accepted(plane):
+    page = (ROOT / "docs/deploying.md").read_text()
+    examples = re.findall(r'```yaml title="values.yaml"\n(.*?)```', page, re.DOTALL)
+    assert examples
+    for example in examples:
+        render(plane, LEAST | yaml.safe_load(example))
+
+
+def test_an_empty_list_of_peers_admits_nobody(plane):
+    policy = render(plane, EVERYTHING)["NetworkPolicy", "forebay"]["spec"]
+    own = {"app.kubernetes.io/name": "forebay", "app.kubernetes.io/instance": "forebay"}
+    assert [rule["from"] for rule in policy["ingress"]] == [[{"podSelector": {"matchLabels": own}}]]
+
+
+def test_each_release_has_the_dashboard_and_alerts_of_its_own(plane):
+    objects = render(plane, EVERYTHING, "vision", "ml")
+    dashboard = objects["ConfigMap", "vision-forebay-dashboard"]["data"]["forebay.json"]
+    assert json.loads(dashboard) == json.loads((CHART / "files/dashboard.json").read_text())
+    (group,) = objects["PrometheusRule", "vision-forebay"]["spec"]["groups"]
+    for rule in group["rules"]:
+        selectors = re.findall(r"\b(?:forebay_\w+|up\b)({[^}]*})?", rule["expr"])
+        assert selectors
+        assert all('namespace="ml", job="vision"' in selector for selector in selectors)
+
+
+def token_of(plane, namespace):
+    secret = plane.get(f"/api/v1/namespaces/{namespace}/secrets/forebay-token")
+    return base64.b64decode(secret["data"]["token"]).decode()
+
+
+def test_an_upgrade_keeps_the_token_and_the_autoscaler_s_count(plane):
+    namespace = plane.namespace()
+    plane.helm("install", "forebay", namespace, LEAST)
+    token = token_of(plane, namespace)
+    path = f"/apis/apps/v1/namespaces/{namespace}/deployments/forebay-worker"
+    plane.request(path, "PATCH", {"spec": {"replicas": 3}})
+    plane.helm("upgrade", "forebay", namespace, LEAST | {"logFormat": "text"})
+    assert token_of(plane, namespace) == token
+    assert len(token) >= 32
+    assert plane.get(path)["spec"]["replicas"] == 3
+    plane.run("helm", "uninstall", "forebay", f"--namespace={namespace}")
+
+
+def ready(node, component):
+    return node.deployment(f"forebay-{component}")["status"].get("readyReplicas", 0)
+
+
+def test_the_example_job_trains_with_tls_and_client_certificates(plane, node, tmp_path):
+    folder = data.write_images(tmp_path / "photos", data.photos(10), shards=2)
+    # Only the Service's name is in the certificate, as no pod's address is known beforehand.
+    cert, key = certificate(tmp_path, "forebay", f"IP:{node.service_address}")
+    files = {"tls.crt": encoded(cert), "tls.key": encoded(key), "ca.crt": encoded(cert)}
+    plane.request(f"{node.path}/secrets", "POST", {"metadata": {"name": "tls"}, "data": files})
+    job = {"enabled": True, "data": f"{folder}/*.tfrecord", "epochs": 1, "batchSize": 2}
+    values = {
+        "allow": [str(folder)],
+        "tls": {"existingSecret": "tls", "clientCertificates": True},
+        "autoscaling": {"mode": "none"},
+        "worker": {"resources": {"requests": {"cpu": "1500m"}}},
+        "exampleJob": job,
+    }
+    plane.helm("install", "forebay", node.namespace, values)
+    path = f"/apis/batch/v1/namespaces/{node.namespace}/jobs/forebay-example-1"
+
+    def completed():
+        assert not any(pod.process.poll() for pod in node.all("example"))
+        return "completionTime" in plane.get(path)["status"]
+
+    eventually(completed, "the Job", timeout=90)
+    logs = [pod.process.log() for pod in node.all("example")]
+    assert [re.findall(r"epoch 0: (\d+) records", log) for log in logs] == [["5"], ["5"]]
+
+    plane.run("helm", "test", "forebay", f"--namespace={node.namespace}", "--timeout=60s")
+    (worker,), (dispatcher,), (test,) = map(node.all, ("worker", "dispatcher", "test"))
+    assert f"{worker.address}:5051" in test.process.log()
+    assert "2 threads" in worker.process.log()
+    assert (ready(node, "dispatcher"), ready(node, "worker")) == (1, 1)
+    assert dispatcher.passes("livenessProbe")
+    assert worker.passes("livenessProbe")
+    assert all(map(json.loads, worker.process.log().splitlines()))
+    with pytest.raises(fb.AccessError, match="certificate"):
+        len(connect(node, data.decoded(folder), tls_ca=cert))
+
+    # Losing the dispatcher must not get the workers restarted.
+    dispatcher.process.end()
+    eventually(lambda: not worker.passes("readinessProbe"), "the worker to be unready")
+    assert worker.passes("livenessProbe")
+
+
+def connect(node, pipeline, **options):
+    service, token = f"{node.service_address}:5050", token_of(node.plane, node.namespace)
+    return fb.Loader(pipeline, service=service, token=token, timeout=60, **options)
+
+
+def test_a_starved_trainer_is_fed_and_then_its_workers_are_given_back(plane, node, tmp_path):
+    folder = data.write_numbered(tmp_path / "numbers", [500] * 8)
+    pipeline = data.numbered(folder).shuffle(100).repeat().batch(10)
+    values = {
+        "allow": [str(folder)],
+        # A worker makes at most 100 records a second, and the trainer wants 250.
+        "env": [{"name": "FOREBAY_FAULT", "value": "sleep=10000"}],
+        "worker": {"resources": {"requests": {"cpu": 1}}},
+        "autoscaling": {"mode": "external", "maxWorkers": 8, "scaleDownSeconds": 2},
+    }
+    plane.helm("install", "forebay", node.namespace, values)
+    eventually(lambda: ready(node, "worker") == 1, "the first worker", timeout=60)
+    with Trainer(connect(node, pipeline), step=0.04) as trainer:
+        assert eventually(lambda: trainer.waiting(steps=10)) > 0.4
+        eventually(lambda: ready(node, "worker") >= 3, "more workers", timeout=60)
+        eventually(lambda: (trainer.waiting() or 1) < 0.03, "the trainer to be fed", timeout=60)
+        assert len(node.running("worker")) <= 5
+
+        trainer.step = 0.25
+        eventually(lambda: len(node.running("worker")) == 1, "workers to go", timeout=60)
+        steps = len(trainer.digests)
+        eventually(lambda: len(trainer.digests) > steps + 4, "the trainer to go on")
+    assert node.deployment("forebay-worker")["spec"]["replicas"] == 1
+    assert {pod.process.poll() for pod in node.all("worker")} == {None, 0}
+    expected = itertools.islice(fb.Loader(pipeline), len(trainer.digests))
+    assert trainer.digests == data.digests(expected)
+
+
+def test_cpu_use_adds_workers_when_the_dispatcher_s_number_is_missing(
+    plane, node, adapter, tmp_path
+):
+    adapter.serves_external = False
+    folder = data.write_images(tmp_path / "photos", data.photos(8))
+    values = {
+        "allow": [str(folder)],
+        "worker": {"resources": {"requests": {"cpu": "50m"}}},
+        "autoscaling": {"mode": "external", "maxWorkers": 2},
+    }
+    plane.helm("install", "forebay", node.namespace, values)
+    eventually(lambda: ready(node, "worker"), "the first worker", timeout=60)
+    pipeline = data.decoded(folder).resize("image", (8, 8)).repeat().batch(8)
+    with Trainer(connect(node, pipeline), step=0):
+        eventually(lambda: ready(node, "worker") == 2, "a second worker", timeout=60)
