@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Trains on GPU nodes that CPU nodes feed, in one heterogeneous job:
+#   sbatch deploy/slurm/train.sbatch /shared/data python train.py
+#
+#SBATCH --job-name=train --nodes=2 --ntasks-per-node=8 --gpus-per-node=8
+#SBATCH hetjob
+#SBATCH --nodes=4 --ntasks-per-node=1 --cpus-per-task=32 --mem=64G
+set -euo pipefail
+data=${1:?give the folder or URL that the job may read, then the command that trains}
+shift
+
+# Every step inherits these. Unlike arguments, they are hidden from the nodes' other users.
+port=$((20000 + SLURM_JOB_ID % 10000))
+FOREBAY_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+export FOREBAY_TOKEN FOREBAY_SERVICE=$SLURMD_NODENAME:$port
+
+trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
+forebay dispatcher --listen "0.0.0.0:$port" --allow "$data" &
+
+# Each worker advertises the address by which it reaches the dispatcher. Training outlives a lost one.
+srun --het-group=1 --cpus-per-task=32 --no-kill --kill-on-bad-exit=0 \
+    forebay worker --dispatcher "$FOREBAY_SERVICE" --listen 0.0.0.0:0 &
+
+# shellcheck disable=SC2016 # each task expands its own rank
+srun --het-group=0 --kill-on-bad-exit=1 \
+    bash -c 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS exec "$@"' - "$@"

@@ -1,0 +1,95 @@
+"""The Slurm script and the Compose file. Neither Slurm nor Docker runs: their commands do."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from support import data
+from support.cluster import COMMAND, ROOT
+
+DEPLOY = ROOT / "deploy"
+TRAIN = [sys.executable, DEPLOY / "helm/forebay/files/train.py", "--epochs=1", "--batch-size=2"]
+# Runs two tasks, and passes SIGTERM on to them.
+SRUN = """
+while [[ $1 == --* ]]; do shift; done
+trap 'kill $(jobs -p); wait' TERM
+SLURM_NTASKS=2 SLURM_PROCID=0 "$@" & first=$!
+SLURM_NTASKS=2 SLURM_PROCID=1 "$@" & second=$!
+wait $first && wait $second
+"""
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return data.write_images(tmp_path / "photos", data.photos(10), shards=2)
+
+
+def isolated(script, *arguments, env):
+    """Run a script where every address is loopback, and where nothing can outlive it."""
+    namespaces = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    command = [*namespaces, "bash", "-ec", f"ip link set lo up\n{script}", "-", *arguments]
+    options = {"capture_output": True, "text": True, "timeout": 120, "env": os.environ | env}
+    return subprocess.run(command, check=False, **options)
+
+
+def sbatch(tmp_path, *arguments):
+    for name, script in {"srun": SRUN, "forebay": f'exec {shlex.join(COMMAND)} "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"SLURM_JOB_ID": "4321987", "SLURMD_NODENAME": "localhost"}
+    env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    script = '"$@" || echo "status $?"; echo left: $(cat /proc/[0-9]*/comm)'
+    return isolated(script, DEPLOY / "slurm/train.sbatch", *arguments, env=env)
+
+
+def test_the_slurm_script_feeds_each_rank_and_cleans_up(tmp_path, photos):
+    done = sbatch(tmp_path, photos, *TRAIN, photos / "*.tfrecord")
+    assert re.findall(r"epoch 0: (\d+) records", done.stdout) == ["5", "5"], done.stderr
+    assert "status" not in done.stdout
+    assert "python" not in done.stdout.split("left:")[1]
+
+
+def test_the_slurm_script_ends_as_the_training_does(tmp_path, photos):
+    done = sbatch(tmp_path, photos, "bash", "-c", "until forebay status; do :; done; exit 7")
+    assert "status 7" in done.stdout, done.stderr
+    assert "python" not in done.stdout.split("left:")[1]
+
+
+@pytest.fixture
+def services():
+    return yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+
+
+def test_the_compose_file_s_commands_make_a_service(photos, services):
+    def command(words):
+        line = shlex.join([*COMMAND, *words]).replace("=/data", f"={photos}")
+        return line.replace("dispatcher:", "localhost:")
+
+    # They share a network here, so the worker's HTTP port has to move.
+    script = f"""
+        {command(services["dispatcher"]["command"])} &
+        {command(services["worker"]["command"]).replace(":9464", ":9465")} &
+        "$@"
+        {command(services["dispatcher"]["healthcheck"]["test"][2:])}
+    """
+    env = services["trainer"]["environment"] | {"FOREBAY_TOKEN": "a token for this test"}
+    env = {
+        name: re.sub("(collector|dispatcher):", "localhost:", value) for name, value in env.items()
+    }
+    done = isolated(script, *TRAIN, photos / "*.tfrecord", env=env)
+    assert done.returncode == 0, done.stderr
+    assert "epoch 0: 10 records" in done.stdout
+
+
+def test_the_compose_file_mounts_files_that_exist_and_publishes_only_on_loopback(services):
+    volumes = [volume for service in services.values() for volume in service.get("volumes", [])]
+    files = [DEPLOY / volume.split(":")[0] for volume in volumes if isinstance(volume, str)]
+    assert files
+    assert [file for file in files if not file.is_file()] == []
+    ports = [port for service in services.values() for port in service.get("ports", [])]
+    assert {port.split(":")[0] for port in ports} == {"127.0.0.1"}
