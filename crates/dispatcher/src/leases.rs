@@ -111,6 +111,7 @@ impl Leases {
         fleet: &Fleet,
         plan: &Plan,
     ) -> Option<(Span, u64)> {
+        self.turns.first()?;
         let before =
             self.leases.range(..=at).next_back().filter(|(start, _)| start.epoch == at.epoch);
         let (start, mut lease) = match before.map(|(start, lease)| (*start, lease.end)) {

@@ -71,6 +71,8 @@ struct Reader<B> {
     sending: Option<u64>,
     /// What its wants count against the budget.
     bytes: u64,
+    /// The attempt that was last started for it.
+    served: u64,
 }
 
 struct JobState {
@@ -110,7 +112,10 @@ impl<B> Scheduler<B> {
             JobState { profile, readers: 0, making: 0, row_bytes: profile.output_row_bytes };
         self.jobs.entry(job.clone()).or_insert(state).readers += 1;
         let (wants, waiting, ready) = Default::default();
-        self.readers.insert(reader, Reader { job, wants, waiting, ready, sending: None, bytes: 0 });
+        self.readers.insert(
+            reader,
+            Reader { job, wants, waiting, ready, sending: None, bytes: 0, served: 0 },
+        );
     }
 
     /// A reader wants a batch, or grants credit for one that it already wants.
@@ -218,10 +223,12 @@ impl<B> Scheduler<B> {
                 (false, _) => (Urgency::Ahead, 1),
             };
             let limit = job.row_bytes.map_or(1, |_| job.profile.concurrency(self.threads)) * factor;
+            // Starved readers take turns. Otherwise the one that holds least goes first.
+            let turn = if urgency == Urgency::Next { state.served } else { state.bytes };
             (job.making < limit).then_some((
                 urgency,
                 job.making,
-                state.bytes,
+                turn,
                 state.wants[&id].span,
                 reader,
                 id,
@@ -242,6 +249,7 @@ impl<B> Scheduler<B> {
             }
         }
         self.attempts += 1;
+        self.readers.entry(reader).and_modify(|state| state.served = self.attempts);
         let ticket = Ticket { reader, id, attempt: self.attempts };
         self.set_stage(reader, id, Stage::Making(ticket), bytes);
         Some(Action::Make { ticket, span, urgent: urgency == Urgency::Next })

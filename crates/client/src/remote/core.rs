@@ -2,7 +2,7 @@
 //! What it does about late and lost workers is in `failures.rs`.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
@@ -15,8 +15,6 @@ use crate::Steps;
 /// Leases are asked for this many steps early, so that one question covers many batches.
 const LOCATE_AHEAD: usize = 32;
 const MAX_LOCATE: usize = 512;
-/// How many batches' making times are remembered.
-const SAMPLES: usize = 31;
 
 /// A batch that is still to come.
 #[derive(Default)]
@@ -41,7 +39,6 @@ pub struct Core<B> {
     seen: u64,
     /// The oldest missing batch, and since when its present worker has held the reader up.
     pub(super) blocking: Option<(u64, Instant)>,
-    pub(super) make_times: VecDeque<Duration>,
     /// Workers lost since no batch was under suspicion.
     pub(super) losses: u32,
     pub(super) ticked: Instant,
@@ -66,7 +63,6 @@ impl<B> Core<B> {
             unasked: BTreeSet::new(),
             seen: 0,
             blocking: None,
-            make_times: VecDeque::new(),
             losses: 0,
             ticked: now,
             opened: None,
@@ -124,6 +120,7 @@ impl<B> Core<B> {
                 let layout = self.steps.schedule().layout();
                 self.steps.set_schedule(Schedule::new(&self.sequence, opened.records, layout));
                 self.opened = Some(opened);
+                self.pardon();
             }
             read_response::Kind::Fleet(fleet) => self.session.handle_fleet(fleet),
             read_response::Kind::Leases(v1::Leases { leases, fleet }) => {
@@ -179,14 +176,23 @@ impl<B> Core<B> {
         peer.problem = None;
         self.totals.bytes += bytes as u64;
         self.totals.skipped += header.skipped.len() as u64;
-        let waited = self.blocking.filter(|(id, _)| *id == header.id).map(|(_, since)| now - since);
-        peer.longest_wait =
-            Some(waited.unwrap_or_default().max(peer.longest_wait.unwrap_or_default() * 15 / 16));
-        self.make_times.truncate(SAMPLES - 1);
-        self.make_times.push_front(
-            Duration::try_from_secs_f64(header.make_seconds.min(1e6)).unwrap_or_default(),
-        );
-        self.arrive(now, worker, header.id, batch, bytes);
+        let waited = self
+            .blocking
+            .filter(|(id, _)| *id == header.id)
+            .map_or(Duration::ZERO, |(_, since)| now - since);
+        let took = Duration::try_from_secs_f64(header.make_seconds.min(1e6)).unwrap_or_default();
+        let asked = self.missing.get(&header.id).map_or(&[][..], |missing| &missing.workers);
+        let overtaken = match *asked {
+            [first, second] if second == worker => Some(first),
+            _ => None,
+        };
+        let own_wait = if overtaken.is_some() { Duration::ZERO } else { waited };
+        peer.slowest = Some(own_wait.max(took).max(peer.slowest.unwrap_or_default() * 7 / 8));
+        // A near thing says nothing about the first worker.
+        if let Some(late) = overtaken.filter(|_| waited > 2 * took) {
+            self.handle_overtaken(now, late);
+        }
+        self.arrive(worker, header.id, batch, bytes);
         self.advance(now);
     }
 
@@ -212,14 +218,7 @@ impl<B> Core<B> {
     }
 
     /// Takes a batch from `worker`, unless another came first, and withdraws it from the others.
-    pub(super) fn arrive(
-        &mut self,
-        now: Instant,
-        worker: u64,
-        id: u64,
-        batch: Result<B>,
-        bytes: usize,
-    ) {
+    pub(super) fn arrive(&mut self, worker: u64, id: u64, batch: Result<B>, bytes: usize) {
         if let Some(call) = self.peers.by_id.get_mut(&worker).and_then(|peer| peer.call.as_mut()) {
             call.wants.remove(&id);
         }
@@ -231,11 +230,6 @@ impl<B> Core<B> {
                 .by_id
                 .get_mut(other)
                 .map(|peer| peer.revoke(|own, _| own == id, &mut self.outbox));
-        }
-        if let [first, second] = workers[..]
-            && second == worker
-        {
-            self.handle_overtaken(now, first);
         }
     }
 

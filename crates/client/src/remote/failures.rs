@@ -8,20 +8,20 @@ use std::time::{Duration, Instant};
 use forebay_plan::{Error, ErrorKind};
 use forebay_proto::v1::{self, read_request};
 
-use super::{CallId, Core, peers::Peer};
+use super::{CallId, Core, core::Missing, peers::Peer};
 
 const MAX_STRIKES: u32 = 3;
-/// Lets a wave of restarts pass before the try that would fail the job.
+/// Lets a wave of restarts show itself, before the last try and again before the verdict.
 const LAST_TRY_DELAY: Duration = Duration::from_secs(1);
 /// A strike counts only against a worker that was heard from this shortly before it got the batch,
 /// so that a network outage blames no record.
 const PROOF_OF_LIFE: Duration = Duration::from_millis(500);
 const STORAGE_RETRY: Duration = Duration::from_secs(1);
-/// A batch is late when it has held the reader up this many times as long as is usual.
+/// A batch is late when it has held the reader up this many times as long as others take.
 const LATE_FACTOR: u32 = 4;
 const MIN_LATE: Duration = Duration::from_millis(500);
-/// The same before anything is usual.
-const FIRST_LATE: Duration = Duration::from_secs(3);
+/// The same before any other worker has delivered.
+const FIRST_LATE: Duration = Duration::from_secs(1);
 /// A draining worker keeps its work ahead this long, as the trainer may yet take it.
 const DRAIN_GRACE: Duration = Duration::from_secs(1);
 /// A longer gap between ticks means that this process was suspended.
@@ -127,7 +127,7 @@ impl<B> Core<B> {
     /// A worker could not make a batch. A store that is down for one worker may be up for another.
     pub(super) fn handle_failure(&mut self, now: Instant, worker: u64, id: u64, error: Error) {
         if error.kind() != ErrorKind::Unavailable {
-            return self.arrive(now, worker, id, Err(error), 0);
+            return self.arrive(worker, id, Err(error), 0);
         }
         if let Some(peer) = self.peers.by_id.get_mut(&worker) {
             peer.revoke(|own, _| own == id, &mut self.outbox);
@@ -151,6 +151,11 @@ impl<B> Core<B> {
         self.withdraw(late, |_| true);
     }
 
+    /// The dispatcher went down too, so the workers were not lost to a record.
+    pub(super) fn pardon(&mut self) {
+        self.missing.values_mut().for_each(|missing| missing.strikes = missing.strikes.min(1));
+    }
+
     pub(super) fn check_timers(&mut self, now: Instant) {
         if now - std::mem::replace(&mut self.ticked, now) > SUSPENDED {
             self.session.heard(now);
@@ -167,7 +172,9 @@ impl<B> Core<B> {
             self.peers.by_id.iter().filter(|(_, peer)| overdue(peer)).map(|(id, _)| *id).collect();
         draining.into_iter().for_each(|worker| self.withdraw(worker, |credit| !credit));
         self.ask_second_worker(now);
-        let guilty = self.missing.iter().find(|(_, missing)| missing.strikes >= MAX_STRIKES);
+        let is_guilty =
+            |missing: &Missing| missing.strikes >= MAX_STRIKES && missing.not_before <= Some(now);
+        let guilty = self.missing.iter().find(|(_, missing)| is_guilty(missing));
         if let Some(span) =
             guilty.and_then(|(id, _)| self.steps.pending(*id)).filter(|_| self.session.is_open)
         {
@@ -189,7 +196,11 @@ impl<B> Core<B> {
                 // After a second loss nothing past the suspect is started, which bounds the damage.
                 0 => self.losses < 2 || Some(*id) < suspect,
                 MAX_STRIKES.. => false,
-                _ => Some(*id) == suspect && *id < credit_end,
+                strikes => {
+                    Some(*id) == suspect
+                        && *id < credit_end
+                        && (strikes == 1 || self.session.is_open)
+                }
             };
             in_turn && missing.not_before.is_none_or(|time| now >= time)
         };
@@ -212,13 +223,8 @@ impl<B> Core<B> {
             .by_id
             .iter()
             .filter(|(worker, peer)| **worker != first && !peer.is_avoided(now));
-        let waits = median(others.clone().filter_map(|(_, peer)| peer.longest_wait));
-        let usual = waits.max(median(self.make_times.iter().copied()));
-        let late = (usual.unwrap_or_default() * LATE_FACTOR).max(if waits.is_some() {
-            MIN_LATE
-        } else {
-            FIRST_LATE
-        });
+        let usual = median(others.clone().filter_map(|(_, peer)| peer.slowest));
+        let late = usual.map_or(FIRST_LATE, |usual| (usual * LATE_FACTOR).max(MIN_LATE));
         let second = others.max_by_key(|(_, peer)| peer.call.as_ref().and_then(|call| call.heard));
         if let Some(second) = second.map(|(worker, _)| *worker).filter(|_| now - since > late) {
             self.totals.reassigned += u64::from(self.assign(now, id, second, true));
@@ -226,13 +232,10 @@ impl<B> Core<B> {
     }
 
     fn strike(&mut self, now: Instant, id: u64) {
-        // A batch that a second worker still has is not lost, and two losses at once count once.
-        if let Some(missing) =
-            self.missing.get_mut(&id).filter(|missing| missing.workers.len() == 1)
-        {
+        if let Some(missing) = self.missing.get_mut(&id) {
             missing.strikes += 1;
             missing.not_before =
-                (missing.strikes == MAX_STRIKES - 1).then_some(now + LAST_TRY_DELAY);
+                (missing.strikes >= MAX_STRIKES - 1).then_some(now + LAST_TRY_DELAY);
         }
     }
 

@@ -42,8 +42,8 @@ pub(super) struct Peer {
     pub draining_since: Option<Instant>,
     /// Why it last failed, until it delivers again.
     pub problem: Option<Error>,
-    /// The longest that its batches have held up the reader lately.
-    pub longest_wait: Option<Duration>,
+    /// The longest that its batches have lately taken to make, or have held the reader up.
+    pub slowest: Option<Duration>,
     used: Instant,
     pub retry_at: Instant,
     avoid_until: Instant,
@@ -137,7 +137,7 @@ impl Peers {
             call: None,
             draining_since: None,
             problem: None,
-            longest_wait: None,
+            slowest: None,
             used: now,
             retry_at: now,
             avoid_until: now,

@@ -1,0 +1,4 @@
+//! Whole-system tests in Rust. They share one binary, as each binary costs a link.
+
+mod client;
+mod simulation;

@@ -1,0 +1,50 @@
+//! The dispatcher's core, on the simulated network.
+
+use std::sync::Arc;
+
+use forebay_dispatcher::{Accepted, Connection, Core};
+use forebay_proto::v1::{read_request, read_response};
+
+use super::network::{Host, Message, Network};
+
+#[derive(Default)]
+pub struct Dispatcher {
+    pub core: Core,
+}
+
+impl Dispatcher {
+    pub fn step(&mut self, network: &mut Network, job: &Arc<Accepted>, tick: bool) {
+        let (core, now) = (&mut self.core, network.now);
+        while let Some((end, message)) = network.receive(Host::Dispatcher) {
+            let call = Connection(end);
+            let reply = match message {
+                Message::Read(read_request::Kind::Open(open)) => core
+                    .handle_open(now, call, &open, job)
+                    .map(read_response::Kind::Opened)
+                    .map(Message::ReadReply),
+                Message::Read(request) => {
+                    core.handle_read(now, call, &job.id, request).map(Message::ReadReply)
+                }
+                Message::Register(worker) => {
+                    core.handle_register(now, call, worker).map(|()| Message::Ack)
+                }
+                Message::Heartbeat(id, beat) => {
+                    core.handle_heartbeat(now, call, id, &beat).map(|()| Message::Ack)
+                }
+                Message::Closed(error) => Err(error),
+                other => panic!("the dispatcher got {other:?}"),
+            };
+            match reply {
+                Ok(reply) => network.send(end, reply),
+                Err(error) => {
+                    core.handle_reader_gone(call, &job.id);
+                    core.handle_worker_gone(call);
+                    network.close(end, error);
+                }
+            }
+        }
+        if tick {
+            core.handle_tick(now);
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! The real dispatcher, worker and reader cores, on a virtual clock and network, under seeded faults.
+//!
+//! A failure names its seed. `SIMULATION_SEED=N cargo test simulation` replays that one alone, and
+//! `SIMULATION_SEEDS=N` runs more than the default.
+
+mod dispatcher;
+mod network;
+mod reader;
+mod worker;
+mod world;
+
+use world::{Bug, World};
+
+fn seeds(default: u64) -> std::ops::Range<u64> {
+    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
+    number("SIMULATION_SEED")
+        .map_or(0..number("SIMULATION_SEEDS").unwrap_or(default), |seed| seed..seed + 1)
+}
+
+#[test]
+fn every_record_arrives_once_through_any_faults() {
+    let (mut reassigned, mut failures) = (0, Vec::new());
+    for seed in seeds(400) {
+        let mut world = World::new(seed);
+        failures.extend(
+            world.run().err().map(|problem| format!("seed {seed}: {problem}\n{}", world.history())),
+        );
+        reassigned += world.reassigned();
+    }
+    assert!(
+        failures.is_empty(),
+        "{} seeds failed\n{}",
+        failures.len(),
+        failures[..failures.len().min(5)].join("\n")
+    );
+    assert!(seeds(400).count() == 1 || reassigned > 1000, "the faults rarely hit: {reassigned}");
+}
+
+#[test]
+fn a_record_that_kills_workers_fails_its_job_and_spares_the_fleet() {
+    for seed in seeds(100) {
+        let mut world = World::with_poison(seed);
+        let problem = world.run().expect_err("the job has to fail");
+        assert!(problem.contains("each worker that made the batch"), "seed {seed}: {problem}");
+        assert_eq!(world.deaths(), 3, "seed {seed}\n{}", world.history());
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let history = || {
+        let mut world = World::new(3);
+        (world.run(), world.history(), world.reassigned())
+    };
+    assert_eq!(history(), history());
+}
+
+#[test]
+fn planted_bugs_are_caught() {
+    for (bug, symptom) in [
+        (Bug::IgnoreCredit, "without credit"),
+        (Bug::RemakeFromEpochZero, "wrong records"),
+        (Bug::HideLostCalls, "stalled"),
+    ] {
+        let caught = |seed| {
+            World::new(seed).with_bug(bug).run().is_err_and(|problem| problem.contains(symptom))
+        };
+        assert!((0..30).any(caught), "{bug:?} went unnoticed");
+    }
+}

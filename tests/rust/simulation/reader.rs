@@ -1,0 +1,191 @@
+//! A reader's core, on the simulated network, under a training loop that checks what it gets.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
+
+use forebay_client::{
+    Steps,
+    remote::{Action, CallId, Core},
+};
+use forebay_plan::{Cursor, Error, Layout, Schedule, Span};
+use forebay_proto::{PROTOCOL_VERSION, v1};
+
+use super::{
+    network::{Batch, Host, Message, Network},
+    world::{Bug, EPOCHS, Setup},
+};
+
+pub struct Reader {
+    pub host: Host,
+    layout: Layout,
+    ordered: bool,
+    prefetch: Option<usize>,
+    step_time: Duration,
+    core: Core<Batch>,
+    ends: BTreeMap<CallId, u64>,
+    /// The checkpoint to load once the job is open.
+    resume: Option<(Cursor, Vec<u64>)>,
+    /// The batches that the loop has yet to receive, in all epochs.
+    expected: BTreeSet<(Cursor, Span)>,
+    pub received: Vec<(u64, Batch)>,
+    pub busy_until: Instant,
+    pub reassigned: u64,
+}
+
+impl Reader {
+    pub fn new(
+        now: Instant,
+        place: usize,
+        layout: Layout,
+        setup: &Setup,
+        prefetch: Option<usize>,
+        ordered: bool,
+        step_time: Duration,
+    ) -> Self {
+        let schedule =
+            Schedule::new(&setup.job.plan.sequence, setup.job.plan.job.manifest.records(), layout);
+        let epoch = |epoch| {
+            std::iter::successors(schedule.next(Cursor::start_of(epoch)), |(_, after)| {
+                schedule.next(*after)
+            })
+        };
+        Self {
+            host: Host::Reader(place),
+            layout,
+            ordered,
+            prefetch,
+            step_time,
+            core: core(now, setup, layout, ordered, prefetch),
+            ends: BTreeMap::new(),
+            resume: None,
+            expected: (0..EPOCHS).flat_map(epoch).map(|(span, after)| (after, span)).collect(),
+            received: Vec::new(),
+            busy_until: now,
+            reassigned: 0,
+        }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.expected.is_empty()
+    }
+
+    pub fn waiting_for(&self) -> String {
+        self.core.waiting_for("dispatcher")
+    }
+
+    /// Kills the trainer, and starts it again from a checkpoint of its last step.
+    pub fn restart(&mut self, network: &mut Network, setup: &Setup) {
+        let place = self.core.update(network.now, |steps| (steps.cursor(), steps.received()));
+        self.resume.get_or_insert(place);
+        network.reset(self.host, false);
+        self.ends.clear();
+        self.core = core(network.now, setup, self.layout, self.ordered, self.prefetch);
+    }
+
+    pub fn step(&mut self, network: &mut Network, setup: &Setup, tick: bool) -> Result<(), String> {
+        let now = network.now;
+        while let Some((end, message)) = network.receive(self.host) {
+            let Some((&call, _)) = self.ends.iter().find(|(_, own)| **own == end) else { continue };
+            match message {
+                Message::ReadReply(reply) => self.core.handle_dispatcher(now, call, reply),
+                Message::FetchReply(reply) => self.core.handle_worker(now, call, reply),
+                // Large enough that a tuned prefetch starts small.
+                Message::Batch(header, batch) => {
+                    self.core.handle_batch(now, call, &header, Ok(batch), 32 << 20)
+                }
+                Message::Closed(error) => self.core.handle_lost(now, call, error),
+                other => panic!("a reader got {other:?}"),
+            }
+            self.act(network);
+        }
+        // Without its timers, a reader never learns of a call that was lost in silence.
+        if tick && (setup.bug != Some(Bug::HideLostCalls) || self.received.is_empty()) {
+            self.core.handle_tick(now);
+        }
+        if let Some(error) = self.core.failure() {
+            return Err(error.to_string());
+        }
+        if self.core.opened().is_some() && now >= self.busy_until && !self.is_done() {
+            self.train(now, setup)?;
+        }
+        self.act(network);
+        Ok(())
+    }
+
+    fn train(&mut self, now: Instant, setup: &Setup) -> Result<(), String> {
+        let resume = self.resume.take();
+        let (taken, buffered, depth) = self.core.update(now, |steps| {
+            resume.iter().for_each(|(cursor, received)| steps.seek(*cursor, received));
+            if steps.is_epoch_done() {
+                steps.seek(Cursor::start_of(steps.cursor().epoch + 1), &[]);
+            }
+            let (buffered, depth) = (steps.buffered(), steps.depth());
+            (steps.take(now), buffered, depth)
+        });
+        if buffered > depth {
+            return Err(format!(
+                "{:?} holds {buffered} batches with a prefetch of {depth}",
+                self.host
+            ));
+        }
+        let Some((span, batch)) = taken.transpose().map_err(|error| error.to_string())? else {
+            return Ok(());
+        };
+        let mut due = self.expected.iter().take(if self.ordered { 1 } else { 64 });
+        let due = due.find(|(_, own)| *own == span).copied();
+        self.expected.remove(
+            &due.ok_or_else(|| format!("{:?} got {span:?} twice or out of turn", self.host))?,
+        );
+        if batch != setup.records(span) {
+            return Err(format!("{:?} got the wrong records for {span:?}", self.host));
+        }
+        self.received.push((span.epoch, batch));
+        self.busy_until = now + self.step_time;
+        Ok(())
+    }
+
+    fn act(&mut self, network: &mut Network) {
+        while let Some(action) = self.core.poll_action() {
+            match action {
+                Action::CallDispatcher(call) => {
+                    self.ends.insert(call, network.connect(self.host, Host::Dispatcher));
+                }
+                Action::CallWorker(call, address) => {
+                    self.ends.insert(
+                        call,
+                        network.connect(self.host, Host::Worker(address.parse().unwrap())),
+                    );
+                }
+                Action::TellDispatcher(call, request) => {
+                    if let v1::read_request::Kind::Report(report) = &request {
+                        self.reassigned = self.reassigned.max(report.reassigned);
+                    }
+                    network.send(self.ends[&call], Message::Read(request));
+                }
+                Action::TellWorker(call, request) => {
+                    network.send(self.ends[&call], Message::Fetch(request))
+                }
+                Action::HangUp(call) => {
+                    network.close(self.ends.remove(&call).unwrap(), Error::unavailable("hung up"))
+                }
+            }
+        }
+    }
+}
+
+fn core(
+    now: Instant,
+    setup: &Setup,
+    layout: Layout,
+    ordered: bool,
+    prefetch: Option<usize>,
+) -> Core<Batch> {
+    let Layout { rank, world_size } = layout;
+    let open =
+        v1::Open { protocol_version: PROTOCOL_VERSION, rank, world_size, ..Default::default() };
+    let sequence = setup.job.plan.sequence.clone();
+    let steps = Steps::new(Schedule::new(&sequence, 0, layout), ordered, prefetch);
+    Core::new(now, open, sequence, steps)
+}

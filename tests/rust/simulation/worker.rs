@@ -1,0 +1,242 @@
+//! A worker's scheduler, on the simulated network, with batches that take virtual time.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::{Duration, Instant},
+};
+
+use forebay_dispatcher::Accepted;
+use forebay_plan::{Error, Span};
+use forebay_proto::{
+    PROTOCOL_VERSION,
+    v1::{self, fetch_request, fetch_response::Kind},
+};
+use forebay_worker::{Action, ReaderId, Scheduler, Ticket};
+
+use super::{
+    network::{Batch, Host, Message, Network},
+    world::{Bug, Setup},
+};
+
+const HEARTBEAT: Duration = Duration::from_secs(1);
+const SILENCE: Duration = Duration::from_secs(4);
+
+#[derive(Default)]
+struct Call {
+    credited: BTreeSet<u64>,
+    sending: bool,
+}
+
+pub struct Worker {
+    host: Host,
+    registration: v1::Register,
+    scheduler: Scheduler<Batch>,
+    /// Its end of the call to the dispatcher, and when it last heard on it.
+    dispatcher: Option<(u64, Instant)>,
+    next_beat: Instant,
+    calls: BTreeMap<u64, Call>,
+    /// The batches in the making, with the work left on each.
+    making: VecDeque<(Ticket, Span, Duration)>,
+    load: v1::JobLoad,
+    has_job: bool,
+    /// Whether it replaces one that was lost.
+    is_replacement: bool,
+    pub slowdown: u32,
+    pub draining: bool,
+    pub poisoned: bool,
+}
+
+impl Worker {
+    pub fn new(now: Instant, place: usize, id: u64, setup: &Setup, is_replacement: bool) -> Self {
+        let registration = v1::Register {
+            protocol_version: PROTOCOL_VERSION,
+            worker_id: id,
+            address: place.to_string(),
+            threads: 1,
+            memory_bytes: setup.budget * 2,
+            kernel_version: forebay_engine::KERNEL_VERSION,
+            ..Default::default()
+        };
+        Self {
+            host: Host::Worker(place),
+            registration,
+            scheduler: Scheduler::new(1, setup.budget),
+            dispatcher: None,
+            next_beat: now,
+            calls: BTreeMap::new(),
+            making: VecDeque::new(),
+            load: v1::JobLoad { job_id: setup.job.id.to_string(), ..Default::default() },
+            has_job: false,
+            is_replacement,
+            slowdown: 1,
+            draining: false,
+            poisoned: false,
+        }
+    }
+
+    pub fn drain(&mut self, network: &mut Network) {
+        (self.draining, self.next_beat) = (true, network.now);
+        self.calls.keys().for_each(|&end| {
+            network.send(end, Message::FetchReply(Kind::Draining(v1::Draining {})))
+        });
+    }
+
+    pub fn has_drained(&self) -> bool {
+        self.draining && self.calls.is_empty()
+    }
+
+    /// `offered` is the job as the dispatcher would hand it out right now, if it would.
+    pub fn step(
+        &mut self,
+        network: &mut Network,
+        setup: &Setup,
+        offered: bool,
+        elapsed: Duration,
+    ) -> Result<(), String> {
+        while let Some((end, message)) = network.receive(self.host) {
+            self.handle(network, end, message, &setup.job, offered, setup.bug);
+            self.act(network, setup)?;
+        }
+        self.keep_registered(network);
+        for (&end, call) in
+            self.calls.iter_mut().filter(|(end, call)| call.sending && network.is_flushed(**end))
+        {
+            call.sending = false;
+            self.scheduler.handle_sent(ReaderId(end));
+        }
+        self.act(network, setup)?;
+        self.work(setup, elapsed);
+        self.act(network, setup)?;
+        // Each reader may pin the batch on its way, and one more is always admitted.
+        let allowed = setup.budget + (self.calls.len() as u64 + 2) * setup.batch_bytes;
+        if self.scheduler.used() > allowed {
+            return Err(format!(
+                "{:?} holds {} bytes, over {allowed}",
+                self.host,
+                self.scheduler.used()
+            ));
+        }
+        Ok(())
+    }
+
+    fn handle(
+        &mut self,
+        network: &mut Network,
+        end: u64,
+        message: Message,
+        job: &Accepted,
+        offered: bool,
+        bug: Option<Bug>,
+    ) {
+        let reader = ReaderId(end);
+        match message {
+            Message::Ack => self.dispatcher = Some((end, network.now)),
+            Message::Closed(_) => {
+                self.dispatcher.take_if(|(own, _)| *own == end);
+                self.calls.remove(&end);
+                self.scheduler.handle_gone(reader);
+            }
+            Message::Fetch(fetch_request::Kind::Hello(_)) if self.has_job || offered => {
+                self.has_job = true;
+                self.calls.insert(end, Call::default());
+                self.scheduler.handle_hello(reader, job.id.clone(), job.plan.profile);
+                network.send(end, Message::FetchReply(Kind::Ready(v1::Ready {})));
+                if self.draining {
+                    network.send(end, Message::FetchReply(Kind::Draining(v1::Draining {})));
+                }
+            }
+            Message::Fetch(fetch_request::Kind::Hello(_)) => {
+                network.close(end, Error::unavailable("no such job"))
+            }
+            Message::Fetch(fetch_request::Kind::Ping(_)) => {
+                network.send(end, Message::FetchReply(Kind::Pong(v1::Pong {})))
+            }
+            Message::Fetch(fetch_request::Kind::Revoke(revoke)) => {
+                revoke.ids.into_iter().for_each(|id| self.scheduler.handle_revoke(reader, id));
+            }
+            Message::Fetch(fetch_request::Kind::Wants(wants)) => {
+                for v1::Want { id, span, credit } in wants.wants {
+                    self.calls
+                        .entry(end)
+                        .and_modify(|call| call.credited.extend(credit.then_some(id)));
+                    let credit = credit || bug == Some(Bug::IgnoreCredit);
+                    self.scheduler
+                        .handle_want(reader, id, span.unwrap().try_into().unwrap(), credit)
+                        .unwrap();
+                }
+            }
+            other => panic!("a worker got {other:?}"),
+        }
+    }
+
+    fn keep_registered(&mut self, network: &mut Network) {
+        if network.now < self.next_beat {
+            return;
+        }
+        if let Some((end, _)) = self.dispatcher.take_if(|(_, heard)| network.now - *heard > SILENCE)
+        {
+            network.close(end, Error::unavailable("no answer"));
+        }
+        let (end, _) = *self.dispatcher.get_or_insert_with(|| {
+            let end = network.connect(self.host, Host::Dispatcher);
+            network.send(end, Message::Register(self.registration.clone()));
+            (end, network.now)
+        });
+        let heartbeat = v1::Heartbeat {
+            draining: self.draining,
+            jobs: vec![self.load.clone()],
+            ..Default::default()
+        };
+        network.send(end, Message::Heartbeat(self.registration.worker_id, heartbeat));
+        (self.load.records, self.load.busy_seconds, self.next_beat) =
+            (0, 0.0, network.now + HEARTBEAT);
+    }
+
+    /// Spends `elapsed` on the first batch.
+    fn work(&mut self, setup: &Setup, elapsed: Duration) {
+        let Some((_, _, left)) = self.making.front_mut() else { return };
+        self.load.busy_seconds += elapsed.as_secs_f64();
+        *left = left.saturating_sub(elapsed / self.slowdown);
+        if let Some((ticket, mut span, _)) = self.making.pop_front_if(|(_, _, left)| left.is_zero())
+        {
+            if self.is_replacement && setup.bug == Some(Bug::RemakeFromEpochZero) {
+                span.epoch = 0;
+            }
+            let batch = setup.records(span);
+            self.poisoned |=
+                span.epoch == 0 && setup.poison.is_some_and(|poison| batch.contains(&poison));
+            self.load.records += span.len();
+            if !self.poisoned {
+                self.scheduler.handle_made(ticket, batch, span.len() * 8);
+            }
+        }
+    }
+
+    fn act(&mut self, network: &mut Network, setup: &Setup) -> Result<(), String> {
+        while let Some(action) = self.scheduler.poll_action() {
+            match action {
+                Action::Make { ticket, span, .. } => {
+                    self.making.push_back((ticket, span, setup.make_time))
+                }
+                Action::Cancel(ticket) => self.making.retain(|(own, ..)| *own != ticket),
+                Action::Send { reader, id, batch } => {
+                    let call =
+                        self.calls.get_mut(&reader.0).ok_or("a batch went to a closed call")?;
+                    if !call.credited.contains(&id) {
+                        return Err(format!("{:?} sent batch {id} without credit", self.host));
+                    }
+                    call.sending = true;
+                    let make_seconds = (setup.make_time * self.slowdown).as_secs_f64();
+                    network.send(
+                        reader.0,
+                        Message::Batch(
+                            v1::BatchHeader { id, make_seconds, ..Default::default() },
+                            batch,
+                        ),
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}

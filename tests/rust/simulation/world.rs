@@ -1,0 +1,362 @@
+//! A random cluster, the faults that strike it, and the promises that must hold meanwhile.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use forebay_dispatcher::Accepted;
+use forebay_plan::{
+    DType, Draws, Field, File, Job, Layout, Manifest, Pipeline, Schema, Shard, Span, Summary,
+};
+
+use super::{
+    dispatcher::Dispatcher,
+    network::{Batch, Host, Network},
+    reader::Reader,
+    worker::Worker,
+};
+
+pub const EPOCHS: u64 = 2;
+const STEP: Duration = Duration::from_millis(20);
+const STEPS_PER_TICK: u32 = 5;
+/// Faults strike for this long. Then everything heals, and the run has to finish.
+const STORM: Duration = Duration::from_secs(30);
+const MAX_STALL: Duration = Duration::from_secs(10);
+const MAX_RUN: Duration = Duration::from_secs(900);
+
+/// A fault planted in the code around the cores, which the checks have to notice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bug {
+    IgnoreCredit,
+    RemakeFromEpochZero,
+    HideLostCalls,
+}
+
+/// What stays the same throughout a run.
+pub struct Setup {
+    pub job: Arc<Accepted>,
+    pub make_time: Duration,
+    pub budget: u64,
+    pub batch_bytes: u64,
+    /// A record that kills the worker that makes it.
+    pub poison: Option<u64>,
+    pub bug: Option<Bug>,
+    /// Each epoch's records, in order.
+    orders: Vec<Batch>,
+}
+
+impl Setup {
+    fn new(draws: &mut Draws) -> Self {
+        let (size, block) = (1 + draws.below(9), 1 + draws.below(4));
+        let text = format!(
+            "source = {{ kind = 'read_tfrecord', paths = '/data' }}
+             stage = [{{ kind = 'shuffle', buffer_size = 40, block_size = {block} }}, {{ kind = 'with_index' }},
+                      {{ kind = 'select', fields = ['index'] }}, {{ kind = 'batch', size = {size} }}]"
+        );
+        let shard = |number| {
+            let records = 1 + draws.below(size * 70);
+            let file =
+                File { url: format!("/data/{number}"), size: records * 8, version: "1".into() };
+            Shard { file, summary: Summary { records, bytes: records * 8, ..Summary::default() } }
+        };
+        let schema = Schema::new(vec![Field::scalar("record", DType::Bytes)]);
+        let manifest =
+            Manifest { shards: (0..4).map(shard).collect(), schema, ..Manifest::default() };
+        let (pipeline, end) = (Pipeline::from_toml(&text).unwrap(), manifest.records());
+        let job = Job {
+            pipeline,
+            manifest,
+            seed: draws.bits(),
+            kernel_version: forebay_engine::KERNEL_VERSION,
+        };
+        let job = Arc::new(Accepted::new(text, job).unwrap());
+        let order = |epoch| {
+            job.plan
+                .order
+                .records(Span { epoch, start: 0, end })
+                .iter()
+                .map(|id| id.number)
+                .collect()
+        };
+        Self {
+            orders: (0..EPOCHS).map(order).collect(),
+            job,
+            make_time: STEP * (1 + draws.below(8) as u32),
+            budget: size * 8 * (1 << draws.below(7)),
+            batch_bytes: size * 8,
+            poison: None,
+            bug: None,
+        }
+    }
+
+    /// A span's records. Those of epochs that are only ever prefetched do not matter.
+    pub fn records(&self, span: Span) -> Batch {
+        self.orders[span.epoch.min(EPOCHS - 1) as usize][span.start as usize..span.end as usize]
+            .to_vec()
+    }
+}
+
+enum Repair {
+    Start(Host),
+    Thaw(Host),
+    Heal(Host, Host),
+    SpeedUp(usize),
+}
+
+pub struct World {
+    setup: Setup,
+    draws: Draws,
+    network: Network,
+    dispatcher: Option<Dispatcher>,
+    workers: Vec<Option<Worker>>,
+    /// A reader for each rank, then perhaps a second for rank 0.
+    readers: Vec<Reader>,
+    ranks: usize,
+    frozen: Vec<Host>,
+    repairs: Vec<(Instant, Repair)>,
+    fault_chance: f64,
+    started: Instant,
+    /// When a fault last struck or was repaired.
+    disturbed: Instant,
+    deaths: u32,
+    history: Vec<String>,
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        let mut draws = Draws::new(seed);
+        let (workers, ranks, twins) = (1 + draws.below(5), 1 + draws.below(3), draws.below(2));
+        let mut world = Self::with_shape(draws, workers as usize, ranks, twins);
+        world.fault_chance = STEP.as_secs_f64() / world.draws.uniform(0.7, 8.0);
+        world
+    }
+
+    /// A calm cluster whose data has one record that kills workers.
+    pub fn with_poison(seed: u64) -> Self {
+        let mut world = Self::with_shape(Draws::new(seed), 5, 1 + seed % 3, 0);
+        world.setup.poison = Some(world.draws.below(world.setup.orders[0].len() as u64));
+        world
+    }
+
+    pub fn with_bug(mut self, bug: Bug) -> Self {
+        self.setup.bug = Some(bug);
+        self
+    }
+
+    fn with_shape(mut draws: Draws, workers: usize, ranks: u64, twins: u64) -> Self {
+        let (setup, now) = (Setup::new(&mut draws), Instant::now());
+        let mut network = Network::new(now, Draws::new(draws.bits()));
+        network.most_delay = Duration::from_millis(1 << draws.below(8));
+        let reader = |place: u64| {
+            let (layout, step_time) =
+                (Layout::new(place % ranks, ranks).unwrap(), STEP * draws.below(12) as u32);
+            let prefetch = draws.chance(0.7).then(|| 1 + draws.below(6) as usize);
+            Reader::new(now, place as usize, layout, &setup, prefetch, draws.chance(0.8), step_time)
+        };
+        Self {
+            readers: (0..ranks + twins).map(reader).collect(),
+            workers: (0..workers)
+                .map(|place| Some(Worker::new(now, place, draws.bits(), &setup, false)))
+                .collect(),
+            ranks: ranks as usize,
+            dispatcher: Some(Dispatcher::default()),
+            setup,
+            draws,
+            network,
+            frozen: Vec::new(),
+            repairs: Vec::new(),
+            fault_chance: 0.0,
+            started: now,
+            disturbed: now,
+            deaths: 0,
+            history: Vec::new(),
+        }
+    }
+
+    pub fn history(&self) -> String {
+        self.history.join("\n")
+    }
+
+    pub fn deaths(&self) -> u32 {
+        self.deaths
+    }
+
+    pub fn reassigned(&self) -> u64 {
+        self.readers.iter().map(|reader| reader.reassigned).sum()
+    }
+
+    /// Runs until every reader has all its epochs, or a promise is broken.
+    pub fn run(&mut self) -> Result<(), String> {
+        for step in 1..=MAX_RUN.div_duration_f64(STEP) as u32 {
+            self.network.now += STEP;
+            if STEP * step < STORM && self.draws.chance(self.fault_chance) {
+                self.strike();
+            }
+            self.repair();
+            self.step(step.is_multiple_of(STEPS_PER_TICK))?;
+            if self.readers.iter().all(Reader::is_done) {
+                return self.check_exactly_once();
+            }
+        }
+        Err("the run stalled short of its end".into())
+    }
+
+    fn step(&mut self, tick: bool) -> Result<(), String> {
+        let Self { network, setup, frozen, .. } = self;
+        match &mut self.dispatcher {
+            _ if frozen.contains(&Host::Dispatcher) => {}
+            Some(dispatcher) => dispatcher.step(network, &setup.job, tick),
+            None => network.reset(Host::Dispatcher, false),
+        }
+        let awake = self.dispatcher.as_ref().filter(|_| !frozen.contains(&Host::Dispatcher));
+        let (has_dispatcher, has_job) =
+            (awake.is_some(), awake.is_some_and(|d| d.core.job(&setup.job.id).is_some()));
+        let mut healthy = Vec::new();
+        for (place, slot) in self.workers.iter_mut().enumerate() {
+            let host = Host::Worker(place);
+            let Some(worker) = slot.as_mut() else {
+                network.reset(host, false);
+                continue;
+            };
+            if !frozen.contains(&host) {
+                let registered = has_dispatcher && network.joins(host, Host::Dispatcher);
+                worker.step(network, setup, registered && has_job, STEP)?;
+                healthy.extend(
+                    (registered && worker.slowdown == 1 && !worker.draining).then_some(host),
+                );
+                self.deaths += u32::from(worker.poisoned);
+                slot.take_if(|worker| worker.poisoned || worker.has_drained());
+            }
+        }
+        for reader in self.readers.iter_mut().filter(|reader| !frozen.contains(&reader.host)) {
+            reader.step(network, setup, tick)?;
+            let stalled =
+                network.now.saturating_duration_since(reader.busy_until.max(self.disturbed));
+            let could_read = network.joins(reader.host, Host::Dispatcher)
+                && healthy.iter().any(|&worker| network.joins(reader.host, worker));
+            if stalled > MAX_STALL && could_read && !reader.is_done() {
+                let at = network.now - self.started;
+                return Err(format!(
+                    "{:?} stalled at {at:?}, waiting for {}",
+                    reader.host,
+                    reader.waiting_for()
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn strike(&mut self) {
+        let (now, place) = (self.network.now, self.draws.below(self.workers.len() as u64) as usize);
+        let reader = self.draws.below(self.readers.len() as u64) as usize;
+        let server = if self.draws.chance(0.25) { Host::Dispatcher } else { Host::Worker(place) };
+        let until = now + Duration::from_secs_f64(self.draws.log_uniform(0.1, 40.0));
+        let mut repairs = Vec::new();
+        let what = match self.draws.below(16) {
+            0..4 => {
+                let vanishes = self.draws.chance(0.3);
+                self.kill(server, vanishes);
+                repairs.push(Repair::Start(server));
+                format!("{server:?} {}", if vanishes { "vanishes" } else { "is killed" })
+            }
+            4 => {
+                for host in (0..self.workers.len()).map(Host::Worker).chain([Host::Dispatcher]) {
+                    self.kill(host, false);
+                    repairs.push(Repair::Start(host));
+                }
+                "every server is killed".into()
+            }
+            5..8 => {
+                let host = if self.draws.chance(0.2) { Host::Reader(reader) } else { server };
+                self.frozen.push(host);
+                repairs.push(Repair::Thaw(host));
+                format!("{host:?} freezes")
+            }
+            8..12 => {
+                let other = if server == Host::Dispatcher || self.draws.chance(0.7) {
+                    Host::Reader(reader)
+                } else {
+                    Host::Dispatcher
+                };
+                let ways = [(server, other), (other, server)];
+                let ways = [&ways[..], &ways[..1], &ways[1..]][self.draws.below(3) as usize];
+                self.network.cuts.extend(ways);
+                repairs.extend(ways.iter().map(|&(from, to)| Repair::Heal(from, to)));
+                format!("{ways:?} is cut")
+            }
+            12 | 13 => {
+                self.workers[place].iter_mut().for_each(|worker| worker.slowdown = 20);
+                repairs.push(Repair::SpeedUp(place));
+                format!("worker {place} slows down")
+            }
+            14 => {
+                self.workers[place].iter_mut().for_each(|worker| worker.drain(&mut self.network));
+                repairs.push(Repair::Start(Host::Worker(place)));
+                format!("worker {place} drains")
+            }
+            _ => {
+                self.readers[reader].restart(&mut self.network, &self.setup);
+                format!("reader {reader} restarts")
+            }
+        };
+        self.history.push(format!(
+            "{:?} to {:?}: {what}",
+            now - self.started,
+            until - self.started
+        ));
+        self.repairs.extend(repairs.into_iter().map(|repair| (until, repair)));
+        self.disturbed = now;
+    }
+
+    fn kill(&mut self, host: Host, vanishes: bool) {
+        match host {
+            Host::Worker(place) => self.workers[place] = None,
+            _ => self.dispatcher = None,
+        }
+        self.network.reset(host, vanishes);
+    }
+
+    fn repair(&mut self) {
+        let now = self.network.now;
+        for (_, repair) in self.repairs.extract_if(.., |(due, _)| *due <= now) {
+            self.disturbed = now;
+            match repair {
+                Repair::Start(Host::Worker(place))
+                    if self.workers[place].as_ref().is_none_or(|old| old.draining) =>
+                {
+                    self.network.reset(Host::Worker(place), false);
+                    self.workers[place] =
+                        Some(Worker::new(now, place, self.draws.bits(), &self.setup, true));
+                }
+                Repair::Start(Host::Dispatcher) => drop(self.dispatcher.get_or_insert_default()),
+                Repair::Start(_) => {}
+                Repair::Thaw(host) => self.frozen.retain(|frozen| *frozen != host),
+                Repair::Heal(from, to) => drop(self.network.cuts.remove(&(from, to))),
+                Repair::SpeedUp(place) => {
+                    self.workers[place].iter_mut().for_each(|worker| worker.slowdown = 1)
+                }
+            }
+        }
+    }
+
+    fn check_exactly_once(&self) -> Result<(), String> {
+        let mut counts = BTreeMap::new();
+        for (epoch, batch) in self.readers[..self.ranks].iter().flat_map(|reader| &reader.received)
+        {
+            batch.iter().for_each(|record| *counts.entry((*epoch, *record)).or_insert(0) += 1);
+        }
+        let complete = counts.len() == self.setup.orders.concat().len()
+            && counts.values().all(|count| *count == 1);
+        let equal = self
+            .readers
+            .iter()
+            .all(|reader| reader.received.len() == self.readers[0].received.len());
+        if complete && equal {
+            Ok(())
+        } else {
+            Err("records were lost or repeated, or steps were unequal".into())
+        }
+    }
+}
