@@ -43,9 +43,21 @@ def read_parquet(paths: Paths, columns: Columns = None) -> Pipeline:
     return _read("read_parquet", paths, columns=_columns(columns))
 
 
-def read_csv(paths: Paths, columns: Columns = None) -> Pipeline:
-    """Read CSV files. `columns` lists names, or maps them to dtypes instead of inferring those."""
-    return _read("read_csv", paths, columns=_columns(columns))
+def read_csv(
+    paths: Paths,
+    columns: Columns = None,
+    *,
+    separator: str | None = None,
+    header: bool | None = None,
+    quotes: bool | None = None,
+) -> Pipeline:
+    """Read CSV files. `columns` lists names, or maps them to dtypes instead of inferring those.
+
+    The separator and the header row are found unless given. With `quotes=False`, double quotes are
+    plain text.
+    """
+    dialect = {"separator": separator, "header": header, "quotes": quotes}
+    return _read("read_csv", paths, columns=_columns(columns), **dialect)
 
 
 def read_jsonl(paths: Paths, columns: Columns = None) -> Pipeline:
@@ -53,9 +65,9 @@ def read_jsonl(paths: Paths, columns: Columns = None) -> Pipeline:
     return _read("read_jsonl", paths, columns=_columns(columns))
 
 
-def read_numpy(paths: Paths) -> Pipeline:
+def read_numpy(paths: Paths, columns: Sequence[str] | None = None) -> Pipeline:
     """Read a record per row: the field `data` from .npy files, and each array of .npz files."""
-    return _read("read_numpy", paths)
+    return _read("read_numpy", paths, columns=_columns(columns))
 
 
 def from_arrays(arrays: Mapping[str, Any]) -> Pipeline:
