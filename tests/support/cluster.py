@@ -83,7 +83,8 @@ class Cluster:
     def __exit__(self, *exception):
         for server in self.servers:
             server.end()
-            print(f"--- {server.args}\n{server.log()}")  # pytest shows it if the test failed
+            if "PYTEST_CURRENT_TEST" in os.environ:  # pytest shows this if the test failed
+                print(f"--- {server.args}\n{server.log()}")
 
     def spawn(self, *arguments, command=COMMAND, **options):
         log = self.folder / f"server-{len(self.servers)}.log"

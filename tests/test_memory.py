@@ -1,0 +1,49 @@
+"""A worker stays within --memory plus 128 MiB. `bench/soak.py` checks that over ten minutes."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import pytest
+from support import data
+
+import forebay as fb
+
+BUDGET = 96 << 20
+SLACK = 128 << 20
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Four times the budget, in records small enough to be read through windows."""
+    return data.write_numbered(tmp_path_factory.mktemp("large"), [12_500] * 8, 4000)
+
+
+def test_with_a_stalled_rank_and_more_data_than_memory(folder, cluster):
+    cluster.start(2, "--memory", BUDGET, threads=2)
+    pipeline = data.numbered(folder).shuffle(8000).batch(1000)
+    ranks = [fb.Loader(pipeline, service=cluster.address, rank=r, world_size=2) for r in (0, 1)]
+    stalled = iter(ranks[1])
+    seen = data.ids([next(stalled)]) + data.ids(ranks[0]) + data.ids(stalled)
+    assert sorted(seen) == list(range(100_000))
+    assert max(worker.peak_memory() for worker in cluster.workers) < BUDGET + SLACK
+
+
+def test_with_many_jobs(folder, cluster):
+    (worker,) = cluster.start(1, "--memory", BUDGET, threads=2).workers
+    pipeline = data.numbered(folder).shuffle(4000).batch(1000)
+
+    def read(seed):
+        loader = fb.Loader(pipeline, service=cluster.address, seed=seed)
+        return loader, len(set(data.ids(islice(loader, 6))))
+
+    with ThreadPoolExecutor(16) as pool:
+        assert [count for _, count in list(pool.map(read, range(16)))] == [6000] * 16
+    assert worker.peak_memory() < BUDGET + SLACK
+
+
+def test_a_window_over_the_budget_is_refused_with_the_size_it_needs(folder, cluster):
+    pipeline = data.numbered(folder).shuffle(100_000).batch(8)
+    service = cluster.start(1, "--memory", BUDGET).address
+    for loader in (fb.Loader(pipeline, service=service), fb.Loader(pipeline, memory=BUDGET)):
+        with pytest.raises(fb.PipelineError, match=r"takes 3\d\d MiB.*buffer_size.*--memory"):
+            list(loader)
