@@ -3,6 +3,8 @@
 //! `forebay-jpeg` takes the common baseline files and skips what lies outside the region. The
 //! library takes the rest.
 
+use std::hash::{DefaultHasher, Hasher};
+
 use zune_jpeg::errors::DecodeErrors;
 use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::options::DecoderOptions;
@@ -15,10 +17,14 @@ use crate::{ImageError, Size};
 
 const START_OF_SCAN: u8 = 0xda;
 const END_OF_IMAGE: u8 = 0xd9;
+const RESTART_INTERVAL: u8 = 0xdd;
 const APP1: u8 = 0xe1;
 
 /// The tallest row of blocks. With room for it, the library decodes straight into our buffer.
 const STRIPE_ROWS: usize = 32;
+
+/// Enough to get past the blocks beyond an edge of the image, in which a cut would not show.
+const FILLER_BYTES: usize = 4096;
 
 /// The marker segments of a file, as marker and body. Stray bytes and compressed data are passed
 /// over.
@@ -125,7 +131,38 @@ impl Decoder {
         if done {
             return Ok(());
         }
-        contain_panic(|| self.decode_with_library(bytes, closed, size, region, out))
+        contain_panic(|| {
+            let padded = if closed { None } else { Some(self.pad(bytes, size)?) };
+            let mut push = |y: usize, row: &[u8]| out.push(y, row, Layout::Rgb);
+            self.decode_with_library(
+                padded.as_deref().unwrap_or(bytes),
+                closed,
+                size,
+                region,
+                &mut push,
+            )
+        })
+    }
+
+    /// Gives a file with no closing marker bytes for the library to look ahead into. The image is
+    /// whole only if no pixel depends on what those bytes are.
+    fn pad(&mut self, bytes: &[u8], size: Size) -> Result<Vec<u8>, ImageError> {
+        let mut headers = Segments(bytes).take_while(|(marker, _)| *marker != START_OF_SCAN);
+        let restarts = headers.any(|(marker, body)| marker == RESTART_INTERVAL && body != [0, 0]);
+        let (bytes, restart) = (bytes.strip_suffix(&[0xff]).unwrap_or(bytes), [0xff, 0xd0]);
+        let mut decode = |filler: u8| {
+            let padded =
+                [bytes, &[filler; FILLER_BYTES], if restarts { &restart } else { &[] }].concat();
+            let (all, mut hash) =
+                (Rect { rows: 0..size.height, columns: 0..size.width }, DefaultHasher::new());
+            let mut push = |_, row: &[u8]| hash.write(&row[..size.width * 3]);
+            self.decode_with_library(&padded, false, size, &all, &mut push)?;
+            Ok((hash.finish(), padded))
+        };
+        match (decode(0)?, decode(0xb7)) {
+            ((first, padded), Ok((second, _))) if first == second => Ok(padded),
+            _ => Err(ImageError::truncated("jpeg")),
+        }
     }
 
     fn decode_with_library(
@@ -134,7 +171,7 @@ impl Decoder {
         closed: bool,
         size: Size,
         region: &Rect,
-        out: &mut Converter,
+        push: &mut dyn FnMut(usize, &[u8]),
     ) -> Result<(), ImageError> {
         // Strict mode would refuse irregularities that Pillow accepts. A file with no closing
         // marker is read to its last row in incremental mode, which refuses to make up missing
@@ -160,10 +197,9 @@ impl Decoder {
                 return Err(ImageError::truncated("jpeg"));
             };
             for row in y.max(region.rows.start)..(y + rows).min(region.rows.end) {
-                out.push(
+                push(
                     row - region.rows.start,
                     &stripe[(row - y) * stride + region.columns.start * 3..],
-                    Layout::Rgb,
                 );
             }
             y += rows;

@@ -1,0 +1,179 @@
+"""Decoding, resizing and cropping, against Pillow."""
+
+import io
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+import forebay as fb
+from support.data import picture, sample_data
+
+MODES = {"rgb": "RGB", "gray": "L", "rgba": "RGBA"}
+ORIENTATION = 0x0112
+
+pytestmark = pytest.mark.filterwarnings("ignore:Palette images with Transparency")
+
+
+def all_ours(paths, stages=lambda rows: rows, **options):
+    rows = stages(fb.read_files(paths).decode_image("data", **options))
+    return [batch["data"][0] for batch in fb.Loader(rows.batch(1))]
+
+
+def ours(path, *stages, **options):
+    return all_ours(path, *stages, **options)[0]
+
+
+def assert_as_in_pillow(paths, mode="rgb"):
+    for path, actual in zip(paths, all_ours(paths, mode=mode), strict=True):
+        expected = pillows(path, mode)
+        if (path.name, mode) == ("tbbn0g04.png", "rgba"):
+            # Pillow overlooks the transparent level of 4-bit grey.
+            actual, expected = actual[..., :3], expected[..., :3]
+        assert_same(actual, expected, f"{path.name} as {mode}")
+
+
+def pixels(image):
+    return np.atleast_3d(np.asarray(image))
+
+
+def pillows(path, mode="rgb"):
+    image = Image.open(path)
+    if image.mode.startswith("I;16"):
+        # Pillow clips these to 255, which makes nearly all of them white.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return pixels(image.convert(MODES[mode]))
+
+
+def saved(image, kind, **options):
+    image.save(out := io.BytesIO(), kind, **options)
+    return out.getvalue()
+
+
+def photo(mode="RGB", size=(83, 61), seed=0):
+    image = Image.open(io.BytesIO(picture(seed, size, "PNG")))
+    if mode in ("RGBA", "LA"):
+        image.putalpha(Image.linear_gradient("L").resize(size))
+    if mode == "I;16":
+        return Image.fromarray(np.asarray(image.convert("L")).astype(np.uint16) * 257)
+    return image.convert(mode)
+
+
+def assert_same(actual, expected, what=""):
+    assert actual.shape == expected.shape, what
+    error = np.abs(actual.astype(int) - expected)
+    assert error.max() == 0, f"{what}: off by {error.mean():.3f} on average, {error.max()} at most"
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "png", "webp"])
+@pytest.mark.parametrize("mode", MODES)
+def test_real_files(tmp_path, kind, mode):
+    (made := tmp_path / "made").write_bytes(saved(photo(), kind))
+    samples = sorted((sample_data() / "formats" / kind).iterdir()) if sample_data() else []
+    assert_as_in_pillow([made, *samples], mode)
+
+
+VARIANTS = [
+    *[("JPEG", "RGB", {"subsampling": sampling}) for sampling in ("4:4:4", "4:2:2", "4:2:0")],
+    *[("JPEG", mode, {"progressive": True}) for mode in ("RGB", "L", "CMYK")],
+    *[("JPEG", mode, {}) for mode in ("L", "CMYK")],
+    ("JPEG", "RGB", {"quality": 100, "optimize": True}),
+    ("JPEG", "RGB", {"quality": 3}),
+    ("JPEG", "RGB", {"keep_rgb": True}),
+    ("JPEG", "RGB", {"restart_marker_blocks": 3}),
+    ("MPO", "RGB", {"save_all": True}),
+    *[("PNG", mode, {}) for mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")],
+    ("PNG", "P", {"transparency": 0}),
+    ("PNG", "L", {"transparency": 100}),
+    ("PNG", "RGB", {"save_all": True}),
+    *[("WEBP", mode, {"lossless": exact}) for mode in ("RGB", "RGBA") for exact in (False, True)],
+    *[("GIF", mode, {}) for mode in ("1", "L", "P", "RGB")],
+    ("GIF", "P", {"transparency": 0, "interlace": False}),
+    ("GIF", "RGB", {"save_all": True}),
+    *[("BMP", mode, {}) for mode in ("1", "L", "P", "RGB", "RGBA")],
+    *[("TIFF", mode, {}) for mode in ("1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I;16")],
+    *[("TIFF", "RGB", {"compression": how}) for how in ("tiff_lzw", "tiff_adobe_deflate")],
+    *[("TIFF", "RGB", {"compression": how}) for how in ("packbits", "jpeg")],
+    ("TIFF", "1", {"compression": "group4"}),
+    ("TIFF", "RGB", {"big_tiff": True}),
+    ("TIFF", "RGB", {"save_all": True}),
+]
+
+
+@pytest.mark.parametrize(("kind", "stored", "options"), VARIANTS)
+def test_variants_whatever_their_names(tmp_path, kind, stored, options):
+    paths = []
+    for size in (83, 61), (1, 1), (2, 17), (4, 3), (16, 32):
+        frames = {"append_images": [photo(size=size, seed=1)]} if "save_all" in options else {}
+        paths.append(tmp_path / f"{size}.txt")
+        paths[-1].write_bytes(saved(photo(stored, size), kind, **options, **frames))
+    for mode in MODES:
+        assert_as_in_pillow(paths, mode)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_exif_orientation_applies_on_request(tmp_path, kind):
+    for orientation in range(10):
+        exif, path = Image.Exif(), tmp_path / str(orientation)
+        exif[ORIENTATION] = orientation
+        path.write_bytes(saved(photo(), kind, exif=exif))
+        assert_same(ours(path), pillows(path))
+        upright = ImageOps.exif_transpose(Image.open(path))
+        assert_same(ours(path, apply_exif_orientation=True), pixels(upright), orientation)
+        small = ours(path, lambda rows: rows.resize("data", (20, 30)), apply_exif_orientation=True)
+        assert_same(small, pixels(upright.resize((30, 20), Image.BILINEAR)), orientation)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("JPEG", {"progressive": True}),
+        *[(kind, {}) for kind in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")],
+    ],
+)
+def test_a_truncated_image_is_an_error_even_outside_the_crop(tmp_path, kind, options):
+    file = saved(photo(), kind, **options)
+    for share in 0, 0.01, 0.3, 0.6, 0.95:
+        (path := tmp_path / f"cut-{share}").write_bytes(file[: int(len(file) * share)])
+        with pytest.raises(fb.DataError) as caught:
+            ours(path, lambda rows: rows.center_crop("data", 4))
+        assert caught.value.path == str(path)
+
+
+@pytest.mark.parametrize("options", [{}, {"restart_marker_rows": 1}, {"restart_marker_blocks": 5}])
+def test_a_jpeg_needs_all_its_data_but_not_its_end_marker(tmp_path, options):
+    files = [saved(photo(seed=seed), "JPEG", **options) for seed in range(24)]
+
+    def decode(cut, tail=b""):
+        rows = fb.from_arrays({"data": [file[:-cut] + tail for file in files]})
+        rows = rows.with_index().decode_image("data").skip_errors()
+        (batch,) = fb.Loader(rows.batch(len(files)))
+        for index, actual in zip(batch["index"], batch["data"], strict=True):
+            assert_same(actual, pillows(io.BytesIO(files[index])), f"{index} less {cut} bytes")
+        return len(batch["index"])
+
+    for tail in b"", b"\xff", bytes(64), b"\xff\xd9 and more":
+        assert decode(2, tail) == len(files)
+    # A byte or two may hold nothing that shows, and then the pixels are right.
+    assert min(decode(cut) for cut in (3, 4, 6, 9)) == 0
+    assert [decode(cut) for cut in (20, 100, 250, 600)] == [0] * 4
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("mode", ["rgb", "gray"])
+def test_resizing_and_cropping(tmp_path, kind, mode):
+    (path := tmp_path / "image").write_bytes(saved(photo(size=(301, 200)), kind))
+    image = Image.open(path).convert(MODES[mode])
+    for height, width in (224, 224), (7, 300), (1, 1), (200, 301), (450, 33):
+        resized = ours(
+            path, lambda rows, size=(height, width): rows.resize("data", size), mode=mode
+        )
+        assert_same(resized, pixels(image.resize((width, height), Image.BILINEAR)))
+
+    def crop_then_resize(rows):
+        return rows.center_crop("data", (100, 51)).resize("data", 102).random_flip("data", 1)
+
+    expected = ImageOps.mirror(image.crop((125, 50, 176, 150)).resize((102, 200), Image.BILINEAR))
+    assert_same(ours(path, crop_then_resize, mode=mode), pixels(expected))
+    padded = ours(path, lambda rows: rows.center_crop("data", (220, 101)), mode=mode)
+    assert_same(padded, pixels(image.crop((100, -10, 201, 210))))
