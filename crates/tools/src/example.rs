@@ -1,4 +1,4 @@
-//! `tf.train.Example`, for writing.
+//! `tf.train.Example`, for writing and editing.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,8 @@ use prost::{Message, Oneof};
 pub fn encode(features: impl IntoIterator<Item = (String, Values)>) -> Vec<u8> {
     let feature =
         features.into_iter().map(|(name, values)| (name, Feature { values: Some(values) }));
-    Example { features: Some(Features { feature: feature.collect() }) }.encode_to_vec()
+    let features = Some(Features { feature: feature.collect() });
+    Example { features, feature_lists: Vec::new() }.encode_to_vec()
 }
 
 /// The values of one feature.
@@ -17,6 +18,8 @@ pub fn encode(features: impl IntoIterator<Item = (String, Values)>) -> Vec<u8> {
 pub enum Values {
     #[prost(message, tag = 1)]
     Bytes(BytesList),
+    #[prost(message, tag = 2)]
+    Float(FloatList),
     #[prost(message, tag = 3)]
     Int64(Int64List),
 }
@@ -30,6 +33,13 @@ pub struct BytesList {
 
 #[derive(Clone, PartialEq, Message)]
 #[allow(missing_docs)]
+pub struct FloatList {
+    #[prost(float, repeated, tag = 1)]
+    pub value: Vec<f32>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+#[allow(missing_docs)]
 pub struct Int64List {
     #[prost(int64, repeated, tag = 1)]
     pub value: Vec<i64>,
@@ -37,7 +47,7 @@ pub struct Int64List {
 
 #[derive(Clone, PartialEq, Message)]
 struct Feature {
-    #[prost(oneof = "Values", tags = "1, 3")]
+    #[prost(oneof = "Values", tags = "1, 2, 3")]
     values: Option<Values>,
 }
 
@@ -48,7 +58,18 @@ struct Features {
 }
 
 #[derive(Clone, PartialEq, Message)]
-struct Example {
+pub(crate) struct Example {
     #[prost(message, optional, tag = 1)]
     features: Option<Features>,
+    /// The rest of a `SequenceExample`, which an edit has to keep.
+    #[prost(bytes = "bytes", repeated, tag = 2)]
+    feature_lists: Vec<bytes::Bytes>,
+}
+
+impl Example {
+    /// The features that have a kind, by name.
+    pub fn features(&mut self) -> impl Iterator<Item = (&str, &mut Values)> {
+        let all = self.features.iter_mut().flat_map(|features| &mut features.feature);
+        all.filter_map(|(name, feature)| Some((name.as_str(), feature.values.as_mut()?)))
+    }
 }

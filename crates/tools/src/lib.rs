@@ -1,16 +1,42 @@
 //! The commands that look at data and rewrite it. Each is a file with its arguments and a `run`.
 
+mod cell;
 pub mod example;
+mod index;
+mod inspect;
+mod pack;
+mod preview;
+mod progress;
+mod recognise;
+mod source;
+mod text;
 
 use forebay_plan::Result;
+use forebay_storage::Storage;
 
 /// One of these commands.
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Show what is in a data set, and a pipeline to start from
+    Inspect(inspect::Arguments),
+    /// Scan a data set ahead of time, so that jobs open at once
+    Index(index::Arguments),
+    /// Rewrite a data set as large TFRecord shards
+    Pack(pack::Arguments),
+    /// Draw a labelled grid of the images that a pipeline yields
+    Preview(preview::Arguments),
+}
 
 impl Command {
     /// Runs it, and returns its exit status.
     pub async fn run(self) -> Result<u8> {
-        match self {}
+        let storage = Storage::new(tokio::runtime::Handle::current());
+        match self {
+            Self::Inspect(arguments) => inspect::run(arguments, &storage).await?,
+            Self::Index(arguments) => index::run(arguments, &storage).await?,
+            Self::Pack(arguments) => pack::run(arguments, &storage).await?,
+            Self::Preview(arguments) => preview::run(arguments, &storage).await?,
+        }
+        Ok(0)
     }
 }

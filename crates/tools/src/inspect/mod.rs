@@ -1,0 +1,134 @@
+//! `forebay inspect`: what is in a data set.
+
+mod python;
+mod sample;
+mod starter;
+
+use std::{io::Write, path::PathBuf, sync::Arc};
+
+use forebay_columns::Table;
+use forebay_formats::IndexStore;
+use forebay_plan::{Job, Manifest, Pipeline, Result, human_bytes};
+use forebay_storage::Storage;
+
+use self::sample::Sample;
+use crate::{
+    pack::Ledger,
+    source::{self, Data, unwritable},
+    text::{count, quoted, say, some_of, visible},
+};
+
+/// Wider names push their line out rather than the whole column.
+const MAX_COLUMN: usize = 40;
+/// From this many files on, listing and opening them is worth avoiding.
+const MANY_FILES: usize = 10_000;
+
+/// The arguments of `forebay inspect`.
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    data: Data,
+    /// Also save the pipeline to start from, as a new pipeline file
+    #[arg(short, long, value_name = "FILE.toml")]
+    output: Option<PathBuf>,
+    /// A folder or bucket to keep indexes in [default: the user's cache folder]
+    #[arg(long, env = "FOREBAY_INDEX", value_name = "URL")]
+    index: Option<String>,
+}
+
+pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
+    let given = arguments.data.pipeline(storage).await?;
+    let indexes = IndexStore::new(storage.clone(), arguments.index.as_deref())?;
+    let (job, ledger) = open(&given, storage, &indexes).await?;
+    summarise(&job, ledger.as_ref());
+    let sample = Sample::read(&job, ledger.as_ref(), storage, &indexes).await?;
+    list_fields(&sample.table, &sample.types());
+    for (name, reason) in &job.manifest.schema.left_out {
+        say(visible(&format!("  {name} is left out: {reason}")));
+    }
+    let pipeline = if given.stages.is_empty() {
+        say("\n# A pipeline to start from");
+        starter::pipeline(given.source, &sample)
+    } else {
+        say("\n# The file's pipeline");
+        given
+    };
+    say(python::script(&pipeline));
+    if let Some(path) = arguments.output {
+        let file = std::fs::File::create_new(&path);
+        let written = file.and_then(|mut file| file.write_all(pipeline.to_toml().as_bytes()));
+        written.map_err(|error| unwritable(path, error))?;
+    }
+    Ok(())
+}
+
+/// The pipeline that `inspect` would suggest for a source.
+pub(crate) async fn suggest(
+    given: Pipeline,
+    storage: &Storage,
+    indexes: &IndexStore,
+) -> Result<Pipeline> {
+    let (job, ledger) = open(&given, storage, indexes).await?;
+    let sample = Sample::read(&job, ledger.as_ref(), storage, indexes).await?;
+    Ok(starter::pipeline(given.source, &sample))
+}
+
+/// The source's data, and what `pack` noted if it wrote that data.
+async fn open(
+    given: &Pipeline,
+    storage: &Storage,
+    indexes: &IndexStore,
+) -> Result<(Arc<Job>, Option<Ledger>)> {
+    let mut pipeline = given.clone();
+    pipeline.stages.retain(|stage| stage.kind == "skip_errors");
+    let job = source::open(pipeline, 0, storage, indexes).await?;
+    let ledger = Ledger::beside(&job.manifest.shards, storage).await;
+    Ok((Arc::new(job), ledger))
+}
+
+fn summarise(job: &Job, ledger: Option<&Ledger>) {
+    let (manifest, row) = (&job.manifest, |name, text: &str| say(format_args!("{name:<9}{text}")));
+    let Manifest { shards, classes, .. } = manifest;
+    let sizes = || shards.iter().map(|shard| shard.file.size);
+    let [total, least, most] = [Some(sizes().sum()), sizes().min(), sizes().max()]
+        .map(|bytes| human_bytes(bytes.unwrap_or(0)));
+    let each = if shards.len() > 1 { format!(" ({least} to {most} each)") } else { String::new() };
+    let records = manifest.records();
+    let average = human_bytes(manifest.bytes() / records.max(1));
+    row("format", job.pipeline.source.kind.trim_start_matches("read_"));
+    row("files", &format!("{}, {total}{each}", count(shards.len() as u64, "file")));
+    row("records", &format!("{}, {average} on average", count(records, "record")));
+    let classes = ledger.map_or(classes, |ledger| &ledger.classes);
+    if !classes.is_empty() {
+        let names = some_of(classes.iter().map(|name| quoted(name)), classes.len());
+        row("classes", &format!("{}: {names}", classes.len()));
+    }
+    let blocks: usize = shards.iter().map(|shard| shard.summary.blocks.len()).sum();
+    if blocks > 0 {
+        let blocks = count(blocks as u64, "block");
+        row("note", &format!("compression or row groups make {blocks}, each read as a whole"));
+    }
+    let lost: u64 = shards.iter().map(|shard| shard.summary.lost_bytes).sum();
+    if lost > 0 {
+        row("note", &format!("{} at the ends of cut files cannot be read", human_bytes(lost)));
+    }
+    if source::is_loose_files(&job.pipeline.source) && shards.len() >= MANY_FILES {
+        row("note", "each record is a file; `forebay pack` makes shards, which open faster");
+    }
+    if ledger.is_some_and(|ledger| !ledger.complete) {
+        row("note", "packing is unfinished; run the same `forebay pack` again");
+    }
+}
+
+fn list_fields(table: &Table, types: &[(String, String)]) {
+    say(if table.rows > 0 { "\nfields, and the first record" } else { "\nfields" });
+    let names: Vec<_> = types.iter().map(|(name, _)| visible(name)).collect();
+    let name_width = names.iter().map(|name| name.chars().count()).max().unwrap_or(0);
+    let name_width = name_width.min(MAX_COLUMN);
+    let type_width = types.iter().map(|(_, kind)| kind.len()).max().unwrap_or(0);
+    for (shown, (name, kind)) in names.iter().zip(types) {
+        let value = table.get(name).filter(|_| table.rows > 0).map(sample::describe_first);
+        let value = value.unwrap_or_default();
+        say(format!("  {shown:name_width$}  {kind:type_width$}  {value}").trim_end());
+    }
+}

@@ -1,0 +1,131 @@
+//! A data set's first records, with Examples parsed.
+
+use std::sync::{Arc, atomic::AtomicUsize};
+
+use forebay_columns::{Column, Table, Values};
+use forebay_formats::IndexStore;
+use forebay_image::{DecodeOptions, Size, probe};
+use forebay_plan::{Block, Error, Job, Pipeline, RecordId, Result, Schema, Stage, human_bytes};
+use forebay_storage::Storage;
+use forebay_transforms::{Context, Program};
+
+use crate::{
+    cell::Cell,
+    pack::Ledger,
+    source::{self, stage},
+    text::{quoted, some_of},
+};
+
+const MAX_RECORDS: u64 = 256;
+const MAX_BYTES: u64 = 16 << 20;
+const SHOWN_CHARACTERS: usize = 60;
+
+pub(super) struct Sample {
+    pub table: Table,
+    pub schema: Schema,
+    /// The stages that made these fields of the source's.
+    pub parsing: Vec<Stage>,
+    /// Whether the data set has no records besides these.
+    pub is_all: bool,
+}
+
+impl Sample {
+    pub async fn read(
+        job: &Arc<Job>,
+        ledger: Option<&Ledger>,
+        storage: &Storage,
+        indexes: &IndexStore,
+    ) -> Result<Self> {
+        let manifest = &job.manifest;
+        let average = (manifest.bytes() / manifest.records().max(1)).max(1);
+        let mut left = (MAX_BYTES / average).clamp(1, MAX_RECORDS);
+        let mut blocks = Vec::new();
+        for (place, shard) in manifest.shards.iter().enumerate() {
+            let taken = shard.summary.records.min(left);
+            blocks.extend((taken > 0).then_some(Block { shard: place, records: 0..taken }));
+            left -= taken;
+        }
+        let rows = source::dataset(job, storage, indexes)?.read(&blocks).await?;
+        let mut sound = Vec::new();
+        for (place, (block, rows)) in blocks.iter().zip(&rows).enumerate() {
+            if let Some(fault) = rows.faults.first() {
+                let error = Error::data(&fault.message).at_record(fault.row as u64);
+                tracing::warn!("{}", error.in_file(&manifest.shards[block.shard].file.url));
+            }
+            let is_sound = |row: &usize| rows.faults.iter().all(|fault| fault.row != *row);
+            let picks = (0..rows.table.rows).filter(is_sound);
+            sound.extend(picks.map(|row| (place as u32, row as u32)));
+        }
+        let tables: Vec<_> = rows.iter().map(|rows| &rows.table).collect();
+        let table = if sound.is_empty() { Table::new(0) } else { Table::gather(&tables, &sound)? };
+        let is_all = table.rows as u64 == manifest.records();
+        let raw = Self { table, schema: manifest.schema.clone(), parsing: Vec::new(), is_all };
+        if job.pipeline.source.kind != "read_tfrecord" || raw.table.rows == 0 {
+            return Ok(raw);
+        }
+        let noted = ledger.and_then(|ledger| raw.parsed(job, ledger.parsing()?));
+        Ok(noted.or_else(|| raw.parsed(job, vec![stage("parse_example", [])])).unwrap_or(raw))
+    }
+
+    /// The records after `stages`, unless they are no Examples.
+    fn parsed(&self, job: &Job, stages: Vec<Stage>) -> Option<Self> {
+        let pipeline = Pipeline { source: job.pipeline.source.clone(), stages };
+        let pipeline = forebay_transforms::resolve(&pipeline, &self.table).ok()?;
+        let program = Program::compile(&pipeline, &self.schema).ok()?;
+        let records: Vec<_> =
+            (0..self.table.rows as u64).map(|number| RecordId { number, repeat: 0 }).collect();
+        let context =
+            Context { seed: 0, epoch: 0, records: &records, progress: &AtomicUsize::new(0) };
+        let table = program.run(self.table.clone(), &context).ok()?;
+        let schema = program.schema().clone();
+        Some(Self { table, schema, parsing: pipeline.stages, is_all: self.is_all })
+    }
+
+    /// Each field's name and type.
+    pub fn types(&self) -> Vec<(String, String)> {
+        let fields = self.schema.fields.iter();
+        fields.map(|f| (f.name.clone(), format!("{}{}", f.dtype, f.shape))).collect()
+    }
+}
+
+/// The size of each row's image, if the column holds image files and none is missing.
+pub(super) fn image_sizes(column: &Column) -> Option<Vec<Size>> {
+    let Values::Strings(strings) = &column.values else { return None };
+    let sizes: Vec<_> = strings
+        .views
+        .iter()
+        .filter_map(|file| probe(file, DecodeOptions::default()).ok())
+        .collect();
+    // A few bad files do not make it something else.
+    (column.nulls.is_none() && 2 * sizes.len() > column.rows()).then_some(sizes)
+}
+
+/// The first row's value, shortened.
+pub(super) fn describe_first(column: &Column) -> String {
+    match Cell::of(column, 0) {
+        Cell::Missing => "missing".into(),
+        Cell::Numbers(numbers) => {
+            let values = some_of(numbers.iter().map(|n| n.to_string()), numbers.iter().len());
+            if numbers.shape.is_empty() { values } else { format!("[{values}]") }
+        }
+        Cell::Strings(views, rows) => {
+            let values = some_of(rows.clone().map(|row| describe(views.get(row))), rows.len());
+            if matches!(column.values, Values::Ragged(_)) { format!("[{values}]") } else { values }
+        }
+    }
+}
+
+fn describe(bytes: &[u8]) -> String {
+    let size = human_bytes(bytes.len() as u64);
+    if let Ok(Size { height, width }) = probe(bytes, DecodeOptions::default()) {
+        return format!("an image of height {height} and width {width}, {size}");
+    }
+    let (start, is_cut) = match str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')) {
+        Some(text) => {
+            let end = text.char_indices().nth(SHOWN_CHARACTERS).map_or(text.len(), |(at, _)| at);
+            (quoted(&text[..end]), end < text.len())
+        }
+        None => (format!("b\"{}\"", bytes[..bytes.len().min(12)].escape_ascii()), bytes.len() > 12),
+    };
+    if is_cut { format!("{start}... ({size})") } else { start }
+}

@@ -1,0 +1,55 @@
+//! A pipeline that yields batches of a data set as it is.
+
+use forebay_columns::{Column, Values};
+use forebay_image::Size;
+use forebay_plan::{Args, DType, Pipeline, Shape, Source};
+
+use super::sample::{Sample, image_sizes};
+use crate::source::{shape, stage};
+
+const BATCH_SIZE: i64 = 32;
+const SIDE: usize = 224;
+/// One image tells little about the sizes of the others.
+const MIN_SAME_SIZE: usize = 8;
+
+pub(super) fn pipeline(source: Source, sample: &Sample) -> Pipeline {
+    let mut stages = vec![stage("shuffle", [])];
+    stages.extend(sample.parsing.iter().cloned());
+    let (mut fill, mut pad) = (Args::new(), Args::new());
+    for field in &sample.schema.fields {
+        let Some(column) = sample.table.get(&field.name) else { continue };
+        let name = || ("field", field.name.as_str().into());
+        let zero = if field.dtype == DType::Bool { false.into() } else { toml::Value::from(0) };
+        if field.dtype.size().is_some() {
+            if !field.dtype.is_float() && has_nulls(column) {
+                fill.insert(field.name.clone(), zero.clone());
+            }
+            if !matches!(field.shape, Shape::Ragged(_)) && field.shape.dims().is_none() {
+                pad.insert(field.name.clone(), zero);
+            }
+        } else if let Some(sizes) = image_sizes(column).filter(|_| field.dtype == DType::Bytes) {
+            stages.push(stage("decode_image", [name()]));
+            let Size { height, width } = sizes[0];
+            let is_uniform = sizes.iter().all(|size| *size == sizes[0])
+                && (sample.is_all || sizes.len() >= MIN_SAME_SIZE);
+            if is_uniform && height.max(width) <= SIDE {
+                stages.push(stage("resize", [name(), ("size", shape(&[height, width]))]));
+            } else {
+                let size = || ("size", (SIDE as i64).into());
+                stages.extend(["resize", "center_crop"].map(|kind| stage(kind, [name(), size()])));
+            }
+        }
+    }
+    stages.extend((!fill.is_empty()).then(|| stage("fill_null", [("values", fill.into())])));
+    let mut batch = stage("batch", [("size", BATCH_SIZE.into())]);
+    batch.args.extend((!pad.is_empty()).then(|| ("pad".to_owned(), pad.into())));
+    stages.push(batch);
+    Pipeline { source, stages }
+}
+
+fn has_nulls(column: &Column) -> bool {
+    match &column.values {
+        Values::Ragged(ragged) => has_nulls(&ragged.items),
+        _ => column.nulls.as_ref().is_some_and(|nulls| nulls.contains(&true)),
+    }
+}

@@ -1,0 +1,151 @@
+//! The folder or bucket that shards are written to.
+
+use std::fs;
+
+use bytes::Bytes;
+use forebay_plan::{Error, ErrorKind, File, Manifest, Result};
+use forebay_storage::{Allow, Storage, absolute, is_local, unescape};
+
+use super::ledger::{self, Ledger};
+use crate::source::unwritable;
+
+#[derive(Clone)]
+pub(super) struct Folder {
+    pub url: String,
+    storage: Storage,
+}
+
+pub(super) fn shard_name(number: usize, suffix: &str) -> String {
+    format!("part-{number:06}.tfrecord{suffix}")
+}
+
+pub(super) fn is_shard_name(name: &str) -> bool {
+    let parts = name.strip_prefix("part-").and_then(|rest| rest.split_once(".tfrecord"));
+    parts.is_some_and(|(number, suffix)| {
+        number.parse::<u64>().is_ok() && ["", ".gz", ".zst"].contains(&suffix)
+    })
+}
+
+impl Folder {
+    pub fn new(path: &str, storage: &Storage) -> Result<Self> {
+        let url = unescape(absolute(path)?.trim_end_matches('/'));
+        Ok(Self { url, storage: storage.clone() })
+    }
+
+    /// Makes a local folder, and keeps other runs out of it until the result is dropped.
+    pub fn lock(&self) -> Result<Option<fs::File>> {
+        if !is_local(&self.url) {
+            return Ok(None);
+        }
+        let folder = fs::create_dir_all(&self.url).and_then(|()| fs::File::open(&self.url));
+        let folder = folder.map_err(|error| unwritable(&self.url, error))?;
+        // Some network file systems have no locks, which is no reason to refuse them.
+        if matches!(folder.try_lock(), Err(fs::TryLockError::WouldBlock)) {
+            return Err(self.refusal("another `forebay pack` is writing here; wait for it"));
+        }
+        Ok(Some(folder))
+    }
+
+    /// The ledger to go on with: that of an earlier run of the same recipe, or else `fresh`.
+    pub async fn claim(&self, fresh: Ledger, source: &Manifest, overwrite: bool) -> Result<Ledger> {
+        let (found, files) = (Ledger::load(&self.url, &self.storage).await?, self.files().await?);
+        let name = |file: &File| file.url.get(self.url.len() + 1..).unwrap_or("").to_owned();
+        let Some(found) = found else {
+            if !files.is_empty() {
+                return Err(self.refusal("this holds other files; pack into an empty folder"));
+            }
+            return self.save(&fresh).await.map(|()| fresh);
+        };
+        if overwrite {
+            let ours: Vec<_> = files.iter().filter(|file| is_shard_name(&name(file))).collect();
+            self.remove(&ours, source, &fresh).await?;
+            return Ok(fresh);
+        }
+        if found.recipe != fresh.recipe {
+            return Err(self.refusal(
+                "this was packed from other data or with other settings; choose another folder, \
+                 or replace it with --overwrite",
+            ));
+        }
+        let sizes: std::collections::HashMap<_, _> =
+            files.iter().map(|file| (name(file), file.size)).collect();
+        if let Some(shard) = found.shards.iter().find(|s| sizes.get(&s.name) != Some(&s.bytes)) {
+            return Err(self.refusal(&format!(
+                "{:?} was changed or removed since it was packed; start again with --overwrite",
+                shard.name
+            )));
+        }
+        self.sweep();
+        Ok(found)
+    }
+
+    /// Removes an earlier run's shards.
+    async fn remove(&self, shards: &[&File], source: &Manifest, fresh: &Ledger) -> Result<()> {
+        if !is_local(&self.url) {
+            return Err(self.refusal("--overwrite works only on a local folder; empty this one"));
+        }
+        let here = fs::canonicalize(&self.url).map_err(|error| unwritable(&self.url, error))?;
+        let mut read = source.shards.iter().flat_map(|shard| fs::canonicalize(&shard.file.url));
+        if read.any(|path| path.parent() == Some(&here)) {
+            return Err(self.refusal("this holds the source; pack into another folder"));
+        }
+        // In this order, no interruption leaves old shards under a ledger that can be continued.
+        self.save(&Ledger { recipe: String::new(), ..fresh.clone() }).await?;
+        for File { url, .. } in shards {
+            fs::remove_file(url).map_err(|error| unwritable(url, error))?;
+        }
+        self.sweep();
+        self.save(fresh).await
+    }
+
+    /// Removes the temporary files of a run that was killed mid-write.
+    fn sweep(&self) {
+        for entry in fs::read_dir(&self.url).into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            let tag = name.to_str().and_then(|n| n.strip_prefix('.')?.strip_suffix(".partial"));
+            if tag.is_some_and(|tag| tag.len() == 16 && u64::from_str_radix(tag, 16).is_ok()) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+
+    async fn files(&self) -> Result<Vec<File>> {
+        match self.list(&format!("{}/", self.url)).await {
+            Err(error) if error.kind() == NO_MATCH => Ok(Vec::new()),
+            listed => listed,
+        }
+    }
+
+    async fn list(&self, url: &str) -> Result<Vec<File>> {
+        self.storage.list(&[url.to_owned()], &Allow::all(), |_| true).await
+    }
+
+    /// Writes a shard, and gives it as a listing finds it.
+    pub async fn write(&self, name: &str, bytes: Bytes) -> Result<Vec<File>> {
+        let url = self.put(name, bytes).await?;
+        self.list(&url).await
+    }
+
+    pub async fn save(&self, ledger: &Ledger) -> Result<()> {
+        self.put(ledger::NAME, ledger.encode().into()).await.map(drop)
+    }
+
+    async fn put(&self, name: &str, bytes: Bytes) -> Result<String> {
+        let url = format!("{}/{name}", self.url);
+        self.storage.put(&url, bytes).await?;
+        if is_local(&url) {
+            // After a power cut, the ledger must not list a shard that never reached the disk.
+            let path = url.clone();
+            let synced = self.storage.unblock(move || fs::File::open(path)?.sync_data()).await?;
+            synced.map_err(|error| unwritable(&url, error))?;
+        }
+        Ok(url)
+    }
+
+    fn refusal(&self, message: &str) -> Error {
+        Error::pipeline(message).in_file(&self.url)
+    }
+}
+
+/// How a listing reports that it found nothing.
+const NO_MATCH: ErrorKind = ErrorKind::Pipeline;

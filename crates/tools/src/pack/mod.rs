@@ -1,0 +1,230 @@
+//! `forebay pack`: rewrites any source as large TFRecord shards of Examples.
+//!
+//! Threads turn chunks of records into Examples, and one writer cuts those into shards in order.
+//! So the shards depend on the source and the settings alone, and a run can go on after any shard.
+
+mod encode;
+mod folder;
+mod ledger;
+mod read;
+mod shrink;
+mod write;
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use clap::builder::RangedU64ValueParser;
+use forebay_client::LoaderOptions;
+use forebay_engine::Plan;
+use forebay_formats::IndexStore;
+use forebay_plan::{Error, Layout, Pipeline, Result, Schedule, human_bytes, parse_bytes};
+use forebay_storage::Storage;
+use futures::{StreamExt, TryStreamExt};
+
+pub(crate) use self::ledger::Ledger;
+use self::{
+    encode::Encoder,
+    folder::Folder,
+    ledger::Place,
+    read::{Chunk, Chunks},
+    write::Writer,
+};
+use crate::{
+    progress::Progress,
+    source::{self, Data, stage},
+    text::{count, say, visible},
+};
+
+/// A shard is held in memory and written in one request.
+const MAX_SHARD_BYTES: u64 = 4 << 30;
+
+/// The arguments of `forebay pack`.
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    data: Data,
+    /// The folder or bucket to write to: empty, or left by an interrupted run
+    #[arg(short, long, value_name = "FOLDER")]
+    output: String,
+    #[command(flatten)]
+    settings: Settings,
+    /// Write the records in a random order
+    #[arg(long)]
+    shuffle: bool,
+    /// The seed of that order
+    #[arg(long, value_name = "N", default_value = "0")]
+    seed: u64,
+    /// Replace the shards of an earlier run
+    #[arg(long)]
+    overwrite: bool,
+    /// The threads to use [default: the CPU quota]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=4096))]
+    threads: Option<usize>,
+    /// A folder or bucket to keep indexes in [default: the user's cache folder]
+    #[arg(long, env = "FOREBAY_INDEX", value_name = "URL")]
+    index: Option<String>,
+}
+
+/// What decides the bytes of the shards, besides the job.
+#[derive(Clone, clap::Args, serde::Serialize)]
+struct Settings {
+    /// The most that a shard holds, before compression
+    #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = shard_size)]
+    shard_size: u64,
+    /// Compress each shard. It is then read as a whole, which shuffles less well
+    #[arg(long, value_name = "CODEC", num_args = 0..=1, default_missing_value = "gzip")]
+    compress: Option<Compression>,
+    /// Shrink images whose longer side has more pixels than this
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    max_side: Option<u16>,
+    /// The JPEG quality of shrunk photos
+    #[arg(long, value_name = "N", default_value = "90", value_parser = clap::value_parser!(u8).range(1..=100))]
+    quality: u8,
+    /// An image field to shrink by nearest neighbour and without loss. May be repeated
+    #[arg(long = "mask", value_name = "FIELD", requires = "max_side")]
+    masks: Vec<String>,
+    /// A numeric field to store as little-endian bytes, for decode_raw. May be repeated
+    #[arg(long, value_name = "FIELD")]
+    raw: Vec<String>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Compression {
+    Gzip,
+    Zstd,
+}
+
+impl Compression {
+    fn suffix(self) -> &'static str {
+        match self {
+            Self::Gzip => ".gz",
+            Self::Zstd => ".zst",
+        }
+    }
+}
+
+fn shard_size(text: &str) -> Result<u64, String> {
+    let bytes = Some(parse_bytes(text)?).filter(|bytes| (1024..=MAX_SHARD_BYTES).contains(bytes));
+    bytes.ok_or_else(|| "a shard holds from 1KiB to 4GiB; write a size like 128MiB".into())
+}
+
+pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
+    let Arguments { data, output, settings, shuffle, seed, overwrite, threads, index } = arguments;
+    let pipeline = once_through(data.pipeline(storage).await?, shuffle)?;
+    let indexes = IndexStore::new(storage.clone(), index.as_deref())?;
+    let plan = Arc::new(Plan::new(source::open(pipeline, seed, storage, &indexes).await?, 1)?);
+    plan.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    let (job, manifest) = (&plan.job, &plan.job.manifest);
+    let schedule = Schedule::new(&plan.sequence, manifest.records(), Layout::new(0, 1)?);
+    let total = schedule.len().expect("there is no repeat");
+    let is_tfrecord = job.pipeline.source.kind == "read_tfrecord";
+    let encoder = Arc::new(Encoder::new(plan.program.schema(), is_tfrecord, &settings)?);
+
+    let classes = match Ledger::beside(&manifest.shards, storage).await {
+        Some(earlier) => earlier.classes,
+        None => manifest.classes.clone(),
+    };
+    let chosen = serde_json::to_string(&settings).expect("settings have only string keys");
+    let fresh = Ledger::new(format!("{} {chosen}", job.encode().0), classes, encoder.fields());
+    let folder = Folder::new(&output, storage)?;
+    let _lock = folder.lock()?;
+    let ledger = folder.claim(fresh, manifest, overwrite).await?;
+    if ledger.complete {
+        say(format_args!("nothing to do: {} already holds {}", visible(&output), held(&ledger)));
+        return Ok(());
+    }
+    if !ledger.shards.is_empty() {
+        say(format_args!("continuing after {}", held(&ledger)));
+    }
+
+    let threads = threads.unwrap_or_else(forebay_engine::cpu_quota);
+    let positions = ledger.next.position..total;
+    let only_orders = |kind: &str| ["shuffle", "take", "skip"].contains(&kind);
+    let chunks = if job.pipeline.stages.iter().all(|stage| only_orders(&stage.kind)) {
+        read::from_source(plan.clone(), source::dataset(job, storage, &indexes)?, positions)
+    } else {
+        let options = LoaderOptions::new().service("").rank(0, 1).threads(threads);
+        let options = index.into_iter().fold(options, LoaderOptions::index);
+        read::from_loader(&plan, options, positions).await?
+    };
+    let writer = Writer {
+        folder,
+        storage: storage.clone(),
+        indexes,
+        settings,
+        encoder: encoder.clone(),
+        threads,
+        ledger,
+        open: Default::default(),
+        writing: Default::default(),
+    };
+    let ledger = copy(chunks, writer, total).await?;
+
+    say(format_args!("packed {} into {}", held(&ledger), visible(&output)));
+    let skipped = total.saturating_sub(ledger.shards.iter().map(|shard| shard.records).sum());
+    if skipped > 0 {
+        say(format_args!("skipped {}", count(skipped, "bad record")));
+    }
+    if let resized @ 1.. = encoder.resized.load(Relaxed) {
+        say(format_args!("shrank {}", count(resized, "image")));
+    }
+    if !ledger.classes.is_empty() {
+        say(format_args!("the class names are in {}", ledger::NAME));
+    }
+    say("`forebay inspect` on that folder prints a pipeline that reads it");
+    Ok(())
+}
+
+async fn copy(chunks: Chunks, mut writer: Writer, total: u64) -> Result<Ledger> {
+    let (encoder, resumed) = (writer.encoder.clone(), writer.ledger.next);
+    let start = |chunk: Result<Chunk>| {
+        let encoder = encoder.clone();
+        async move {
+            let Chunk { positions, work } = chunk?;
+            let records = tokio::task::spawn_blocking(move || work(&encoder)).await;
+            Ok::<_, Error>((positions, records.map_err(|e| Error::internal(e.to_string()))??))
+        }
+    };
+    let mut encoded = chunks.map(start).buffered(writer.threads + 1);
+    let progress = Progress::new("packing", "record", resumed.position);
+    while let Some((positions, records)) = encoded.try_next().await? {
+        let position = positions.start;
+        let written = if position == resumed.position { resumed.taken } else { 0 };
+        for (place, record) in records.iter().enumerate().skip(written) {
+            writer.push(record, Place { position, taken: place + 1 }).await?;
+        }
+        writer.settle(usize::MAX).await?;
+        progress.set(positions.end, total);
+    }
+    writer.finish().await
+}
+
+/// The pipeline that yields each record once, unbatched.
+fn once_through(mut pipeline: Pipeline, shuffle: bool) -> Result<Pipeline> {
+    let regroups = |kind: &str| ["batch", "repeat"].contains(&kind);
+    let mut regrouped = false;
+    for (place, stage) in pipeline.stages.iter().enumerate() {
+        let kind = stage.kind.as_str();
+        regrouped |= regroups(kind);
+        let problem = if kind.starts_with("rand") || kind == "color_jitter" {
+            "packing would freeze its random draws; remove it, and augment when reading"
+        } else if regrouped && ["take", "skip", "map"].contains(&kind) {
+            "pack leaves out batch and repeat, which changes its meaning; move it before them"
+        } else {
+            continue;
+        };
+        return Err(stage.blame(place, Error::pipeline(problem)));
+    }
+    pipeline.stages.retain(|stage| !regroups(&stage.kind));
+    if shuffle && pipeline.stages.iter().all(|stage| stage.kind != "shuffle") {
+        pipeline.stages.push(stage("shuffle", [("block_size", 1.into())]));
+    }
+    Ok(pipeline)
+}
+
+fn held(ledger: &Ledger) -> String {
+    let shards = &ledger.shards;
+    let records = count(shards.iter().map(|shard| shard.records).sum(), "record");
+    let bytes = human_bytes(shards.iter().map(|shard| shard.bytes).sum());
+    format!("{records} in {} ({bytes})", count(shards.len() as u64, "shard"))
+}

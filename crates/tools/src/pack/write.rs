@@ -1,0 +1,115 @@
+//! Collects records into shards, and writes and indexes those.
+
+use std::{collections::VecDeque, io::Write, sync::Arc};
+
+use forebay_formats::IndexStore;
+use forebay_plan::{Args, Error, Pipeline, Result, Source};
+use forebay_storage::Storage;
+use tokio::task::JoinHandle;
+
+use super::{
+    Compression, Settings,
+    encode::Encoder,
+    folder::{Folder, shard_name},
+    ledger::{Ledger, Place, Written},
+};
+
+/// The memory for shards that are being compressed and written, beyond the first.
+const WRITING_BYTES: u64 = 1 << 30;
+
+pub(super) struct Writer {
+    pub folder: Folder,
+    pub storage: Storage,
+    pub indexes: IndexStore,
+    pub settings: Settings,
+    pub encoder: Arc<Encoder>,
+    pub threads: usize,
+    pub ledger: Ledger,
+    pub open: Open,
+    /// In order, each with the place after its last record.
+    pub writing: VecDeque<(JoinHandle<Result<Written>>, Place)>,
+}
+
+/// The shard being filled.
+#[derive(Default)]
+pub(super) struct Open {
+    bytes: Vec<u8>,
+    records: u64,
+    next: Place,
+}
+
+impl Writer {
+    /// Adds a framed record. `next` is the place after it.
+    pub async fn push(&mut self, record: &[u8], next: Place) -> Result<()> {
+        let size = (self.open.bytes.len() + record.len()) as u64;
+        if self.open.records > 0 && size > self.settings.shard_size {
+            self.close().await?;
+        }
+        self.open.bytes.extend_from_slice(record);
+        (self.open.records, self.open.next) = (self.open.records + 1, next);
+        Ok(())
+    }
+
+    pub async fn finish(mut self) -> Result<Ledger> {
+        // No records make one empty shard, so that the folder still opens.
+        if self.open.records > 0 || self.ledger.shards.len() + self.writing.len() == 0 {
+            self.close().await?;
+        }
+        self.settle(0).await?;
+        self.ledger.complete = true;
+        self.folder.save(&self.ledger).await?;
+        Ok(self.ledger)
+    }
+
+    async fn close(&mut self) -> Result<()> {
+        let most = (WRITING_BYTES / self.settings.shard_size) as usize;
+        self.settle(most.min(self.threads - 1)).await?;
+        let Open { bytes, records, next } = std::mem::take(&mut self.open);
+        let compression = self.settings.compress;
+        let suffix = compression.map_or("", Compression::suffix);
+        let name = shard_name(self.ledger.shards.len() + self.writing.len(), suffix);
+        let (folder, storage, indexes) =
+            (self.folder.clone(), self.storage.clone(), self.indexes.clone());
+        let write = async move {
+            let packed = storage.unblock(move || compress(bytes, compression)).await?;
+            let packed = packed.map_err(|error| Error::internal(error.to_string()))?;
+            let bytes = packed.len() as u64;
+            let files = folder.write(&name, packed.into()).await?;
+            let source = Source { kind: "read_tfrecord".into(), paths: vec![], args: Args::new() };
+            let reader = Pipeline { source, stages: Vec::new() };
+            let read = forebay_formats::manifest(&reader, files, &indexes, &storage, &|_, _| ());
+            if read.await?.records() != records {
+                return Err(Error::data("it does not read back as written").in_file(name));
+            }
+            Ok(Written { name, records, bytes })
+        };
+        self.writing.push_back((tokio::spawn(write), next));
+        Ok(())
+    }
+
+    /// Notes finished shards in the ledger, waiting until at most `left` are being written.
+    pub async fn settle(&mut self, left: usize) -> Result<()> {
+        while let Some((task, _)) = self.writing.front()
+            && (task.is_finished() || self.writing.len() > left)
+        {
+            let (task, next) = self.writing.pop_front().expect("it has a front");
+            let written = task.await.map_err(|error| Error::internal(error.to_string()))??;
+            self.ledger.shards.push(written);
+            self.ledger.next = next;
+            self.encoder.note_missing(&mut self.ledger.fields);
+            self.folder.save(&self.ledger).await?;
+        }
+        Ok(())
+    }
+}
+
+fn compress(bytes: Vec<u8>, compression: Option<Compression>) -> std::io::Result<Vec<u8>> {
+    match compression {
+        None => Ok(bytes),
+        Some(Compression::Gzip) => {
+            let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+            encoder.write_all(&bytes).and_then(|()| encoder.finish())
+        }
+        Some(Compression::Zstd) => zstd::bulk::compress(&bytes, zstd::DEFAULT_COMPRESSION_LEVEL),
+    }
+}

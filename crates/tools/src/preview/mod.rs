@@ -1,0 +1,183 @@
+//! `forebay preview`: a labelled grid of what the model will see.
+
+mod grid;
+mod picture;
+
+use std::path::PathBuf;
+
+use clap::builder::RangedU64ValueParser;
+use forebay_client::{Loader, LoaderOptions};
+use forebay_columns::{Table, Values};
+use forebay_formats::IndexStore;
+use forebay_plan::{Error, Pipeline, Result, Sequence};
+use forebay_storage::Storage;
+
+use self::{grid::Tile, picture::Look};
+use crate::{
+    cell::{Cell, Number},
+    inspect,
+    pack::Ledger,
+    source::{self, Data, stage, unwritable},
+    text::{count, quoted, say, visible},
+};
+
+/// How many fields are shown unless some are named.
+const MAX_PICTURES: usize = 4;
+const MAX_LABELS: usize = 3;
+const MAX_LABEL_BYTES: usize = 1024;
+
+/// The arguments of `forebay preview`.
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    data: Data,
+    /// The PNG file to write
+    #[arg(short, long, value_name = "FILE.png", default_value = "preview.png")]
+    output: PathBuf,
+    /// How many records to draw
+    #[arg(short = 'n', long, value_name = "N", default_value = "16", value_parser = RangedU64ValueParser::<usize>::new().range(1..=256))]
+    count: usize,
+    /// A field to draw. May be repeated [default: those shaped like images]
+    #[arg(long = "field", value_name = "FIELD")]
+    fields: Vec<String>,
+    /// A field to write under each record. May be repeated [default: the first scalars]
+    #[arg(long = "label", value_name = "FIELD")]
+    labels: Vec<String>,
+    /// The loader's seed
+    #[arg(long, value_name = "N", default_value = "0")]
+    seed: u64,
+    /// The epoch whose first records are drawn
+    #[arg(long, value_name = "N", default_value = "0")]
+    epoch: u64,
+    /// Read from this dispatcher [default: in this process]
+    #[arg(long, env = "FOREBAY_SERVICE", value_name = "ADDR")]
+    service: Option<String>,
+    /// A folder or bucket to keep indexes in [default: the user's cache folder]
+    #[arg(long, env = "FOREBAY_INDEX", value_name = "URL")]
+    index: Option<String>,
+}
+
+pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
+    let Arguments { data, output, service, index, .. } = &arguments;
+    if !output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("png")) {
+        return Err(Error::pipeline("the preview is a PNG file; give -o a name ending in .png"));
+    }
+    let indexes = IndexStore::new(storage.clone(), index.as_deref())?;
+    let mut pipeline = data.pipeline(storage).await?;
+    if !data.is_pipeline_file() {
+        pipeline = inspect::suggest(pipeline, storage, &indexes).await?;
+    }
+    if Sequence::new(&pipeline)?.batching().is_none() {
+        pipeline.stages.push(stage("batch", [("size", 1.into())]));
+    }
+    let options = LoaderOptions::new().service(service.as_deref().unwrap_or("")).rank(0, 1);
+    let options = index.iter().fold(options.seed(arguments.seed), LoaderOptions::index);
+    let opened = forebay_client::Pipeline::from_parts(pipeline.clone(), None);
+    let mut loader = Loader::open(&opened, options.prefetch(1)).await?;
+    let mut classes = loader.classes().to_vec();
+    if classes.is_empty() && service.is_none() && pipeline.source.kind == "read_tfrecord" {
+        let job = source::open(pipeline.clone(), 0, storage, &indexes).await?;
+        let ledger = Ledger::beside(&job.manifest.shards, storage).await;
+        classes = ledger.map_or(classes, |ledger| ledger.classes);
+    }
+
+    loader.set_epoch(arguments.epoch);
+    let (mut epoch, mut tiles) = (loader.epoch(), Vec::new());
+    let batch_stage = pipeline.stages.iter().find(|stage| stage.kind == "batch");
+    let mask = batch_stage.and_then(|stage| stage.args.get("mask")?.as_str());
+    while tiles.len() < arguments.count
+        && let Some(mut batch) = epoch.next().await.transpose()?
+    {
+        let valid = mask.and_then(|mask| batch.remove(mask));
+        let is_real =
+            |row: &usize| valid.as_ref().and_then(|v| v.array(*row)).is_none_or(|v| v.0 != [0]);
+        for row in (0..batch.rows).filter(is_real).take(arguments.count - tiles.len()) {
+            tiles.push(tile(&arguments, &pipeline, &classes, &batch, row)?);
+        }
+    }
+    if tiles.is_empty() {
+        return Err(Error::pipeline("the pipeline yields no records, so there is nothing to draw"));
+    }
+    std::fs::write(output, grid::png(&tiles)?).map_err(|error| unwritable(output, error))?;
+    let path = visible(&output.to_string_lossy());
+    say(format_args!("drew {} in {path}", count(tiles.len() as u64, "record")));
+    Ok(())
+}
+
+fn tile(
+    Arguments { fields, labels, .. }: &Arguments,
+    pipeline: &Pipeline,
+    classes: &[String],
+    batch: &Table,
+    row: usize,
+) -> Result<Tile> {
+    let names = || batch.columns.iter().map(|(name, _)| &**name);
+    let refuse = |problem: String| {
+        let all: Vec<_> = names().map(quoted).collect();
+        Error::pipeline(format!("{problem}; the fields are {}", all.join(", ")))
+    };
+    if let Some(name) = fields.iter().chain(labels).find(|name| batch.get(name).is_none()) {
+        return Err(refuse(format!("no field {}", quoted(name))));
+    }
+    let draw = |name: &str| {
+        let column = batch.get(name).filter(|c| !matches!(c.values, Values::Ragged(_)))?;
+        let Cell::Numbers(numbers) = Cell::of(column, row) else { return None };
+        Look::of(pipeline, name).draw(&numbers)
+    };
+    let unfit = |what: &str| refuse(format!("{what} shaped like an image, so add decode_image"));
+    let pictures = if fields.is_empty() {
+        names().filter_map(draw).take(MAX_PICTURES).collect()
+    } else {
+        let named = |name: &String| draw(name).ok_or_else(|| unfit(&format!("{name:?} is not")));
+        fields.iter().map(named).collect::<Result<Vec<_>>>()?
+    };
+    if pictures.is_empty() {
+        return Err(unfit("no field is"));
+    }
+    let label = |name: &str, chosen: bool| {
+        let is_label = name == "label" || Look::of(pipeline, name).original == "label";
+        let classes = if is_label { classes } else { &[] };
+        Some(format!(
+            "{name}: {}",
+            caption(Cell::of(batch.get(name)?, row), name, classes, chosen)?
+        ))
+    };
+    let captions = if labels.is_empty() {
+        let mut names: Vec<_> = names().collect();
+        names
+            .sort_by_key(|name| !["label", "cls", "class"].iter().any(|word| name.ends_with(word)));
+        names.into_iter().filter_map(|name| label(name, false)).take(MAX_LABELS).collect()
+    } else {
+        labels.iter().filter_map(|name| label(name, true)).collect()
+    };
+    Ok(Tile { pictures, captions })
+}
+
+/// A value as text. Unless it is `chosen`, only a single number or string is shown.
+fn caption(cell: Cell, name: &str, classes: &[String], chosen: bool) -> Option<String> {
+    let items: Vec<_> = match cell {
+        Cell::Missing => vec!["missing".into()],
+        Cell::Numbers(numbers) if chosen || numbers.iter().len() == 1 => {
+            let show = |number: Number| match number {
+                Number::Int(label) if (0..classes.len() as i128).contains(&label) => {
+                    format!("{label} {}", classes[label as usize])
+                }
+                _ => number.to_string(),
+            };
+            numbers.iter().take(16).map(show).collect()
+        }
+        Cell::Strings(views, rows) if chosen || rows.len() == 1 => {
+            let show = |row| {
+                let bytes = views.get(row);
+                // The folders would crowd out the file's name.
+                let file = bytes.rsplit(|&byte| byte == b'/' && name == "path").next()?;
+                let start = &file[..file.len().min(MAX_LABEL_BYTES)];
+                (chosen || str::from_utf8(bytes).is_ok())
+                    .then(|| String::from_utf8_lossy(start).into_owned())
+            };
+            rows.take(16).map(show).collect::<Option<_>>()?
+        }
+        _ => return None,
+    };
+    Some(items.join(", "))
+}

@@ -1,0 +1,136 @@
+//! Turns a field's numbers back into colours.
+
+use forebay_image::{Input, Renderer, Size, Step};
+use forebay_plan::{DType, Pipeline};
+use toml::Value;
+
+use crate::cell::{Number, Numbers};
+
+/// Pictures are enlarged or reduced to lie between these, so that labels fit and the grid is small.
+const MIN_SIDE: usize = 160;
+const MAX_SIDE: usize = 512;
+
+/// Rows of RGB.
+pub(super) struct Picture {
+    pub size: Size,
+    pub pixels: Vec<u8>,
+}
+
+/// What a pipeline has done to a field.
+#[derive(Default)]
+pub(super) struct Look {
+    /// Its name before any `rename`.
+    pub original: String,
+    /// Factors and offsets, one or one for each channel, that undo its conversions in this order.
+    undo: Vec<(Vec<f64>, Vec<f64>)>,
+    decoded: bool,
+    planar: bool,
+    mask: bool,
+}
+
+fn floats(value: Option<&Value>) -> Vec<f64> {
+    match value {
+        Some(Value::Array(items)) => items.iter().flat_map(|item| floats(Some(item))).collect(),
+        Some(Value::Integer(number)) => vec![*number as f64],
+        Some(Value::Float(number)) => vec![*number],
+        _ => Vec::new(),
+    }
+}
+
+impl Look {
+    pub fn of(pipeline: &Pipeline, field: &str) -> Self {
+        let mut look = Self { original: field.to_owned(), ..Self::default() };
+        // `normalize` divides uint8 by 255, and only the stage before it tells whether it had that.
+        let mut takes_uint8 = false;
+        for stage in pipeline.stages.iter().rev() {
+            let (get, name) = (|key| stage.args.get(key), Value::from(look.original.as_str()));
+            look.mask |= get("masks").and_then(Value::as_array).is_some_and(|m| m.contains(&name));
+            let mut renamed = get("names").and_then(Value::as_table).into_iter().flatten();
+            if let Some((old, _)) = renamed.find(|(_, new)| **new == name) {
+                look.original = old.clone();
+            }
+            match stage.kind.as_str() {
+                _ if get("field") != Some(&name) => {}
+                "normalize" => {
+                    look.undo.push((floats(get("std")), floats(get("mean"))));
+                    takes_uint8 = true;
+                }
+                "cast" => {
+                    if std::mem::take(&mut takes_uint8) && get("dtype") == Some(&"uint8".into()) {
+                        look.undo.push((vec![255.0], vec![0.0]));
+                    }
+                    let scale = floats(get("scale")).into_iter().filter(|&scale| scale != 0.0);
+                    look.undo.extend(scale.map(|scale| (vec![1.0 / scale], vec![0.0])));
+                }
+                "channels_first" => look.planar = true,
+                "decode_image" => look.decoded = true,
+                _ => {}
+            }
+        }
+        look.undo.extend(takes_uint8.then(|| (vec![255.0], vec![0.0])));
+        look
+    }
+
+    /// `None` if the numbers are not shaped like an image.
+    pub fn draw(&self, numbers: &Numbers) -> Option<Picture> {
+        let is_channels = |dim| [1, 3, 4].contains(&dim);
+        let (height, width, channels, planar) = match numbers.shape[..] {
+            [h, w] if self.mask || h.min(w) >= 8 => (h, w, 1, false),
+            [h, w, c] if is_channels(c) && !self.planar => (h, w, c, false),
+            [c, h, w] if is_channels(c) => (h, w, c, true),
+            _ => return None,
+        };
+        let size = Size { height, width }.checked().ok()?;
+        let place = |pixel: usize, channel: usize| {
+            if planar { channel * size.pixels() + pixel } else { pixel * channels + channel }
+        };
+        let mut values: Vec<_> = numbers.iter().map(|n| Number::float(n) as f32).collect();
+        for (at, value) in values.iter_mut().enumerate() {
+            let channel = if planar { at / size.pixels() } else { at % channels };
+            let pick = |list: &[f64]| list.get(channel).or(list.first()).map_or(0.0, |&x| x as f32);
+            *value = self.undo.iter().fold(*value, |x, (by, plus)| x * pick(by) + pick(plus));
+        }
+        let (low, high) = self.range(numbers.dtype, &values);
+        let colour = |pixel: usize| {
+            let level = |c: usize| (values[place(pixel, c % channels)] - low) / (high - low);
+            if self.mask && channels == 1 {
+                return class_colour(values[pixel].round() as i64);
+            }
+            // A chequerboard shows through wherever the image is transparent.
+            let behind = [0.6, 0.8][(pixel / width / 8 + pixel % width / 8) % 2];
+            let alpha = if channels == 4 { level(3).clamp(0.0, 1.0) } else { 1.0 };
+            [0, 1, 2].map(|c| (255.0 * (alpha * level(c) + (1.0 - alpha) * behind)).round() as u8)
+        };
+        Some(self.fit(Picture { size, pixels: (0..size.pixels()).flat_map(colour).collect() }))
+    }
+
+    /// The values that stand for black and white.
+    fn range(&self, dtype: DType, values: &[f32]) -> (f32, f32) {
+        let finite = values.iter().copied().filter(|value| value.is_finite());
+        let (low, high) = finite.fold((0f32, 0f32), |(low, high), x| (low.min(x), high.max(x)));
+        match () {
+            () if self.decoded || dtype == DType::U8 => (0.0, 255.0),
+            () if low >= 0.0 && high <= 1.0 => (0.0, 1.0),
+            () if low > -1.0 && high < 256.0 => (0.0, 255.0),
+            () => (low, high),
+        }
+    }
+
+    fn fit(&self, Picture { size, pixels }: Picture) -> Picture {
+        let longest = size.height.max(size.width);
+        let side = if longest > MAX_SIDE { MAX_SIDE } else { longest * MIN_SIDE.div_ceil(longest) };
+        let scaled = |length: usize| (length * side / longest).max(1);
+        let new = Size { height: scaled(size.height), width: scaled(size.width) };
+        let smooth = side < longest && !self.mask;
+        let step = if smooth { Step::Resize(new) } else { Step::ResizeNearest(new) };
+        let (input, mut out) =
+            (Input::Pixels { data: &pixels, size, channels: 3 }, vec![0; 3 * new.pixels()]);
+        Renderer::default().render(input, &[step], &mut out).expect("both sizes are sound");
+        Picture { size: new, pixels: out }
+    }
+}
+
+/// Black for class 0, and colours that tell neighbouring classes apart.
+fn class_colour(class: i64) -> [u8; 3] {
+    [199, 83, 151].map(|step: i64| class.wrapping_mul(step) as u8)
+}

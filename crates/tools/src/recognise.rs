@@ -1,0 +1,106 @@
+//! Tells a data set's format from its files' names, or else from their content.
+
+use std::{collections::BTreeMap, io::Read};
+
+use forebay_plan::{Error, File, Result};
+use forebay_storage::{Allow, Storage};
+
+/// Enough for a zstd block, which decompresses only as a whole.
+const HEAD_BYTES: u64 = 256 << 10;
+
+/// How records are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub(crate) enum Format {
+    Tfrecord,
+    Webdataset,
+    Parquet,
+    Csv,
+    Jsonl,
+    Numpy,
+    ImageFolder,
+    Files,
+}
+
+impl Format {
+    /// The kind of source that reads it.
+    pub fn kind(self) -> &'static str {
+        match self {
+            Self::Tfrecord => "read_tfrecord",
+            Self::Webdataset => "read_webdataset",
+            Self::Parquet => "read_parquet",
+            Self::Csv => "read_csv",
+            Self::Jsonl => "read_jsonl",
+            Self::Numpy => "read_numpy",
+            Self::ImageFolder => "read_image_folder",
+            Self::Files => "read_files",
+        }
+    }
+}
+
+/// The format that holds most of the bytes, so that a README or a table of labels does not count.
+pub(crate) async fn recognise(paths: &[String], storage: &Storage) -> Result<Format> {
+    let mut files = storage.list(paths, &Allow::all(), |_| true).await?;
+    // Notes beside shards can outweigh a very small data set.
+    let is_note = |file: &File| file.url.ends_with(".json") || file.url.ends_with(".md");
+    if !files.iter().all(is_note) {
+        files.retain(|file| !is_note(file));
+    }
+    let mut groups = BTreeMap::<_, (u64, &File)>::new();
+    for file in &files {
+        let (bytes, largest) = groups.entry(by_name(&file.url)).or_insert((0, file));
+        *bytes += file.size;
+        if file.size > largest.size {
+            *largest = file;
+        }
+    }
+    match groups.into_iter().max_by_key(|(_, (bytes, _))| *bytes) {
+        Some((Some(format), _)) => Ok(format),
+        Some((None, (_, file))) => {
+            Ok(by_content(&storage.read(file, 0..file.size.min(HEAD_BYTES)).await?))
+        }
+        None => Err(Error::pipeline("no paths are given")),
+    }
+}
+
+fn by_name(url: &str) -> Option<Format> {
+    let name = url.rsplit('/').next()?.to_ascii_lowercase();
+    let is_compression = |part: &&str| ["gz", "gzip", "zst", "zstd", "zz", "zlib"].contains(part);
+    Some(match name.split_once('.')?.1.rsplit('.').find(|part| !is_compression(part))? {
+        "tfrecord" | "tfrecords" | "tfrec" => Format::Tfrecord,
+        "tar" | "tgz" | "tzst" => Format::Webdataset,
+        "parquet" | "parq" | "pq" | "pqt" => Format::Parquet,
+        "csv" | "tsv" | "tab" | "psv" => Format::Csv,
+        "jsonl" | "ndjson" | "json" | "jl" | "jsonlines" => Format::Jsonl,
+        "npy" | "npz" => Format::Numpy,
+        "jpg" | "jpeg" | "jpe" | "jfif" | "png" | "apng" | "webp" | "gif" | "bmp" | "tif"
+        | "tiff" => Format::ImageFolder,
+        _ => return None,
+    })
+}
+
+fn by_content(head: &[u8]) -> Format {
+    let mut inner = Vec::new();
+    let decoder: Option<Box<dyn Read>> = match head {
+        [0x1f, 0x8b, ..] => Some(Box::new(flate2::read::MultiGzDecoder::new(head))),
+        [0x78, ..] => Some(Box::new(flate2::read::ZlibDecoder::new(head))),
+        _ => zstd::Decoder::new(head).ok().map(|decoder| Box::new(decoder) as _),
+    };
+    // The head ends mid-stream, or is not compressed at all: whatever comes out is enough.
+    let _ = decoder.map(|decoder| decoder.take(4096).read_to_end(&mut inner));
+    by_signature(head).or_else(|| by_signature(&inner)).unwrap_or(Format::Files)
+}
+
+fn by_signature(head: &[u8]) -> Option<Format> {
+    let masked = |bytes| crc_fast::crc32_iscsi(bytes).rotate_right(15).wrapping_add(0xa282_ead8);
+    let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii_start();
+    Some(match head {
+        _ if head.len() >= 12 && head[8..12] == masked(&head[..8]).to_le_bytes() => {
+            Format::Tfrecord
+        }
+        [b'P', b'A', b'R', b'1', ..] => Format::Parquet,
+        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => Format::Numpy,
+        _ if head.get(257..262) == Some(b"ustar") => Format::Webdataset,
+        _ if text.starts_with(b"{\"") => Format::Jsonl,
+        _ => return None,
+    })
+}

@@ -1,0 +1,90 @@
+//! The data that a command is pointed at.
+
+use std::sync::Arc;
+
+use forebay_formats::{Dataset, IndexStore};
+use forebay_plan::{Args, Error, Job, Pipeline, Result, Source, Stage};
+use forebay_storage::{Allow, Storage, absolute, is_local};
+
+use crate::{
+    progress::Progress,
+    recognise::{Format, recognise},
+};
+
+const INDEX_MEMORY: usize = 256 << 20;
+
+/// Paths or a pipeline file.
+#[derive(clap::Args)]
+pub(crate) struct Data {
+    /// Files, folders, globs or URLs, or one pipeline file ending in .toml
+    #[arg(required = true, value_name = "PATHS")]
+    paths: Vec<String>,
+    /// How to read the paths [default: recognised from their names or content]
+    #[arg(long)]
+    format: Option<Format>,
+}
+
+impl Data {
+    pub fn is_pipeline_file(&self) -> bool {
+        let is_toml = |path: &str| is_local(path) && path.to_ascii_lowercase().ends_with(".toml");
+        self.format.is_none() && matches!(&self.paths[..], [path] if is_toml(path))
+    }
+
+    /// The file's pipeline, or one that only reads the paths.
+    pub async fn pipeline(&self, storage: &Storage) -> Result<Pipeline> {
+        if self.is_pipeline_file() {
+            return Ok(forebay_client::load(&self.paths[0])?.definition().clone());
+        }
+        let format = match self.format {
+            Some(format) => format,
+            None => recognise(&self.paths, storage).await?,
+        };
+        let (kind, paths) = (format.kind().into(), self.paths.clone());
+        Ok(Pipeline { source: Source { kind, paths, args: Args::new() }, stages: Vec::new() })
+    }
+}
+
+/// Lists and indexes a pipeline's data, showing progress.
+pub(crate) async fn open(
+    mut pipeline: Pipeline,
+    seed: u64,
+    storage: &Storage,
+    indexes: &IndexStore,
+) -> Result<Job> {
+    for path in &mut pipeline.source.paths {
+        *path = absolute(path)?;
+    }
+    let files = forebay_engine::list(&pipeline, storage, &Allow::all()).await?;
+    let progress = Progress::new("indexing", "shard", 0);
+    let report = |done, total| progress.set(done, total);
+    forebay_engine::open(pipeline, files, seed, storage, indexes, storage, &report).await
+}
+
+/// A reader of every field of a job's source.
+pub(crate) fn dataset(job: &Arc<Job>, storage: &Storage, indexes: &IndexStore) -> Result<Dataset> {
+    let fields: Vec<_> = job.manifest.schema.fields.iter().map(|f| f.name.clone()).collect();
+    Dataset::new(Arc::clone(job), &fields, storage.clone(), Arc::new(indexes.clone()), INDEX_MEMORY)
+}
+
+/// Whether each of a source's files is one record. Such a source has no indexes.
+pub(crate) fn is_loose_files(source: &Source) -> bool {
+    [Format::ImageFolder.kind(), Format::Files.kind()].contains(&source.kind.as_str())
+}
+
+pub(crate) fn stage<const N: usize>(kind: &str, args: [(&str, toml::Value); N]) -> Stage {
+    Stage { kind: kind.into(), args: table(args) }
+}
+
+pub(crate) fn table<const N: usize>(entries: [(&str, toml::Value); N]) -> Args {
+    entries.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+}
+
+/// Dimensions, as a stage takes them.
+pub(crate) fn shape(dims: &[usize]) -> toml::Value {
+    dims.iter().map(|&dim| dim as i64).collect::<Vec<_>>().into()
+}
+
+/// The error for a local file that cannot be written.
+pub(crate) fn unwritable(path: impl AsRef<std::path::Path>, error: std::io::Error) -> Error {
+    Error::unavailable(format!("cannot write: {error}")).in_file(path.as_ref().to_string_lossy())
+}
