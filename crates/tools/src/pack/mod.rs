@@ -208,7 +208,9 @@ fn once_through(mut pipeline: Pipeline, shuffle: bool) -> Result<Pipeline> {
         regrouped |= regroups(kind);
         let problem = if kind.starts_with("rand") || kind == "color_jitter" {
             "packing would freeze its random draws; remove it, and augment when reading"
-        } else if regrouped && ["take", "skip", "map"].contains(&kind) {
+        } else if kind == "map" {
+            "pack needs to know the fields before it reads; remove it, and map when reading"
+        } else if regrouped && ["take", "skip"].contains(&kind) {
             "pack leaves out batch and repeat, which changes its meaning; move it before them"
         } else {
             continue;
