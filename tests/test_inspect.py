@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import shutil
 import tarfile
 
 import numpy as np
@@ -73,11 +74,13 @@ def test_a_format_is_recognised_and_its_pipeline_runs(tmp_path, kind):
         assert f"format   {kind}\n" in run("inspect", tmp_path / "nameless").stdout
 
 
-def test_every_sample_gets_a_pipeline_that_runs():
+def test_real_files_get_a_pipeline_that_runs(tmp_path, service):
     folders = ["tfrecord", "webdataset", "parquet", "csv", "jsonl"] if sample_data() else []
     for folder in folders:
-        for path in sorted((sample_data() / "formats" / folder).iterdir())[::2]:
-            assert next(iter(fb.Loader(suggested(path).with_index("#"))))["#"].size, path
+        copy = shutil.copytree(sample_data() / "formats" / folder, tmp_path / folder)
+        for path in sorted(copy.iterdir())[::2]:
+            with fb.Loader(suggested(path).with_index("#"), service=service) as loader:
+                assert next(iter(loader))["#"].size, path
 
 
 def test_an_image_folder_shows_its_classes_and_first_record(tmp_path):
