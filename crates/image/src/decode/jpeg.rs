@@ -157,10 +157,10 @@ impl Decoder {
                 (Rect { rows: 0..size.height, columns: 0..size.width }, DefaultHasher::new());
             let mut push = |_, row: &[u8]| hash.write(&row[..size.width * 3]);
             self.decode_with_library(&padded, false, size, &all, &mut push)?;
-            Ok((hash.finish(), padded))
+            Ok::<_, ImageError>((hash.finish(), padded))
         };
-        match (decode(0)?, decode(0xb7)) {
-            ((first, padded), Ok((second, _))) if first == second => Ok(padded),
+        match (decode(0), decode(0xb7)) {
+            (Ok((first, padded)), Ok((second, _))) if first == second => Ok(padded),
             _ => Err(ImageError::truncated("jpeg")),
         }
     }
