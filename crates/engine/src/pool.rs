@@ -63,7 +63,22 @@ struct State {
     /// A thread that finds itself missing here has been given up on.
     threads: BTreeMap<u64, (JoinHandle<()>, Option<Running>)>,
     threads_started: u64,
+    /// The tasks whose futures still exist.
+    tasks: usize,
     stopping: bool,
+}
+
+/// Counts a task for as long as its future exists.
+struct Counted(Arc<Pool>);
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.tasks -= 1;
+        if state.stopping && state.tasks == 0 {
+            self.0.runnable.notify_all();
+        }
+    }
 }
 
 #[derive(Default)]
@@ -91,6 +106,12 @@ impl Pool {
         let schedule = move |runnable| {
             pool.push(&lane, priority, Queued { runnable, watcher: Arc::clone(&watcher) });
         };
+        self.state.lock().tasks += 1;
+        let counted = Counted(Arc::clone(self));
+        let future = async move {
+            let _counted = counted;
+            future.await
+        };
         // A panic goes to whoever awaits the task, and the thread lives on.
         let (runnable, task) =
             async_task::Builder::new().propagate_panic(true).spawn(|()| future, schedule);
@@ -113,36 +134,31 @@ impl Pool {
         stuck.iter().for_each(|running| running.watcher.stuck());
     }
 
-    /// Drops the queued tasks and ends the threads.
+    /// Ends the threads once no task is left, so cancel the tasks first.
+    ///
+    /// Tasks are only ever dropped by being run. Dropping one where it is woken would do so under
+    /// the waker's locks, and would fail the tasks that await it.
     pub fn stop(&self) {
-        let mut state = self.state.lock();
-        state.stopping = true;
-        let (queues, threads) =
-            (std::mem::take(&mut state.queues), std::mem::take(&mut state.threads));
-        drop(state);
-        drop(queues);
+        self.state.lock().stopping = true;
         self.runnable.notify_all();
-        let deadline = Instant::now() + STOP_PATIENCE;
-        for (thread, _) in threads.into_values() {
-            if thread.thread().id() == std::thread::current().id() {
-                continue;
+        let (deadline, own) = (Instant::now() + STOP_PATIENCE, std::thread::current().id());
+        loop {
+            let mut state = self.state.lock();
+            state.threads.retain(|_, (thread, _)| !thread.is_finished());
+            let is_own = |(thread, _): &(JoinHandle<()>, _)| thread.thread().id() == own;
+            if state.threads.is_empty()
+                || state.threads.values().any(is_own)
+                || Instant::now() > deadline
+            {
+                return;
             }
-            while !thread.is_finished() && Instant::now() < deadline {
-                std::thread::sleep(Duration::from_micros(200));
-            }
-            if thread.is_finished() {
-                let _ = thread.join();
-            }
+            drop(state);
+            std::thread::sleep(Duration::from_micros(200));
         }
     }
 
     fn push(&self, lane: &Arc<Lane>, priority: u64, task: Queued) {
         let mut state = self.state.lock();
-        if state.stopping {
-            // Dropping a task may wake others, which comes back here.
-            drop(state);
-            return;
-        }
         state.arrivals += 1;
         let key = (priority, state.arrivals);
         if let Some((_, queue)) = state.queues.iter_mut().find(|(own, _)| Arc::ptr_eq(own, lane)) {
@@ -181,6 +197,9 @@ impl Pool {
     fn next(&self, id: u64) -> Option<(Arc<Lane>, Queued)> {
         let mut state = self.state.lock();
         while state.queues.is_empty() && state.threads.contains_key(&id) {
+            if state.stopping && state.tasks == 0 {
+                return None;
+            }
             self.runnable.wait(&mut state);
         }
         let State { queues, threads, floor, .. } = &mut *state;
