@@ -46,7 +46,11 @@ def test_an_image_folder_keeps_its_bytes_labels_and_classes(tmp_path, flags):
     sizes = [shard["bytes"] for shard in ledger(out)["shards"]]
     assert len(sizes) > 2
     assert max(sizes) <= 64 << 10
-    assert ledger(out)["classes"] == ["dog", 'é "x"']
+    assert (
+        ledger(out)["classes"]
+        == fb.Loader(fb.read_tfrecord(out / "*.tfrecord*")).classes
+        == ["dog", 'é "x"']
+    )
     assert '2: "dog", "é \\"x\\""' in run("inspect", out).stdout
 
 

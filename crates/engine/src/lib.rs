@@ -9,6 +9,7 @@ mod faults;
 mod machine;
 mod maker;
 mod open;
+mod packed;
 mod packet;
 mod part;
 mod pool;
@@ -28,6 +29,7 @@ pub use forebay_transforms::KERNEL_VERSION;
 pub use machine::{cpu_quota, default_memory};
 pub use maker::{Input, Made, Maker, Making, Request, too_many_skipped};
 pub use open::{Plan, check, list, open};
+pub use packed::PACK_LEDGER;
 pub use profile::{Profile, Reading};
 pub use python::{Host, Python};
 

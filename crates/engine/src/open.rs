@@ -60,7 +60,11 @@ pub async fn open(
     scanner: &dyn Scanner,
     progress: &(dyn Fn(u64, u64) + Sync),
 ) -> Result<Job> {
-    let manifest = forebay_formats::manifest(&pipeline, files, indexes, scanner, progress).await?;
+    let mut manifest =
+        forebay_formats::manifest(&pipeline, files, indexes, scanner, progress).await?;
+    if pipeline.source.kind == "read_tfrecord" {
+        manifest.classes = crate::packed::classes(&manifest, storage).await.unwrap_or_default();
+    }
     let mut job = Job { pipeline, manifest, seed, kernel_version: KERNEL_VERSION };
     if forebay_transforms::needs_sample(&job.pipeline) {
         job.pipeline = resolve(Arc::new(job.clone()), storage, indexes).await?;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::source::{shape, stage, table};
 
-pub(super) const NAME: &str = "forebay-pack.json";
+pub(super) const NAME: &str = forebay_engine::PACK_LEDGER;
 const VERSION: u64 = 1;
 
 /// Rewritten after each shard, so it never lists one that is not whole.
