@@ -23,7 +23,7 @@ IMAGES = PARSED.decode_image("image")
         (lambda: PARSED.resize("image", 8), r"resize \(stage 2\).*decode_image"),
         (lambda: IMAGES.resize("image", 0), r"resize \(stage 3\)"),
         (lambda: IMAGES.random_flip("image", p=2), r"random_flip \(stage 3\)"),
-        (lambda: IMAGES.normalize("image", [0.5] * 3, [0] * 3), r"normalize \(stage 3\)"),
+        (lambda: IMAGES.normalize("image", [0.5, 0.5], [1, 1]), r"normalize \(stage 3\)"),
         (lambda: IMAGES.cast("image", "float8"), r"cast \(stage 3\).*float32"),
         (lambda: RECORDS.batch(4).shuffle(), r"shuffle \(stage 2\).*before batch"),
         (lambda: RECORDS.batch(0), r"batch \(stage 1\)"),

@@ -59,8 +59,9 @@ fn is_planar(input: &Type, field: &str, channels: usize) -> Result<bool> {
         Shape::Unknown => Ok(input.planar),
         Shape::Ragged(item) if item.last() == Some(&channels) => Ok(false),
         Shape::Array(dims) if !input.planar && fits(dims.last()) => Ok(false),
+        Shape::Array(dims) if input.planar && dims.len() == 3 && fits(dims.first()) => Ok(true),
         // Some data sets store their images with channels first.
-        Shape::Array(dims) if dims.len() == 3 && fits(dims.first()) => Ok(true),
+        Shape::Array(dims) if dims.len() == 3 && dims[0] == Some(channels) => Ok(true),
         _ => Err(input.refuse(field, &format!("but mean and std are for {channels} channels"))),
     }
 }
