@@ -17,6 +17,8 @@ const SMALL_SPLIT_BYTES: u64 = 2 << 20;
 const SPLITS_PER_WORKER: u64 = 4;
 /// A split has to fit in this fraction of a worker's memory, or it cannot be made ahead of time.
 const MEMORY_PER_SPLIT: u64 = 4;
+/// A new worker helps only once the split in hand is done, so slow records get shorter splits.
+const SPLIT_SECONDS: f64 = 2.0;
 /// Smaller differences in speed are taken for noise.
 const SPEED_TOLERANCE: f64 = 1.5;
 /// Even the slowest worker gets some splits, or nobody would notice it recover.
@@ -85,6 +87,9 @@ impl Leases {
         if workers > 1 {
             let memory = able().map(|(_, worker)| worker.memory_bytes).min().unwrap_or(0);
             len = len.min(memory / MEMORY_PER_SPLIT / row_bytes);
+            let threads = able().map(|(_, worker)| worker.threads).min().unwrap_or(1);
+            let in_time = self.median_speed.map(|speed| speed * f64::from(threads) * SPLIT_SECONDS);
+            len = len.min(in_time.map_or(u64::MAX, |records| records as u64));
             len = len.min(plan.job.manifest.records() / (SPLITS_PER_WORKER * workers));
         }
         self.split_len = (len / profile.batch_size).max(1) * profile.batch_size;
