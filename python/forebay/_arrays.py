@@ -11,25 +11,24 @@ from forebay._errors import PipelineError
 
 
 class Packed(NamedTuple):
-    """One column. `lengths` is for strings, and `offsets` for a ragged field."""
+    """One column's layout. `lengths` is for strings, and `offsets` for a ragged field."""
 
     name: str
     dtype: str
     shape: tuple[int, ...]
-    data: bytes
     lengths: list[int]
     offsets: list[int] | None = None
 
 
 class Arrays:
-    """Packed columns, and the native table that reads them in place."""
+    """The columns' layouts, and the native table that holds a copy of their bytes."""
 
-    def __init__(self, columns: list[Packed]) -> None:
+    def __init__(self, columns: list[Packed], data: list[Any]) -> None:
         self.columns = columns
-        self.native = _native.Arrays(columns)
+        self.native = _native.Arrays(columns, [np.frombuffer(part, np.uint8) for part in data])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Arrays, (self.columns,)
+        return Arrays, (self.columns, self.native.data())
 
 
 def pack(arrays: Mapping[str, Any]) -> Arrays:
@@ -41,15 +40,16 @@ def pack(arrays: Mapping[str, Any]) -> Arrays:
             columns.append(_pack(name, values))
         except (TypeError, ValueError) as error:
             raise PipelineError(f"from_arrays: field {name!r}: {error}") from None
-    return Arrays(columns)
+    return Arrays([layout for layout, _ in columns], [data for _, data in columns])
 
 
-def _pack(name: str, values: Any) -> Packed:
+def _pack(name: str, values: Any) -> tuple[Packed, Any]:
     if isinstance(values, Ragged):
-        items, offsets = _pack(name, values.values), np.asarray(values.offsets, np.int64).tolist()
+        items, data = _pack(name, values.values)
+        offsets = np.asarray(values.offsets, np.int64).tolist()
         if offsets[:1] != [0] or offsets[-1] != items.shape[0] or offsets != sorted(offsets):
             raise ValueError("its offsets must rise from 0 to the number of values")
-        return items._replace(offsets=offsets)
+        return items._replace(offsets=offsets), data
     # NumPy would drop the zeros that end a bytes value.
     is_strings = isinstance(values, list | tuple) and values and isinstance(values[0], str | bytes)
     array = np.asarray(values, object if is_strings else None)
@@ -61,14 +61,14 @@ def _pack(name: str, values: Any) -> Packed:
         raise TypeError(f"an array of {array.dtype} has no tensor form; convert it to numbers")
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    return Packed(name, array.dtype.name, array.shape, array.tobytes(), [])
+    return Packed(name, array.dtype.name, array.shape, []), array.ravel().view(np.uint8)
 
 
-def _pack_strings(name: str, values: list[Any]) -> Packed:
+def _pack_strings(name: str, values: list[Any]) -> tuple[Packed, bytes]:
     if all(isinstance(value, str) for value in values):
         dtype, values = "str", [value.encode() for value in values]
     elif all(isinstance(value, bytes) for value in values):
         dtype = "bytes"
     else:
         raise TypeError("its objects must be all str or all bytes; use forebay.Ragged for lists")
-    return Packed(name, dtype, (len(values),), b"".join(values), [len(value) for value in values])
+    return Packed(name, dtype, (len(values),), [len(value) for value in values]), b"".join(values)

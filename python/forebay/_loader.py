@@ -342,7 +342,8 @@ class Loader:
         if self._opened is None:
             self._is_rank_guessed = not needs_rank and self._rank is None and _ranks.is_pending()
             rank = (0, 1) if self._is_rank_guessed else _ranks.resolve(self._rank)
-            self._opened = _native.Loader(self._pipeline._native, self._settings, rank)
+            pipeline = self._pipeline._native
+            self._opened = _native.Loader(pipeline, self._settings, rank, self._check_usable)
             weakref.finalize(self, self._opened.close)
         return self._opened
 

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, final
 
 from forebay._arrays import Packed
@@ -18,7 +18,8 @@ def load(path: str | os.PathLike[str]) -> tuple[Call, list[str], list[Call]]: ..
 
 @final
 class Arrays:
-    def __new__(cls, columns: Sequence[Packed]) -> Self: ...
+    def __new__(cls, columns: Sequence[Packed], data: Sequence[Any]) -> Self: ...
+    def data(self) -> list[bytes]: ...
 
 @final
 class Pipeline:
@@ -36,7 +37,11 @@ class Pipeline:
 @final
 class Loader:
     def __new__(
-        cls, pipeline: Pipeline, settings: Settings, rank: tuple[int, int] | None
+        cls,
+        pipeline: Pipeline,
+        settings: Settings,
+        rank: tuple[int, int] | None,
+        check: Callable[[], None],
     ) -> Self: ...
     def begin(self) -> None: ...
     def next(self) -> Batch | None: ...

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use forebay_columns::{Buffer, Column, Dense, Ragged, Shapes, Strings, Table, Views};
 use forebay_plan::{DType, Error, Result};
-use pyo3::{prelude::*, pybacked::PyBackedBytes};
+use numpy::PyReadonlyArray1;
+use pyo3::{prelude::*, types::PyBytes};
 
 use crate::errors::raise;
 
-/// Rows of this size or more stay in the Python object. Smaller ones are copied, since pointing
-/// at each would take about as much memory.
+/// Rows of this size or more are pointed at. For smaller ones that would double the memory.
 const MIN_SHARED_ROW: usize = 256;
 
 /// A column as `forebay._arrays` lays it out.
@@ -19,7 +19,6 @@ struct Packed {
     name: String,
     dtype: String,
     shape: Vec<usize>,
-    data: PyBackedBytes,
     /// For strings: the length of each.
     lengths: Vec<usize>,
     /// For a ragged field: the bounds of each row among the items.
@@ -27,24 +26,32 @@ struct Packed {
 }
 
 #[pyclass(frozen, module = "forebay._native")]
-pub(crate) struct Arrays(pub Arc<Table>);
+pub(crate) struct Arrays(pub Arc<Table>, Vec<Bytes>);
 
 #[pymethods]
 impl Arrays {
     #[new]
-    fn new(columns: Vec<Packed>) -> PyResult<Self> {
+    fn new(columns: Vec<Packed>, data: Vec<PyReadonlyArray1<'_, u8>>) -> PyResult<Self> {
+        // A copy cannot change under a loader, and gets huge pages, which shuffled reads need.
+        let copy =
+            |bytes: &PyReadonlyArray1<'_, u8>| Ok(Buffer::copy_of(bytes.as_slice()?).freeze());
+        let data: Vec<Bytes> = data.iter().map(copy).collect::<PyResult<_>>()?;
+        let columns = columns.into_iter().zip(data.clone());
         let columns =
-            columns.into_iter().map(|packed| Ok((packed.name.as_str().into(), unpack(packed)?)));
+            columns.map(|(packed, data)| Ok((packed.name.as_str().into(), unpack(packed, data)?)));
         let columns: Vec<(_, Column)> = columns.collect::<Result<_>>().map_err(raise)?;
-        Ok(Self(Arc::new(Table {
-            rows: columns.first().map_or(0, |(_, column)| column.rows()),
-            columns,
-        })))
+        let rows = columns.first().map_or(0, |(_, column)| column.rows());
+        Ok(Self(Arc::new(Table { rows, columns }), data))
+    }
+
+    /// Each column's bytes, for pickling.
+    fn data<'py>(&self, py: Python<'py>) -> Vec<Bound<'py, PyBytes>> {
+        self.1.iter().map(|bytes| PyBytes::new(py, bytes)).collect()
     }
 }
 
-fn unpack(Packed { name, dtype, shape, data, lengths, offsets }: Packed) -> Result<Column> {
-    let (dtype, data): (DType, _) = (dtype.parse()?, Bytes::from_owner(data));
+fn unpack(Packed { name, dtype, shape, lengths, offsets }: Packed, data: Bytes) -> Result<Column> {
+    let dtype: DType = dtype.parse()?;
     let row_bytes = data.len() / shape[0].max(1);
     if lengths.iter().copied().max().unwrap_or(row_bytes) > 1 << 30 {
         return Err(Error::pipeline(format!(

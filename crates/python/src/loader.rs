@@ -1,6 +1,6 @@
 //! An open loader.
 
-use std::{path::PathBuf, task::Poll, time::Duration};
+use std::{future::poll_fn, path::PathBuf, pin::pin, task::Poll, time::Duration};
 
 use forebay_client::LoaderOptions;
 use forebay_plan::{Error, State};
@@ -58,17 +58,22 @@ pub(crate) struct Loader {
 
 #[pymethods]
 impl Loader {
+    /// `check` raises to end the wait, as when another thread has closed the loader.
     #[new]
     fn new(
         py: Python<'_>,
         pipeline: &Pipeline,
         settings: Settings,
         rank: Option<(u64, u64)>,
+        check: Bound<'_, PyAny>,
     ) -> PyResult<Self> {
-        let loader = block_on(
-            py,
-            forebay_client::Loader::open(&pipeline.0, settings.options(rank).map_err(raise)?),
-        )?;
+        let options = settings.options(rank).map_err(raise)?;
+        let mut opening = pin!(forebay_client::Loader::open(&pipeline.0, options));
+        let checked = poll_fn(|context| match check.call0() {
+            Ok(_) => opening.as_mut().poll(context).map_ok(Ok),
+            Err(error) => Poll::Ready(Ok(Err(error))),
+        });
+        let loader = block_on(py, checked)??;
         Ok(Self { loader: Mutex::new(Some(loader)), process: std::process::id() })
     }
 
