@@ -64,7 +64,6 @@ def test_pip_install(source, tmp_path, cluster):
 
 @pytest.mark.timeout(1200)
 def test_cargo_install(tmp_path, cluster):
-    # Its own folder, or it would replace the debug build that other tests run.
-    flags = ["--debug", "--locked", "--root", tmp_path, "--target-dir", TARGET / "tests/install"]
+    flags = ["--debug", "--locked", "--root", tmp_path, "--target-dir", TARGET]
     run("cargo", "install", "--git", f"file://{ROOT}", *flags, env=INSTALLING, cwd=tmp_path)
     check_main_job(sys.executable, tmp_path / "bin/forebay", tmp_path, cluster)
