@@ -50,6 +50,7 @@ struct Details {
     dialect: Dialect,
     /// The columns whose numbers are written like 3,14.
     decimal_commas: Vec<usize>,
+    header: header::Line,
 }
 
 /// How to read one field.
@@ -231,11 +232,11 @@ impl Format for Csv {
 
     fn scan(&self, cursor: Cursor, options: Options) -> Result<Index> {
         let mut text = Text::new(cursor)?;
-        let header::Header { dialect, names, warning } = header::read(&mut text, self)?;
+        let header::Header { dialect, names, warning, line } = header::read(&mut text, self)?;
         let surveyed: Vec<_> =
             (0..names.len()).filter(|&c| self.columns.covers(&names[c])).collect();
         let mut surveys = vec![Survey::default(); names.len()];
-        let (mut offsets, mut cells) = (Offsets::default(), Vec::new());
+        let (mut offsets, mut cells, mut repeats) = (Offsets::default(), Vec::new(), 0);
         loop {
             let (window, record) = (text.window(), offsets.records());
             let len = match dialect.split(window, text.ends_row(), &mut cells) {
@@ -256,7 +257,9 @@ impl Format for Csv {
                     .at_record(record));
                 }
             };
-            if !is_blank(&window[..len], &cells) {
+            if line.is(&window[..len]) {
+                repeats += 1;
+            } else if !is_blank(&window[..len], &cells) {
                 offsets.push(text.position());
                 if let Ok(row) = check_row(&window[..len], &cells, names.len()) {
                     for &column in &surveyed {
@@ -269,6 +272,9 @@ impl Format for Csv {
         }
         let mut index = text.input.index(offsets, text.position(), Schema::default(), options)?;
         index.warnings.extend(warning);
+        if repeats > 0 {
+            index.warnings.push(format!("rows that repeat the header are passed over: {repeats}"));
+        }
         for (name, survey) in names.iter().zip(&surveys) {
             let given = self.columns.dtype(name);
             let dtype = given.or(survey.dtype());
@@ -280,21 +286,25 @@ impl Format for Csv {
         let commas =
             |&column: &usize| surveys[column].surely_decimal && surveys[column].kinds.floats == 0;
         let decimal_commas = surveyed.into_iter().filter(commas).collect();
-        Ok(index.with_details(&Details { dialect, decimal_commas }))
+        Ok(index.with_details(&Details { dialect, decimal_commas, header: line }))
     }
 
     fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
         let columns = &wanted.index.schema.fields;
-        let (dialect, readings): &(Dialect, Vec<Reading>) = wanted.index.prepared(|| {
-            let Details { dialect, decimal_commas } = wanted.index.details()?;
-            let reading = |name: &str| {
-                let column = columns.iter().position(|field| field.name == name)?;
-                let verbatim = self.columns.dtype(name).is_some_and(|dtype| dtype.size().is_none());
-                Some(Reading { column, decimal_comma: decimal_commas.contains(&column), verbatim })
-            };
-            let readings = wanted.fields.iter().map(|field| reading(&field.name));
-            Ok((dialect, readings.collect::<Option<_>>().ok_or_else(|| wanted.mismatch(0))?))
-        })?;
+        let (Details { dialect, header, .. }, readings): &(_, Vec<Reading>) =
+            wanted.index.prepared(|| {
+                let details: Details = wanted.index.details()?;
+                let reading = |name: &str| {
+                    let column = columns.iter().position(|field| field.name == name)?;
+                    let verbatim =
+                        self.columns.dtype(name).is_some_and(|dtype| dtype.size().is_none());
+                    let decimal_comma = details.decimal_commas.contains(&column);
+                    Some(Reading { column, decimal_comma, verbatim })
+                };
+                let readings = wanted.fields.iter().map(|field| reading(&field.name));
+                let readings = readings.collect::<Option<_>>().ok_or_else(|| wanted.mismatch(0))?;
+                Ok((details, readings))
+            })?;
         let (rows, mut skipped) = (wanted.rows(), wanted.skipped());
         let mut builders: Vec<_> =
             wanted.fields.iter().map(|f| Builder::new(&f.field, rows)).collect();
@@ -307,7 +317,7 @@ impl Format for Csv {
             };
             let bytes;
             (bytes, rest) = rest.split_at(len);
-            if is_blank(bytes, &cells) {
+            if header.is(bytes) || is_blank(bytes, &cells) {
                 continue;
             } else if skipped > 0 {
                 skipped -= 1;

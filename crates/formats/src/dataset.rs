@@ -99,6 +99,7 @@ impl Dataset {
         let indexes =
             self.indexes_of(runs.iter().map(|run| blocks[run[0]].shard).collect()).await?;
 
+        let (fields, skip_limit) = (&self.fields[..], format::skip_limit(&self.job.pipeline));
         let (mut pending, mut ranges) = (Vec::with_capacity(order.len()), Vec::new());
         let (mut requests, mut purposes) = (Vec::with_capacity(order.len()), Vec::new());
         for (run, index) in runs.iter().zip(&indexes) {
@@ -106,7 +107,7 @@ impl Dataset {
             let first = pending.len();
             for &place in *run {
                 let (records, start) = (blocks[place].records.clone(), ranges.len());
-                let wanted = Wanted { manifest, file, index, records, fields: &self.fields };
+                let wanted = Wanted { manifest, file, index, records, fields, skip_limit };
                 self.format.locate(&wanted, &mut ranges).map_err(|e| e.in_file(&file.url))?;
                 let parts = start..ranges.len();
                 if parts.is_empty() {

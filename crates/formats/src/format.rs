@@ -3,7 +3,9 @@
 use std::{ops::Range, sync::Arc};
 
 use forebay_columns::Buffer;
-use forebay_plan::{Error, Field, File, Manifest, Pipeline, Result, Schema, Source, human_bytes};
+use forebay_plan::{
+    Error, Field, File, Manifest, Pipeline, Result, Schema, Source, Stage, human_bytes,
+};
 use forebay_storage::Cursor;
 use serde::Deserialize;
 
@@ -106,6 +108,21 @@ impl Options {
     }
 }
 
+/// The `limit` of the pipeline's `skip_errors`, which is 100 by default, or 0 without that stage.
+pub(crate) fn skip_limit(pipeline: &Pipeline) -> u64 {
+    let stage = pipeline.stages.iter().find(|stage| stage.kind == "skip_errors");
+    let limit = |stage: &Stage| stage.args.get("limit")?.as_integer()?.try_into().ok();
+    stage.map_or(0, |stage| limit(stage).unwrap_or(100))
+}
+
+/// Fails if `head` begins the stand-in that a clone without Git LFS has for each large file.
+pub(crate) fn check_not_pointer(head: &[u8]) -> Result<()> {
+    if head.starts_with(b"version https://git-lfs.") {
+        return Err(Error::data("this is a Git LFS pointer; fetch the data with git lfs pull"));
+    }
+    Ok(())
+}
+
 /// A field to read.
 pub(crate) struct Selected {
     pub name: Arc<str>,
@@ -120,6 +137,8 @@ pub(crate) struct Wanted<'a> {
     pub records: Range<u64>,
     /// In schema order, and the same for every block that is read with this index.
     pub fields: &'a [Selected],
+    /// The most bad records that the pipeline skips.
+    pub skip_limit: u64,
 }
 
 impl Wanted<'_> {

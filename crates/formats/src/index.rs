@@ -14,7 +14,7 @@ use crate::packing::Packing;
 
 const MAGIC: &[u8; 4] = b"FBIX";
 /// Raise this whenever a scan's result changes. It is part of every index's key.
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
 /// Small records share an offset, up to about this many bytes of them. A block is read with up to
 /// as many bytes that it does not need.
 const BYTES_PER_OFFSET: u64 = 1024;
@@ -216,10 +216,11 @@ mod tests {
 
     #[test]
     fn the_stored_form_stays_and_any_damage_shows() {
-        let bytes = include_bytes!("../fixtures/index-v2");
+        let bytes = include_bytes!("../fixtures/index-v3");
         assert_eq!(sample().encode(), bytes[..], "raise VERSION along with any change");
         let index = Index::decode(bytes).unwrap();
         assert_eq!((index.offsets, index.details), (sample().offsets, sample().details));
+        assert!(Index::decode(include_bytes!("../fixtures/index-v2")).is_err());
         for place in 0..bytes.len() {
             let mut damaged = bytes.to_vec();
             damaged[place] ^= 1;

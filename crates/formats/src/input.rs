@@ -6,7 +6,7 @@ use forebay_plan::{Result, Schema, Summary};
 use forebay_storage::{Cursor, from_io};
 
 use crate::{
-    format::{Options, check_block_size},
+    format::{Options, check_block_size, check_not_pointer},
     index::{Index, Offsets},
     packing::{Codec, Packing, Transcoder, Utf16, damaged},
 };
@@ -64,6 +64,7 @@ impl Input {
     /// Recognises compression by content. `is_plain` vouches for first bytes that only resemble it.
     pub fn new(mut cursor: Cursor, is_plain: fn(&[u8]) -> bool) -> Result<Self> {
         let head = cursor.fill_buf().map_err(from_io)?;
+        check_not_pointer(head)?;
         let codec = if is_plain(head) { None } else { Codec::detect(head)? };
         let reader = match codec {
             Some(codec) => Reader::packed(codec.decoder(cursor).map_err(damaged)?),

@@ -83,7 +83,7 @@ fn content(line: &[u8]) -> Option<&[u8]> {
     // Joining files leaves their byte-order marks behind.
     let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
     match line {
-        b"" | b"[" | b"]" | [b'/', b'/', ..] | [b'`', b'`', b'`', ..] => None,
+        b"" | b"\x1a" | b"[" | b"]" | [b'/', b'/', ..] | [b'`', b'`', b'`', ..] => None,
         _ => Some(line.strip_suffix(b",").unwrap_or(line)),
     }
 }
@@ -224,7 +224,14 @@ fn push_value(values: &mut Scalars, json: &mut Jiter, peek: Peek) -> Result<Opti
             values.push_missing();
             return Ok(Some(json.known_null()?));
         }
-        Peek::String if numeric => Number::parse(json.known_str()?),
+        // Only a dtype that the user gave makes numbers of strings.
+        Peek::String if numeric => match json.known_str()?.trim() {
+            "" => {
+                values.push_missing();
+                return Ok(Some(()));
+            }
+            text => Number::parse(text),
+        },
         Peek::String => return Ok(push_text(values, json.known_str()?.as_bytes())),
         Peek::True | Peek::False if numeric => Some(Number::Int(json.known_bool(peek)?.into())),
         _ if numeric && peek.is_num() => number(json, peek)?,

@@ -13,7 +13,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use forebay_columns::{Buffer, Table};
+use forebay_columns::{Buffer, RowError, Table};
 use forebay_plan::{DType, Error, Field, Result, Shape, Source, human_bytes};
 use forebay_storage::{Cursor, from_io};
 use parquet::{
@@ -31,8 +31,8 @@ use parquet::{
 use self::leaves::Leaf;
 use crate::{
     Rows,
-    builder::assemble,
-    format::{Format, Options, Wanted, check_block_size, has_extension},
+    builder::{assemble, missing},
+    format::{Format, Options, Wanted, check_block_size, check_not_pointer, has_extension},
     index::Index,
     merge::Rules,
     selection::{ColumnArgs, Selection},
@@ -173,6 +173,7 @@ fn read_footer(cursor: &mut Cursor) -> Result<Vec<u8>> {
     };
     // One read usually brings the whole footer, which spares a store a second request.
     let tail = read(size.min(64 << 10), 0).map_err(from_io)?;
+    check_not_pointer(&tail)?;
     let len = match tail[..] {
         [.., a, b, c, d, b'P', b'A', b'R', b'1'] => u64::from(u32::from_le_bytes([a, b, c, d])),
         [.., b'P', b'A', b'R', b'E'] => {
@@ -329,8 +330,20 @@ impl Format for Parquet {
             }
             Ok(Rows { table: Table::concat(tables)?, faults })
         };
-        guarded(decode).map_err(|error| error.at_record(wanted.records.start))
+        guarded(decode).or_else(|error| lose(wanted, &error))
     }
+}
+
+/// Makes a bad record of each row of a damaged block, if the pipeline can skip that many.
+fn lose(wanted: &Wanted, error: &Error) -> Result<Rows> {
+    let (rows, cause) = (wanted.rows(), error.message());
+    if rows as u64 > wanted.skip_limit {
+        let remedy = format!("copy it again, or lose this row group with skip_errors({rows})");
+        return Err(Error::data(format!("{cause}; {remedy}")).at_record(wanted.records.start));
+    }
+    let columns = wanted.fields.iter().map(|selected| missing(&selected.field, rows));
+    let faults = (0..rows).map(|row| RowError::new(row, cause)).collect();
+    Ok(assemble(rows, wanted.fields, columns, faults))
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use forebay_plan::{Error, Result};
+use serde::{Deserialize, Serialize};
 
 use super::{
     Csv,
@@ -31,6 +32,19 @@ pub struct Header {
     pub dialect: Dialect,
     pub names: Vec<String>,
     pub warning: Option<String>,
+    pub line: Line,
+}
+
+/// The header as it is written, which comes again wherever files have been joined.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Line(String);
+
+impl Line {
+    #[inline]
+    pub fn is(&self, row: &[u8]) -> bool {
+        let row = row.strip_prefix("\u{feff}".as_bytes()).unwrap_or(row);
+        !self.0.is_empty() && row.trim_ascii() == self.0.as_bytes()
+    }
 }
 
 fn sample(text: &Text, dialect: Dialect) -> Vec<Row> {
@@ -109,12 +123,12 @@ pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
     let dialect = Dialect { separator, quotes: csv.quotes };
     let rows = sample(text, dialect);
     let Some(first) = rows.first() else {
-        return Ok(Header { dialect, names: Vec::new(), warning: None });
+        return Ok(Header { dialect, names: Vec::new(), warning: None, line: Line::default() });
     };
     if csv.header == Some(false) {
         let count = commonest(rows.iter().map(|row| row.cells.len())).1.min(MAX_FIELDS);
         let names = (1..=count).map(|number| format!("column_{number}")).collect();
-        return Ok(Header { dialect, names, warning: None });
+        return Ok(Header { dialect, names, warning: None, line: Line::default() });
     }
 
     // Titles and notes above the header are narrower than the table, and group names have gaps.
@@ -160,6 +174,9 @@ pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
             quote(first)
         )
     });
+    // In a list of words, the header's own word is a value like any other.
+    let line = if names.len() > 1 { text.window()[row.start..row.end].trim_ascii() } else { b"" };
+    let line = Line(String::from_utf8_lossy(line).into());
     text.consume(row.end);
-    Ok(Header { dialect, names, warning })
+    Ok(Header { dialect, names, warning, line })
 }

@@ -142,7 +142,11 @@ impl Bucket {
         let plain = |name: &String| name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-');
         let moved = answer.region.filter(plain).filter(|name| store.region.as_ref() != Some(name));
         let denied = matches!(status.as_u16(), 401 | 403) || code.ends_with("Token");
-        let error = if let (true, Some(variables)) = (denied, store.anonymous) {
+        let error = if denied && self.env.is_set(credentials::ANONYMOUS) {
+            Error::access(format!(
+                "access was denied ({code}), and no credentials were sent; unset FOREBAY_ANONYMOUS"
+            ))
+        } else if let (true, Some(variables)) = (denied, store.anonymous) {
             Error::access(format!(
                 "access was denied ({code}), and no credentials were sent; set {variables}, or \
                  FOREBAY_INSTANCE_CREDENTIALS=1 to use this machine's cloud identity"

@@ -19,6 +19,7 @@ use super::{
     client::{Clients, Connector},
 };
 
+pub(super) const ANONYMOUS: &str = "FOREBAY_ANONYMOUS";
 const INSTANCE: &str = "FOREBAY_INSTANCE_CREDENTIALS";
 
 /// The process's environment, or variables that stand in for all of it.
@@ -38,7 +39,7 @@ impl Env {
         names.iter().find_map(|name| self.get(name))
     }
 
-    fn is_set(&self, name: &str) -> bool {
+    pub fn is_set(&self, name: &str) -> bool {
         let on = |value: String| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase());
         self.get(name).is_some_and(on)
     }
@@ -109,7 +110,7 @@ fn printable(name: &str, value: String) -> Result<String> {
 }
 
 fn s3(bucket: &str, region: Option<String>, env: &Env, clients: &Clients) -> Result<Store> {
-    let unsigned = ["FOREBAY_ANONYMOUS", "AWS_SKIP_SIGNATURE", "AWS_NO_SIGN_REQUEST"];
+    let unsigned = [ANONYMOUS, "AWS_SKIP_SIGNATURE", "AWS_NO_SIGN_REQUEST"];
     let unsigned = unsigned.iter().any(|name| env.is_set(name));
     let profile = aws_profile(env)?;
     let setting = |names: &[&str], key: &str| env.first(names).or(profile.get(key).cloned());
@@ -235,7 +236,7 @@ fn gcs(bucket: &str, env: &Env, clients: &Clients) -> Result<Store> {
         (GcsKey::ApplicationCredentials, login.filter(|path| Path::new(path).exists())),
     ];
     let found = found.into_iter().find_map(|(key, value)| Some((key, value?)));
-    let (unsigned, mut anonymous) = (env.is_set("FOREBAY_ANONYMOUS"), None);
+    let (unsigned, mut anonymous) = (env.is_set(ANONYMOUS), None);
     if unsigned || (found.is_none() && !env.is_set(INSTANCE)) {
         builder = builder.with_bearer_token("none").with_skip_signature(true);
         anonymous = Some("GOOGLE_APPLICATION_CREDENTIALS");
@@ -288,7 +289,7 @@ fn azure(authority: &str, env: &Env, clients: &Clients) -> Result<Store> {
     ];
     let found = found.into_iter().find_map(|(kind, key, value)| Some((kind, key, value?)));
     // Naming the kind stops object_store from falling back on a managed identity.
-    let (unsigned, mut anonymous) = (env.is_set("FOREBAY_ANONYMOUS"), None);
+    let (unsigned, mut anonymous) = (env.is_set(ANONYMOUS), None);
     let kind = if unsigned || (found.is_none() && !env.is_set(INSTANCE)) {
         builder = builder.with_bearer_token_authorization("none").with_skip_signature(true);
         anonymous = Some("AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN");
