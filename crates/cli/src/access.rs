@@ -46,7 +46,7 @@ impl Secrets {
 /// Who may call a server, and how it is watched.
 #[derive(clap::Args)]
 pub(crate) struct Serving {
-    /// Serve /metrics, /healthz and /readyz at this address, with no token
+    /// Serve /metrics, /healthz and /readyz at this address, with no token, and a dispatcher's status page
     #[arg(long, env = "FOREBAY_HTTP", value_name = "ADDR")]
     http: Option<String>,
     #[command(flatten)]

@@ -4,6 +4,7 @@
 
 mod access;
 mod child;
+mod completions;
 mod demo;
 mod dispatcher;
 mod serve;
@@ -60,6 +61,8 @@ enum Command {
     Status(status::Arguments),
     #[command(flatten)]
     Tool(forebay_tools::Command),
+    /// Print a script that completes commands and flags in a shell
+    Completions(completions::Arguments),
 }
 
 /// Runs the command with these arguments, and returns its exit status.
@@ -113,6 +116,7 @@ fn run(launcher: Launcher, command: Command, log_format: LogFormat) -> Result<u8
             Command::Demo(arguments) => demo::run(arguments, &launcher).await,
             Command::Tool(command) => command.run().await,
             Command::Status(arguments) => status::run(arguments).await.map(|()| 0),
+            Command::Completions(arguments) => completions::run(arguments).map(|()| 0),
         }
     });
     // A read that hangs must not keep the process alive.

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use forebay_dispatcher::report;
 use forebay_plan::{Error, Result, human_bytes};
 use forebay_proto::{
     access::Credentials,
     from_status, transport,
     v1::{self, dispatcher_service_client::DispatcherServiceClient},
 };
-use serde_json::{Value, json};
 
 use crate::{DEFAULT_SERVICE, access::Secrets, say};
 
@@ -16,6 +16,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_RESPONSE: usize = 256 << 20;
 /// Of a job with more ranks, only those that wait most are listed.
 const MAX_RANKS: usize = 16;
+const MAX_ERRORS: usize = 5;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -32,16 +33,17 @@ pub(crate) struct Arguments {
 pub(crate) async fn run(arguments: Arguments) -> Result<()> {
     let status = fetch(&arguments.service, &arguments.secrets.load()?).await?;
     if arguments.json {
-        say(format_args!("{:#}", to_json(&status)));
+        say(format_args!("{:#}", report::to_json(&status)));
         return Ok(());
     }
     say(format_args!("workers: {} (desired: {})", status.workers.len(), status.desired_workers));
     status.workers.iter().for_each(show_worker);
     say(format_args!("jobs: {}", status.jobs.len()));
-    status
-        .jobs
-        .iter()
-        .for_each(|job| show_job(job, status.workers.iter().any(|worker| !worker.draining)));
+    status.jobs.iter().for_each(|job| show_job(job, &report::verdict(job, &status.workers)));
+    if !status.errors.is_empty() {
+        say("recent errors:");
+    }
+    status.errors.iter().take(MAX_ERRORS).for_each(show_error);
     Ok(())
 }
 
@@ -59,19 +61,14 @@ fn show_worker(worker: &v1::WorkerStatus) {
     ));
 }
 
-fn show_job(job: &v1::JobStatus, has_workers: bool) {
+fn show_error(error: &v1::RecentError) {
+    let v1::RecentError { age_seconds, event, message, count } = error;
+    let times = if *count > 1 { format!(" ({count} times)") } else { String::new() };
+    say(format_args!("  {age_seconds:.0} s ago, {event}{times}: {message:?}"));
+}
+
+fn show_job(job: &v1::JobStatus, verdict: &str) {
     say(format_args!("  {}  {} records in {:?}", job.job_id, job.records, job.source));
-    let verdict = match (job.failure.clone(), job.bottleneck()) {
-        (Some(failure), _) => format!("failed: {:?}", Error::from(failure).to_string()),
-        _ if job.readers.is_empty() => "closing: no trainer reads it".into(),
-        _ if !has_workers => "trainers wait for a worker: there is none".into(),
-        (_, v1::Bottleneck::Cpu) => "trainers wait for the workers' CPUs: add workers".into(),
-        (_, v1::Bottleneck::Storage) => "trainers wait for workers, which wait for storage".into(),
-        (_, v1::Bottleneck::Network) => {
-            "trainers wait for the network: the workers have time to spare".into()
-        }
-        _ => "trainers are fed: the workers wait for them".into(),
-    };
     say(format_args!("    {verdict}"));
     say(format_args!(
         "    {:.0} records a second of the {:.0} wanted; needs {:.1} workers",
@@ -111,59 +108,4 @@ pub(crate) async fn fetch(
         .await
         .unwrap_or_else(|_| Err(Error::unavailable("it does not answer")));
     status.map_err(|error| error.context(format_args!("the dispatcher at {service}")))
-}
-
-fn to_json(status: &v1::GetStatusResponse) -> Value {
-    let worker = |worker: &v1::WorkerStatus| {
-        json!({
-            "id": format!("{:016x}", worker.worker_id),
-            "address": worker.address,
-            "threads": worker.threads,
-            "memory_bytes": worker.memory_bytes,
-            "draining": worker.draining,
-            "records": worker.records,
-            "records_per_second": worker.records_per_second,
-            "busy_share": worker.busy_share,
-            "storage_share": worker.storage_share,
-        })
-    };
-    let reader = |reader: &v1::ReaderStatus| {
-        let report = reader.report.unwrap_or_default();
-        json!({
-            "rank": reader.rank,
-            "world_size": reader.world_size,
-            "epoch": report.epoch,
-            "position": report.position,
-            "records": report.records,
-            "wait_seconds": report.wait_seconds,
-            "buffered": report.buffered,
-            "prefetch": report.prefetch,
-            "bytes": report.bytes,
-            "skipped": report.skipped,
-            "reassigned": report.reassigned,
-            "records_per_second": reader.records_per_second,
-            "demand_records_per_second": reader.demand_records_per_second,
-            "wait_share": reader.wait_share,
-        })
-    };
-    let job = |job: &v1::JobStatus| {
-        json!({
-            "id": job.job_id,
-            "source": job.source,
-            "records": job.records,
-            "records_per_second": job.records_per_second,
-            "demand_records_per_second": job.demand_records_per_second,
-            "wait_share": job.wait_share,
-            "bottleneck": job.bottleneck().name(),
-            "needed_workers": job.needed_workers,
-            "readers": job.readers.iter().map(reader).collect::<Value>(),
-            "error": job.failure.clone().map(|failure| Error::from(failure).to_string()),
-        })
-    };
-    json!({
-        "desired_workers": status.desired_workers,
-        "bottleneck": status.bottleneck().name(),
-        "workers": status.workers.iter().map(worker).collect::<Value>(),
-        "jobs": status.jobs.iter().map(job).collect::<Value>(),
-    })
 }

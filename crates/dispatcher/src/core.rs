@@ -13,6 +13,7 @@ use forebay_proto::v1::{self, read_request, read_response};
 
 pub(crate) use self::status::Totals;
 use crate::{
+    history::History,
     job::Accepted,
     leases::Leases,
     rates::{Appetite, Consumption, Production},
@@ -71,11 +72,20 @@ impl Fleet {
         self.workers.get(&id).map(|worker| &worker.registration)
     }
 
-    fn remove_where(&mut self, why: &str, condition: impl Fn(&Worker) -> bool) {
+    fn remove_where(
+        &mut self,
+        why: &str,
+        history: &mut History,
+        condition: impl Fn(&Worker) -> bool,
+    ) {
         for (_, worker) in self.workers.extract_if(.., |_, worker| condition(worker)) {
             tracing::info!("worker {} {why}", worker.registration.address);
             self.generation += 1;
-            self.lost += u64::from(!worker.draining);
+            if !worker.draining {
+                self.lost += 1;
+                let address = worker.registration.address;
+                history.note("worker lost", format!("{address} {why} without draining"));
+            }
         }
     }
 }
@@ -107,6 +117,7 @@ pub struct Core {
     /// The jobs that are being opened, which takes a worker too.
     pub(crate) openings: usize,
     pub(crate) totals: Totals,
+    pub(crate) history: History,
     capacity: Capacity,
     desired: Desired,
     looked: Option<Instant>,
@@ -133,7 +144,9 @@ impl Core {
             return Err(Error::pipeline(format!("an address may be {MAX_ADDRESS} bytes long")));
         }
         worker.threads = worker.threads.max(1);
-        self.fleet.remove_where("was replaced", |old| old.registration.address == worker.address);
+        self.fleet.remove_where("was replaced", &mut self.history, |old| {
+            old.registration.address == worker.address
+        });
         tracing::info!("worker {} joined with {} threads", worker.address, worker.threads);
         let (id, registration) = (worker.worker_id, worker);
         self.fleet.workers.insert(
@@ -170,6 +183,10 @@ impl Core {
             worker.draining = true;
             self.fleet.generation += 1;
         }
+        if !heartbeat.batch_error.is_empty() {
+            self.history.note("batch failed", heartbeat.batch_error.clone());
+        }
+        self.desired.inherit(heartbeat.desired_workers);
         worker.production.handle_heartbeat((now - worker.joined).as_secs_f64(), heartbeat);
         for load in &heartbeat.jobs {
             worker.records = worker.records.saturating_add(load.records);
@@ -184,7 +201,8 @@ impl Core {
 
     /// A worker's call has ended.
     pub fn handle_worker_gone(&mut self, connection: Connection) {
-        self.fleet.remove_where("left", |worker| worker.connection == connection);
+        self.fleet
+            .remove_where("left", &mut self.history, |worker| worker.connection == connection);
     }
 
     /// A reader's pipeline has become `job`.
@@ -276,6 +294,7 @@ impl Core {
             read_request::Kind::Blame(span) => {
                 let error = job.blame(batch(span)?);
                 tracing::error!("{error}");
+                self.history.note("job failed", error.to_string());
                 Err(failure.insert(error).clone())
             }
             read_request::Kind::Locate(v1::Locate { batches, avoid }) => {
@@ -314,7 +333,10 @@ impl Core {
 
     /// Drops silent peers, finished splits and abandoned jobs. Call it a few times a second.
     pub fn handle_tick(&mut self, now: Instant) {
-        self.fleet.remove_where("went silent", |worker| now - worker.heard > WORKER_SILENCE);
+        self.history.handle_tick(now);
+        self.fleet.remove_where("went silent", &mut self.history, |worker| {
+            now - worker.heard > WORKER_SILENCE
+        });
         self.jobs.retain(|id, running| {
             running.readers.retain(|_, reader| now - reader.heard <= READER_SILENCE);
             let place = |reader: &Reader| {

@@ -3,11 +3,14 @@
 //! [`Core`] makes every decision, and has no sockets or clock. The rest of the crate feeds it.
 
 mod core;
+mod history;
 mod job;
 mod leases;
 mod metrics;
 mod opening;
+mod page;
 mod rates;
+pub mod report;
 mod scaling;
 mod scans;
 mod service;
@@ -24,7 +27,7 @@ use forebay_proto::{
     v1::dispatcher_service_server::{DispatcherServiceServer, SERVICE_NAME},
 };
 use forebay_storage::{Allow, Storage};
-use forebay_telemetry::http::{self, Http, Router};
+use forebay_telemetry::http::{self, Http};
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
@@ -93,6 +96,7 @@ pub async fn run(
     let service = DispatcherServiceServer::new(Service(Arc::clone(&shared)))
         .max_decoding_message_size(MAX_REQUEST);
     let routes = Routes::new(forebay_telemetry::traces::layer().named_layer(service));
+    let page = page::routes(Arc::clone(&shared), server.access().clone());
     let ready = watch::Sender::new(true);
     let upkeep = async {
         loop {
@@ -104,7 +108,7 @@ pub async fn run(
     };
     tokio::select! {
         result = server.serve(SERVICE_NAME, routes, ready.subscribe(), forebay_telemetry::metrics::count_refusal) => result,
-        never = http::serve(http, ready.subscribe(), Router::new()) => match never {},
+        never = http::serve(http, ready.subscribe(), page) => match never {},
         () = upkeep => Ok(()),
         () = stop => Ok(()),
     }

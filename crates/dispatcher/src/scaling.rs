@@ -37,6 +37,8 @@ const FALL_LOOKS: usize = 4;
 /// How much of a record's known cost survives a look that brings news of it.
 const COST_MEMORY: f64 = 0.6;
 const MAX_WORKERS: f64 = 10_000.0;
+/// After a restart, readers need this many looks to come back and be measured.
+const INHERITED_LOOKS: u32 = 10;
 
 /// The workers that take new splits.
 #[derive(Clone, Copy, Default)]
@@ -146,14 +148,31 @@ impl Need {
 /// The number that is published. It rises at once and falls with care.
 #[derive(Default)]
 pub(crate) struct Desired {
-    pub workers: u32,
+    workers: u32,
+    /// What the previous dispatcher wanted, which is a floor for the first `INHERITED_LOOKS`.
+    inherited: u32,
+    looks: u32,
     /// The latest needs, as they were and with the margin.
     recent: VecDeque<(u32, u32)>,
 }
 
 impl Desired {
+    pub fn workers(&self) -> u32 {
+        self.workers.max(if self.looks < INHERITED_LOOKS { self.inherited } else { 0 })
+    }
+
+    /// Takes the number that a worker remembers from before it called.
+    pub fn inherit(&mut self, workers: u32) {
+        self.inherited = self.inherited.max(workers).min(MAX_WORKERS as u32);
+    }
+
     /// Takes stock, once a second. `wanted` is whether anyone reads, or is about to.
     pub fn look(&mut self, needs: &[&Need], wanted: bool, capacity: &Capacity) {
+        // The count waits for the first worker, and for a job that takes long to open again.
+        let is_opening = wanted && needs.is_empty();
+        if (capacity.workers > 0 || self.inherited > 0) && !is_opening {
+            self.looks = self.looks.saturating_add(1);
+        }
         if capacity.workers == 0 && wanted {
             // Nothing can be measured, so the last answer stands.
             self.workers = self.workers.max(1);

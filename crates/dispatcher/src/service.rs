@@ -93,7 +93,8 @@ impl DispatcherService for Service {
             let _seat = shared
                 .seats
                 .try_acquire()
-                .map_err(|_| full(&open, shared.max_readers, "readers"))?;
+                .map_err(|_| full(&open, shared.max_readers, "readers"))
+                .inspect_err(|error| shared.note_failed_open(error))?;
             let started = Instant::now();
             let job = shared.open(&open, &peer).await;
             let attributes = job
@@ -110,8 +111,10 @@ impl DispatcherService for Service {
                 error,
             }
             .record();
-            let job = job?;
-            let opened = shared.admit(&open, peer.connection, &job)?;
+            let job = job.inspect_err(|error| shared.note_failed_open(error))?;
+            let opened = shared
+                .admit(&open, peer.connection, &job)
+                .inspect_err(|error| shared.note_failed_open(error))?;
             let converse = async {
                 peer.send(read_response::Kind::Opened(opened)).await?;
                 while let Some(request) = receive(&mut requests, READER_SILENCE).await? {
@@ -192,6 +195,17 @@ fn full(open: &v1::Open, most: usize, what: &str) -> Error {
 }
 
 impl Shared {
+    fn note_failed_open(&self, error: &Error) {
+        // A reader that hangs up while it waits has only changed its mind.
+        if *error != dropped() {
+            self.core.lock().history.note("open failed", error.to_string());
+        }
+    }
+
+    fn ack(&self) -> work_response::Kind {
+        work_response::Kind::Ack(v1::Ack { desired_workers: self.core.lock().desired_workers() })
+    }
+
     fn admit(
         &self,
         open: &v1::Open,
@@ -237,7 +251,7 @@ impl Shared {
     ) -> Result<()> {
         let (mut scans, mut room) =
             (Assigned::new(&self.scans), worker.threads.max(1) as usize * SCANS_PER_THREAD);
-        peer.send(work_response::Kind::Ack(v1::Ack {})).await?;
+        peer.send(self.ack()).await?;
         loop {
             let request = tokio::select! {
                 request = receive(&mut requests, WORKER_SILENCE) => request?,
@@ -256,7 +270,7 @@ impl Shared {
                         &heartbeat,
                     )?;
                     room = if heartbeat.draining { 0 } else { room };
-                    peer.send(work_response::Kind::Ack(v1::Ack {})).await?;
+                    peer.send(self.ack()).await?;
                 }
                 Some(Some(work_request::Kind::ScanResult(result))) => scans.handle_result(result),
                 Some(_) => {}

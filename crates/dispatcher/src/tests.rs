@@ -135,7 +135,7 @@ impl World {
             let stalled = self.loads.iter().any(|load| load.ceiling.0 == Bottleneck::Storage);
             let (making_seconds, storage_seconds) = if stalled { (1.0, 8.0) } else { (busy, 0.0) };
             let heartbeat =
-                v1::Heartbeat { draining: false, jobs, making_seconds, storage_seconds };
+                v1::Heartbeat { jobs, making_seconds, storage_seconds, ..Default::default() };
             for id in 0..self.workers {
                 self.core.handle_heartbeat(self.now, Connection(id), id, &heartbeat).unwrap();
             }
@@ -260,6 +260,46 @@ fn it_asks_for_a_first_worker_and_keeps_its_answer_if_all_are_lost() {
 }
 
 #[test]
+fn a_restarted_dispatcher_keeps_the_last_answer_until_it_has_its_own() {
+    let remembered = v1::Heartbeat { desired_workers: 5, ..Default::default() };
+    for (demand, own) in [(4000.0, 5), (1200.0, 2)] {
+        let mut world = World::new(0);
+        world.scale(5);
+        world.core.handle_heartbeat(world.now, Connection(0), 0, &remembered).unwrap();
+        world.core.openings = 1;
+        assert_eq!(world.run(30), [5; 30]);
+        world.core.openings = 0;
+        world.open(demand, 1000);
+        let numbers = world.run(20);
+        assert_eq!((&numbers[..9], &numbers[10..]), (&[5; 9][..], &[own; 10][..]));
+        // A worker that comes back late has old news.
+        world.core.handle_heartbeat(world.now, Connection(1), 1, &remembered).unwrap();
+        assert_eq!(world.run(1), [own]);
+    }
+}
+
+#[test]
+fn errors_are_counted_bounded_and_newest_first() {
+    let mut world = World::new(2);
+    let fail = |world: &mut World, batch_error: String| {
+        let heartbeat = v1::Heartbeat { batch_error, ..Default::default() };
+        world.core.handle_heartbeat(world.now, Connection(0), 0, &heartbeat).unwrap();
+    };
+    (0..100).for_each(|number| fail(&mut world, format!("{number}{}", "é".repeat(5000))));
+    fail(&mut world, "again".into());
+    world.scale(1);
+    world.run(3);
+    fail(&mut world, "again".into());
+    let errors = world.core.status().errors;
+    let brief = |at: usize| (errors[at].event.as_str(), errors[at].count, errors[at].age_seconds);
+    assert_eq!([brief(0), brief(1)], [("batch failed", 2, 0.0), ("worker lost", 1, 3.0)]);
+    assert_eq!(errors.len(), 20);
+    assert!(errors[2].message.starts_with("99é") && errors[2].message.len() < 1100);
+    world.run(3601);
+    assert_eq!(world.core.status().errors, []);
+}
+
+#[test]
 fn nonsense_in_reports_leaves_every_figure_finite() {
     let mut world = World::new(1);
     let id = world.open(500.0, 1000).job.id.clone();
@@ -269,7 +309,7 @@ fn nonsense_in_reports_leaves_every_figure_finite() {
         world.core.handle_read(world.now, Connection(0), &id, Kind::Report(report)).unwrap();
         let jobs = vec![v1::JobLoad { job_id: id.to_string(), records, busy_seconds: odd }];
         let heartbeat =
-            v1::Heartbeat { draining: false, jobs, making_seconds: odd, storage_seconds: odd };
+            v1::Heartbeat { jobs, making_seconds: odd, storage_seconds: odd, ..Default::default() };
         world.core.handle_heartbeat(world.now, Connection(0), 0, &heartbeat).unwrap();
         assert!(world.run(3).iter().all(|number| (1..=10_000).contains(number)));
         let status = format!("{:?}", world.core.status());

@@ -92,6 +92,11 @@ impl Server {
         self.address
     }
 
+    /// Who may call it.
+    pub fn access(&self) -> &Access {
+        &self.access
+    }
+
     /// What it shows the servers that it calls itself.
     pub fn credentials(&self) -> &Credentials {
         &self.access.credentials

@@ -1,8 +1,9 @@
-//! The server behind `--http`. It asks for no token, so it must show no data and no secret.
+//! The server behind `--http`. Its own paths ask for no token, so they must show no secret.
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::{
+    Extension,
     http::{StatusCode, header},
     routing::get,
 };
@@ -13,6 +14,7 @@ use tokio::{
     net::TcpListener,
     sync::{Semaphore, watch},
 };
+use tower::Layer;
 
 pub use axum::Router;
 
@@ -68,13 +70,14 @@ impl Http {
         let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         loop {
             let permit = Arc::clone(&room).acquire_owned().await;
-            let Ok((stream, _)) = self.listener.accept().await else {
+            let Ok((stream, peer)) = self.listener.accept().await else {
                 tokio::time::sleep(ACCEPT_RETRY).await;
                 continue;
             };
+            let service = Extension(peer).layer(routes.clone());
             let connection = hyper::server::conn::http1::Builder::new()
                 .keep_alive(false)
-                .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
+                .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
             tokio::spawn(async move {
                 let _ = tokio::time::timeout(CONNECTION_LIFE, connection).await;
                 drop(permit);
@@ -84,6 +87,7 @@ impl Http {
 }
 
 /// Serves `/metrics`, `/healthz`, `/readyz` and `pages`, if there is an address, until dropped.
+/// Each request has its peer's [`SocketAddr`] as an extension.
 pub async fn serve(http: Option<Http>, ready: watch::Receiver<bool>, pages: Router) -> Infallible {
     match http {
         Some(http) => http.serve(ready, pages).await,

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forebay_engine::{Engine, Input, Maker, Plan};
+use forebay_engine::{Engine, Input, Made, Maker, Making, Plan, Request};
 use forebay_plan::{Error, Job, JobId, Result};
 use forebay_proto::v1;
 use forebay_storage::Storage;
@@ -21,13 +21,41 @@ use crate::registration::Dispatcher;
 /// How long a job outlives its last reader. Readers come and go as splits do.
 const LINGER: Duration = Duration::from_secs(10);
 const MAX_ID_BYTES: usize = 128;
+/// Keeps a heartbeat small, whatever a stage puts in its error.
+const MAX_ERROR_CHARS: usize = 2000;
 
 /// A job that is ready to run.
 pub(crate) struct Running {
     pub id: JobId,
-    pub maker: Arc<Maker>,
+    pub maker: Watched,
     /// The records made since the last heartbeat.
     pub records: AtomicU64,
+}
+
+/// A maker whose failures the dispatcher hears of.
+pub(crate) struct Watched {
+    inner: Arc<Maker>,
+    error: Arc<Mutex<Option<Error>>>,
+}
+
+impl Watched {
+    pub fn plan(&self) -> &Arc<Plan> {
+        self.inner.plan()
+    }
+
+    pub fn make(
+        &self,
+        request: Request,
+        done: impl FnOnce(Result<Made>) + Send + 'static,
+    ) -> Making {
+        let latest = Arc::clone(&self.error);
+        self.inner.make(request, move |made| {
+            if let Err(error) = &made {
+                *latest.lock() = Some(error.clone());
+            }
+            done(made);
+        })
+    }
 }
 
 struct Entry {
@@ -47,7 +75,7 @@ pub(crate) struct Times {
 impl Times {
     fn add(&mut self, entry: &Entry) {
         let Some(job) = entry.job.get() else { return };
-        self.busy += job.maker.busy().as_secs_f64();
+        self.busy += job.maker.inner.busy().as_secs_f64();
         for (stage, time) in job.maker.plan().program.timings() {
             *self.stages.entry(stage).or_default() += time.as_secs_f64();
         }
@@ -61,11 +89,14 @@ pub(crate) struct Jobs {
     entries: Mutex<HashMap<JobId, Entry>>,
     /// Of the jobs that have been dropped. Locked after `entries`.
     past: Mutex<Times>,
+    /// Why the latest batch of any job failed, until a heartbeat takes it.
+    error: Arc<Mutex<Option<Error>>>,
 }
 
 impl Jobs {
     pub fn new(engine: Engine, storage: Storage, dispatcher: Arc<Dispatcher>) -> Self {
-        Self { engine, storage, dispatcher, entries: Mutex::default(), past: Mutex::default() }
+        let (entries, past, error) = Default::default();
+        Self { engine, storage, dispatcher, entries, past, error }
     }
 
     /// A job, fetched once however many readers ask together.
@@ -82,7 +113,9 @@ impl Jobs {
             let plan = tokio::task::spawn_blocking(move || Plan::new(Job::decode(&definition)?, 1));
             let plan = plan.await.map_err(|error| Error::internal(error.to_string()))??;
             let input = Input::Files(self.storage.clone(), self.dispatcher.clone());
-            let maker = Maker::new(&self.engine, Arc::new(plan), input)?;
+            let inner = Maker::new(&self.engine, Arc::new(plan), input)
+                .inspect_err(|error| *self.error.lock() = Some(error.clone()))?;
+            let maker = Watched { inner, error: Arc::clone(&self.error) };
             Ok(Arc::new(Running { id: id.clone(), maker, records: AtomicU64::new(0) }))
         };
         cell.get_or_try_init(fetch).await.cloned()
@@ -92,13 +125,19 @@ impl Jobs {
     pub fn take_loads(&self) -> Vec<v1::JobLoad> {
         let load = |entry: &mut Entry| {
             let job = entry.job.get()?;
-            let before = std::mem::replace(&mut entry.reported, job.maker.busy());
+            let before = std::mem::replace(&mut entry.reported, job.maker.inner.busy());
             let busy_seconds = (entry.reported - before).as_secs_f64();
             let records = job.records.swap(0, Relaxed);
             let load = v1::JobLoad { job_id: job.id.to_string(), records, busy_seconds };
             (records > 0 || busy_seconds > 0.0).then_some(load)
         };
         self.entries.lock().values_mut().filter_map(load).collect()
+    }
+
+    /// Why the latest batch failed, or nothing if none has since the last call.
+    pub fn take_error(&self) -> String {
+        let error = self.error.lock().take();
+        error.map(|error| format!("{:.MAX_ERROR_CHARS$}", error.to_string())).unwrap_or_default()
     }
 
     /// The time spent on all jobs since the worker started.

@@ -71,8 +71,10 @@ impl Dispatcher {
         storage: &Storage,
     ) -> Error {
         let (mut retry, mut since, mut logged) = (RETRY.0, Instant::now(), None);
+        let mut desired = 0;
         loop {
-            let Err(error) = self.attend(registration.clone(), local, shared, storage).await;
+            let Err(error) =
+                self.attend(registration.clone(), local, shared, storage, &mut desired).await;
             shared.ready.send_replace(false);
             if error.kind() != ErrorKind::Unavailable {
                 return error.context(format_args!(
@@ -97,12 +99,14 @@ impl Dispatcher {
         }
     }
 
+    /// `desired` carries the dispatcher's latest `desired_workers` from one call to the next.
     async fn attend(
         &self,
         mut registration: v1::Register,
         local: SocketAddr,
         shared: &Shared,
         storage: &Storage,
+        desired: &mut u32,
     ) -> Result<Infallible> {
         let mut client = Client::new(transport::connect(&self.address, &self.credentials).await?);
         if registration.address.is_empty() {
@@ -120,7 +124,7 @@ impl Dispatcher {
         let started = Instant::now();
         let waits =
             || (shared.batches.counts().0.making.as_secs_f64(), storage.stats().seconds_waited);
-        let mut reported = waits();
+        let (mut reported, mut remembered) = (waits(), *desired);
         loop {
             tokio::select! {
                 biased;
@@ -130,8 +134,12 @@ impl Dispatcher {
                         shared.ready.send_replace(!*draining.borrow());
                         tracing::info!("worker {} registered with {}", registration.address, self.address);
                     }
-                    if let Some(work_response::Kind::Scan(order)) = reply.kind {
-                        scans.spawn(scan(order, storage.clone(), requests.clone()));
+                    match reply.kind {
+                        Some(work_response::Kind::Ack(ack)) => *desired = ack.desired_workers,
+                        Some(work_response::Kind::Scan(order)) => {
+                            scans.spawn(scan(order, storage.clone(), requests.clone()));
+                        }
+                        None => {}
                     }
                     continue;
                 }
@@ -148,6 +156,8 @@ impl Dispatcher {
                 jobs: shared.jobs.take_loads(),
                 making_seconds: reported.0 - before.0,
                 storage_seconds: reported.1 - before.1,
+                batch_error: shared.jobs.take_error(),
+                desired_workers: std::mem::take(&mut remembered),
             };
             let _ = requests.unbounded_send(work_request::Kind::Heartbeat(heartbeat));
             shared.jobs.drop_idle();

@@ -84,12 +84,13 @@ impl Core {
         let read = self.jobs.values().filter(|running| !running.readers.is_empty());
         let needs: Vec<_> = read.map(|running| &running.need).collect();
         self.desired.look(&needs, !needs.is_empty() || self.openings > 0, &capacity);
+        self.history.sample(needs.iter().map(|need| need.appetite), capacity.usage);
         self.capacity = capacity;
     }
 
     /// How many workers would keep all readers fed.
     pub fn desired_workers(&self) -> u32 {
-        self.desired.workers
+        self.desired.workers()
     }
 
     /// The workers and jobs as they are now.
@@ -136,7 +137,8 @@ impl Core {
         let worst = jobs.iter().max_by(|a, b| a.wait_share.total_cmp(&b.wait_share));
         v1::GetStatusResponse {
             workers: self.fleet.workers.values().map(worker).collect(),
-            desired_workers: self.desired.workers,
+            desired_workers: self.desired.workers(),
+            errors: self.history.errors(),
             bottleneck: worst.map_or(v1::Bottleneck::None, v1::JobStatus::bottleneck).into(),
             jobs,
         }
