@@ -1,6 +1,6 @@
 //! The server behind `--http`. Its own paths ask for no token, so they must show no secret.
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::VecDeque, convert::Infallible, net::SocketAddr, time::Duration};
 
 use axum::{
     Extension,
@@ -10,10 +10,7 @@ use axum::{
 use forebay_plan::{Error, Result};
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use prometheus::{TEXT_FORMAT, TextEncoder};
-use tokio::{
-    net::TcpListener,
-    sync::{Semaphore, watch},
-};
+use tokio::{net::TcpListener, sync::watch, task::JoinHandle};
 use tower::Layer;
 
 pub use axum::Router;
@@ -22,6 +19,7 @@ use crate::Telemetry;
 
 /// Each connection serves one request within this time, so that idle ones cannot pile up.
 const CONNECTION_LIFE: Duration = Duration::from_secs(10);
+/// Past this the oldest is closed. A queue would let idle ones fail a liveness probe.
 const MAX_CONNECTIONS: usize = 512;
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
@@ -67,9 +65,8 @@ impl Http {
             .route("/metrics", get(metrics))
             .route("/healthz", get(async || "ok\n"))
             .route("/readyz", get(readiness));
-        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        let mut open = VecDeque::<JoinHandle<()>>::new();
         loop {
-            let permit = Arc::clone(&room).acquire_owned().await;
             let Ok((stream, peer)) = self.listener.accept().await else {
                 tokio::time::sleep(ACCEPT_RETRY).await;
                 continue;
@@ -78,10 +75,13 @@ impl Http {
             let connection = hyper::server::conn::http1::Builder::new()
                 .keep_alive(false)
                 .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
-            tokio::spawn(async move {
+            open.retain(|task| !task.is_finished());
+            if open.len() >= MAX_CONNECTIONS {
+                open.pop_front().inspect(JoinHandle::abort);
+            }
+            open.push_back(tokio::spawn(async move {
                 let _ = tokio::time::timeout(CONNECTION_LIFE, connection).await;
-                drop(permit);
-            });
+            }));
         }
     }
 }

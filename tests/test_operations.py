@@ -1,8 +1,13 @@
-"""An autoscaler must not take a dispatcher's restart for the end of the load."""
+"""What an autoscaler and a probe see when things go wrong around a dispatcher."""
+
+import contextlib
+import socket
+
+import pytest
 
 from support.cluster import eventually
 from support.data import numbered, write_numbered
-from support.operations import HTTP, scrape, training
+from support.operations import HTTP, get, http_address, scrape, training
 
 
 def test_workers_tell_a_new_dispatcher_how_many_were_desired(cluster, tmp_path):
@@ -22,3 +27,15 @@ def test_workers_tell_a_new_dispatcher_how_many_were_desired(cluster, tmp_path):
     # With no trainer left, only the worker can know.
     cluster.start_dispatcher(*HTTP)
     eventually(lambda: desired() > 1)
+
+
+def test_idle_connections_do_not_hold_up_a_probe(cluster):
+    address = http_address(cluster.start_dispatcher(*HTTP))
+    host, port = address.split(":")
+    with contextlib.ExitStack() as stack:
+        idle = [stack.enter_context(socket.create_connection((host, port))) for _ in range(520)]
+        assert get(address, "/healthz")[0] == 200
+        # The oldest made room, and the probe did not wait for the others to time out.
+        assert idle[0].recv(1) == b""
+        with pytest.raises(BlockingIOError):
+            idle[400].recv(1, socket.MSG_DONTWAIT)
