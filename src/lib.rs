@@ -23,7 +23,7 @@
 
 pub use forebay_client::sources::*;
 pub use forebay_client::{
-    Batch, Epoch, Feature, Loader, LoaderOptions, Pipeline, Size, Stats, load,
+    Batch, Epoch, Feature, Limit, Loader, LoaderOptions, Pipeline, Size, Stats, load,
 };
 pub use forebay_plan::{DType, Error, ErrorKind, Result, State};
 

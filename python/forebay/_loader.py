@@ -235,8 +235,12 @@ class Loader:
         self._iteration += 1
 
     def stats(self) -> dict[str, Any]:
-        """Counts and timings since the loader opened."""
+        """Counts and timings since the loader opened, and what limits it."""
         return self._open().stats()
+
+    def report(self) -> str:
+        """How much of each step is spent waiting, what limits the rate, and what to do about it."""
+        return self._open().report()
 
     def synthetic(self, steps: int | None = None) -> Loader:
         """A stand-in that repeats this loader's next batch at no cost, to time the model alone.

@@ -17,7 +17,7 @@ use tokio::runtime::Handle;
 
 use crate::{
     LoaderOptions, Pipeline, Steps,
-    feed::{Feed, Opened},
+    feed::{Feed, Opened, Supply},
     runtime::TICK,
 };
 
@@ -206,6 +206,13 @@ impl Feed for Embedded {
     fn progress(&self) -> u64 {
         let state = self.shared.state.lock();
         state.arrivals + state.indexed.0 + self.storage.stats().bytes
+    }
+
+    fn supply(&self) -> Supply {
+        match &self.shared.state.lock().maker {
+            Some(Ok((maker, _))) => Supply { advice: maker.advice().to_vec(), ..Supply::default() },
+            _ => Supply::default(),
+        }
     }
 
     fn waiting_for(&self) -> String {

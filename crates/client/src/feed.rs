@@ -1,5 +1,7 @@
 //! What a loader needs from whatever makes its batches.
 
+use std::time::Duration;
+
 use forebay_engine::Made;
 use forebay_plan::{Error, Identity};
 
@@ -12,6 +14,18 @@ pub(crate) struct Opened {
     pub classes: Vec<String>,
     pub warnings: Vec<String>,
     pub error_limit: Option<u64>,
+}
+
+/// What a feed knows of where its batches come from.
+#[derive(Default)]
+pub(crate) struct Supply {
+    /// The workers that can take the job, if it runs on a service.
+    pub workers: Option<usize>,
+    /// The time during which a batch was arriving from any of them.
+    pub receiving: Duration,
+    /// The time in the stages that they leave to the trainer, by method name.
+    pub closing: Vec<(String, Duration)>,
+    pub advice: Vec<String>,
 }
 
 /// Fills a rank's steps, and wakes the loader when there is news.
@@ -27,6 +41,9 @@ pub(crate) trait Feed: Send + Sync {
 
     /// A number that changes whenever there is progress.
     fn progress(&self) -> u64;
+
+    /// What goes into the loader's statistics.
+    fn supply(&self) -> Supply;
 
     /// Completes "waiting for ...".
     fn waiting_for(&self) -> String;

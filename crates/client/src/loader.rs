@@ -2,6 +2,7 @@
 
 use std::{
     future::poll_fn,
+    ops::Range,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -13,37 +14,22 @@ use forebay_engine::Made;
 use forebay_plan::{
     Cursor, Error, ErrorKind, Layout, Result, Schedule, Sequence, Span, State, Unordered,
 };
+use forebay_transforms::Cost;
 use futures::{Stream, task::AtomicWaker};
 
 use crate::{
-    LoaderOptions, Pipeline, Steps,
+    LoaderOptions, Pipeline, Stats, Steps,
     embedded::Embedded,
     feed::{Feed, Opened},
+    pace::{Pace, Tally},
     remote::Remote,
     runtime::Runtime,
+    stats::Evidence,
     waiting::Wait,
 };
 
 /// A batch: a column for each field. Its columns are dense, strings or ragged.
 pub type Batch = Table;
-
-/// What a loader has done since it opened.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Stats {
-    /// The batches received.
-    pub batches: u64,
-    /// The records in them, counting any that were skipped.
-    pub records: u64,
-    /// The time spent waiting for them.
-    pub waited: Duration,
-    /// The time since the first was asked for.
-    pub elapsed: Duration,
-    /// The batches that wait at the trainer now.
-    pub buffered: usize,
-    /// How many may.
-    pub prefetch: usize,
-}
 
 /// One rank's reader of a pipeline. It has threads of its own, so it works under any executor.
 /// Dropping it ends them.
@@ -61,6 +47,10 @@ pub struct Loader {
     batches: u64,
     started: Option<Instant>,
     warned_empty: bool,
+    definition: forebay_plan::Pipeline,
+    pace: Pace,
+    cost: Cost,
+    last_making: Option<Range<Instant>>,
     // Last, so that the feed stops before the threads that it uses.
     _runtime: Runtime,
 }
@@ -83,6 +73,7 @@ impl Loader {
             options.prefetch,
         );
         let (io, wake) = (&runtime.handle, Arc::clone(&waker));
+        let definition = pipeline.definition.clone();
         let feed: Box<dyn Feed> = match &options.service {
             Some(address) if pipeline.arrays.is_none() => {
                 Box::new(Remote::start(address, &pipeline.definition, &options, steps, io, wake)?)
@@ -126,6 +117,10 @@ impl Loader {
             batches: 0,
             started: None,
             warned_empty: false,
+            definition,
+            pace: Pace::default(),
+            cost: Cost::default(),
+            last_making: None,
             _runtime: runtime,
         })
     }
@@ -203,21 +198,20 @@ impl Loader {
         &self.errors
     }
 
-    /// Counts and timings since the loader opened.
+    /// Counts and timings since the loader opened, and what limits it.
     pub fn stats(&self) -> Stats {
-        let (batches, now) = (self.batches, Instant::now());
-        let elapsed = self.started.map_or(Duration::ZERO, |started| now - started);
-        self.steps(|steps| {
-            let (records, waited) = steps.totals(now);
-            Stats {
-                batches,
-                records,
-                waited,
-                elapsed,
-                buffered: steps.buffered(),
-                prefetch: steps.depth(),
-            }
-        })
+        self.stats_over(self.pace.all)
+    }
+
+    /// How much of each step is spent waiting, what limits the rate, and what to do about it.
+    pub fn report(&self) -> String {
+        self.stats().to_string()
+    }
+
+    /// When the latest batch was in the making, for a timeline.
+    #[doc(hidden)]
+    pub fn last_making(&self) -> Option<Range<Instant>> {
+        self.last_making.clone()
     }
 
     /// What [`Loader::epoch`] does, for a binding that cannot hold a borrow.
@@ -250,6 +244,7 @@ impl Loader {
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Batch>>> {
         let now = Instant::now();
         self.started.get_or_insert(now);
+        self.pace.handle_ask(now);
         self.waker.register(context.waker());
         let taken =
             self.steps(|steps| if steps.is_epoch_done() { None } else { Some(steps.take(now)) });
@@ -259,7 +254,7 @@ impl Loader {
                 self.seek(Cursor::start_of(self.current_epoch().wrapping_add(1)), &[]);
                 return Poll::Ready(None);
             }
-            Some(Some(result)) => result.and_then(|(span, made)| self.receive(span, made)),
+            Some(Some(result)) => result.and_then(|(span, made)| self.receive(now, span, made)),
             Some(None) => {
                 let timeout = self.options.timeout;
                 match self.wait.get_or_insert_with(|| Wait::new(timeout)).check(&*self.feed) {
@@ -275,7 +270,7 @@ impl Loader {
         Poll::Ready(Some(result))
     }
 
-    fn receive(&mut self, span: Span, made: Made) -> Result<Batch> {
+    fn receive(&mut self, now: Instant, span: Span, made: Made) -> Result<Batch> {
         if span.is_empty() && !std::mem::replace(&mut self.warned_empty, true) {
             tracing::warn!(
                 "this rank's batch is empty, because fewer records are left than there are ranks; \
@@ -298,12 +293,37 @@ impl Loader {
             }
         }
         self.batches += 1;
+        self.cost.add(&made.cost);
+        self.last_making = Some(made.making);
+        if let Some(tally) = self.pace.handle_batch(now) {
+            let stats = self.stats_over(tally);
+            tracing::warn!(
+                "the trainer has waited for input for {:.0}% of the last {} s, and the limit is \
+                 {}: {}; the loader's report() has more",
+                100.0 * stats.wait_share,
+                tally.total().as_secs(),
+                stats.cause().unwrap_or_default(),
+                stats.remedy.unwrap_or_default()
+            );
+        }
         Ok(made.table)
+    }
+
+    fn stats_over(&self, tally: Tally) -> Stats {
+        let (batches, now) = (self.batches, Instant::now());
+        let elapsed = self.started.map_or(Duration::ZERO, |started| now - started);
+        let ((records, waited), buffered, prefetch) =
+            self.steps(|steps| (steps.totals(now), steps.buffered(), steps.depth()));
+        let counts =
+            Stats { batches, records, waited, elapsed, buffered, prefetch, ..Stats::default() };
+        let (pipeline, cost, supply) = (&self.definition, &self.cost, self.feed.supply());
+        Evidence { pipeline, tally, cost, supply, ranks: self.rank().1 }.judge(counts)
     }
 
     fn seek(&mut self, cursor: Cursor, received: &[u64]) {
         self.steps(|steps| steps.seek(cursor, received));
         (self.placed, self.wait) = (true, None);
+        self.pace.handle_pause();
     }
 
     fn place(&self) -> (Cursor, Vec<u64>) {

@@ -139,7 +139,7 @@ impl Pipeline {
         })
     }
 
-    /// The optimised plan as text. This indexes the data if that has not been done.
+    /// The optimised plan as text, with advice. This indexes the data if that has not been done.
     pub async fn explain(&self) -> Result<String> {
         self.check()?;
         let (runtime, pipeline) = (Runtime::new()?, self.absolute()?);
@@ -157,7 +157,9 @@ impl Pipeline {
         let schema = forebay_formats::check(&self.definition.source).ok().flatten();
         let program = schema.and_then(|schema| Program::compile(&self.definition, &schema).ok());
         let source = format!("{}: not opened ({error})", self.definition.source.kind);
-        Ok([vec![source], program.ok_or(error)?.explain()].concat().join("\n"))
+        let program = program.ok_or(error)?;
+        let advice = program.advice(0).iter().map(|advice| format!("advice: {advice}")).collect();
+        Ok([vec![source], program.explain(), advice].concat().join("\n"))
     }
 
     /// The same with absolute paths, since servers have working folders of their own.

@@ -1,13 +1,16 @@
 //! Makes one job's batches.
 
+mod meter;
+
 use std::{
     future::Future,
+    ops::Range,
     panic::AssertUnwindSafe,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use async_task::Task;
@@ -15,10 +18,11 @@ use forebay_columns::Table;
 use forebay_formats::{Dataset, IndexSource};
 use forebay_plan::{Error, Result, Span, human_bytes};
 use forebay_storage::Storage;
-use forebay_transforms::Phase;
+use forebay_transforms::{Cost, Phase};
 use futures::FutureExt;
 use parking_lot::Mutex;
 
+use self::meter::Meter;
 use crate::{
     Engine, Plan, Python,
     cache::Cache,
@@ -57,6 +61,10 @@ pub struct Made {
     pub table: Table,
     /// The records that `skip_errors` left out.
     pub skipped: Vec<Error>,
+    /// The threads' time that goes with it.
+    pub cost: Cost,
+    /// From when it was asked for until it was ready.
+    pub making: Range<Instant>,
 }
 
 /// A batch in the making. Dropping it cancels the work.
@@ -72,6 +80,8 @@ pub struct Maker {
     python: Option<Runner>,
     pool: Arc<Pool>,
     lane: Arc<Lane>,
+    meter: Meter,
+    advice: Vec<String>,
     stage_timeout: Duration,
     batches: AtomicU64,
     /// Once a record has cost a thread, the job gets no more.
@@ -120,6 +130,8 @@ impl Maker {
             records: Records::new(job, Arc::clone(&plan), store, windows),
             cache,
             python,
+            meter: Meter::new(resources.threads),
+            advice: plan.advice(),
             plan,
             pool: Arc::clone(&engine.pool),
             lane: Arc::default(),
@@ -132,6 +144,11 @@ impl Maker {
     /// The job's plan.
     pub fn plan(&self) -> &Arc<Plan> {
         &self.plan
+    }
+
+    /// The plan's [advice](Plan::advice).
+    pub fn advice(&self) -> &[String] {
+        &self.advice
     }
 
     /// The time that threads have spent on this job.
@@ -158,9 +175,9 @@ impl Maker {
                 progress: Progress::new(),
             }),
         };
-        let (maker, inner) = (Arc::clone(self), spawner.clone());
+        let (maker, inner, start) = (Arc::clone(self), spawner.clone(), Instant::now());
         let task = spawner.spawn(async move {
-            let made = AssertUnwindSafe(maker.batch(request, &inner)).catch_unwind().await;
+            let made = AssertUnwindSafe(maker.batch(request, start, &inner)).catch_unwind().await;
             inner
                 .watch
                 .finish(made.unwrap_or_else(|panic| Err(Error::internal(describe_panic(&*panic)))));
@@ -168,7 +185,12 @@ impl Maker {
         Making { _task: task }
     }
 
-    async fn batch(self: Arc<Self>, request: Request, spawner: &Spawner) -> Result<Made> {
+    async fn batch(
+        self: Arc<Self>,
+        request: Request,
+        asked: Instant,
+        spawner: &Spawner,
+    ) -> Result<Made> {
         let (span, profile) = (request.span, &self.plan.profile);
         if span.len() > profile.batch_size || self.plan.order.is_empty() {
             let positions = span.start..span.end;
@@ -202,7 +224,8 @@ impl Maker {
         let stages = self.stages(span.epoch, self.plan.program.error_limit(), spawner);
         let Part { table, skipped, .. } = stages.collate(parts).await?;
         let table = if request.finish { self.plan.program.finish(table)? } else { table };
-        Ok(Made { table, skipped })
+        let cost = self.meter.take(&self.plan.program, &self.lane);
+        Ok(Made { table, skipped, cost, making: asked..Instant::now() })
     }
 
     pub(crate) fn stages<'a>(
@@ -225,9 +248,9 @@ impl Maker {
         let sound = || self.wedged.get().cloned().map_or(Ok(()), Err);
         if let Some(cache) = &self.cache {
             sound()?;
-            return cache.part(self, span, stages, spawner).await;
+            return self.meter.fetch(cache.part(self, span, stages, spawner)).await;
         }
-        let (rows, records) = self.records.fetch(span, spawner).await?;
+        let (rows, records) = self.meter.fetch(self.records.fetch(span, spawner)).await?;
         sound()?;
         stages.run(Phase::All, rows, records).await
     }

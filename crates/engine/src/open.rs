@@ -1,5 +1,7 @@
 //! From a pipeline to a job, and from a job to its plan.
 
+mod advice;
+
 use std::sync::Arc;
 
 use forebay_formats::{Dataset, IndexStore, Scanner};
@@ -106,6 +108,7 @@ pub struct Plan {
     pub program: Program,
     /// How its batches are best made.
     pub profile: Profile,
+    ranks: u64,
 }
 
 impl Plan {
@@ -123,7 +126,7 @@ impl Plan {
         let program = Program::compile(&job.pipeline, &job.manifest.schema)?;
         let order = Order::new(&sequence, &job.manifest, job.seed);
         let profile = Profile::new(&job.manifest, &sequence, order.grain(), &program, ranks);
-        Ok(Self { job: Arc::new(job), sequence, order, program, profile })
+        Ok(Self { job: Arc::new(job), sequence, order, program, profile, ranks })
     }
 
     /// What a user should know about the data before reading it.
@@ -177,6 +180,7 @@ impl Plan {
         if self.program.maps().next().is_none() {
             lines.push(format!("fields: {}", fields.join(", ")));
         }
+        lines.extend(self.advice().iter().map(|advice| format!("advice: {advice}")));
         lines.join("\n")
     }
 }

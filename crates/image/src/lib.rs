@@ -20,6 +20,7 @@ mod simd;
 mod sink;
 #[cfg(test)]
 mod tests;
+mod timing;
 
 pub use adjust::Adjustment;
 pub use decode::{DecodeOptions, Mode, probe};

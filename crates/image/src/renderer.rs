@@ -7,6 +7,7 @@ use crate::pass::{Filter, Pass};
 use crate::resize::Resizer;
 use crate::scratch::{reuse, trim};
 use crate::sink::{Sink, feed};
+use crate::timing::Timing;
 use crate::{Adjustment, DecodeOptions, ImageError, Size, Step};
 
 /// An image to render.
@@ -70,6 +71,16 @@ impl Renderer {
         let result = self.run(source, pass, steps, channels, out);
         self.trim();
         result
+    }
+
+    /// Times what is rendered from now on, at two clock reads for each row of pixels.
+    pub fn start_timing(&mut self) {
+        self.kernels.timing = Some(Timing::default());
+    }
+
+    /// Stops timing, and returns the share of the time that each resize took, in order.
+    pub fn stop_timing(&mut self) -> Option<Vec<f64>> {
+        self.kernels.timing.take().map(Timing::shares)
     }
 
     /// Applies `adjustment` to `pixels` in place.
@@ -157,6 +168,7 @@ struct Kernels {
     decoder: Decoder,
     resizer: Resizer,
     nearest: Nearest,
+    timing: Option<Timing>,
 }
 
 impl Kernels {
@@ -176,13 +188,17 @@ impl Kernels {
                 &mut self.nearest.sink(rows, columns, channels, out)
             }
         };
-        match source {
+        let mut fill = |sink: &mut dyn Sink| match source {
             Source::Encoded(encoded) => self.decoder.decode(encoded, sink),
             Source::Pixels { data, width } => {
                 let start = sink.region().origin(width) * channels;
                 feed(sink, &data[start..], width * channels, channels);
                 Ok(())
             }
+        };
+        match &mut self.timing {
+            Some(timing) => timing.pass(pass, sink, fill),
+            None => fill(sink),
         }
     }
 }

@@ -2,10 +2,13 @@
 
 use std::{future::poll_fn, path::PathBuf, pin::pin, task::Poll, time::Duration};
 
-use forebay_client::LoaderOptions;
+use forebay_client::{Limit, LoaderOptions};
 use forebay_plan::{Error, State};
 use parking_lot::Mutex;
-use pyo3::{prelude::*, types::PyDict};
+use pyo3::{
+    prelude::*,
+    types::{IntoPyDict, PyDict},
+};
 
 use crate::{
     batch::to_dict,
@@ -141,7 +144,24 @@ impl Loader {
         dict.set_item("elapsed_seconds", stats.elapsed.as_secs_f64())?;
         dict.set_item("buffered", stats.buffered)?;
         dict.set_item("prefetch", stats.prefetch)?;
+        dict.set_item("step_seconds", stats.step.as_secs_f64())?;
+        dict.set_item("wait_share", stats.wait_share)?;
+        let stages = stats.stages.iter().map(|(name, time)| (name, time.as_secs_f64()));
+        dict.set_item("stage_seconds", stages.into_py_dict(py)?)?;
+        dict.set_item("storage_seconds", stats.storage.as_secs_f64())?;
+        dict.set_item("network_seconds", stats.network.as_secs_f64())?;
+        dict.set_item("threads", stats.threads)?;
+        dict.set_item("workers", stats.workers)?;
+        dict.set_item("limit", stats.limit.map(Limit::name))?;
+        dict.set_item("bottleneck", stats.bottleneck)?;
+        dict.set_item("needed", stats.needed)?;
+        dict.set_item("remedy", stats.remedy)?;
+        dict.set_item("advice", stats.advice)?;
         Ok(dict)
+    }
+
+    fn report(&self) -> PyResult<String> {
+        self.with(|loader| loader.report())
     }
 
     /// Whether this process was forked from the one that opened it.

@@ -1,5 +1,6 @@
 //! The commands that look at data and rewrite it. Each is a file with its arguments and a `run`.
 
+mod bench;
 mod cell;
 pub mod example;
 mod index;
@@ -25,6 +26,8 @@ pub enum Command {
     Pack(pack::Arguments),
     /// Draw a labelled grid of the images that a pipeline yields
     Preview(preview::Arguments),
+    /// Run a pipeline alone, and show its rate and what limits it
+    Bench(bench::Arguments),
 }
 
 impl Command {
@@ -36,6 +39,7 @@ impl Command {
             Self::Index(arguments) => index::run(arguments, &storage).await?,
             Self::Pack(arguments) => pack::run(arguments, &storage).await?,
             Self::Preview(arguments) => preview::run(arguments, &storage).await?,
+            Self::Bench(arguments) => bench::run(arguments, &storage).await?,
         }
         Ok(0)
     }

@@ -10,6 +10,7 @@ mod args;
 mod batch;
 mod checker;
 mod convert;
+mod cost;
 mod example;
 mod image;
 mod literal;
@@ -25,6 +26,7 @@ mod tests;
 
 pub use batch::share_rows;
 pub use checker::check;
+pub use cost::Cost;
 pub use example::{needs_sample, resolve};
 pub use forebay_image::KERNEL_VERSION;
 pub use op::Context;

@@ -109,8 +109,19 @@ impl<'a> Stopwatch<'a> {
     }
 
     pub fn lap(&mut self, stage: usize) {
+        self.lap_shared(stage, std::iter::empty());
+    }
+
+    /// Gives other stages their shares of the lap, and `stage` the rest.
+    pub fn lap_shared(&mut self, stage: usize, shares: impl Iterator<Item = (usize, f64)>) {
         let now = Instant::now();
-        self.nanos[stage].fetch_add((now - self.last).as_nanos() as u64, Relaxed);
-        self.last = now;
+        let whole = (now - std::mem::replace(&mut self.last, now)).as_nanos() as u64;
+        let mut left = whole;
+        for (other, share) in shares {
+            let nanos = left.min((whole as f64 * share) as u64);
+            self.nanos[other].fetch_add(nanos, Relaxed);
+            left -= nanos;
+        }
+        self.nanos[stage].fetch_add(left, Relaxed);
     }
 }

@@ -1,5 +1,6 @@
 //! A compiled pipeline.
 
+mod advice;
 mod explain;
 
 use std::{
@@ -301,12 +302,17 @@ impl Program {
         self.error_limit
     }
 
-    /// The time spent so far on all threads, by method name. A fused pass counts for its costliest
-    /// stage.
+    /// The time spent so far on all threads in each of the pipeline's stages, and then in batching
+    /// with no `batch`. A resize that is fused with decoding gets its share, as found by sampling.
+    /// Conversions that are one kernel count for one of their stages.
+    pub fn times(&self) -> impl ExactSizeIterator<Item = Duration> {
+        self.nanos.iter().map(|nanos| Duration::from_nanos(nanos.load(Relaxed)))
+    }
+
+    /// [`Self::times`] by method name.
     pub fn timings(&self) -> Vec<(String, Duration)> {
         let mut timings: Vec<(String, Duration)> = Vec::new();
-        for (kind, nanos) in self.kinds.iter().zip(&self.nanos) {
-            let time = Duration::from_nanos(nanos.load(Relaxed));
+        for (kind, time) in self.kinds.iter().zip(self.times()) {
             match timings.iter_mut().find(|(name, _)| name == kind) {
                 Some((_, total)) => *total += time,
                 None if kind != "batch" && Sequence::KINDS.contains(&kind.as_str()) => {}

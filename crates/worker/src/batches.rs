@@ -24,6 +24,8 @@ pub(crate) type Delivery = (u64, Result<Outgoing>);
 struct Reader {
     job: Arc<Running>,
     finish: bool,
+    /// What goes with its first batch.
+    advice: Vec<String>,
     deliveries: mpsc::UnboundedSender<Delivery>,
     /// What the metrics and traces need to know of each want that is not yet sent.
     wants: BTreeMap<u64, Noted>,
@@ -100,9 +102,8 @@ impl Batches {
             state.last_reader += 1;
             let reader = ReaderId(state.last_reader);
             state.scheduler.handle_hello(reader, job.id.clone(), job.maker.plan().profile);
-            state
-                .readers
-                .insert(reader, Reader { job, finish, deliveries: sender, wants: BTreeMap::new() });
+            let (advice, wants) = (job.maker.advice().to_vec(), BTreeMap::new());
+            state.readers.insert(reader, Reader { job, finish, advice, deliveries: sender, wants });
             reader
         });
         Subscription { batches: Arc::clone(self), reader, deliveries }
@@ -123,12 +124,15 @@ impl Batches {
                     );
                 }
                 Action::Cancel(ticket) => drop(state.making.remove(&ticket)),
-                Action::Send { reader, id, batch } => {
+                Action::Send { reader, id, mut batch } => {
                     let segments = batch.iter().flat_map(|batch| &batch.segments);
                     state.counts.sent_bytes +=
                         segments.map(|bytes| bytes.len() as u64).sum::<u64>();
                     if let Some(reader) = state.readers.get_mut(&reader) {
                         reader.wants.remove(&id);
+                        if let Ok(batch) = &mut batch {
+                            batch.header.advice = std::mem::take(&mut reader.advice);
+                        }
                         let _ = reader.deliveries.send((id, batch));
                     }
                 }
@@ -146,11 +150,17 @@ impl Batches {
         let Some(batches) = batches.upgrade() else { return };
         let duration = start.elapsed();
         let bytes = made.as_ref().map_or(0, |made| made.table.held_bytes() as u64);
-        let batch = made.and_then(|Made { table, skipped }| {
+        let batch = made.and_then(|Made { table, skipped, cost, .. }| {
             let mut batch = Outgoing::new(table)?;
             batch.header.id = ticket.id;
             batch.header.skipped = skipped.iter().map(Into::into).collect();
             batch.header.make_seconds = duration.as_secs_f64();
+            batch.header.cost = Some(v1::Cost {
+                stage_nanos: cost.stages.iter().map(|time| time.as_nanos() as u64).collect(),
+                busy_nanos: cost.busy.as_nanos() as u64,
+                stalled_nanos: cost.stalled.as_nanos() as u64,
+                threads: cost.threads as u32,
+            });
             Ok(batch)
         });
         batches.update(|state| {

@@ -24,7 +24,8 @@ use tokio::{runtime::Handle, task::AbortHandle};
 use super::{Action, CallId, Core};
 use crate::{
     LoaderOptions, Steps,
-    feed::{Feed, Opened},
+    feed::{Feed, Opened, Supply},
+    receipts::{self, Receipts},
     runtime::TICK,
 };
 
@@ -111,6 +112,7 @@ struct Shared {
     seed: u64,
     /// For the closing stages, which run here.
     program: OnceLock<Program>,
+    receipts: Receipts,
     io: Handle,
     waker: Arc<AtomicWaker>,
 }
@@ -143,6 +145,7 @@ impl Remote {
             credentials: options.credentials()?,
             seed: options.seed,
             program: OnceLock::new(),
+            receipts: Receipts::default(),
             io: io.clone(),
             waker,
         });
@@ -246,9 +249,11 @@ impl Shared {
         let program = self.program.get().ok_or_else(|| Error::internal("the job is not open"))?;
         let channel = transport::connect_worker(&address, &self.address, &self.credentials).await?;
         let mut responses = Responses::open(channel, requests).await?;
+        let mut arriving = None;
         loop {
             match responses.next().await? {
                 Response::Progress => {
+                    arriving.get_or_insert_with(|| self.receipts.begin());
                     self.drive(|core, now| core.handle_bytes(now, call));
                     continue;
                 }
@@ -256,9 +261,10 @@ impl Shared {
                     self.drive(|core, now| core.handle_worker(now, call, kind))
                 }
                 Response::Batch(header, table) => {
+                    arriving = None;
                     self.state.lock().trace_arrival(header.id);
-                    let skipped = header.skipped.iter().cloned().map(Into::into).collect();
-                    let made = program.finish(table).map(|table| Made { table, skipped });
+                    self.receipts.keep_advice(&header);
+                    let made = program.finish(table).map(|table| receipts::made(&header, table));
                     let bytes = made.as_ref().map_or(0, |made| made.table.held_bytes());
                     self.drive(|core, now| core.handle_batch(now, call, &header, made, bytes));
                 }
@@ -307,6 +313,12 @@ impl Feed for Remote {
 
     fn progress(&self) -> u64 {
         self.0.state.lock().core.progress()
+    }
+
+    fn supply(&self) -> Supply {
+        let workers = Some(self.0.state.lock().core.session.fleet.workers as usize);
+        let closing = self.0.program.get().map(Program::timings).unwrap_or_default();
+        Supply { workers, closing, ..self.0.receipts.supply() }
     }
 
     fn waiting_for(&self) -> String {

@@ -12,6 +12,7 @@ use forebay_image::{DecodeOptions, Renderer, Step};
 use super::{
     Action, ImageOp,
     canvas::{Canvas, pixel_dtype},
+    shares::Shares,
 };
 use crate::{
     op::{Context, Origin, Stopwatch, fault, take_column},
@@ -29,13 +30,14 @@ thread_local!(static RENDERER: Cell<Option<Box<Renderer>>> = const { Cell::new(N
 pub(crate) struct Chain {
     tracks: Vec<Track>,
     links: Vec<Link>,
+    shares: Shares,
 }
 
 /// One field of a chain.
 struct Track {
     field: Arc<str>,
     decode: Option<DecodeOptions>,
-    /// The stage that answers for the time and the faults of rendering: the costliest.
+    /// The stage that answers for the faults of rendering, and for time that is no resize's.
     origin: Origin,
     resized: bool,
     /// Whether every row comes out with the same shape.
@@ -72,6 +74,9 @@ impl Chain {
             }
             tracks.push(place);
         }
+        if matches!(&op.action, Action::Geometry(geometry) if geometry.resizes()) {
+            self.shares.push(origin.index);
+        }
         self.links.push(Link { origin, op, tracks });
     }
 
@@ -82,6 +87,7 @@ impl Chain {
             self.links.push(link);
         }
         self.tracks.extend(other.tracks);
+        self.shares.append(other.shares);
     }
 
     pub fn fields(&self) -> impl Iterator<Item = &str> {
@@ -115,9 +121,14 @@ impl Chain {
         let inputs = self.tracks.iter().map(take).collect::<Result<Vec<_>, _>>()?;
         // A panic drops the renderer, with whatever state it was left in.
         let mut renderer = RENDERER.take().unwrap_or_default();
+        if self.shares.is_due(self.tracks.iter().any(|track| track.decode.is_some())) {
+            renderer.start_timing();
+        }
         let outputs = self.render(&inputs, &mut renderer, context, watch);
+        // A bad first record leaves it running.
+        renderer.stop_timing();
         RENDERER.set(Some(renderer));
-        watch.lap(self.tracks[0].origin.index);
+        self.shares.lap(watch, self.tracks[0].origin.index);
         for (track, output) in self.tracks.iter().zip(outputs?) {
             table.columns.insert(0, (track.field.clone(), output.finish()));
         }
@@ -179,7 +190,7 @@ impl Chain {
                             canvas.render_to_scratch(renderer)
                         };
                         let pixels = pixels.map_err(|why| fail(renders, image, why))?;
-                        watch.lap(renders.index);
+                        self.shares.lap(watch, renders.index);
                         adjustments.clear();
                         paint.draw(size, &mut context.draws(origin.key, row), &mut adjustments);
                         for &adjustment in &adjustments {
@@ -192,6 +203,11 @@ impl Chain {
             for (place, (canvas, writer)) in canvases.iter_mut().zip(&mut writers).enumerate() {
                 let written = canvas.write(renderer, writer, row);
                 written.map_err(|why| fail(self.tracks[place].origin, place, why))?;
+            }
+            if row == 0
+                && let Some(shares) = renderer.stop_timing()
+            {
+                self.shares.record(shares);
             }
         }
         Ok(writers)

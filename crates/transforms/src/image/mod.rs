@@ -2,6 +2,7 @@
 
 mod canvas;
 mod chain;
+mod shares;
 
 use forebay_image::{Adjustment, DecodeOptions, Size, Step};
 use forebay_plan::{DType, Draws, Result, Shape};

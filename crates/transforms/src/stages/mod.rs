@@ -33,7 +33,7 @@ const STAGES: &[(&str, Plan)] = &[
 ];
 
 /// The stages that draw random numbers, which `cache` may not follow.
-const RANDOM: &[&str] = &[
+pub(crate) const RANDOM: &[&str] = &[
     "color_jitter",
     "rand_augment",
     "random_crop",

@@ -1,0 +1,115 @@
+//! How the trainer's time divides between its own steps and waiting for batches.
+
+use std::time::{Duration, Instant};
+
+/// A trainer is starved if it has waited for this share of this long, over this many steps.
+const STARVED_SHARE: f64 = 0.2;
+const STARVED_FOR: Duration = Duration::from_secs(30);
+const STARVED_STEPS: u64 = 10;
+/// A loop that does less between batches is only draining the loader, and is bound to wait.
+pub(crate) const REAL_WORK: Duration = Duration::from_millis(5);
+
+/// Some steps, each the wait for a batch and the work on it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Tally {
+    pub steps: u64,
+    pub working: Duration,
+    pub waiting: Duration,
+}
+
+impl Tally {
+    pub fn total(&self) -> Duration {
+        self.working + self.waiting
+    }
+
+    pub fn wait_share(&self) -> f64 {
+        self.waiting.div_duration_f64(self.total().max(Duration::from_nanos(1)))
+    }
+
+    fn add(&mut self, working: Duration, waiting: Duration) {
+        self.steps += 1;
+        self.working += working;
+        self.waiting += waiting;
+    }
+}
+
+/// Leaves out the wait for the first batch, and whatever the trainer does between epochs.
+#[derive(Default)]
+pub(crate) struct Pace {
+    pub all: Tally,
+    recent: Tally,
+    /// The recent steps with real work, and the longest of their waits.
+    real_steps: u64,
+    longest_wait: Duration,
+    handed: Option<Instant>,
+    asked: Option<Instant>,
+    /// The work on the latest batch, once there has been one.
+    worked: Option<Duration>,
+    warned: bool,
+}
+
+impl Pace {
+    /// The trainer asks for a batch, or still does.
+    pub fn handle_ask(&mut self, now: Instant) {
+        self.asked.get_or_insert(now);
+        if let Some(handed) = self.handed.take() {
+            self.worked = Some(now - handed);
+        }
+    }
+
+    /// The trainer has left its loop.
+    pub fn handle_pause(&mut self) {
+        (self.handed, self.asked) = (None, None);
+    }
+
+    /// It gets a batch. The first time that it turns out to be starved, returns the steps that show it.
+    pub fn handle_batch(&mut self, now: Instant) -> Option<Tally> {
+        self.handed = Some(now);
+        let (waited, worked) = (now - self.asked.take()?, self.worked?);
+        self.all.add(worked, waited);
+        self.recent.add(worked, waited);
+        self.real_steps += u64::from(worked >= REAL_WORK);
+        self.longest_wait = self.longest_wait.max(waited);
+        if self.recent.total() < STARVED_FOR || self.recent.steps < STARVED_STEPS {
+            return None;
+        }
+        let recent = std::mem::take(&mut self.recent);
+        // One long wait is an outage, which has messages of its own.
+        let usual = recent.waiting - std::mem::take(&mut self.longest_wait);
+        let is_starved = 2 * std::mem::take(&mut self.real_steps) > recent.steps
+            && usual >= recent.total().mul_f64(STARVED_SHARE);
+        (is_starved && !std::mem::replace(&mut self.warned, true)).then_some(recent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs steps of so many milliseconds of waiting and of work, and counts the warnings.
+    fn run(steps: impl IntoIterator<Item = (u64, u64)>) -> (Tally, usize) {
+        let (mut pace, mut now, mut warnings) = (Pace::default(), Instant::now(), 0);
+        for (wait, work) in steps {
+            pace.handle_ask(now);
+            now += Duration::from_millis(wait);
+            warnings += usize::from(pace.handle_batch(now).is_some());
+            now += Duration::from_millis(work);
+        }
+        (pace.all, warnings)
+    }
+
+    #[test]
+    fn only_a_working_trainer_that_starves_for_long_is_warned_and_only_once() {
+        assert_eq!(run([(60, 40); 1000]).1, 1);
+        assert_eq!(run([(60, 40); 200]).1, 0);
+        assert_eq!(run([(100, 1); 1000]).1, 0);
+        assert_eq!(run([(5, 95); 1000]).1, 0);
+        assert_eq!(run((0..1000).map(|step| (if step == 50 { 60_000 } else { 0 }, 100))).1, 0);
+    }
+
+    #[test]
+    fn the_first_wait_is_left_out() {
+        let (tally, _) = run([(9000, 30), (10, 30), (10, 30)]);
+        assert_eq!((tally.steps, tally.wait_share()), (2, 0.25));
+    }
+}

@@ -1,0 +1,246 @@
+//! A loader's counts and timings, and what they say limits it.
+
+use std::time::Duration;
+
+use forebay_plan::{Pipeline, Sequence};
+use forebay_transforms::Cost;
+
+use crate::{
+    feed::Supply,
+    pace::{REAL_WORK, Tally},
+};
+
+/// A trainer that waits for less of each step is fed.
+const FED_SHARE: f64 = 0.05;
+/// The share of the time that batches must be arriving for the network to be the limit.
+const BUSY_NETWORK: f64 = 0.5;
+
+/// What keeps a trainer from taking more steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Limit {
+    /// Its own work: it hardly waits.
+    Trainer,
+    /// The threads are mostly idle, waiting for records.
+    Storage,
+    /// The threads' work, of which [`Stats::bottleneck`] is the largest part.
+    Stage,
+    /// The way from the workers to the trainer.
+    Network,
+}
+
+impl Limit {
+    /// Its name in lowercase.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Trainer => "trainer",
+            Self::Storage => "storage",
+            Self::Stage => "stage",
+            Self::Network => "network",
+        }
+    }
+}
+
+/// What a loader has done since it opened. It displays as [`Loader::report`](crate::Loader::report).
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The batches received.
+    pub batches: u64,
+    /// The records in them, counting any that were skipped.
+    pub records: u64,
+    /// The time spent waiting for them.
+    pub waited: Duration,
+    /// The time since the first was asked for.
+    pub elapsed: Duration,
+    /// The batches that wait at the trainer now.
+    pub buffered: usize,
+    /// How many may.
+    pub prefetch: usize,
+    /// The mean time from one batch to the next, within an epoch.
+    pub step: Duration,
+    /// The share of that spent waiting, from 0 to 1.
+    pub wait_share: f64,
+    /// The threads' time in the source and in each stage, by method name, the largest first.
+    pub stages: Vec<(String, Duration)>,
+    /// The time that threads were idle for want of records.
+    pub storage: Duration,
+    /// The time during which a batch was arriving from a worker.
+    pub network: Duration,
+    /// The threads of an embedded loader, or of one worker.
+    pub threads: usize,
+    /// The workers that can take the job, unless the loader is embedded.
+    pub workers: Option<usize>,
+    /// What limits the rate. It is known from the second batch on.
+    pub limit: Option<Limit>,
+    /// The method name of the limiting stage or source, or else `trainer` or `network`.
+    pub bottleneck: Option<String>,
+    /// The workers, or an embedded loader's threads, that would end the wait, if more would.
+    pub needed: Option<usize>,
+    /// What to do about the limit.
+    pub remedy: Option<String>,
+    /// Changes to the pipeline or its data that may help.
+    pub advice: Vec<String>,
+}
+
+/// All that a verdict rests on.
+pub(crate) struct Evidence<'a> {
+    pub pipeline: &'a Pipeline,
+    pub tally: Tally,
+    pub cost: &'a Cost,
+    pub supply: Supply,
+    pub ranks: u64,
+}
+
+impl Evidence<'_> {
+    /// Fills in the timings and the verdict of `counts`.
+    pub fn judge(self, counts: Stats) -> Stats {
+        let Self { tally, cost, supply, .. } = &self;
+        let mut stats = Stats {
+            step: tally.total().div_f64(tally.steps.max(1) as f64),
+            wait_share: tally.wait_share(),
+            stages: self.stages(),
+            storage: cost.stalled,
+            network: supply.receiving,
+            threads: cost.threads,
+            workers: supply.workers,
+            advice: supply.advice.clone(),
+            ..counts
+        };
+        if tally.steps > 0 {
+            let limit = self.limit(&stats);
+            let bottleneck = match limit {
+                Limit::Trainer | Limit::Network => limit.name(),
+                Limit::Storage => &self.pipeline.source.kind,
+                Limit::Stage => &stats.stages[0].0,
+            };
+            let (needed, remedy) = self.remedy(limit, &stats);
+            stats.bottleneck = Some(bottleneck.to_owned());
+            (stats.limit, stats.needed, stats.remedy) = (Some(limit), needed, Some(remedy));
+        }
+        stats
+    }
+
+    fn stages(&self) -> Vec<(String, Duration)> {
+        let kinds = self.pipeline.stages.iter().map(|stage| stage.kind.as_str()).chain(["batch"]);
+        let made = kinds.zip(self.cost.stages.iter().copied());
+        let reading = made.clone().fold(self.cost.busy, |left, made| left.saturating_sub(made.1));
+        let closing = self.supply.closing.iter().map(|(kind, time)| (kind.as_str(), *time));
+        let mut stages = vec![(self.pipeline.source.kind.clone(), reading)];
+        for (kind, time) in made.chain(closing) {
+            match stages.iter_mut().find(|(name, _)| name == kind) {
+                Some((_, total)) => *total += time,
+                None if kind != "batch" && Sequence::KINDS.contains(&kind) => {}
+                None => stages.push((kind.to_owned(), time)),
+            }
+        }
+        stages.sort_by_key(|(_, time)| std::cmp::Reverse(*time));
+        stages
+    }
+
+    fn limit(&self, stats: &Stats) -> Limit {
+        // The tally may cover fewer steps than the other totals do.
+        let total = (stats.step.as_secs_f64() * stats.batches as f64).max(1e-9);
+        let threads = (stats.threads * stats.workers.unwrap_or(1)).max(1) as f64;
+        // Workers do as much again for each other rank.
+        let work = (self.cost.busy + self.cost.stalled).as_secs_f64() * self.ranks as f64;
+        let network_use = stats.network.as_secs_f64() / total;
+        if stats.wait_share < FED_SHARE {
+            Limit::Trainer
+        } else if network_use > BUSY_NETWORK.max(work / threads / total) {
+            Limit::Network
+        } else if self.cost.stalled > self.cost.busy {
+            Limit::Storage
+        } else {
+            Limit::Stage
+        }
+    }
+
+    fn remedy(&self, limit: Limit, stats: &Stats) -> (Option<usize>, String) {
+        let (stage, time) = &stats.stages[0];
+        let is_closing = self.supply.closing.iter().any(|own| own.0 == *stage && own.1 > *time / 2);
+        let fixed = match (limit, stats.workers) {
+            (Limit::Trainer, _) => "none is needed, as input keeps up with the trainer",
+            (Limit::Network, _) => {
+                "send fewer bytes (keep images as uint8 until the last stages, and select only the \
+                 fields in use), or put the workers on a faster link"
+            }
+            (Limit::Storage, _) => {
+                "move the data nearer, cache it on a local disk, or make the reads larger with \
+                 `forebay pack` and shuffle's block_size; if the store has bandwidth to spare, a \
+                 higher prefetch or more workers put more reads in flight"
+            }
+            (Limit::Stage, Some(_)) if is_closing => {
+                "this stage runs on the trainer's CPUs, so more workers would not help; do it on \
+                 the accelerator instead"
+            }
+            (Limit::Stage, None) if stage == "map" => {
+                "Python runs one call at a time in a process, so more threads seldom help; make \
+                 the function cheaper, or use a service, whose workers run one process a thread"
+            }
+            (Limit::Stage, _) => return self.more_threads(stats),
+        };
+        (None, fixed.into())
+    }
+
+    fn more_threads(&self, stats: &Stats) -> (Option<usize>, String) {
+        let (present, noun) = stats.workers.map_or((stats.threads, "threads"), |n| (n, "workers"));
+        let (Tally { steps, working, .. }, total) = (self.tally, self.tally.total());
+        let place = match stats.workers {
+            Some(_) => "",
+            None => "; if this machine lacks the cores, use a service",
+        };
+        if working < (REAL_WORK / 10).mul_f64(steps as f64) {
+            return (None, format!("more {noun} would raise the rate ({present} now){place}"));
+        }
+        // Batches have to come as fast as the trainer alone would take them.
+        let mut needed = present as f64 * total.div_duration_f64(working);
+        if stats.workers.is_none() {
+            let batch = self.cost.busy.as_secs_f64() / stats.batches.max(1) as f64;
+            needed = needed.min(batch * steps as f64 / working.as_secs_f64());
+            if needed < present as f64 / 2.0 {
+                let remedy = "the threads have time to spare, so keep more batches in the making: \
+                              leave prefetch unset, or raise it or memory";
+                return (None, remedy.into());
+            }
+        }
+        let needed = (needed.ceil() as usize).max(present + 1);
+        (Some(needed), format!("about {needed} {noun} would end the wait ({present} now){place}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The verdict on 100 steps in 10 s, with times in seconds and two threads to a process.
+    fn judge(waiting: u64, busy: u64, stalled: u64, supply: Supply) -> Stats {
+        let seconds = Duration::from_secs;
+        let pipeline = crate::Pipeline::from_source("read_files", vec![]).stage("decode_image");
+        let tally = Tally { steps: 100, working: seconds(10 - waiting), waiting: seconds(waiting) };
+        let (busy, stalled) = (seconds(busy), seconds(stalled));
+        let cost = &Cost { stages: vec![busy * 3 / 4], busy, stalled, threads: 2 };
+        let evidence = Evidence { pipeline: &pipeline.definition, tally, cost, supply, ranks: 1 };
+        evidence.judge(Stats { batches: 100, ..Stats::default() })
+    }
+
+    #[test]
+    fn each_limit_is_named_with_the_threads_or_workers_that_would_lift_it() {
+        let service = |receiving| Supply {
+            workers: Some(3),
+            receiving: Duration::from_secs(receiving),
+            ..Supply::default()
+        };
+        for (stats, limit, bottleneck, needed) in [
+            (judge(0, 19, 0, Supply::default()), Limit::Trainer, "trainer", None),
+            (judge(5, 20, 0, Supply::default()), Limit::Stage, "decode_image", Some(4)),
+            (judge(5, 2, 0, Supply::default()), Limit::Stage, "decode_image", None),
+            (judge(5, 2, 18, Supply::default()), Limit::Storage, "read_files", None),
+            (judge(5, 60, 0, service(6)), Limit::Stage, "decode_image", Some(6)),
+            (judge(5, 10, 0, service(9)), Limit::Network, "network", None),
+        ] {
+            let verdict = (stats.limit, stats.bottleneck.as_deref(), stats.needed);
+            assert_eq!(verdict, (Some(limit), Some(bottleneck), needed), "{stats}");
+        }
+    }
+}
