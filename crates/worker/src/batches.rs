@@ -98,11 +98,12 @@ impl Batches {
 
     pub fn subscribe(self: &Arc<Self>, job: Arc<Running>, finish: bool) -> Subscription {
         let (sender, deliveries) = mpsc::unbounded_channel();
+        let advice = job.maker.plan().advice();
         let reader = self.update(|state| {
             state.last_reader += 1;
             let reader = ReaderId(state.last_reader);
             state.scheduler.handle_hello(reader, job.id.clone(), job.maker.plan().profile);
-            let (advice, wants) = (job.maker.advice().to_vec(), BTreeMap::new());
+            let wants = BTreeMap::new();
             state.readers.insert(reader, Reader { job, finish, advice, deliveries: sender, wants });
             reader
         });
