@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+import numpy as np
 import pytest
 from support import data
 
@@ -47,3 +48,17 @@ def test_a_window_over_the_budget_is_refused_with_the_size_it_needs(folder, clus
     for loader in (fb.Loader(pipeline, service=service), fb.Loader(pipeline, memory=BUDGET)):
         with pytest.raises(fb.PipelineError, match=r"takes 3\d\d MiB.*buffer_size.*--memory"):
             list(loader)
+
+
+def test_the_order_of_a_huge_window_counts_too(tmp_path):
+    np.save(tmp_path / "rows.npy", np.zeros(2_000_000, np.uint8))
+    pipeline = fb.read_numpy(tmp_path / "rows.npy").shuffle(2_000_000, block_size=1).batch(8)
+    with pytest.raises(fb.PipelineError, match="buffer_size"):
+        len(fb.Loader(pipeline, memory=BUDGET))
+
+
+def test_a_worker_that_is_too_small_leaves_the_job_to_the_others(folder, cluster, caplog):
+    cluster.start(1, "--memory", "16MiB").start_worker()
+    pipeline = data.numbered(folder).take(20_000).shuffle(4000).select("id").batch(500)
+    assert sorted(data.ids(fb.Loader(pipeline, service=cluster.address))) == list(range(20_000))
+    assert "needs a memory budget" in caplog.text

@@ -17,6 +17,10 @@ const HEAVY_PART_ROWS: u64 = 8;
 const REMOTE_ROWS_PER_THREAD: u64 = 256;
 const MAX_REMOTE_BATCHES: u64 = 64;
 
+/// What a window needs for each record and each block, besides their data.
+pub(crate) const SLOT_BYTES: u64 = 8;
+pub(crate) const BLOCK_BYTES: u64 = 64;
+
 /// How records get from storage into parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reading {
@@ -72,7 +76,10 @@ impl Profile {
         } else {
             local && ranks >= MANY_RANKS
         };
-        let window_bytes = grain.window.min(manifest.records()) * input_row_bytes;
+        let window_rows = grain.window.min(manifest.records());
+        let data_bytes = (window_rows * input_row_bytes).max(largest_imposed.unwrap_or(0));
+        // Even a window that holds no data holds its order, which a huge buffer_size makes large.
+        let order_bytes = window_rows * SLOT_BYTES + window_rows / grain.block * BLOCK_BYTES;
         let part_rows =
             if program.is_heavy() { HEAVY_PART_ROWS } else { PART_BYTES / input_row_bytes };
         Self {
@@ -80,11 +87,7 @@ impl Profile {
             batch_size,
             input_row_bytes,
             output_row_bytes: program.row_bytes().map(|(sent, _)| sent as u64),
-            window_bytes: if own_records {
-                0
-            } else {
-                window_bytes.max(largest_imposed.unwrap_or(0))
-            },
+            window_bytes: order_bytes + if own_records { 0 } else { data_bytes },
             imposed_blocks: largest_imposed.is_some(),
             local,
             part_rows: part_rows.clamp(1, batch_size),

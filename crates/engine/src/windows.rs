@@ -18,6 +18,8 @@ use futures::future::Shared;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 
+use crate::profile::{BLOCK_BYTES, SLOT_BYTES};
+
 /// The windows of one job that stay in memory between uses: the current one, and the one before
 /// for ranks that lag.
 const KEPT_PER_JOB: usize = 2;
@@ -52,9 +54,9 @@ impl Held {
             rows += block.records.end - block.records.start;
         }
         // A slot and a view for each row, and the block's own bookkeeping.
-        let per_row = run_rows.map_or(8, |_| row_bytes + 24);
+        let per_row = SLOT_BYTES + run_rows.map_or(0, |_| row_bytes + 16);
         Self {
-            bytes: window.slots.len() as u64 * per_row + window.blocks.len() as u64 * 64,
+            bytes: window.slots.len() as u64 * per_row + window.blocks.len() as u64 * BLOCK_BYTES,
             window,
             places,
             runs: (0..runs).map(|_| OnceLock::new()).collect(),

@@ -134,6 +134,7 @@ fn an_endless_pipeline_has_no_length_until_it_is_cut() {
     assert_eq!(len("repeat; batch size=4; take n=7", 10), Some(7));
     assert_eq!(len("repeat; batch size=4; take n=7; repeat count=3", 10), Some(21));
     assert_eq!(len("batch size=4; repeat; take n=9", 10), Some(9));
+    assert_eq!(len("repeat; take n=9223372036854775807; batch size=4", 10), None);
     assert_eq!(len("repeat; batch size=4", 0), Some(0));
     assert_eq!(len("batch size=9 drop_remainder=true; repeat", 10), Some(0));
 }
@@ -240,6 +241,7 @@ fn a_state_loads_only_where_it_means_the_same() {
         (identity("shuffle", &other, 1), 0, "data fingerprint"),
         (identity("shuffle", &manifest, 2), 0, "seed is 1"),
         (identity("shuffle buffer_size=9", &manifest, 1), 0, "order"),
+        (identity("shuffle; batch size=8; repeat", &manifest, 1), 0, "batch().repeat()"),
         (own, 1, "rank 0 of 2"),
     ] {
         let error = state.resume(&identity, &schedule(rank)).unwrap_err();

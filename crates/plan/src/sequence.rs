@@ -43,7 +43,7 @@ impl Slice {
     /// The length left of `len`, where `None` is endless.
     pub fn len(self, len: Option<u64>) -> Option<u64> {
         let left = len.map(|len| len.saturating_sub(self.skip));
-        left.into_iter().chain(self.take).min()
+        left.into_iter().chain(self.take).min().filter(|&len| len < ENDLESS)
     }
 
     fn is_whole(self) -> bool {
@@ -145,7 +145,8 @@ impl Sequence {
                 let (Count { n }, slice) = (stage.args()?, self.last_slice());
                 slice.skip = slice.skip.saturating_add(n);
                 slice.take = slice.take.map(|take| take.saturating_sub(n));
-                Ok(())
+                let fits = slice.skip < ENDLESS / crate::MAX_STAGES as u64;
+                fits.then_some(()).ok_or_else(|| Error::pipeline("n must be under 2^54"))
             }
             _ => Ok(()),
         }

@@ -22,7 +22,7 @@ pub struct Identity {
     pub records: u64,
     /// The seed.
     pub seed: u64,
-    /// The ordering stages before `batch`, with their defaults filled in.
+    /// The stages that give positions their records, with their defaults filled in.
     pub order: String,
 }
 
@@ -41,6 +41,12 @@ impl Identity {
         for repeat in &sequence.repeats {
             let count = repeat.count.map(|count| count.to_string()).unwrap_or_default();
             order += &format!(".repeat({count}){}", slice(repeat.slice));
+        }
+        if let Some(rounds) = sequence.rounds {
+            order += &format!(
+                ".batch().repeat({})",
+                rounds.count.map(|count| count.to_string()).unwrap_or_default()
+            );
         }
         if order.len() > MAX_ORDER_TEXT {
             order = short_hex(Sha256::new_with_prefix(order));

@@ -45,6 +45,7 @@ pub struct Core<B> {
     opened: Option<v1::Opened>,
     pub(super) failure: Option<Error>,
     progress: u64,
+    most_indexed: u64,
     started: Instant,
     /// The counts that go into each report.
     pub(super) totals: v1::Report,
@@ -68,6 +69,7 @@ impl<B> Core<B> {
             opened: None,
             failure: None,
             progress: 0,
+            most_indexed: 0,
             started: now,
             totals: v1::Report::default(),
             outbox: Outbox::default(),
@@ -111,9 +113,15 @@ impl<B> Core<B> {
         self.session.heard(now);
         match response {
             read_response::Kind::Progress(progress) => {
+                let advanced = progress.shards_indexed > self.most_indexed;
+                self.most_indexed = self.most_indexed.max(progress.shards_indexed);
+                // An answer settles a fault of the connection, but not one of the store.
+                self.session.problem.take_if(|problem| advanced || problem.path().is_none());
                 // Scanning one large shard shows no count for a long time, but it is no stall.
-                self.progress += u64::from(progress.workers > 0 && self.opened.is_none());
-                (self.session.progress, self.session.problem) = (progress, None);
+                let scanning =
+                    progress.shards > 0 && progress.workers > 0 && self.session.problem.is_none();
+                self.progress += u64::from((advanced || scanning) && self.opened.is_none());
+                self.session.progress = progress;
             }
             read_response::Kind::Opened(opened) => {
                 self.session.handle_opened(now, &opened.job_id);
@@ -294,6 +302,7 @@ impl<B> Core<B> {
             }
         }
         if !unleased.is_empty() && self.session.can_locate(now) {
+            unleased.truncate(MAX_LOCATE);
             unleased.extend(self.steps.beyond().take(LOCATE_AHEAD).map(|(span, _)| span));
             let batches = unleased.into_iter().map(Into::into).collect();
             self.session.locate(batches, self.peers.avoided(now), &mut self.outbox);

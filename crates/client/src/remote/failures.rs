@@ -11,6 +11,8 @@ use forebay_proto::v1::{self, read_request};
 use super::{CallId, Core, core::Missing, peers::Peer};
 
 const MAX_STRIKES: u32 = 3;
+/// A job that no worker has served yet is given up after this many have refused it.
+const MAX_REFUSALS: u32 = 8;
 /// Lets a wave of restarts show itself, before the last try and again before the verdict.
 const LAST_TRY_DELAY: Duration = Duration::from_secs(1);
 /// A strike counts only against a worker that was heard from this shortly before it got the batch,
@@ -38,8 +40,8 @@ impl Peer {
 
 impl<B> Core<B> {
     /// A call of either kind has ended with `error`.
-    pub fn handle_lost(&mut self, now: Instant, call: CallId, error: Error) {
-        let passing = error.kind() == ErrorKind::Unavailable;
+    pub fn handle_lost(&mut self, now: Instant, call: CallId, mut error: Error) {
+        let mut passing = error.kind() == ErrorKind::Unavailable;
         if self.session.call == Some(call) {
             if passing && self.session.is_open {
                 tracing::info!("lost the dispatcher, and calling it again: {error}");
@@ -48,15 +50,19 @@ impl<B> Core<B> {
         } else if let Some((worker, peer)) = self.peers.on(call) {
             let Some(call) = peer.hang_up(&mut self.outbox) else { return };
             let unexpected = peer.draining_since.is_none() && !call.wants.is_empty();
-            if passing && unexpected && peer.problem.is_none() {
+            if unexpected && peer.problem.is_none() {
                 tracing::warn!(
                     "lost worker {} ({error}); its batches will be made again",
                     peer.address
                 );
             }
             peer.fail(now, error.clone());
+            if !passing {
+                error = error.context(format_args!("worker {}", peer.address));
+                passing = !self.all_refuse(now);
+            }
             self.session.forget_worker(worker);
-            if unexpected && call.ready {
+            if unexpected && call.ready && error.kind() == ErrorKind::Unavailable {
                 self.losses += 1;
                 call.wants.keys().for_each(|&id| self.strike(now, id));
             }
@@ -96,6 +102,7 @@ impl<B> Core<B> {
             .filter(|peer| peer.problem.is_some())
             .max_by_key(|peer| peer.retry_at);
         match (&self.session.problem, self.session.is_open, asked.or(troubled)) {
+            (Some(problem), ..) if problem.path().is_some() => format!("storage: {problem}"),
             (Some(problem), ..) => {
                 format!("the dispatcher at {dispatcher}: {problem}; check that it runs there")
             }
@@ -149,6 +156,20 @@ impl<B> Core<B> {
         }
         self.session.forget_worker(late);
         self.withdraw(late, |_| true);
+    }
+
+    /// Whether the job is at fault rather than some workers, such as one with too little memory.
+    fn all_refuse(&self, now: Instant) -> bool {
+        let refuses = |peer: &&Peer| {
+            peer.is_avoided(now)
+                && peer
+                    .problem
+                    .as_ref()
+                    .is_some_and(|problem| problem.kind() != ErrorKind::Unavailable)
+        };
+        let refusals = self.peers.by_id.values().filter(refuses).count() as u32;
+        refusals >= self.session.fleet.workers
+            || (refusals >= MAX_REFUSALS && self.totals.bytes == 0)
     }
 
     /// The dispatcher went down too, so the workers were not lost to a record.

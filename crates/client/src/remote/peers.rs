@@ -143,6 +143,7 @@ impl Peers {
             avoid_until: now,
             faults: 0,
         });
+        address.clone_into(&mut peer.address);
         peer.used = now;
     }
 
