@@ -79,7 +79,8 @@ impl Engine {
     /// Starts the threads, and a task on `io` that looks after them.
     pub fn new(resources: Resources, io: &Handle) -> Self {
         let pool = Pool::start(resources.threads);
-        let windows = Arc::new(Windows::new(resources.window_memory()));
+        let caches = Budget::new(resources.window_memory());
+        let windows = Arc::new(Windows::new(Arc::clone(&caches)));
         // Counted in ticks rather than time, so that a process that was suspended blames nobody.
         let patience = resources.stage_timeout.div_duration_f64(TICK).ceil() as u64;
         let upkeep = io.spawn({
@@ -99,7 +100,7 @@ impl Engine {
             windows,
             upkeep: upkeep.abort_handle(),
             io: io.clone(),
-            caches: Budget::new(resources.window_memory()),
+            caches,
             python: OnceLock::new(),
         }
     }

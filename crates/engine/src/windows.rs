@@ -18,7 +18,10 @@ use futures::future::Shared;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 
-use crate::profile::{BLOCK_BYTES, SLOT_BYTES};
+use crate::{
+    cache::Budget,
+    profile::{BLOCK_BYTES, SLOT_BYTES},
+};
 
 /// The windows of one job that stay in memory between uses: the current one, and the one before
 /// for ranks that lag.
@@ -75,6 +78,8 @@ struct Kept {
 pub(crate) struct Windows {
     budget: Arc<Semaphore>,
     units: u32,
+    /// Caches live in the same budget.
+    caches: Arc<Budget>,
     /// Windows that no part needs right now, the most recently used last.
     kept: Mutex<Vec<Kept>>,
     /// How many windows wait for room. While any does, none is kept.
@@ -82,10 +87,10 @@ pub(crate) struct Windows {
 }
 
 impl Windows {
-    pub fn new(budget: u64) -> Self {
-        let units = (budget / UNIT).clamp(1, (u32::MAX >> 4).into()) as u32;
+    pub fn new(caches: Arc<Budget>) -> Self {
+        let units = (caches.bytes() / UNIT).clamp(1, (u32::MAX >> 4).into()) as u32;
         let budget = Arc::new(Semaphore::new(units as usize));
-        Self { budget, units, kept: Mutex::default(), waiting: AtomicUsize::new(0) }
+        Self { budget, units, caches, kept: Mutex::default(), waiting: AtomicUsize::new(0) }
     }
 
     /// Waits until the window has its room. Callers hold one window at a time, so this cannot
@@ -97,7 +102,10 @@ impl Windows {
                 self.0.fetch_sub(1, Relaxed);
             }
         }
-        let units = held.bytes.div_ceil(UNIT).min(self.units.into()) as u32;
+        // A window takes its share of what the caches leave.
+        let left = self.caches.bytes().saturating_sub(self.caches.used()).max(1);
+        let units =
+            ((held.bytes as f64 / left as f64).min(1.0) * f64::from(self.units)).ceil() as u32;
         let acquire = async || {
             if let Ok(room) = Arc::clone(&self.budget).try_acquire_many_owned(units) {
                 return room;

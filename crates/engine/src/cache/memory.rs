@@ -38,6 +38,10 @@ impl Budget {
         self.bytes
     }
 
+    pub fn used(&self) -> u64 {
+        self.used.load(Relaxed)
+    }
+
     /// The cache of this key, with whatever other jobs have put there.
     pub(super) fn open(self: &Arc<Self>, key: String) -> Arc<Memory> {
         let mut caches = self.caches.lock();
