@@ -119,11 +119,6 @@ def large(source, tmp_path_factory):
     return folder / "pipeline.toml"
 
 
-# Compressed shards exceed this bound, as docs/sources.md says.
-PLAIN = [name for name in SOURCES if "-" not in name or name == "image-folder"]
-
-
-@pytest.mark.parametrize("source", PLAIN, indirect=True)
 def test_a_workers_memory_is_bounded(large, cluster):
     before = cluster.start(1, "--memory", BUDGET, threads=2).workers[0].peak_memory()
     with fb.Loader(fb.load(large), service=cluster.address) as loader:
@@ -131,7 +126,6 @@ def test_a_workers_memory_is_bounded(large, cluster):
     assert cluster.workers[0].peak_memory() - before < MAX_GROWTH
 
 
-@pytest.mark.parametrize("source", PLAIN, indirect=True)
 def test_an_embedded_loaders_memory_is_bounded(large):
     output = subprocess.check_output([sys.executable, "-c", TRAINER, large, BUDGET])
     records, growth = map(int, output.split())

@@ -2,7 +2,10 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use forebay_plan::Result;
@@ -11,6 +14,9 @@ use parking_lot::Mutex;
 use crate::index::Index;
 
 type Turn = tokio::sync::Mutex<Option<Arc<Index>>>;
+
+/// The caches in this process. They are its jobs', and share the budget equally.
+static CACHES: AtomicUsize = AtomicUsize::new(0);
 
 pub(crate) struct IndexCache {
     state: Mutex<State>,
@@ -28,6 +34,7 @@ struct State {
 
 impl IndexCache {
     pub fn new(budget: usize) -> Self {
+        CACHES.fetch_add(1, Relaxed);
         Self { state: Mutex::default(), budget }
     }
 
@@ -63,8 +70,14 @@ impl IndexCache {
             return Ok(index.clone());
         }
         let index = slot.insert(Arc::new(load.await?)).clone();
-        self.state.lock().insert(shard, index.clone(), self.budget);
+        self.state.lock().insert(shard, index.clone(), self.budget / CACHES.load(Relaxed));
         Ok(index)
+    }
+}
+
+impl Drop for IndexCache {
+    fn drop(&mut self) {
+        CACHES.fetch_sub(1, Relaxed);
     }
 }
 

@@ -189,7 +189,11 @@ impl Schema {
     /// The field of this name, or an error that lists the right names.
     pub fn field(&self, name: &str) -> Result<&Field> {
         self.fields.iter().find(|field| field.name == name).ok_or_else(|| {
-            if let Some((_, reason)) = self.left_out.iter().find(|(left, _)| left == name) {
+            let is_named = |left: &str| {
+                left.strip_prefix(name)
+                    .is_some_and(|member| member.is_empty() || member.starts_with('.'))
+            };
+            if let Some((_, reason)) = self.left_out.iter().find(|(left, _)| is_named(left)) {
                 return Error::pipeline(format!("field {name:?} cannot be read: {reason}"));
             }
             let names: Vec<_> = self.fields.iter().map(|f| format!("{:?}", f.name)).collect();

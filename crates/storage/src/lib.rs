@@ -19,7 +19,10 @@ use bytes::Bytes;
 use forebay_columns::Buffer;
 use forebay_plan::{Error, File, Result};
 use futures::{StreamExt, stream};
-use tokio::{runtime::Handle, sync::Semaphore};
+use tokio::{
+    runtime::Handle,
+    sync::{OwnedSemaphorePermit, Semaphore},
+};
 
 pub use allow::Allow;
 pub use cursor::{Cursor, from_io};
@@ -61,6 +64,8 @@ struct Shared {
     descriptors: Descriptors,
     local_cursors: Arc<Semaphore>,
     remote_cursors: Arc<Semaphore>,
+    /// Each thread costs megabytes of the allocator's pages, so other blocking work takes turns too.
+    blocking: Arc<Semaphore>,
 }
 
 impl Storage {
@@ -78,7 +83,8 @@ impl Storage {
             counters,
             descriptors: Descriptors::new(),
             remote_cursors: Arc::new(Semaphore::new(cursor::MAX_REMOTE)),
-            local_cursors: Arc::new(Semaphore::new((2 * cores).clamp(8, 32))),
+            local_cursors: Arc::new(Semaphore::new((2 * cores).clamp(4, 32))),
+            blocking: Arc::new(Semaphore::new((4 * cores).clamp(8, 128))),
         }))
     }
 
@@ -156,11 +162,9 @@ impl Storage {
         let turn = turns.clone().acquire_owned().await;
         let wanted = Arc::new(());
         let cursor = Cursor::new(self, file, Arc::downgrade(&wanted)).await?;
-        let work = move || {
-            let _turn = turn;
-            work(cursor)
-        };
-        self.unblock(work).await?.map_err(|error| error.in_file(&file.url))
+        self.unblock_in_turn(turn.ok(), move || work(cursor))
+            .await?
+            .map_err(|error| error.in_file(&file.url))
     }
 
     /// A whole object, or `None` if there is none.
@@ -194,6 +198,18 @@ impl Storage {
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T> {
+        self.unblock_in_turn(self.0.blocking.clone().acquire_owned().await.ok(), work).await
+    }
+
+    async fn unblock_in_turn<T: Send + 'static>(
+        &self,
+        turn: Option<OwnedSemaphorePermit>,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let work = move || {
+            let _turn = turn;
+            work()
+        };
         Task(self.0.io.spawn_blocking(work)).await
     }
 
