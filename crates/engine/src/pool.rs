@@ -8,7 +8,7 @@ use std::{
     future::Future,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     thread::JoinHandle,
     time::{Duration, Instant},
@@ -32,9 +32,16 @@ pub(crate) struct Lane {
     busy_nanos: AtomicU64,
     /// What fairness goes by: that time, raised so that idling saves up no claim.
     charged_nanos: AtomicU64,
+    eager: bool,
 }
 
 impl Lane {
+    /// In an `eager` lane, new tasks go before all others. That is for tasks that begin by sending
+    /// requests, whose latency then overlaps the others' work instead of following it.
+    pub fn new(eager: bool) -> Arc<Self> {
+        Arc::new(Self { eager, ..Self::default() })
+    }
+
     pub fn busy(&self) -> Duration {
         Duration::from_nanos(self.busy_nanos.load(Relaxed))
     }
@@ -103,7 +110,9 @@ impl Pool {
         future: impl Future<Output = T> + Send + 'static,
     ) -> Task<T> {
         let (pool, lane) = (Arc::clone(self), Arc::clone(lane));
+        let jumps = AtomicBool::new(lane.eager);
         let schedule = move |runnable| {
+            let priority = if jumps.swap(false, Relaxed) { 0 } else { priority };
             pool.push(&lane, priority, Queued { runnable, watcher: Arc::clone(&watcher) });
         };
         self.state.lock().tasks += 1;
@@ -250,6 +259,25 @@ mod tests {
         assert!(reports.try_recv().is_ok());
         assert_eq!(block_on(pool.spawn(&Arc::default(), 0, Arc::new(watcher), async { 7 })), 7);
         drop(release);
+        pool.stop();
+    }
+
+    #[test]
+    fn a_new_task_of_an_eager_lane_starts_before_a_woken_one() {
+        let (pool, watcher) = (Pool::start(1), Arc::new(mpsc::sync_channel(1).0));
+        let (lane, log) = (Lane::new(true), Arc::new(Mutex::new(vec![])));
+        let ((wake, woken), (first, second)) =
+            (futures::channel::oneshot::channel(), (log.clone(), log.clone()));
+        let old = pool.spawn(&lane, 1, watcher.clone(), async move {
+            woken.await.map(|()| first.lock().push("old"))
+        });
+        block_on(pool.spawn(&lane, 1, watcher.clone(), async {}));
+        let release = occupy(&pool, watcher.clone());
+        wake.send(()).unwrap();
+        let new = pool.spawn(&lane, 2, watcher, async move { second.lock().push("new") });
+        drop(release);
+        block_on(futures::future::join(old, new)).0.unwrap();
+        assert_eq!(*log.lock(), ["new", "old"]);
         pool.stop();
     }
 
