@@ -131,3 +131,17 @@ def test_a_record_that_kills_workers_does_not_take_the_fleet(tmp_path, cluster):
         list(fb.Loader(records.batch(20), service=cluster.address, timeout=30))
     assert [worker.poll() for worker in cluster.workers].count(-signal.SIGABRT) == 3
     assert cluster.status()["jobs"][0]["error"]
+
+
+def test_a_new_file_does_not_end_a_job_that_the_dispatcher_still_has(tmp_path, cluster, caplog):
+    caplog.set_level("INFO", "forebay")
+    pipeline = data.numbered(data.write_numbered(tmp_path, [50])).repeat().batch(50)
+    batches = iter(fb.Loader(pipeline, service=cluster.start().address))
+    next(batches)
+    data.write_tfrecord(tmp_path / "new.tfrecord", [data.example(id=50, blob=bytes(8))])
+    cluster.dispatcher.freeze()
+    eventually(lambda: next(batches) and "lost the dispatcher" in caplog.text)
+    cluster.dispatcher.thaw()
+    cluster.start_worker()
+    cluster.workers[0].end()
+    assert data.ids(next(batches) for _ in range(100)) == list(range(50)) * 100

@@ -168,7 +168,8 @@ def test_a_loader_pickles_until_it_is_used(pipeline):
 def test_closing_in_the_middle_of_a_window_is_clean(script, tmp_path):
     data.write_numbered(tmp_path / "large", [20_000] * 2, 512)
     code = """
-        records = fb.read_tfrecord(os.path.dirname(sys.argv[1]) + "/large").shuffle(8000, block_size=4)
+        records = fb.read_tfrecord(os.path.dirname(sys.argv[1]) + "/large")
+        records = records.shuffle(8000, block_size=4)
         for steps in list(range(1, 5)) * 10:
             with fb.Loader(records.batch(2000), threads=4) as loader:
                 list(zip(range(steps), loader))

@@ -148,3 +148,14 @@ def test_a_version_1_state_resumes_with_the_same_records(name, records):
     loader = fb.Loader((arrays if name == "arrays" else records).batch(8), seed=3)
     loader.load_state_dict(saved["state"])
     assert data.ids(loader) == saved["rest"]
+
+
+def test_the_batch_that_passes_the_skip_limit_is_not_counted(tmp_path):
+    examples = [b"\xff" if i in (1, 5) else data.example(id=i) for i in range(12)]
+    records = fb.read_tfrecord(data.write_tfrecord(tmp_path / "a.tfrecord", examples))
+    records = records.parse_example({"id": data.INT})
+    strict = fb.Loader(records.skip_errors(1).batch(4))
+    with pytest.raises(fb.DataError, match="more than 1"):
+        list(strict)
+    lenient = resumed(fb.Loader, records.skip_errors(2).batch(4), strict)
+    assert data.ids(lenient) == [4, 6, 7, 8, 9, 10, 11]

@@ -168,8 +168,7 @@ def test_samples():
             continue
         given = features_of(records)
         assert_parses_alike(path, records, given)
-        # Inference sees the first 256 records, and a later one may lack a feature.
-        records, rows = records[:256], rows.take(256)
+        records, rows = records[:4096], rows.take(4096)  # as far as inference looks
         given = features_of(records)
         inferred = {
             name: [value if isinstance(value, list) else [value] for value in values]

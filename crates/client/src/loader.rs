@@ -246,6 +246,7 @@ impl Loader {
         self.started.get_or_insert(now);
         self.pace.handle_ask(now);
         self.waker.register(context.waker());
+        let before = self.opened.error_limit.map(|_| self.place());
         let taken =
             self.steps(|steps| if steps.is_epoch_done() { None } else { Some(steps.take(now)) });
         let result = match taken {
@@ -254,7 +255,13 @@ impl Loader {
                 self.seek(Cursor::start_of(self.current_epoch().wrapping_add(1)), &[]);
                 return Poll::Ready(None);
             }
-            Some(Some(result)) => result.and_then(|(span, made)| self.receive(now, span, made)),
+            Some(Some(result)) => result.and_then(|(span, made)| {
+                // A batch that passes the limit of skip_errors is not handed out, so it does not count.
+                let undo = |loader: &mut Self| {
+                    before.iter().for_each(|(cursor, received)| loader.seek(*cursor, received))
+                };
+                self.receive(now, span, made).inspect_err(|_| undo(self))
+            }),
             Some(None) => {
                 let timeout = self.options.timeout;
                 match self.wait.get_or_insert_with(|| Wait::new(timeout)).check(&*self.feed) {

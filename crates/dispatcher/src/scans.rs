@@ -82,6 +82,11 @@ impl<'a> Assigned<'a> {
         }
     }
 
+    /// Gives the unfinished scans to other workers, through no fault of their shards.
+    pub fn hand_back(&mut self) {
+        std::mem::take(&mut self.tasks).into_values().for_each(|(task, _)| self.scans.add(task));
+    }
+
     pub fn handle_result(&mut self, result: v1::ScanResult) {
         let Some((task, mut index)) = self.tasks.remove(&result.id) else { return };
         index.extend_from_slice(&result.chunk);

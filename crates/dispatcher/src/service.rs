@@ -221,6 +221,13 @@ impl Shared {
 
     /// Opens a reader's job, telling it how that goes.
     async fn open(&self, open: &v1::Open, peer: &Peer<v1::ReadResponse>) -> Result<Arc<Accepted>> {
+        // A reader that only lost its call keeps its job, whatever the files list as by now.
+        let known = self.core.lock().job(&open.job_id.as_str().into());
+        if let Some(job) =
+            known.filter(|job| job.request.0 == open.pipeline && job.request.1 == open.seed)
+        {
+            return Ok(job);
+        }
         let mut opening = self.opener.open((open.pipeline.clone(), open.seed));
         loop {
             let state = opening.borrow().clone();
@@ -269,7 +276,10 @@ impl Shared {
                         worker.worker_id,
                         &heartbeat,
                     )?;
-                    room = if heartbeat.draining { 0 } else { room };
+                    if heartbeat.draining {
+                        room = 0;
+                        scans.hand_back();
+                    }
                     peer.send(self.ack()).await?;
                 }
                 Some(Some(work_request::Kind::ScanResult(result))) => scans.handle_result(result),

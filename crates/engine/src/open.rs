@@ -11,9 +11,10 @@ use forebay_transforms::{KERNEL_VERSION, Program};
 
 use crate::{Profile, Reading};
 
-/// The records from which an Example's features are inferred.
-const SAMPLE_RECORDS: u64 = 256;
-const SAMPLE_BYTES: u64 = 32 << 20;
+/// An Example's features are inferred from the start of this many shards, and this much of each.
+const SAMPLE_SHARDS: usize = 4;
+const SAMPLE_RECORDS: u64 = 4096;
+const SAMPLE_BYTES: u64 = 4 << 20;
 
 /// Reports the mistakes that can be found without touching the data.
 pub fn check(pipeline: &Pipeline) -> Result<()> {
@@ -75,24 +76,38 @@ pub async fn open(
 }
 
 async fn resolve(job: Arc<Job>, storage: &Storage, indexes: &IndexStore) -> Result<Pipeline> {
-    let mut shards = job.manifest.shards.iter().enumerate();
-    let (place, shard) = shards.find(|(_, shard)| shard.summary.records > 0).ok_or_else(|| {
-        Error::pipeline("parse_example: there is no record to infer features from; name them")
-    })?;
-    let (records, bytes) = (shard.summary.records, shard.summary.bytes);
-    let count = (SAMPLE_BYTES / (bytes / records).max(1)).clamp(1, SAMPLE_RECORDS).min(records);
+    let shards = &job.manifest.shards;
+    let filled: Vec<_> =
+        (0..shards.len()).filter(|&shard| shards[shard].summary.records > 0).collect();
+    if filled.is_empty() {
+        return Err(Error::pipeline(
+            "parse_example: there is no record to infer features from; name them",
+        ));
+    }
+    let start_of = |&shard: &usize| {
+        let (records, bytes) = (shards[shard].summary.records, shards[shard].summary.bytes);
+        let count = (SAMPLE_BYTES / (bytes / records).max(1)).clamp(1, SAMPLE_RECORDS).min(records);
+        Block { shard, records: 0..count }
+    };
+    let blocks: Vec<_> =
+        filled.iter().step_by(filled.len().div_ceil(SAMPLE_SHARDS)).map(start_of).collect();
     let fields: Vec<_> =
         job.manifest.schema.fields.iter().map(|field| field.name.clone()).collect();
     let indexes = Arc::new(indexes.clone());
     let dataset = Dataset::new(Arc::clone(&job), &fields, storage.clone(), indexes, usize::MAX)?;
-    let rows = dataset.read(&[Block { shard: place, records: 0..count }]).await?.remove(0);
-    // A bad record is reported, or skipped, when its batch is made.
-    let is_sound = |row: &u32| rows.faults.iter().all(|fault| fault.row != *row as usize);
-    let sound: Vec<_> = (0..count as u32).filter(is_sound).map(|row| (0, row)).collect();
-    let sample = forebay_columns::Table::gather(&[&rows.table], &sound)?;
+    let (read, mut sound) = (dataset.read(&blocks).await?, Vec::new());
+    for (place, rows) in (0..).zip(&read) {
+        // A bad record is reported, or skipped, when its batch is made.
+        let is_sound =
+            |row: &usize| rows.faults.binary_search_by_key(row, |fault| fault.row).is_err();
+        sound.extend((0..rows.table.rows).filter(is_sound).map(|row| (place, row as u32)));
+    }
+    let tables: Vec<_> = read.iter().map(|rows| &rows.table).collect();
+    let sample = forebay_columns::Table::gather(&tables, &sound)?;
     forebay_transforms::resolve(&job.pipeline, &sample).map_err(|fault| {
-        let record = sound.get(fault.row).map_or(0, |pick| pick.1);
-        Error::data(fault.message).in_file(&shard.file.url).at_record(record.into())
+        let (place, record) = sound.get(fault.row).copied().unwrap_or_default();
+        let url = &shards[blocks[place as usize].shard].file.url;
+        Error::data(fault.message).in_file(url).at_record(record.into())
     })
 }
 
