@@ -6,10 +6,10 @@ The simulation checks how long stalls last. Here the loader's timeout only catch
 import signal
 
 import pytest
-from support import data
-from support.cluster import eventually
 
 import forebay as fb
+from support import data
+from support.cluster import eventually
 
 
 @pytest.fixture(scope="module")

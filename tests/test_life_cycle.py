@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import data
-from support.cluster import Cluster, eventually, free_port
 
 import forebay as fb
+from support import data
+from support.cluster import Cluster, eventually, free_port
 
 
 @pytest.fixture

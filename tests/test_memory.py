@@ -5,9 +5,9 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from support import data
 
 import forebay as fb
+from support import data
 
 BUDGET = 96 << 20
 SLACK = 128 << 20

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import data
 
 import forebay as fb
+from support import data
 
 RECORDS = fb.read_tfrecord("nowhere/*.tfrecord")
 PARSED = RECORDS.parse_example({"image": data.BYTES, "label": data.INT})

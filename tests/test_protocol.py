@@ -10,10 +10,10 @@ import grpc
 import numpy as np
 import pytest
 from grpc_tools import protoc
-from support import data
-from support.cluster import ROOT
 
 import forebay as fb
+from support import data
+from support.cluster import ROOT
 
 
 @pytest.fixture(scope="module")

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import data
-from support.cluster import eventually
 
 import forebay as fb
+from support import data
+from support.cluster import eventually
 
 
 def read_ranks(make_loader, pipeline, ranks):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import data
 
 import forebay as fb
+from support import data
 
 FIXTURES = Path(__file__).parent / "fixtures"
 STEPS = 13

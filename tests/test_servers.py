@@ -6,10 +6,10 @@ import subprocess
 
 import psutil
 import pytest
-from support import data
-from support.cluster import COMMAND, eventually, run
 
 import forebay as fb
+from support import data
+from support.cluster import COMMAND, eventually, run
 
 
 def all_gone(processes):

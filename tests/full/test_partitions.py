@@ -1,11 +1,11 @@
 """A worker on another host is cut off mid-epoch, and the stream stays the same."""
 
 import pytest
+
+import forebay as fb
 from support import data
 from support.cluster import eventually
 from support.namespaces import two_hosts
-
-import forebay as fb
 
 CUTS = {
     "both ways": lambda near, far: (near.drop(), far.drop()),
