@@ -20,7 +20,8 @@ while [[ $1 == --* ]]; do shift; done
 trap 'kill $(jobs -p); wait' TERM
 SLURM_NTASKS=2 SLURM_PROCID=0 "$@" & first=$!
 SLURM_NTASKS=2 SLURM_PROCID=1 "$@" & second=$!
-wait $first && wait $second
+wait $first; status=$?
+wait $second && exit $status
 """
 
 

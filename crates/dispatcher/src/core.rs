@@ -104,8 +104,8 @@ struct Running {
     readers: BTreeMap<Connection, Reader>,
     leases: Leases,
     failure: Option<Error>,
-    /// When it last had a reader.
-    used: Instant,
+    /// When it was first seen to have no reader.
+    unused_since: Option<Instant>,
     need: Need,
 }
 
@@ -245,7 +245,14 @@ impl Core {
         let running = self.jobs.entry(job.id.clone()).or_insert_with(|| {
             tracing::info!("job {} opened on {:?}", job.id, job.plan.job.manifest.root());
             let (readers, leases, need) = Default::default();
-            Running { job: Arc::clone(job), readers, leases, need, failure: None, used: now }
+            Running {
+                job: Arc::clone(job),
+                readers,
+                leases,
+                need,
+                failure: None,
+                unused_since: None,
+            }
         });
         running.failure.clone().map_or(Ok(()), Err)?;
         let report = open.job_id.is_empty().then(v1::Report::default);
@@ -345,9 +352,10 @@ impl Core {
             };
             if let Some(passed) = running.readers.values().map(place).min() {
                 running.leases.tidy(passed);
-                running.used = now;
             }
-            let abandoned = now - running.used > JOB_LINGER;
+            running.unused_since =
+                running.readers.is_empty().then(|| running.unused_since.unwrap_or(now));
+            let abandoned = running.unused_since.is_some_and(|since| now - since > JOB_LINGER);
             if abandoned {
                 tracing::info!("job {id} closed");
             }

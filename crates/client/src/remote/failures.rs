@@ -43,9 +43,6 @@ impl<B> Core<B> {
     pub fn handle_lost(&mut self, now: Instant, call: CallId, mut error: Error) {
         let mut passing = error.kind() == ErrorKind::Unavailable;
         if self.session.call == Some(call) {
-            if passing && self.session.is_open {
-                tracing::info!("lost the dispatcher, and calling it again: {error}");
-            }
             self.session.handle_lost(now, error.clone(), &mut self.outbox);
         } else if let Some((worker, peer)) = self.peers.on(call) {
             let Some(call) = peer.hang_up(&mut self.outbox) else { return };

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forebay_plan::{Cursor, Error, Span};
+use forebay_plan::{Cursor, Error, ErrorKind, Span};
 use forebay_proto::v1::{self, read_request::Kind};
 
 use super::{Action, CallId, Outbox};
@@ -105,6 +105,9 @@ impl Session {
     }
 
     pub fn handle_lost(&mut self, now: Instant, error: Error, outbox: &mut Outbox) {
+        if self.is_open && error.kind() == ErrorKind::Unavailable {
+            tracing::info!("lost the dispatcher, and calling it again: {error}");
+        }
         self.call.take().into_iter().for_each(|call| outbox.push(Action::HangUp(call)));
         (self.is_open, self.locating, self.problem, self.due) =
             (false, None, Some(error), now + self.retry);

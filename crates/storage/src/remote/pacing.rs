@@ -15,8 +15,12 @@ const OVERLOAD_SHARE: f64 = 0.12;
 const LATEST_REQUESTS: f64 = 48.0;
 /// The share of requests that may be sent twice.
 const HEDGE_SHARE: f64 = 0.03;
-/// The hedges that can be saved up. Callers that wait on stalled requests earn no new ones.
+/// The hedges to start with, and the most that can be saved up. A store that is slow for every
+/// request gets them all, so starting with many would fetch much of a small data set twice.
+const FIRST_HEDGES: f64 = 3.0;
 const MAX_HEDGES: f64 = 32.0;
+/// Callers that wait on stalled requests earn no hedges, so this much quiet grants one.
+const QUIET: Duration = Duration::from_secs(1);
 pub const MIN_HEDGE_DELAY: Duration = Duration::from_millis(100);
 /// The delay while no request of a like size has been timed.
 const FIRST_HEDGE_DELAY: Duration = Duration::from_secs(3);
@@ -36,6 +40,8 @@ struct State {
     throttled: f64,
     answered: bool,
     hedges: f64,
+    /// When a request last succeeded, or was hedged.
+    active: Instant,
     /// By size class, the smoothed seconds that a request takes and their mean deviation.
     times: [Option<(f64, f64)>; 8],
 }
@@ -62,7 +68,8 @@ impl Pacing {
             last_cut: None,
             throttled: 0.0,
             answered: false,
-            hedges: MAX_HEDGES,
+            hedges: FIRST_HEDGES,
+            active: Instant::now(),
             times: [None; 8],
         };
         Self { slots: Semaphore::new(state.slots), state: Mutex::new(state) }
@@ -89,8 +96,10 @@ impl Pacing {
     pub fn take_hedge(&self) -> bool {
         let mut state = self.state.lock();
         let calm = state.last_cut.is_none_or(|cut| cut.elapsed() > Duration::from_secs(1));
-        let allowed = calm && state.hedges >= 1.0;
-        state.hedges -= f64::from(u8::from(allowed));
+        let allowed = calm && (state.hedges >= 1.0 || state.active.elapsed() > QUIET);
+        if allowed {
+            (state.hedges, state.active) = ((state.hedges - 1.0).max(0.0), Instant::now());
+        }
         allowed
     }
 
@@ -107,7 +116,7 @@ impl Pacing {
 impl Slot<'_> {
     pub fn succeeded(self) {
         let mut state = self.pacing.state.lock();
-        state.answered = true;
+        (state.answered, state.active) = (true, Instant::now());
         state.throttled -= state.throttled / LATEST_REQUESTS;
         state.hedges = (state.hedges + HEDGE_SHARE).min(MAX_HEDGES);
         if self.pacing.slots.available_permits() == 0 && !self.predates_cut(&state) {
