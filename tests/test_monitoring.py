@@ -1,18 +1,15 @@
 """Health checks, metrics, logs, `forebay status` and `desired_workers`, with real servers."""
 
-import contextlib
 import functools
-import http.server
 import json
-import select
 import socket
-import socketserver
 import threading
 import time
 
 import grpc
 
 import forebay as fb
+from support.bottlenecks import slow_link, slow_store
 from support.cluster import eventually, free_port, run
 from support.data import ids, numbered, write_numbered
 from support.operations import HTTP, documented_metrics, get, http_address, scrape, training
@@ -153,63 +150,22 @@ def stays_at_one_worker_until(dispatcher, bottleneck):
 
 def test_slow_storage_asks_for_no_more_workers(cluster, tmp_path):
     data = (write_numbered(tmp_path, [2000], payload=800) / "00000.tfrecord").read_bytes()
-    one_at_a_time = threading.Lock()
-
-    class SlowStore(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            start, end = self.headers.get("Range", f"bytes=0-{len(data)}")[6:].split("-")
-            start, end = int(start), min(int(end or len(data)) + 1, len(data))
-            self.send_response(206 if "Range" in self.headers else 200)
-            self.send_header("Content-Range", f"bytes {start}-{end - 1}/{len(data)}")
-            self.send_header("Content-Length", end - start)
-            self.send_header("ETag", '"1"')
-            self.end_headers()
-            return data[start:end]
-
-        def do_GET(self):
-            with one_at_a_time:
-                time.sleep(0.02)
-            with contextlib.suppress(ConnectionError):  # the worker cancels reads
-                self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), SlowStore) as store:
-        store.socket.listen(256)
-        threading.Thread(target=store.serve_forever, args=[0.05], daemon=True).start()
-        cluster.allow = f"http://127.0.0.1:{store.server_port}"
+    with slow_store(data) as store:
+        cluster.allow = f"http://{store}"
         dispatcher = cluster.start_dispatcher(*HTTP)
         cluster.start_worker()
         records = fb.read_tfrecord(f"{cluster.allow}/a.tfrecord").shuffle(block_size=1)
         with training(records.repeat().batch(2), cluster.address, step_seconds=0.001):
             stays_at_one_worker_until(dispatcher, "storage")
             assert "wait for storage" in run("status", "--service", cluster.address).stdout
-        store.shutdown()
 
 
 def test_a_slow_link_asks_for_no_more_workers(cluster, tmp_path):
-    worker = ("127.0.0.1", free_port())
-
-    class SlowLink(socketserver.BaseRequestHandler):
-        def handle(self):
-            with socket.create_connection(worker) as far, contextlib.suppress(OSError):
-                other = {far: self.request, self.request: far}
-                while True:
-                    for end in select.select(list(other), [], [])[0]:
-                        if not (data := end.recv(16_384)):
-                            return
-                        other[end].sendall(data)
-                        time.sleep(len(data) / 1e6)
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), SlowLink) as link:
-        link.daemon_threads = True
-        threading.Thread(target=link.serve_forever, args=[0.05], daemon=True).start()
+    port = free_port()
+    with slow_link(port, bytes_per_second=1e6) as link:
         dispatcher = cluster.start_dispatcher(*HTTP)
-        flags = ("--listen", f"127.0.0.1:{worker[1]}")
-        cluster.start_worker(*flags, "--advertise", f"127.0.0.1:{link.server_address[1]}")
+        cluster.start_worker("--listen", f"127.0.0.1:{port}", "--advertise", link)
         pipeline = numbered(write_numbered(tmp_path, [100], payload=8000)).repeat().batch(8)
         with training(pipeline, cluster.address, step_seconds=0.001, prefetch=4):
             stays_at_one_worker_until(dispatcher, "network")
             assert "wait for the network" in run("status", "--service", cluster.address).stdout
-        link.shutdown()

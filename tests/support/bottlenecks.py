@@ -54,15 +54,15 @@ def slow_store(data):
     return serving(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Store))
 
 
-def slow_link(port):
-    """A relay to a loopback port that passes about 3 MB a second."""
+def slow_link(port, bytes_per_second=3e6):
+    """A slow relay to a loopback port."""
 
     class Link(socketserver.BaseRequestHandler):
         def handle(self):
             with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)) as far:
                 other = {far: self.request, self.request: far}
                 while data := (end := select.select(list(other), [], [])[0][-1]).recv(16_384):
-                    time.sleep(len(data) / 3e6)
+                    time.sleep(len(data) / bytes_per_second)
                     other[end].sendall(data)
 
     return serving(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Link))
