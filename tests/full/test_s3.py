@@ -141,7 +141,8 @@ def test_overload_is_backed_away_from_and_speed_returns(bucket, proxy):
 
     def read_until(condition):
         proxy.take_reads()
-        for batch in itertools.islice(batches, 60):
+        # Up to 64 of these were prefetched, and cause no request.
+        for batch in itertools.islice(batches, 300):
             assert FILES.ids([batch]) == list(range(32))
             if condition(list(proxy.requests)):
                 return

@@ -1,6 +1,6 @@
 //! Any bytes are refused as an Example, or read the same whether or not their keys are predicted.
 //!
-//! Run `cargo +nightly fuzz run example`.
+//! Run `cargo +nightly fuzz run --fuzz-dir .fuzz example`.
 #![no_main]
 
 use std::sync::{LazyLock, atomic::AtomicUsize};

@@ -1,6 +1,7 @@
 //! Any bytes are declined, or decode to the same pixels as with zune-jpeg.
 //!
-//! Run `cargo +nightly fuzz run jpeg` with a few small JPEG files in `fuzz/corpus/jpeg`.
+//! Run `cargo +nightly fuzz run --fuzz-dir .fuzz jpeg` with a few small JPEG files in
+//! `.fuzz/corpus/jpeg`.
 #![no_main]
 
 #[path = "../../crates/jpeg/src/tests/oracle.rs"]
