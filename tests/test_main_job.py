@@ -85,6 +85,20 @@ def test_one_file_feeds_many_workers_and_one_that_joins_takes_work(tmp_path, clu
     eventually(lambda: all(cluster.records_made()), "all three workers to report work")
 
 
+def test_a_worker_that_joins_takes_over_batches_that_were_already_asked_for(tmp_path, cluster):
+    cluster.start(fault="sleep=8000")
+    pipeline = data.numbered(data.write_numbered(tmp_path, [640], 1024)).batch(10)
+    loader = fb.Loader(pipeline, service=cluster.address, prefetch=64)
+    batches = iter(loader)
+    seen = data.ids([next(batches)])
+    cluster.start_worker(fault="sleep=8000")
+    seen += data.ids(next(batches) for _ in range(50))
+    assert seen == list(range(510))
+    loader.close()
+    time.sleep(1.5)  # for the workers' next reports
+    assert max(cluster.records_made()) < 480
+
+
 def test_arrays_are_writable_and_outlive_the_loader(train, make_loader):
     with make_loader(train.batch(8)) as loader:
         batches = iter(loader)

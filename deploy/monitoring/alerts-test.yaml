@@ -151,6 +151,15 @@ tests:
       - { expr: *firing, eval_time: 8m, exp_samples: [{ labels: '{alertname="ForebayJobFailed"}', value: 1 }] }
       - { expr: *firing, eval_time: 14m, exp_samples: [] }
 
+  - name: batches fail
+    interval: 1m
+    input_series:
+      - { series: 'forebay_worker_failed_batches_total{job="f"}', values: 0x4 2x30 }
+    promql_expr_test:
+      - { expr: *firing, eval_time: 4m, exp_samples: [] }
+      - { expr: *firing, eval_time: 6m, exp_samples: [{ labels: '{alertname="ForebayBatchesFailed"}', value: 1 }] }
+      - { expr: *firing, eval_time: 25m, exp_samples: [] }
+
   - name: records are skipped
     interval: 1m
     input_series:

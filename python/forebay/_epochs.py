@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from typing import TYPE_CHECKING, Self
 
 from forebay._batch import Batch
+from forebay._lightning import settle
 from forebay._plain import whole
 from forebay._progress import Bar
 from forebay._readers import Reader
@@ -22,7 +24,7 @@ class Sampler:
 
     def set_epoch(self, epoch: int) -> None:
         """As `Loader.set_epoch`, but an iteration that has yielded nothing yet follows it."""
-        loader = self._loader
+        loader, epoch = self._loader, settle(sys._getframe().f_back, epoch)
         reader = loader._read()
         # Lightning has already taken a batch from a loader that has no length.
         if reader.length() is None and reader.epoch() == epoch:

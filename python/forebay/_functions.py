@@ -1,5 +1,7 @@
 """What `map` needs to know about a function, short of calling it."""
 
+import functools
+import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -18,6 +20,14 @@ def takes_rng(function: Function) -> bool:
 
 def describe(function: Function) -> dict[str, Any]:
     """The arguments of `map` that stand for a callable. It is `local` if no name imports it."""
+    if isinstance(function, functools.partial):
+        given = [_spell(value) for value in function.args]
+        given += [f"{name}={_spell(value)}" for name, value in function.keywords.items()]
+        text = ", ".join(given)
+        if len(text) > 60:
+            text = hashlib.sha256(text.encode()).hexdigest()[:16]
+        name = f"{describe(function.func)['fn']}({text})"
+        return {"fn": name, "local": True, "rng": takes_rng(function) or None}
     module = getattr(function, "__module__", None) or type(function).__module__
     name = getattr(function, "__qualname__", None) or type(function).__qualname__
     is_public = not any(part.startswith("__") for part in (*module.split("."), name))
@@ -27,6 +37,13 @@ def describe(function: Function) -> dict[str, Any]:
         "local": None if named else True,
         "rng": takes_rng(function) or None,
     }
+
+
+def _spell(value: object) -> str:
+    """A bound argument, in a form that is the same in every process."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_spell, value))}]"
+    return repr(value) if isinstance(value, int | float | str | bytes) else type(value).__name__
 
 
 class Hosted:

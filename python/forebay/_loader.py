@@ -118,6 +118,7 @@ class Loader:
         self._iteration = 0
         self._is_under_way = False
         self._last_errors: list[DataError] = []
+        self._final: dict[str, Any] = {}  # what can still be asked once it is closed
 
     def __iter__(self) -> Iterator[Batch]:
         """Yield one epoch: the next if the last was finished, and otherwise this one again.
@@ -159,9 +160,9 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._opened:
+        if self._reader:
             raise TypeError("a loader in use cannot be pickled; save its state_dict() instead")
-        return self.__dict__
+        return self.__dict__ | {"_opened": None}
 
     def __repr__(self) -> str:
         service = self._settings.service
@@ -222,7 +223,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the batches that the loop has received, as small JSON data."""
-        state: dict[str, Any] = json.loads(self._read().state())
+        state: dict[str, Any] = json.loads(self._final.get("state") or self._read().state())
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -236,11 +237,11 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """Counts and timings since the loader opened, and what limits it."""
-        return self._open().stats()
+        return self._final.get("stats") or self._open().stats()
 
     def report(self) -> str:
         """How much of each step is spent waiting, what limits the rate, and what to do about it."""
-        return self._open().report()
+        return self._final.get("report") or self._open().report()
 
     def synthetic(self, steps: int | None = None) -> Loader:
         """A stand-in that repeats this loader's next batch at no cost, to time the model alone.
@@ -281,14 +282,24 @@ class Loader:
         or whose shape the pipeline does not show.
         """
         require("tensorflow", "as_tf_dataset()")
-        return self._tf_dataset(self.__iter__, self._peek("as_tf_dataset"), shapes or {})
+        return self._tf_dataset(self._whole_epoch, self._peek("as_tf_dataset"), shapes or {})
 
     def close(self) -> None:
         """End the loader's threads and connections. Batches already received stay valid."""
         if self._opened and not (self._closed or self._real or self._opened.is_inherited()):
             self._last_errors = self.errors
+            self._final = {"stats": self._opened.stats(), "report": self._opened.report()}
+            self._final["state"] = self._reader and self._reader.state()
             (self._reader or self._opened).close()
         self._closed = True
+
+    def _whole_epoch(self) -> Iterator[Batch]:
+        """tf.data stops asking at the last batch, so the epoch is ended before that is given."""
+        batches = iter(self)
+        for batch in batches:
+            if self.remaining == 0:
+                next(batches, None)
+            yield batch
 
     def _tf_dataset(
         self,
@@ -355,3 +366,5 @@ class Loader:
         _ranks.refuse_data_loader_worker()
         if self._closed:
             raise PipelineError("this loader is closed")
+        if self._opened and not self._reader and self._opened.is_inherited():
+            self._opened = None  # the parent process only asked about the data

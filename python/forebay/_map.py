@@ -81,7 +81,7 @@ class Functions:
                     try:
                         made.append(call(fields, seed))
                         if request["cached"] and call.drew(seed):
-                            call.refuse_if_random(packet, row, reader.layouts)
+                            call.refuse_if_random(packet, row, seed, reader.layouts)
                     except Unfit as error:
                         raise Unfit(str(error), row) from None
             if request["batched"]:
@@ -159,7 +159,9 @@ class _Call:
         _seed(seed)
         return after != (random.random(), np.random.random())
 
-    def refuse_if_random(self, packet: bytearray, row: int, given: Mapping[str, Layout]) -> None:
+    def refuse_if_random(
+        self, packet: bytearray, row: int, seed: int, given: Mapping[str, Layout]
+    ) -> None:
         """Another thread may have drawn, so only a result that follows the seed proves it."""
 
         def result(seed: int) -> bytes:
@@ -167,7 +169,8 @@ class _Call:
             writer.add_records([self(Reader(bytearray(packet)).records()[row], seed)])
             return b"".join(map(bytes, writer.finish(None)))
 
-        if len(set(map(result, range(4)))) > 1:
+        # Each record tries other seeds, so that a rare draw shows in the end.
+        if len({result(seed ^ change) for change in range(4)}) > 1:
             raise self._frozen()
 
     def _frozen(self) -> Unusable:

@@ -93,5 +93,5 @@ def _read(kind: str, paths: Paths, **arguments: Any) -> Pipeline:
 
 def _columns(columns: Columns) -> Any:
     if isinstance(columns, Mapping):
-        return {name: dtype_name(dtype) for name, dtype in columns.items()}
+        return {name: dtype_name(dtype) or "auto" for name, dtype in columns.items()}
     return [columns] if isinstance(columns, str) else columns

@@ -113,5 +113,7 @@ def _varying_axes(pipeline: Pipeline) -> dict[str, Sequence[int]]:
             kept = {name: axes for name, axes in varying.items() if name not in names}
             varying = kept | {new: varying.get(old, ()) for old, new in names.items()}
         elif kind == "batch":
-            varying |= {name: varying.get(name) or every for name in arguments.get("pad", ())}
+            padded = {name: varying.get(name) or every for name in arguments.get("pad", ())}
+            # Records that share a batch without padding all have one shape.
+            varying = padded if arguments["size"] > 1 else varying | padded
     return varying

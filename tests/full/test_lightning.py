@@ -20,8 +20,9 @@ TRAIN = ROWS.shuffle().batch(4)
 
 
 class Model(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, sizes_schedule=False):
         super().__init__()
+        self.sizes_schedule = sizes_schedule
         self.weight = torch.nn.Parameter(torch.zeros(()))
         self.seen, self.validated = [], []
 
@@ -36,10 +37,14 @@ class Model(lightning.LightningModule):
         return batch["id"]
 
     def configure_optimizers(self):
+        if self.sizes_schedule:
+            assert self.trainer.estimated_stepping_batches == 12
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
 
 
-def fit(train=TRAIN, resume=None, save=None, validate=False, device=None, **options):
+def fit(
+    train=TRAIN, resume=None, save=None, validate=False, device=None, schedule=False, **options
+):
     trainer = lightning.Trainer(
         accelerator="cpu",
         logger=False,
@@ -49,7 +54,7 @@ def fit(train=TRAIN, resume=None, save=None, validate=False, device=None, **opti
         callbacks=[ModelCheckpoint(save_top_k=-1, **save)] if save else [],
         **{"max_epochs": 3, "limit_val_batches": None if validate else 0} | options,
     )
-    model, loader = Model(), fb.Loader(train, output="torch", device=device)
+    model, loader = Model(schedule), fb.Loader(train, output="torch", device=device)
     trainer.fit(model, loader, fb.Loader(ROWS.batch(4), output="torch"), ckpt_path=resume)
     return model
 
@@ -69,7 +74,12 @@ def test_each_epoch_is_reshuffled_even_if_lightning_cuts_it_short(steps, caplog)
         ({"every_n_train_steps": 1}, {}),
         ({"every_n_train_steps": 1}, {"device": "cpu", "validate": True}),
         ({"every_n_train_steps": 1}, {"limit_train_batches": 3}),
+        ({"every_n_train_steps": 1}, {"schedule": True}),
+        ({"every_n_train_steps": 1}, {"max_epochs": None, "max_steps": 12}),
         ({}, {}),
+        ({}, {"schedule": True}),
+        ({}, {"max_epochs": None, "max_steps": 12}),
+        ({}, {"max_epochs": None, "max_steps": 12, "validate": True}),
         ({}, {"validate": True}),
         ({}, {"validate": True, "val_check_interval": 2}),
         ({"save_on_train_epoch_end": False}, {"validate": True}),

@@ -200,7 +200,7 @@ impl Loader {
 
     /// Counts and timings since the loader opened, and what limits it.
     pub fn stats(&self) -> Stats {
-        self.stats_over(self.pace.all)
+        self.stats_over(self.pace.tally())
     }
 
     /// How much of each step is spent waiting, what limits the rate, and what to do about it.

@@ -8,6 +8,8 @@ const STARVED_FOR: Duration = Duration::from_secs(30);
 const STARVED_STEPS: u64 = 10;
 /// A loop that does less between batches is only draining the loader, and is bound to wait.
 pub(crate) const REAL_WORK: Duration = Duration::from_millis(5);
+/// The first steps compile the model and fill the buffer, so they count only until there are more.
+const WARM_UP_STEPS: u64 = 3;
 
 /// Some steps, each the wait for a batch and the work on it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,7 +38,8 @@ impl Tally {
 /// Leaves out the wait for the first batch, and whatever the trainer does between epochs.
 #[derive(Default)]
 pub(crate) struct Pace {
-    pub all: Tally,
+    warm_up: Tally,
+    later: Tally,
     recent: Tally,
     /// The recent steps with real work, and the longest of their waits.
     real_steps: u64,
@@ -49,6 +52,18 @@ pub(crate) struct Pace {
 }
 
 impl Pace {
+    pub fn tally(&self) -> Tally {
+        let (warm_up, later) = (self.warm_up, self.later);
+        if later.steps >= 3 * WARM_UP_STEPS {
+            return later;
+        }
+        Tally {
+            steps: warm_up.steps + later.steps,
+            working: warm_up.working + later.working,
+            waiting: warm_up.waiting + later.waiting,
+        }
+    }
+
     /// The trainer asks for a batch, or still does.
     pub fn handle_ask(&mut self, now: Instant) {
         self.asked.get_or_insert(now);
@@ -66,7 +81,8 @@ impl Pace {
     pub fn handle_batch(&mut self, now: Instant) -> Option<Tally> {
         self.handed = Some(now);
         let (waited, worked) = (now - self.asked.take()?, self.worked?);
-        self.all.add(worked, waited);
+        let is_warm = self.warm_up.steps == WARM_UP_STEPS;
+        if is_warm { &mut self.later } else { &mut self.warm_up }.add(worked, waited);
         self.recent.add(worked, waited);
         self.real_steps += u64::from(worked >= REAL_WORK);
         self.longest_wait = self.longest_wait.max(waited);
@@ -95,7 +111,7 @@ mod tests {
             warnings += usize::from(pace.handle_batch(now).is_some());
             now += Duration::from_millis(work);
         }
-        (pace.all, warnings)
+        (pace.tally(), warnings)
     }
 
     #[test]
@@ -105,6 +121,12 @@ mod tests {
         assert_eq!(run([(100, 1); 1000]).1, 0);
         assert_eq!(run([(5, 95); 1000]).1, 0);
         assert_eq!(run((0..1000).map(|step| (if step == 50 { 60_000 } else { 0 }, 100))).1, 0);
+    }
+
+    #[test]
+    fn a_step_that_compiles_the_model_hides_no_starvation() {
+        let (tally, _) = run([(0, 60_000)].into_iter().chain([(30, 10); 20]));
+        assert_eq!(tally.wait_share(), 0.75);
     }
 
     #[test]

@@ -14,6 +14,10 @@ use crate::{
 const FED_SHARE: f64 = 0.05;
 /// The share of the time that batches must be arriving for the network to be the limit.
 const BUSY_NETWORK: f64 = 0.5;
+/// Storage is the limit once threads wait for it this long for each second of work.
+const STALLED_FOR_BUSY: f64 = 0.25;
+/// A job that keeps workers busy for less of the time would not gain from more of them.
+const BUSY_WORKERS: f64 = 1.0 / 3.0;
 
 /// What keeps a trainer from taking more steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +25,7 @@ const BUSY_NETWORK: f64 = 0.5;
 pub enum Limit {
     /// Its own work: it hardly waits.
     Trainer,
-    /// The threads are mostly idle, waiting for records.
+    /// The threads are often idle, waiting for records.
     Storage,
     /// The threads' work, of which [`Stats::bottleneck`] is the largest part.
     Stage,
@@ -138,18 +142,23 @@ impl Evidence<'_> {
         stages
     }
 
-    fn limit(&self, stats: &Stats) -> Limit {
+    /// The shares of the time for which the network and the threads are taken up.
+    fn uses(&self, stats: &Stats) -> (f64, f64) {
         // The tally may cover fewer steps than the other totals do.
         let total = (stats.step.as_secs_f64() * stats.batches as f64).max(1e-9);
         let threads = (stats.threads * stats.workers.unwrap_or(1)).max(1) as f64;
         // Workers do as much again for each other rank.
         let work = (self.cost.busy + self.cost.stalled).as_secs_f64() * self.ranks as f64;
-        let network_use = stats.network.as_secs_f64() / total;
+        (stats.network.as_secs_f64() / total, work / threads / total)
+    }
+
+    fn limit(&self, stats: &Stats) -> Limit {
+        let (network_use, thread_use) = self.uses(stats);
         if stats.wait_share < FED_SHARE {
             Limit::Trainer
-        } else if network_use > BUSY_NETWORK.max(work / threads / total) {
+        } else if network_use > BUSY_NETWORK.max(thread_use) {
             Limit::Network
-        } else if self.cost.stalled > self.cost.busy {
+        } else if self.cost.stalled > self.cost.busy.mul_f64(STALLED_FOR_BUSY) {
             Limit::Storage
         } else {
             Limit::Stage
@@ -173,6 +182,11 @@ impl Evidence<'_> {
             (Limit::Stage, Some(_)) if is_closing => {
                 "this stage runs on the trainer's CPUs, so more workers would not help; do it on \
                  the accelerator instead"
+            }
+            (Limit::Stage, Some(_)) if self.uses(stats).1 < BUSY_WORKERS => {
+                "this job leaves the workers mostly idle, so add some only if `forebay status` \
+                 shows that other jobs fill them; otherwise keep more batches in flight (leave \
+                 prefetch unset, or raise it), shorten the link's delay, or follow the advice"
             }
             (Limit::Stage, None) if stage == "map" => {
                 "Python runs one call at a time in a process, so more threads seldom help; make \
@@ -236,6 +250,8 @@ mod tests {
             (judge(5, 20, 0, Supply::default()), Limit::Stage, "decode_image", Some(4)),
             (judge(5, 2, 0, Supply::default()), Limit::Stage, "decode_image", None),
             (judge(5, 2, 18, Supply::default()), Limit::Storage, "read_files", None),
+            (judge(5, 12, 8, Supply::default()), Limit::Storage, "read_files", None),
+            (judge(5, 6, 0, service(1)), Limit::Stage, "decode_image", None),
             (judge(5, 60, 0, service(6)), Limit::Stage, "decode_image", Some(6)),
             (judge(5, 10, 0, service(9)), Limit::Network, "network", None),
         ] {

@@ -202,6 +202,11 @@ impl<B> Steps<B> {
         std::iter::successors(next(last), move |&(_, after)| next(after))
     }
 
+    /// Whether most of the batches that may wait have yet to arrive.
+    pub(crate) fn is_starved(&self) -> bool {
+        self.buffered * 2 < self.depth()
+    }
+
     pub(crate) fn set_schedule(&mut self, schedule: Schedule) {
         self.schedule = schedule;
     }

@@ -90,7 +90,7 @@ impl Opener {
         let files = forebay_engine::list(&pipeline, &self.storage, &self.allow).await?;
         let latest = self.latest.lock().get(request).and_then(Weak::upgrade);
         let listed = |job: &Arc<Accepted>| {
-            job.plan.job.manifest.shards.iter().map(|shard| &shard.file).eq(&files)
+            job.plan.job.manifest.shards.iter().map(|shard| &shard.file).eq(&files.files)
         };
         if let Some(job) = latest.filter(listed) {
             return Ok(job);

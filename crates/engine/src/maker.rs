@@ -22,7 +22,7 @@ use forebay_transforms::{Cost, Phase};
 use futures::FutureExt;
 use parking_lot::Mutex;
 
-use self::meter::Meter;
+pub(crate) use self::meter::{Meter, Wait};
 use crate::{
     Engine, Plan, Python,
     cache::Cache,
@@ -80,7 +80,6 @@ pub struct Maker {
     python: Option<Runner>,
     pool: Arc<Pool>,
     lane: Arc<Lane>,
-    meter: Meter,
     advice: Vec<String>,
     stage_timeout: Duration,
     batches: AtomicU64,
@@ -126,11 +125,11 @@ impl Maker {
             }
         };
         let (job, windows) = (JOBS.fetch_add(1, Relaxed), Arc::clone(&engine.windows));
+        let meter = Meter::new(resources.threads);
         Ok(Arc::new(Self {
-            records: Records::new(job, Arc::clone(&plan), store, windows),
+            records: Records::new(job, Arc::clone(&plan), store, windows, meter),
             cache,
             python,
-            meter: Meter::new(resources.threads),
             advice: plan.advice(),
             lane: Lane::new(!plan.profile.local),
             plan,
@@ -224,7 +223,7 @@ impl Maker {
         let stages = self.stages(span.epoch, self.plan.program.error_limit(), spawner);
         let Part { table, skipped, .. } = stages.collate(parts).await?;
         let table = if request.finish { self.plan.program.finish(table)? } else { table };
-        let cost = self.meter.take(&self.plan.program, &self.lane);
+        let cost = self.records.meter.take(&self.plan.program, &self.lane);
         Ok(Made { table, skipped, cost, making: asked..Instant::now() })
     }
 
@@ -246,11 +245,12 @@ impl Maker {
     ) -> Result<Part> {
         let stages = self.stages(span.epoch, limit, spawner);
         let sound = || self.wedged.get().cloned().map_or(Ok(()), Err);
+        let meter = &self.records.meter;
         if let Some(cache) = &self.cache {
             sound()?;
-            return self.meter.fetch(cache.part(self, span, stages, spawner)).await;
+            return meter.watch(Wait::Part, cache.part(self, span, stages, spawner)).await;
         }
-        let (rows, records) = self.meter.fetch(self.records.fetch(span, spawner)).await?;
+        let (rows, records) = meter.watch(Wait::Part, self.records.fetch(span, spawner)).await?;
         sound()?;
         stages.run(Phase::All, rows, records).await
     }

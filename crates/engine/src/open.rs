@@ -4,8 +4,8 @@ mod advice;
 
 use std::sync::Arc;
 
-use forebay_formats::{Dataset, IndexStore, Scanner};
-use forebay_plan::{Block, Error, File, Job, Order, Pipeline, Result, Sequence, human_bytes};
+use forebay_formats::{Dataset, IndexStore, Listing, Scanner};
+use forebay_plan::{Block, Error, Job, Order, Pipeline, Result, Sequence, human_bytes};
 use forebay_storage::{Allow, Storage};
 use forebay_transforms::{KERNEL_VERSION, Program};
 
@@ -23,7 +23,7 @@ pub fn check(pipeline: &Pipeline) -> Result<()> {
 
 /// The pipeline's files. It fails if the pipeline would touch anything outside `allow`, or if it
 /// maps a function that only its trainer has.
-pub async fn list(pipeline: &Pipeline, storage: &Storage, allow: &Allow) -> Result<Vec<File>> {
+pub async fn list(pipeline: &Pipeline, storage: &Storage, allow: &Allow) -> Result<Listing> {
     for (index, stage) in pipeline.stages.iter().enumerate() {
         let text = |name: &str| stage.args.get(name).and_then(|value| value.as_str());
         let is_local = stage.args.get("local").and_then(|local| local.as_bool()) == Some(true);
@@ -56,7 +56,7 @@ pub(crate) fn cache_root(path: &str) -> Result<String> {
 /// Indexes the listed `files`, and fills in whatever the pipeline leaves to be inferred.
 pub async fn open(
     pipeline: Pipeline,
-    files: Vec<File>,
+    files: Listing,
     seed: u64,
     storage: &Storage,
     indexes: &IndexStore,
@@ -66,7 +66,7 @@ pub async fn open(
     let mut manifest =
         forebay_formats::manifest(&pipeline, files, indexes, scanner, progress).await?;
     if pipeline.source.kind == "read_tfrecord" {
-        manifest.classes = crate::packed::classes(&manifest, storage).await.unwrap_or_default();
+        crate::packed::annotate(&mut manifest, storage).await;
     }
     let mut job = Job { pipeline, manifest, seed, kernel_version: KERNEL_VERSION };
     if forebay_transforms::needs_sample(&job.pipeline) {
@@ -158,7 +158,7 @@ impl Plan {
                     "{url} is cut: reading its first {records} records, and losing {lost} bytes"
                 )
             });
-        left_out.chain(cut).take(100).collect()
+        manifest.warnings.iter().cloned().chain(left_out).chain(cut).take(100).collect()
     }
 
     /// The plan as text.

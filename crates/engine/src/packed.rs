@@ -1,4 +1,4 @@
-//! The class names that `forebay pack` keeps beside its shards.
+//! What `forebay pack` notes beside its shards.
 
 use forebay_plan::Manifest;
 use forebay_storage::Storage;
@@ -9,6 +9,7 @@ pub const PACK_LEDGER: &str = "forebay-pack.json";
 
 #[derive(Deserialize)]
 struct Ledger {
+    complete: bool,
     classes: Vec<String>,
     shards: Vec<Written>,
 }
@@ -19,12 +20,25 @@ struct Written {
     bytes: u64,
 }
 
-/// The classes of these shards, if `forebay pack` wrote them.
-pub(crate) async fn classes(manifest: &Manifest, storage: &Storage) -> Option<Vec<String>> {
+/// Adds the class names, and any warning, if `forebay pack` wrote these shards.
+pub(crate) async fn annotate(manifest: &mut Manifest, storage: &Storage) {
+    let Some(ledger) = ledger(manifest, storage).await else { return };
+    manifest.classes = ledger.classes;
+    if !ledger.complete {
+        manifest.warnings.push(format!(
+            "packing is unfinished, so {} holds only part of the data; run the same `forebay pack` \
+             again",
+            manifest.root()
+        ));
+    }
+}
+
+async fn ledger(manifest: &Manifest, storage: &Storage) -> Option<Ledger> {
     let (root, first) = (manifest.root(), &manifest.shards.first()?.file);
     // Going by the name spares every other data set a request.
     let name = Some(&first.url[root.len()..]).filter(|name| name.starts_with("part-"))?;
     let ledger = storage.get(&format!("{root}{PACK_LEDGER}")).await.ok()??;
-    let Ledger { classes, shards } = serde_json::from_slice(&ledger).ok()?;
-    shards.iter().any(|shard| shard.name == name && shard.bytes == first.size).then_some(classes)
+    let ledger: Ledger = serde_json::from_slice(&ledger).ok()?;
+    let lists = ledger.shards.iter().any(|shard| shard.name == name && shard.bytes == first.size);
+    (lists || !ledger.complete).then_some(ledger)
 }

@@ -154,8 +154,12 @@ impl Stages<'_> {
                 }
             }
             let Some(own) = culprit else {
-                let first = rows.first().map_or(usize::MAX, |&row| row as usize);
-                let error = blame(self.plan, &records, &RowError { row: first, ..fault });
+                let Some(&first) = rows.first() else {
+                    let cause = "on a batch whose records were all skipped, which the function \
+                                 has to accept";
+                    return Err(Error::data(fault.message).context(cause));
+                };
+                let error = blame(self.plan, &records, &RowError { row: first as usize, ..fault });
                 return Err(error.context("in the batch that begins here"));
             };
             let row = rows.remove(tried) as usize;

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Plan, Reading,
-    maker::Spawner,
+    maker::{Meter, Spawner, Wait},
     windows::{Held, Run, Windows},
 };
 
@@ -34,12 +34,19 @@ pub(crate) struct Records {
     plan: Arc<Plan>,
     store: Store,
     windows: Arc<Windows>,
+    pub meter: Arc<Meter>,
     held: Mutex<HashMap<WindowId, Weak<Held>>>,
 }
 
 impl Records {
-    pub fn new(job: u64, plan: Arc<Plan>, store: Store, windows: Arc<Windows>) -> Self {
-        Self { job, plan, store, windows, held: Mutex::default() }
+    pub fn new(
+        job: u64,
+        plan: Arc<Plan>,
+        store: Store,
+        windows: Arc<Windows>,
+        meter: Meter,
+    ) -> Self {
+        Self { job, plan, store, windows, meter: meter.into(), held: Mutex::default() }
     }
 
     /// The rows of a span that is not empty, and which record each is.
@@ -93,7 +100,7 @@ impl Records {
             match (&self.store, self.plan.profile.reading) {
                 (Store::Files(dataset), Reading::Windows) if !slots.is_empty() => {
                     // A failed read stays in its window, so a later attempt needs a new one.
-                    let rows = from_window(dataset, &held, &slots, spawner).await;
+                    let rows = from_window(dataset, &self.meter, &held, &slots, spawner).await;
                     parts.push(rows.inspect_err(|_| drop(self.held.lock().remove(&window)))?);
                 }
                 _ => {}
@@ -106,7 +113,7 @@ impl Records {
                 Rows { table: Table::gather(&[table], &picks)?, faults: Vec::new() }
             }
             Store::Files(dataset) if parts.is_empty() => {
-                join(dataset.read(&self.blocks(&ids)).await?)?
+                join(self.meter.watch(Wait::Read, dataset.read(&self.blocks(&ids))).await?)?
             }
             Store::Files(_) => join(parts)?,
         };
@@ -151,6 +158,7 @@ impl Drop for Records {
 
 async fn from_window(
     dataset: &Arc<Dataset>,
+    meter: &Arc<Meter>,
     held: &Held,
     slots: &[(u32, u32)],
     spawner: &Spawner,
@@ -162,7 +170,8 @@ async fn from_window(
         if sources[run as usize] == UNUSED {
             sources[run as usize] = runs.len() as u32;
             runs.push(
-                held.runs[run as usize].get_or_init(|| read_run(dataset, held, run, spawner)),
+                held.runs[run as usize]
+                    .get_or_init(|| read_run(dataset, meter, held, run, spawner)),
             );
         }
         (sources[run as usize], first_row + row)
@@ -187,11 +196,19 @@ async fn from_window(
     Ok(Rows { table: Table::gather(&tables, &picks)?, faults })
 }
 
-fn read_run(dataset: &Arc<Dataset>, held: &Held, run: u32, spawner: &Spawner) -> Run {
+fn read_run(
+    dataset: &Arc<Dataset>,
+    meter: &Arc<Meter>,
+    held: &Held,
+    run: u32,
+    spawner: &Spawner,
+) -> Run {
     let bound = |run| held.places.partition_point(|place| place.0 < run);
     let (dataset, blocks) =
         (Arc::clone(dataset), held.window.blocks[bound(run)..bound(run + 1)].to_vec());
-    spawner.spawn(async move { join(dataset.read(&blocks).await?).map(Arc::new) }).shared()
+    let meter = Arc::clone(meter);
+    let read = async move { join(meter.watch(Wait::Read, dataset.read(&blocks)).await?) };
+    spawner.spawn(read.map(|rows| rows.map(Arc::new))).shared()
 }
 
 pub(crate) fn join(parts: Vec<Rows>) -> Result<Rows> {

@@ -12,7 +12,7 @@ use self::split::{Cell, Dialect, Split, is_blank, width};
 use crate::{
     Rows,
     builder::{Builder, Scalars, assemble, blank_row},
-    format::{Format, Options, Wanted, has_extension},
+    format::{Format, Options, Wanted, has_extension, is_bare_shard},
     index::{Index, Offsets},
     merge::Rules,
     number::Number,
@@ -121,6 +121,8 @@ struct Survey {
     /// Numbers with a decimal comma, and whether any of them cannot be thousands instead.
     commas: u64,
     surely_decimal: bool,
+    /// Numbers like 1.200, whose dot may stand for thousands.
+    dotted: u64,
     /// Whether a whole number had a leading zero, as postal codes do.
     padded: bool,
     /// The texts that are numbers written for people, counted for as long as all are.
@@ -137,6 +139,8 @@ impl Survey {
         } else if let Some(number) = Number::parse(cell) {
             self.padded |=
                 matches!(bytes, [b'0', b'0'..=b'9', ..]) && matches!(number, Number::Int(_));
+            let is_dotted = matches!(bytes, [.., b'0'..=b'9', b'.', _, _, _] if bytes[0] != b'0');
+            self.dotted += u64::from(is_dotted);
             self.kinds.number(number);
         } else if boolean(bytes).is_some() {
             self.kinds.bools += 1;
@@ -155,6 +159,14 @@ impl Survey {
         self.surely_decimal
             && self.commas == self.kinds.texts
             && self.kinds.floats + self.kinds.bools == 0
+    }
+
+    /// In a file with decimal commas, takes dots that could all stand for thousands as text.
+    fn doubt_dots(&mut self) {
+        if self.dotted > 0 && self.dotted == self.kinds.floats {
+            self.formatted += self.dotted;
+            self.kinds.texts += self.dotted;
+        }
     }
 
     fn dtype(&self) -> Option<DType> {
@@ -178,6 +190,11 @@ impl Survey {
             self.kinds.warning(name)
         }
     }
+}
+
+/// In a table of one column, writers put `""` for a missing value, to tell it from a blank line.
+fn is_record(row: &[u8], cells: &[Cell], columns: usize) -> bool {
+    !is_blank(row, cells) || (columns == 1 && row.trim_ascii() == b"\"\"")
 }
 
 /// The row as text, or what is wrong with it.
@@ -223,7 +240,7 @@ impl Format for Csv {
     }
 
     fn wanted(&self) -> fn(&str) -> bool {
-        |name| has_extension(name, &["csv", "tsv", "tab", "psv"])
+        |name| has_extension(name, &["csv", "tsv", "tab", "psv"]) || is_bare_shard(name)
     }
 
     fn rules(&self) -> Rules<'_> {
@@ -259,7 +276,7 @@ impl Format for Csv {
             };
             if line.is(&window[..len]) {
                 repeats += 1;
-            } else if !is_blank(&window[..len], &cells) {
+            } else if is_record(&window[..len], &cells, names.len()) {
                 offsets.push(text.position());
                 if let Ok(row) = check_row(&window[..len], &cells, names.len()) {
                     for &column in &surveyed {
@@ -275,7 +292,11 @@ impl Format for Csv {
         if repeats > 0 {
             index.warnings.push(format!("rows that repeat the header are passed over: {repeats}"));
         }
+        if surveys.iter().any(Survey::has_decimal_commas) {
+            surveys.iter_mut().for_each(Survey::doubt_dots);
+        }
         for (name, survey) in names.iter().zip(&surveys) {
+            index.long_integers.extend(survey.kinds.long.then(|| name.clone()));
             let given = self.columns.dtype(name);
             let dtype = given.or(survey.dtype());
             index.schema.fields.push(Field::scalar(name, dtype.unwrap_or(DType::F64)));
@@ -317,7 +338,7 @@ impl Format for Csv {
             };
             let bytes;
             (bytes, rest) = rest.split_at(len);
-            if header.is(bytes) || is_blank(bytes, &cells) {
+            if header.is(bytes) || !is_record(bytes, &cells, columns.len()) {
                 continue;
             } else if skipped > 0 {
                 skipped -= 1;

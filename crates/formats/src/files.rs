@@ -81,23 +81,36 @@ impl Format for Files {
         Err(Error::pipeline("a file that is one record has no index"))
     }
 
-    fn complete(&self, manifest: &mut Manifest) -> Result<()> {
+    fn has_classes(&self) -> bool {
+        self.patterns.is_some()
+    }
+
+    fn complete(&self, manifest: &mut Manifest, mut subfolders: Vec<String>) {
         manifest.schema = self.fields();
-        if self.patterns.is_none() {
-            return Ok(());
-        }
         let classes = manifest.shards.iter().filter_map(|shard| self.class(&shard.file.url));
-        manifest.classes = BTreeSet::from_iter(classes).into_iter().map(str::to_owned).collect();
-        if manifest.classes.is_empty() {
-            return Ok(());
+        let mut classes = BTreeSet::from_iter(classes);
+        if classes.is_empty() {
+            return;
         }
+        // Leaving a class out would shift the labels of those after it.
+        subfolders.retain(|name| !classes.contains(name.as_str()));
+        classes.extend(subfolders.iter().map(String::as_str));
+        manifest.classes = classes.into_iter().map(str::to_owned).collect();
         manifest.schema.fields.push(Field::scalar("label", DType::I64));
+        if let Some(first) = subfolders.iter().min() {
+            manifest.warnings.push(format!(
+                "subfolders that hold no image still count as classes ({}, such as {first:?}); \
+                 move away those that are none",
+                subfolders.len()
+            ));
+        }
         let strays = manifest.shards.extract_if(.., |shard| self.class(&shard.file.url).is_none());
         if let all @ [first, ..] = &strays.collect::<Vec<_>>()[..] {
             let (count, first) = (all.len(), &first.file.url);
-            tracing::warn!("{count} images are left out, being in no subfolder; one is {first}");
+            let left =
+                format!("{count} images are left out, being in no subfolder; one is {first}");
+            manifest.warnings.push(left);
         }
-        Ok(())
     }
 
     fn locate(&self, wanted: &Wanted, ranges: &mut Vec<Range<u64>>) -> Result<()> {

@@ -64,10 +64,13 @@ pub(crate) trait Format: Send + Sync {
         Rules::default()
     }
 
-    /// Adds what only the whole list of shards tells.
-    fn complete(&self, _manifest: &mut Manifest) -> Result<()> {
-        Ok(())
+    /// Whether subfolders are classes.
+    fn has_classes(&self) -> bool {
+        false
     }
+
+    /// Adds what only the whole listing tells.
+    fn complete(&self, _manifest: &mut Manifest, _subfolders: Vec<String>) {}
 
     /// Adds the byte ranges that hold a block. In a compressed file they count decompressed bytes.
     fn locate(&self, wanted: &Wanted, ranges: &mut Vec<Range<u64>>) -> Result<()> {
@@ -187,4 +190,11 @@ pub(crate) fn has_extension(name: &str, extensions: &[&str]) -> bool {
     let among = |all: &[&str], one: &str| all.iter().any(|known| known.eq_ignore_ascii_case(one));
     let Some((stem, last)) = name.rsplit_once('.') else { return false };
     among(extensions, last) || (among(&COMPRESSED, last) && has_extension(stem, extensions))
+}
+
+/// Whether Hadoop or Beam would name a shard so, with no extension: `part-00000`, `a-001-of-128`.
+pub(crate) fn is_bare_shard(name: &str) -> bool {
+    let stem = name.strip_suffix(".gz").unwrap_or(name);
+    let numbered = stem.ends_with(|c: char| c.is_ascii_digit());
+    numbered && !stem.contains('.') && (stem.starts_with("part-") || stem.contains("-of-"))
 }

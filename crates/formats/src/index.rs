@@ -30,6 +30,9 @@ pub(crate) struct Index {
     pub schema: Schema,
     /// The fields that hold no values here, and so take their type from other shards.
     pub untyped: Vec<String>,
+    /// The fields of a text file with integers that float64 would round.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub long_integers: Vec<String>,
     /// The units of fields that count time. All shards have to agree on them.
     pub units: BTreeMap<String, String>,
     /// What the user should know, each time that the shard is opened.

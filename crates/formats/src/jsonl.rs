@@ -13,7 +13,7 @@ use self::survey::Survey;
 use crate::{
     Rows,
     builder::{Builder, Scalars, assemble, blank_row},
-    format::{Format, Options, Selected, Wanted, has_extension},
+    format::{Format, Options, Selected, Wanted, has_extension, is_bare_shard},
     index::{Index, Offsets},
     merge::Rules,
     number::Number,
@@ -248,7 +248,8 @@ impl Format for Jsonl {
         |name| {
             let companion =
                 ["dataset_info.json", "dataset_infos.json", "state.json"].contains(&name);
-            !companion && has_extension(name, &["jsonl", "ndjson", "json", "jl", "jsonlines"])
+            let named = has_extension(name, &["jsonl", "ndjson", "json", "jl", "jsonlines"]);
+            (named && !companion) || is_bare_shard(name)
         }
     }
 

@@ -33,5 +33,5 @@ pub mod write;
 
 pub use dataset::{Dataset, Rows};
 pub use format::{MAX_BLOCK_BYTES, MAX_RECORD_BYTES};
-pub use open::{Scanner, check, index_key, list, manifest, scan};
+pub use open::{Listing, Scanner, check, index_key, list, manifest, scan};
 pub use store::{IndexSource, IndexStore};

@@ -1,6 +1,6 @@
 //! Making one schema from those of the shards.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use forebay_plan::{DType, Error, Field, Result, Schema, Shape};
 
@@ -11,7 +11,7 @@ use crate::{
 
 /// The most fields in a data set.
 pub(crate) const MAX_FIELDS: usize = 65_536;
-/// The warnings logged for one data set.
+/// The warnings kept for one data set.
 const MAX_WARNINGS: usize = 8;
 
 /// How a format's shards may differ.
@@ -58,7 +58,10 @@ pub(crate) struct Merger<'a> {
     first: Option<String>,
     /// The schema of an empty shard, in case all are empty.
     fallback: Schema,
-    warnings: Vec<String>,
+    /// The fields with integers that float64 may round.
+    long_integers: BTreeSet<String>,
+    /// Each with the first shard that gave it.
+    warnings: Vec<(String, String)>,
 }
 
 impl<'a> Merger<'a> {
@@ -71,7 +74,8 @@ impl<'a> Merger<'a> {
     }
 
     fn try_add(&mut self, url: &str, index: Index) -> Result<()> {
-        let Index { summary, mut schema, untyped, units, warnings, .. } = index;
+        let Index { summary, mut schema, untyped, units, warnings, long_integers, .. } = index;
+        self.long_integers.extend(long_integers);
         warnings.into_iter().for_each(|warning| self.warn(url, warning));
         if summary.records == 0 {
             if self.fallback.fields.is_empty() {
@@ -119,6 +123,11 @@ impl<'a> Merger<'a> {
             (*known, *was_typed) = (field, typed);
         } else if !typed || *known == field {
         } else if let Some(wider) = widen(known, &field) {
+            // Only a scan of text has seen the values.
+            let is_long = |field: &Field| matches!(field.dtype, DType::I64 | DType::U64);
+            if !self.rules.text && (is_long(known) || is_long(&field)) {
+                self.long_integers.insert(field.name);
+            }
             *known = wider;
         } else {
             let Field { name, dtype, shape } = field;
@@ -162,13 +171,12 @@ impl<'a> Merger<'a> {
     }
 
     fn warn(&mut self, url: &str, warning: String) {
-        if self.warnings.len() < MAX_WARNINGS && !self.warnings.contains(&warning) {
-            tracing::warn!("{url}: {warning}");
-            self.warnings.push(warning);
+        if self.warnings.len() < MAX_WARNINGS && self.warnings.iter().all(|old| old.1 != warning) {
+            self.warnings.push((url.to_owned(), warning));
         }
     }
 
-    pub fn finish(mut self) -> Result<Schema> {
+    pub fn finish(mut self, warnings: &mut Vec<String>) -> Result<Schema> {
         let mut schema = std::mem::take(&mut self.schema);
         if self.first.is_none() {
             schema = std::mem::take(&mut self.fallback);
@@ -189,9 +197,17 @@ impl<'a> Merger<'a> {
                 Error::data(format!("field {name:?} cannot be read: {reason}")).in_file(first)
             );
         }
-        for (name, reason) in schema.left_out.iter().take(MAX_WARNINGS) {
-            tracing::warn!("field {name:?} is left out: {reason}");
-        }
+        warnings.extend(self.warnings.iter().map(|(url, warning)| format!("{url}: {warning}")));
+        let given = |name: &str| self.rules.selection.and_then(|columns| columns.dtype(name));
+        let rounded = self.long_integers.iter().filter(|name| {
+            given(name).is_none() && schema.field(name).is_ok_and(|field| field.dtype.is_float())
+        });
+        warnings.extend(rounded.take(MAX_WARNINGS).map(|name| {
+            format!(
+                "field {name:?} holds floats too, so it is read as float64, which rounds integers \
+                 above 2^53; to keep those, give it an integer dtype in columns="
+            )
+        }));
         Ok(schema)
     }
 }

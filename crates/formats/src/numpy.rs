@@ -150,7 +150,14 @@ impl Numpy {
         };
         let bytes = records * row_bytes;
         let lost = if records < rows { (held - bytes).max(1) } else { 0 };
-        Ok(self.describe(input.finish(records, bytes, lost, options)?, vec![array]))
+        let mut index = input.finish(records, bytes, lost, options)?;
+        if lost == 0 && held > bytes {
+            index.warnings.push(format!(
+                "{} bytes after the first array are not read; save one array to a file",
+                held - bytes
+            ));
+        }
+        Ok(self.describe(index, vec![array]))
     }
 
     fn scan_npz(&self, mut cursor: Cursor) -> Result<Index> {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use async_trait::async_trait;
 use bytes::Bytes;
 use forebay_plan::{Error, File, Manifest, Pipeline, Result, Schema, Shard, Source, Summary};
-use forebay_storage::{Allow, Storage};
+use forebay_storage::{Allow, Filter, Storage};
 use futures::{StreamExt, TryStreamExt, stream};
 use sha2::{Digest, Sha256};
 
@@ -17,6 +17,7 @@ use crate::{
 };
 
 const MAX_SCANS: usize = 256;
+const MAX_ROOTS: usize = 64;
 
 /// Checks a source's kind and arguments with no IO. Gives its schema, unless the data decides that.
 pub fn check(source: &Source) -> Result<Option<Schema>> {
@@ -27,10 +28,35 @@ pub fn check(source: &Source) -> Result<Option<Schema>> {
     Ok(format.schema())
 }
 
-/// The files of a source, in source order.
-pub async fn list(storage: &Storage, source: &Source, allow: &Allow) -> Result<Vec<File>> {
+/// What a source's paths hold.
+#[derive(Clone, Debug, Default)]
+pub struct Listing {
+    /// The files, in source order.
+    pub files: Vec<File>,
+    /// The names of the folders right under the paths, if the source makes classes of them.
+    subfolders: Vec<String>,
+    warning: Option<String>,
+}
+
+impl From<Vec<File>> for Listing {
+    fn from(files: Vec<File>) -> Self {
+        Self { files, ..Self::default() }
+    }
+}
+
+/// Finds the files of a source.
+pub async fn list(storage: &Storage, source: &Source, allow: &Allow) -> Result<Listing> {
     check(source)?;
-    storage.list(&source.paths, allow, format::of(source)?.wanted()).await
+    let format = format::of(source)?;
+    let filter = Filter::new(format.wanted());
+    let (files, mut subfolders) = (storage.list(&source.paths, allow, &filter).await?, Vec::new());
+    // A long list names files.
+    if format.has_classes() && source.paths.len() <= MAX_ROOTS {
+        for path in &source.paths {
+            subfolders.extend(storage.subfolders(path, allow).await?);
+        }
+    }
+    Ok(Listing { files, subfolders, warning: filter.warning() })
 }
 
 /// Reads one shard for its index. The work runs on the storage's threads, a few scans at a time.
@@ -61,17 +87,18 @@ impl Scanner for Storage {
     }
 }
 
-/// Counts the records of `files`, scanning those that `store` has no index for. `progress` is told
+/// Counts the records of the files, scanning those that `store` has no index for. `progress` is told
 /// the shards done and their total. If several shards are bad, the error is the first one's.
 pub async fn manifest(
     pipeline: &Pipeline,
-    files: Vec<File>,
+    Listing { files, subfolders, warning }: Listing,
     store: &IndexStore,
     scanner: &dyn Scanner,
     progress: &(dyn Fn(u64, u64) + Sync),
 ) -> Result<Manifest> {
     let format = format::of(&pipeline.source)?;
     let (mut manifest, total) = (Manifest::default(), files.len() as u64);
+    manifest.warnings.extend(warning);
     if format.whole_files() {
         let summary = |file: &File| Summary { records: 1, bytes: file.size, ..Summary::default() };
         manifest.shards =
@@ -94,10 +121,10 @@ pub async fn manifest(
             merger.add(&file.url, index)?;
             manifest.shards.push(Shard { file, summary });
         }
-        let merged = merger.finish()?;
+        let merged = merger.finish(&mut manifest.warnings)?;
         manifest.schema = format.schema().unwrap_or(merged);
     }
-    format.complete(&mut manifest)?;
+    format.complete(&mut manifest, subfolders);
     Ok(manifest)
 }
 
@@ -153,16 +180,18 @@ mod tests {
         let text = format!("[source]\nkind = 'read_tfrecord'\npaths = '{root}/a'");
         let pipeline = &Pipeline::from_toml(&text).unwrap();
         let scanner = &Counting(Storage::new(IO.handle().clone()), AtomicU64::new(0));
-        let files = &block_on(list(&scanner.0, &pipeline.source, &Allow::all())).unwrap();
+        let files = &block_on(list(&scanner.0, &pipeline.source, &Allow::all())).unwrap().files;
         let open = |place: &'static str| async move {
             let store = IndexStore::new(scanner.0.clone(), Some(&format!("{root}/{place}")));
             let opened =
-                manifest(pipeline, files.clone(), &store.unwrap(), scanner, &|_, _| ()).await;
+                manifest(pipeline, files.clone().into(), &store.unwrap(), scanner, &|_, _| ())
+                    .await;
             assert_eq!(opened.unwrap().records(), 70);
             scanner.1.load(Relaxed)
         };
         assert_eq!(block_on(futures::future::join(open("kept"), open("kept"))), (1, 1));
-        fs::write(format!("{root}/kept/{}", index_key(pipeline, &files[0])), "damaged").unwrap();
+        let key = index_key(pipeline, &files[0]);
+        fs::write(format!("{root}/kept/{key}.forebay"), "damaged").unwrap();
         assert_eq!([block_on(open("kept")), block_on(open("kept"))], [2, 2]);
         assert_eq!(block_on(open("a/unwritable")), 3);
     }

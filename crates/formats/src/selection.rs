@@ -26,8 +26,9 @@ impl TryFrom<toml::Value> for Selection {
             toml::Value::Array(names) => names.iter().map(|name| Ok((text(name)?, None))).collect(),
             toml::Value::Table(table) => (table.iter())
                 .map(|(name, dtype)| {
-                    let dtype = text(dtype)?.parse().map_err(|error: Error| error.to_string())?;
-                    Ok((name.clone(), Some(dtype)))
+                    let given = Some(text(dtype)?).filter(|dtype| dtype != "auto");
+                    let dtype = given.map(|dtype| dtype.parse()).transpose();
+                    Ok((name.clone(), dtype.map_err(|error: Error| error.to_string())?))
                 })
                 .collect(),
             _ => Err(wrong()),

@@ -5,22 +5,21 @@ use std::{
     path::PathBuf,
     pin::pin,
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, SystemTime},
 };
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use forebay_plan::{Error, ErrorKind, Result};
-use forebay_storage::{Storage, absolute, is_local, unescape};
+use forebay_plan::Result;
+use forebay_storage::{BestEffort, OWN_SUFFIX, Storage, absolute, is_local, unescape};
 use futures::future::{Either, select};
-use parking_lot::Mutex;
 
 /// How often the holder of a lock shows that it is alive.
 const HEARTBEAT: Duration = Duration::from_secs(2);
 /// A holder that has been silent for this long is not waited for.
 const MAX_SILENCE: Duration = Duration::from_secs(10);
 
-/// A store that takes longer than this, or is unavailable, is done without for as long again.
+/// A store that takes longer than this is done without.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Somewhere to ask for an index before scanning for it.
@@ -38,7 +37,7 @@ pub struct IndexStore {
     url: Option<String>,
     /// The local folder for lock files.
     locks: Option<PathBuf>,
-    last_outage: Arc<Mutex<Option<Instant>>>,
+    place: Arc<BestEffort>,
 }
 
 impl IndexStore {
@@ -48,19 +47,20 @@ impl IndexStore {
         let default = cache_folder().and_then(|folder| place(&format!("{folder}/indexes")).ok());
         let url = url.map(place).transpose()?.or_else(|| default.clone());
         let locks = [&url, &default].into_iter().flatten().find(|url| is_local(url));
-        Ok(Self { storage, locks: locks.map(PathBuf::from), url, last_outage: Arc::default() })
+        let place = Arc::new(BestEffort::new(storage.clone(), PATIENCE));
+        Ok(Self { storage, locks: locks.map(PathBuf::from), url, place })
     }
 
     /// The bytes stored under `key`. They may be damaged.
     pub async fn get(&self, key: &str) -> Option<Bytes> {
-        let got = self.attempt(self.storage.get(&self.url_of(key)?)).await;
+        let got = self.place.get(&self.url_of(key)?).await;
         got.inspect_err(|error| tracing::debug!("cannot load an index: {error}")).ok()?
     }
 
     /// Stores an index, if it can.
     pub async fn put(&self, key: &str, index: Bytes) {
         if let Some(url) = self.url_of(key)
-            && let Err(error) = self.attempt(self.storage.put(&url, index)).await
+            && let Err(error) = self.place.put(&url, index).await
         {
             static WARNING: std::sync::Once = std::sync::Once::new();
             WARNING.call_once(|| {
@@ -69,26 +69,9 @@ impl IndexStore {
         }
     }
 
-    async fn attempt<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
-        let down = || Error::unavailable("the store of indexes does not answer");
-        if self.url.as_deref().is_some_and(is_local) {
-            return request.await;
-        } else if self.last_outage.lock().is_some_and(|outage| outage.elapsed() < PATIENCE) {
-            return Err(down());
-        }
-        let outcome = match select(pin!(request), pin!(self.storage.sleep(PATIENCE))).await {
-            Either::Left((outcome, _)) => outcome,
-            Either::Right(_) => Err(down()),
-        };
-        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
-            *self.last_outage.lock() = Some(Instant::now());
-        }
-        outcome
-    }
-
     fn url_of(&self, key: &str) -> Option<String> {
         let sound = (16..=64).contains(&key.len()) && key.bytes().all(|c| c.is_ascii_hexdigit());
-        self.url.as_ref().filter(|_| sound).map(|url| format!("{url}/{key}"))
+        self.url.as_ref().filter(|_| sound).map(|url| format!("{url}/{key}{OWN_SUFFIX}"))
     }
 
     /// Runs `work` once no other live process on this host is at work on `key`.

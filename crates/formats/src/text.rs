@@ -83,6 +83,8 @@ pub(crate) struct Kinds {
     pub texts: u64,
     /// Integers beyond 64 bits with a sign, which a float would round.
     huge: u64,
+    /// Whether there is an integer that float64 would round.
+    pub long: bool,
     /// The first text, and its record.
     first_text: Option<(String, u64)>,
 }
@@ -90,6 +92,7 @@ pub(crate) struct Kinds {
 impl Kinds {
     #[inline]
     pub fn number(&mut self, number: Number) {
+        self.long |= matches!(number, Number::Int(int) if int.unsigned_abs() > 1 << 53);
         match number {
             Number::Int(int) if i64::try_from(int).is_ok() => self.ints += 1,
             Number::Int(_) => self.huge += 1,
@@ -124,9 +127,11 @@ impl Kinds {
         })
     }
 
-    /// A warning if a few texts have made a column of numbers into one of strings.
+    /// A warning if a few texts, or a mix with booleans, have made numbers into strings.
     pub fn warning(&self, name: &str) -> Option<String> {
-        let (value, record) = self.first_text.as_ref()?;
+        let Some((value, record)) = &self.first_text else {
+            return self.is_mixed().then(|| mixed_warning(name, "booleans and numbers"));
+        };
         (self.ints + self.floats + self.bools > self.texts).then(|| {
             format!(
                 "field {name:?} is read as text because record {record} holds {value}; to treat such \
@@ -134,4 +139,10 @@ impl Kinds {
             )
         })
     }
+}
+
+pub(crate) fn mixed_warning(name: &str, kinds: &str) -> String {
+    format!(
+        "field {name:?} is read as text because it mixes {kinds}; or give its dtype in columns="
+    )
 }

@@ -53,7 +53,13 @@ impl Format for TfRecord {
             let (start, record) = (input.position(), offsets.records());
             let count = input.read(&mut header)?;
             if count == HEADER {
-                let len = payload_len(&header).ok_or_else(|| broken(record, start))?;
+                let Some(len) = payload_len(&header) else {
+                    if !options.truncated || record == 0 {
+                        return Err(broken(record, start));
+                    }
+                    input.skip(u64::MAX)?;
+                    break start;
+                };
                 check_record_size(len).map_err(|error| error.at_record(record))?;
                 if input.skip(len + FOOTER as u64)? {
                     offsets.push(start);
@@ -101,7 +107,10 @@ fn broken(record: u64, offset: u64) -> Error {
     Error::data(if record == 0 {
         "this is not a TFRecord file, or its start is damaged; check the paths".into()
     } else {
-        format!("the length at byte {offset} does not match its checksum; copy the file again")
+        format!(
+            "the length at byte {offset} does not match its checksum; copy the file again, or keep \
+             its readable start with skip_errors(truncated=True)"
+        )
     })
     .at_record(record)
 }

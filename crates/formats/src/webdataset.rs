@@ -10,7 +10,7 @@ use std::{
 };
 
 use forebay_columns::{Buffer, RowError};
-use forebay_plan::{DType, Error, Field, Result, Schema, Source};
+use forebay_plan::{DType, Error, ErrorKind::Data, Field, Result, Schema, Source};
 use forebay_storage::Cursor;
 
 use self::{
@@ -20,7 +20,7 @@ use self::{
 use crate::{
     Rows,
     builder::assemble,
-    format::{Format, NoArgs, Options, Wanted, check_record_size, has_extension},
+    format::{Format, NoArgs, Options, Wanted, check_record_size, has_extension, is_bare_shard},
     index::{Index, Offsets},
     input::{Input, Stream},
     merge::{Rules, widen},
@@ -103,7 +103,7 @@ impl Fields {
 
 impl Format for WebDataset {
     fn wanted(&self) -> fn(&str) -> bool {
-        |name| has_extension(name, &["tar", "tgz", "tzst"])
+        |name| has_extension(name, &["tar", "tgz", "tzst"]) || is_bare_shard(name)
     }
 
     fn rules(&self) -> Rules<'_> {
@@ -120,7 +120,13 @@ impl Format for WebDataset {
         let (mut key, mut own, mut earlier, mut apart) = (0, 0u64, 0, None);
         let last = loop {
             let record = offsets.records();
-            let step = samples.next(&mut input).map_err(|error| error.at_record(record))?;
+            let step = match samples.next(&mut input) {
+                Err(error) if error.kind() == Data && options.truncated && open.is_some() => {
+                    input.skip(u64::MAX)?;
+                    Step::Cut
+                }
+                step => step.map_err(|error| error.at_record(record))?,
+            };
             let within = matches!(step, Step::Member(_)) && !samples.is_first;
             if !within && earlier != 0 && earlier & own == 0 && !matches!(step, Step::Cut) {
                 return Err(Error::data(format!(

@@ -66,6 +66,9 @@ pub struct Manifest {
     /// Whether the records are in the trainer's memory, where any order costs the same.
     #[serde(default)]
     pub resident: bool,
+    /// What the user should know about the data. It is no part of a job's definition or name.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
 }
 
 impl Manifest {

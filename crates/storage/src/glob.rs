@@ -19,10 +19,6 @@ pub(crate) fn check_count(files: usize) -> Result<()> {
     )))
 }
 
-pub(crate) fn no_match(pattern: &str) -> Error {
-    Error::pipeline(format!("no files match {pattern:?}; check the path"))
-}
-
 /// A pattern that matches only `text`.
 pub(crate) fn escape(text: &str) -> String {
     text.chars().map(|c| if SPECIAL.contains(&c) { format!("[{c}]") } else { c.into() }).collect()
@@ -58,7 +54,7 @@ pub(crate) fn has_wildcard(mut pattern: &str) -> bool {
     false
 }
 
-/// Whether a name is hidden, or is left by an operating system or a job runner.
+/// Whether a name is hidden, or is left by an operating system, a job runner or Forebay itself.
 pub(crate) fn is_litter(name: &str) -> bool {
     const NAMES: [&str; 12] = [
         "thumbs.db",
@@ -75,6 +71,7 @@ pub(crate) fn is_litter(name: &str) -> bool {
         "_common_metadata",
     ];
     name.starts_with('.')
+        || name.ends_with(crate::OWN_SUFFIX)
         || name.ends_with("_$folder$")
         || name.ends_with(":Zone.Identifier")
         || NAMES.iter().any(|litter| litter.eq_ignore_ascii_case(name))
@@ -88,7 +85,15 @@ pub(crate) fn accepts(pattern: &str, name: &str) -> bool {
 /// The folders that a pattern's matches may lie under, each with its closing slash: the pattern
 /// itself, and what comes before the first wildcard in each expansion of its braces.
 pub fn roots(pattern: &str) -> Result<Vec<String>> {
-    let pattern = crate::absolute(pattern)?;
+    let mut pattern = crate::absolute(pattern)?;
+    // A bucket's listing drops the empty parts of a key.
+    if let Some((scheme, rest)) = pattern.split_once("://")
+        && !crate::is_local(&pattern)
+        && !scheme.starts_with("http")
+    {
+        let parts: Vec<_> = rest.split('/').filter(|part| !part.is_empty()).collect();
+        pattern = format!("{scheme}://{}", parts.join("/"));
+    }
     let pattern = pattern.trim_end_matches('/');
     let mut roots = vec![unescape(pattern) + "/"];
     for pattern in expand(pattern)? {

@@ -4,7 +4,9 @@
 //! runtime, and stops when the future is dropped.
 
 mod allow;
+mod best_effort;
 mod cursor;
+mod filter;
 mod glob;
 mod local;
 mod remote;
@@ -17,7 +19,7 @@ use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use forebay_columns::Buffer;
-use forebay_plan::{Error, File, Result};
+use forebay_plan::{Error, ErrorKind, File, Result};
 use futures::{StreamExt, stream};
 use tokio::{
     runtime::Handle,
@@ -25,7 +27,9 @@ use tokio::{
 };
 
 pub use allow::Allow;
+pub use best_effort::BestEffort;
 pub use cursor::{Cursor, from_io};
+pub use filter::Filter;
 pub use glob::{MAX_FILES, roots, unescape};
 pub use local::descriptor_limit;
 pub use stats::Stats;
@@ -38,6 +42,8 @@ use crate::{
     task::Task,
 };
 
+/// Ends the names of indexes and caches, which listings pass over, so that they may lie among data.
+pub const OWN_SUFFIX: &str = ".forebay";
 /// The patterns of a list that are looked up at a time.
 const MAX_PATTERNS: usize = 32;
 
@@ -90,20 +96,20 @@ impl Storage {
 
     /// The files that `patterns` name: each pattern's sorted by name, and the patterns in order.
     ///
-    /// A folder stands for the files at any depth in it whose names `wanted` accepts. Folders and
+    /// A folder stands for the files at any depth in it that `filter` takes. Folders and
     /// wildcards pass over hidden files and system litter. A pattern with no match is an error.
     pub async fn list(
         &self,
         patterns: &[String],
         allow: &Allow,
-        wanted: fn(&str) -> bool,
+        filter: &Filter,
     ) -> Result<Vec<File>> {
         let find = |pattern: String| async move {
-            let (pattern, allow) = (absolute(&pattern)?, allow.clone());
+            let (pattern, allow, filter) = (absolute(&pattern)?, allow.clone(), filter.clone());
             if is_local(&pattern) {
-                self.unblock(move || walk::list(&pattern, &allow, wanted)).await?
+                self.unblock(move || walk::list(&pattern, &allow, &filter)).await?
             } else {
-                self.spawn(remote::list(self.clone(), pattern, allow, wanted)).await?
+                self.spawn(remote::list(self.clone(), pattern, allow, filter)).await?
             }
         };
         let mut lists = stream::iter(patterns.to_vec()).map(find).buffered(MAX_PATTERNS);
@@ -116,6 +122,25 @@ impl Storage {
             glob::check_count(files.len())?;
         }
         Ok(files)
+    }
+
+    /// The names of the folders in the one that `pattern` names, if it names one by itself.
+    pub async fn subfolders(&self, pattern: &str, allow: &Allow) -> Result<Vec<String>> {
+        let (root, allow) = (roots(pattern)?.swap_remove(0), allow.clone());
+        let mut names = if is_local(&root) {
+            let list = move || allow.check(&root).map(|()| walk::subfolders(&root));
+            self.unblock(list).await?.unwrap_or_default()
+        } else if glob::has_wildcard(pattern) || allow.check(&root).is_err() {
+            Vec::new()
+        } else {
+            match self.spawn(remote::subfolders(self.clone(), root)).await? {
+                // Credentials that cover single files may be denied any listing.
+                Err(error) if error.kind() == ErrorKind::Access => Vec::new(),
+                names => names?,
+            }
+        };
+        names.retain(|name| !glob::is_litter(name));
+        Ok(names)
     }
 
     /// Reads every request and hands each one's bytes to `sink`, in any order, while they are still

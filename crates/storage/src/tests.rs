@@ -15,7 +15,7 @@ fn tree(names: &[&str]) -> (tempfile::TempDir, String) {
 
 async fn names(root: &str, patterns: &[&str], allow: &Allow) -> Result<String> {
     let patterns: Vec<_> = patterns.iter().map(|pattern| format!("{root}/{pattern}")).collect();
-    let files = Storage::new(Handle::current()).list(&patterns, allow, |_| true).await?;
+    let files = Storage::new(Handle::current()).list(&patterns, allow, &Filter::all()).await?;
     Ok(files.iter().map(|file| &file.url[root.len() + 1..]).collect::<Vec<_>>().join(" "))
 }
 
@@ -57,7 +57,7 @@ async fn allow_holds_against_links_and_siblings() {
 async fn a_replaced_file_is_never_read() {
     let (_folder, root) = tree(&["shard#1"]);
     let storage = Storage::new(Handle::current());
-    let file = storage.list(&[root], &Allow::all(), |_| true).await.unwrap().remove(0);
+    let file = storage.list(&[root], &Allow::all(), &Filter::all()).await.unwrap().remove(0);
     // The first read opens the file and waits; the second comes from the page cache.
     for _ in 0..2 {
         assert_eq!(&storage.read(&file, 2..5).await.unwrap()[..], b"ard");

@@ -8,16 +8,16 @@ use std::{
 
 use forebay_plan::{Error, File, Result};
 
-use crate::{Allow, glob, local};
+use crate::{Allow, Filter, glob, local};
 
 /// The files that an absolute pattern names, in any order. It blocks.
-pub(crate) fn list(pattern: &str, allow: &Allow, wanted: fn(&str) -> bool) -> Result<Vec<File>> {
-    let mut walk = Walk { allow, wanted, files: Vec::new(), ancestors: Vec::new() };
+pub(crate) fn list(pattern: &str, allow: &Allow, filter: &Filter) -> Result<Vec<File>> {
+    let mut walk = Walk { allow, filter, files: Vec::new(), ancestors: Vec::new() };
     // A name that exists is taken as it is, whatever characters it has.
     let plain = glob::unescape(pattern);
     if allow.check(&plain).is_ok() && fs::symlink_metadata(&plain).is_ok() {
         walk.visit(plain, &[])?;
-        return if walk.files.is_empty() { Err(glob::no_match(pattern)) } else { Ok(walk.files) };
+        return if walk.files.is_empty() { Err(filter.no_match(pattern)) } else { Ok(walk.files) };
     }
     for pattern in glob::expand(pattern)? {
         let parts: Vec<&str> = pattern.split('/').skip(1).collect();
@@ -26,15 +26,24 @@ pub(crate) fn list(pattern: &str, allow: &Allow, wanted: fn(&str) -> bool) -> Re
         let before = walk.files.len();
         walk.visit(start, &parts[plain..])?;
         if walk.files.len() == before {
-            return Err(glob::no_match(&pattern));
+            return Err(filter.no_match(&pattern));
         }
     }
     Ok(walk.files)
 }
 
+/// The names of the folders in `path`, or none if that is no folder. It blocks.
+pub(crate) fn subfolders(path: &str) -> Vec<String> {
+    let entries = fs::read_dir(path).into_iter().flatten().flatten();
+    let is_folder = |entry: &fs::DirEntry| {
+        entry.file_type().is_ok_and(|kind| !kind.is_file() && entry.path().is_dir())
+    };
+    entries.filter(is_folder).filter_map(|entry| entry.file_name().into_string().ok()).collect()
+}
+
 struct Walk<'a> {
     allow: &'a Allow,
-    wanted: fn(&str) -> bool,
+    filter: &'a Filter,
     files: Vec<File>,
     /// The folders being listed, to notice a link that loops.
     ancestors: Vec<(u64, u64)>,
@@ -91,7 +100,7 @@ impl Walk<'_> {
                 !glob::is_litter(&name)
                     && (kind.is_dir()
                         || (kind.is_symlink() && entry.path().is_dir())
-                        || (parts.is_empty() && (self.wanted)(&name)))
+                        || (parts.is_empty() && self.filter.takes(&name)))
             } else {
                 glob::matches(parts[0], &name)
             };

@@ -28,6 +28,7 @@ pub(crate) async fn run(Arguments { data, output }: Arguments, storage: &Storage
     pipeline.stages.retain(|stage| stage.kind == "skip_errors");
     let indexes = IndexStore::new(storage.clone(), output.as_deref())?;
     let job = source::open(pipeline, 0, storage, &indexes).await?;
+    job.manifest.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let (records, shards) = (count(job.manifest.records(), "record"), &job.manifest.shards);
     if source::is_loose_files(&job.pipeline.source) {
         say(format_args!("{records}, one to a file, which needs no index"));

@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeMap, io::Read};
 
-use forebay_plan::{Error, File, Result};
-use forebay_storage::{Allow, Storage};
+use forebay_plan::{File, Result};
+use forebay_storage::{Allow, Filter, Storage};
 
 /// Enough for a zstd block, which decompresses only as a whole.
 const HEAD_BYTES: u64 = 256 << 10;
@@ -39,14 +39,20 @@ impl Format {
 
 /// The format that holds most of the bytes, so that a README or a table of labels does not count.
 pub(crate) async fn recognise(paths: &[String], storage: &Storage) -> Result<Format> {
-    let mut files = storage.list(paths, &Allow::all(), |_| true).await?;
+    let files = storage.list(paths, &Allow::all(), &Filter::all()).await?;
     // Notes beside shards can outweigh a very small data set.
-    let is_note = |file: &File| file.url.ends_with(".json") || file.url.ends_with(".md");
-    if !files.iter().all(is_note) {
-        files.retain(|file| !is_note(file));
+    let without = |ends: &'static [&str]| {
+        files.iter().filter(move |file| !ends.iter().any(|end| file.url.ends_with(end)))
+    };
+    match heaviest(without(&[".json", ".md"]), storage).await? {
+        Format::Files => heaviest(without(&[".md"]), storage).await,
+        format => Ok(format),
     }
+}
+
+async fn heaviest(files: impl Iterator<Item = &File>, storage: &Storage) -> Result<Format> {
     let mut groups = BTreeMap::<_, (u64, &File)>::new();
-    for file in &files {
+    for file in files {
         let (bytes, largest) = groups.entry(by_name(&file.url)).or_insert((0, file));
         *bytes += file.size;
         if file.size > largest.size {
@@ -58,7 +64,7 @@ pub(crate) async fn recognise(paths: &[String], storage: &Storage) -> Result<For
         Some((None, (_, file))) => {
             Ok(by_content(&storage.read(file, 0..file.size.min(HEAD_BYTES)).await?))
         }
-        None => Err(Error::pipeline("no paths are given")),
+        None => Ok(Format::Files),
     }
 }
 

@@ -5,13 +5,14 @@
 
 use std::{ops::Range, sync::Arc};
 
-use forebay_columns::{Column, RowError, Table, Values};
+use forebay_columns::{Buffer, Column, Dense, Ragged, RowError, Table, Values};
 use forebay_plan::{Error, Field, Pipeline, Result, Schema, Shape};
 use parking_lot::Mutex;
 
 use crate::{
     batch::Batcher,
     checker::{self, End},
+    convert::number::nan,
     op::{Context, Live, Stopwatch, take_column},
     planner::{self, Step},
     scope::Scope,
@@ -113,7 +114,7 @@ fn field_of((name, column): &(Arc<str>, Column)) -> Field {
 }
 
 /// Makes tables from a `map` agree where their records left it open: in the order of the fields,
-/// and in the type of a column that holds only empty lists or missing strings.
+/// and in the type of a column that holds only empty lists or missing values.
 pub fn harmonize(tables: &mut [Table]) {
     let Some(first) = tables.iter().find(|table| table.rows > 0) else { return };
     let names: Vec<_> = first.columns.iter().map(|(name, _)| name.clone()).collect();
@@ -139,6 +140,15 @@ pub fn harmonize(tables: &mut [Table]) {
             match (&mut column.values, &model.values) {
                 (Values::Ragged(own), Values::Ragged(model)) => own.items.clone_from(&model.items),
                 (Values::Strings(own), Values::Strings(model)) => own.dtype = model.dtype,
+                (Values::Strings(own), Values::Dense(model)) => {
+                    let shape = [&[own.views.len()], &model.shape[1..]].concat();
+                    let data = Buffer::copy_of(&nan(model.dtype).repeat(shape.iter().product()));
+                    column.values = Values::Dense(Dense { dtype: model.dtype, shape, data });
+                }
+                (Values::Strings(own), Values::Ragged(model)) => {
+                    let offsets = vec![0; own.views.len() + 1];
+                    *column = Ragged { offsets, items: model.items.clone() }.into();
+                }
                 _ => {}
             }
         }

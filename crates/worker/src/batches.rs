@@ -98,7 +98,7 @@ impl Batches {
 
     pub fn subscribe(self: &Arc<Self>, job: Arc<Running>, finish: bool) -> Subscription {
         let (sender, deliveries) = mpsc::unbounded_channel();
-        let advice = job.maker.plan().advice();
+        let advice = job.maker.advice().to_vec();
         let reader = self.update(|state| {
             state.last_reader += 1;
             let reader = ReaderId(state.last_reader);

@@ -43,6 +43,10 @@ impl Watched {
         self.inner.plan()
     }
 
+    pub fn advice(&self) -> &[String] {
+        self.inner.advice()
+    }
+
     pub fn make(
         &self,
         request: Request,

@@ -9,7 +9,11 @@ use std::{
 use forebay_plan::{Error, Result, Schedule, Sequence, Span};
 use forebay_proto::v1::{self, fetch_response, read_response};
 
-use super::{Action, CallId, Outbox, peers::Peers, session::Session};
+use super::{
+    Action, CallId, Outbox,
+    peers::{Peer, Peers},
+    session::Session,
+};
 use crate::Steps;
 
 /// Leases are asked for this many steps early, so that one question covers many batches.
@@ -35,6 +39,8 @@ pub struct Core<B> {
     pub(super) missing: BTreeMap<u64, Missing>,
     /// The missing batches that no worker has been asked for.
     pub(super) unasked: BTreeSet<u64>,
+    /// The missing batches that were asked for before a worker joined, which may take some over.
+    movable: BTreeSet<u64>,
     /// Ids from here on are new.
     seen: u64,
     /// The oldest missing batch, and since when its present worker has held the reader up.
@@ -62,6 +68,7 @@ impl<B> Core<B> {
             peers: Peers::default(),
             missing: BTreeMap::new(),
             unasked: BTreeSet::new(),
+            movable: BTreeSet::new(),
             seen: 0,
             blocking: None,
             losses: 0,
@@ -130,9 +137,9 @@ impl<B> Core<B> {
                 self.opened = Some(opened);
                 self.pardon();
             }
-            read_response::Kind::Fleet(fleet) => self.session.handle_fleet(fleet),
+            read_response::Kind::Fleet(fleet) => self.handle_fleet(fleet),
             read_response::Kind::Leases(v1::Leases { leases, fleet }) => {
-                self.session.handle_fleet(fleet.unwrap_or_default());
+                self.handle_fleet(fleet.unwrap_or_default());
                 leases
                     .iter()
                     .for_each(|lease| self.peers.learn(now, lease.worker_id, &lease.address));
@@ -225,6 +232,16 @@ impl<B> Core<B> {
         self.advance(now);
     }
 
+    /// A starved reader's queue can be many seconds long, which a new worker should not wait out.
+    fn handle_fleet(&mut self, fleet: v1::Fleet) {
+        if fleet.workers > self.session.fleet.workers && self.steps.is_starved() {
+            // The oldest is surely being made.
+            let asked = self.missing.iter().skip(1).filter(|(_, own)| !own.workers.is_empty());
+            self.movable = asked.map(|(id, _)| *id).collect();
+        }
+        self.session.handle_fleet(fleet);
+    }
+
     /// Takes a batch from `worker`, unless another came first, and withdraws it from the others.
     pub(super) fn arrive(&mut self, worker: u64, id: u64, batch: Result<B>, bytes: usize) {
         if let Some(call) = self.peers.by_id.get_mut(&worker).and_then(|peer| peer.call.as_mut()) {
@@ -270,7 +287,7 @@ impl<B> Core<B> {
                 peer.want(now, id, span, true, &mut self.outbox);
             }
         }
-        if !self.unasked.is_empty() {
+        if !self.unasked.is_empty() || !self.movable.is_empty() {
             self.ask(now, credited.end);
         }
         let oldest = self
@@ -284,7 +301,7 @@ impl<B> Core<B> {
 
     /// Asks workers for the batches that nobody has, and the dispatcher for the leases that takes.
     fn ask(&mut self, now: Instant, credit_end: u64) {
-        let mut unleased = Vec::new();
+        let (mut unleased, unplaced) = (Vec::new(), self.move_to_newcomers(now));
         for id in self.askable(now, credit_end) {
             let Some(span) = self.steps.pending(id) else { continue };
             let leased = self
@@ -301,12 +318,34 @@ impl<B> Core<B> {
                 break;
             }
         }
+        unleased.extend(unplaced);
         if !unleased.is_empty() && self.session.can_locate(now) {
             unleased.truncate(MAX_LOCATE);
             unleased.extend(self.steps.beyond().take(LOCATE_AHEAD).map(|(span, _)| span));
             let batches = unleased.into_iter().map(Into::into).collect();
             self.session.locate(batches, self.peers.avoided(now), &mut self.outbox);
         }
+    }
+
+    /// Withdraws the movable batches that are now leased to a worker that has yet to deliver, and
+    /// returns those whose lease is not known.
+    fn move_to_newcomers(&mut self, now: Instant) -> Vec<Span> {
+        let mut unleased = Vec::new();
+        for id in std::mem::take(&mut self.movable) {
+            let missing = self.missing.get(&id).filter(|missing| missing.strikes == 0);
+            let asked = missing.map(|missing| &missing.workers[..]);
+            let (Some(span), Some(&[asked])) = (self.steps.pending(id), asked) else { continue };
+            let Some(leased) = self.session.worker_for(span) else {
+                self.movable.insert(id);
+                unleased.push(span);
+                continue;
+            };
+            let is_new = |peer: &Peer| peer.slowest.is_none() && !peer.is_avoided(now);
+            if leased != asked && self.peers.by_id.get(&leased).is_some_and(is_new) {
+                self.withdraw(asked, |own, _| own == id);
+            }
+        }
+        unleased
     }
 
     /// Asks one worker for one batch, if it can be asked now.

@@ -152,7 +152,7 @@ impl<B> Core<B> {
             peer.avoid(now);
         }
         self.session.forget_worker(late);
-        self.withdraw(late, |_| true);
+        self.withdraw(late, |_, _| true);
     }
 
     /// Whether the job is at fault rather than some workers, such as one with too little memory.
@@ -188,7 +188,7 @@ impl<B> Core<B> {
             |peer: &Peer| peer.draining_since.is_some_and(|since| now - since > DRAIN_GRACE);
         let draining: Vec<_> =
             self.peers.by_id.iter().filter(|(_, peer)| overdue(peer)).map(|(id, _)| *id).collect();
-        draining.into_iter().for_each(|worker| self.withdraw(worker, |credit| !credit));
+        draining.into_iter().for_each(|worker| self.withdraw(worker, |_, credit| !credit));
         self.ask_second_worker(now);
         let is_guilty =
             |missing: &Missing| missing.strikes >= MAX_STRIKES && missing.not_before <= Some(now);
@@ -257,9 +257,10 @@ impl<B> Core<B> {
         }
     }
 
-    fn withdraw(&mut self, worker: u64, condition: impl Fn(bool) -> bool) {
+    /// Takes back the wants whose id and credit meet `condition`, to be asked of another worker.
+    pub(super) fn withdraw(&mut self, worker: u64, condition: impl Fn(u64, bool) -> bool) {
         let Some(peer) = self.peers.by_id.get_mut(&worker) else { return };
-        for id in peer.revoke(|_, credit| condition(credit), &mut self.outbox) {
+        for id in peer.revoke(condition, &mut self.outbox) {
             self.unassign(id, worker);
         }
     }

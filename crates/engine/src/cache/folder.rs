@@ -7,15 +7,17 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use forebay_columns::{RowError, Table};
 use forebay_formats::Rows;
 use forebay_plan::{Block, Error, ErrorKind, RecordId, Result};
-use forebay_storage::Storage;
+use forebay_storage::{BestEffort, OWN_SUFFIX, Storage};
 use forebay_transforms::{Phase, harmonize};
+use tokio::sync::OnceCell;
 
 use super::{Cache, Hit, entry, recent::Recent, shareable};
 use crate::{Maker, Plan, maker::Spawner, part::yield_now};
@@ -23,12 +25,13 @@ use crate::{Maker, Plan, maker::Spawner, part::yield_now};
 /// Blocks are sized as the default shuffle's are, so that a window needs whole ones.
 const BLOCK_BYTES: (u64, u64) = (16 << 10, 256 << 10);
 const BLOCKS_IN_DATA_SET: u64 = 16_384;
-/// An image file of this size decodes to enough for an entry of its own.
-const LARGE_IMAGE: u64 = 8 << 10;
+/// Where stages enlarge records more than this, blocks are shorter, so that a window's still fit.
+const MAX_GROWTH: u64 = 2;
+const SAMPLE_RECORDS: u64 = 8;
 /// No subfolder gets more entries than this.
 const ENTRIES_IN_FOLDER: u64 = 4096;
-/// After this many failures in a row, the place is left alone for the rest of the job.
-const MAX_FAILURES: u32 = 8;
+/// A store that takes longer than this is done without.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A block's sound records, and the places of the others.
 struct Loaded {
@@ -37,39 +40,50 @@ struct Loaded {
 }
 
 pub(crate) struct Folder {
-    storage: Storage,
+    place: BestEffort,
     root: String,
-    key: String,
-    block_len: u64,
+    subfolder: String,
+    block_len: OnceCell<u64>,
     /// The blocks of which some records are yet to be served.
     blocks: Recent<Loaded>,
     /// The same for the source's own blocks, in formats that can only read those whole.
     sources: Recent<Rows>,
-    failed_reads: AtomicU32,
-    failed_writes: AtomicU32,
     warned: AtomicBool,
 }
 
 impl Folder {
     pub fn new(plan: &Plan, path: &str, key: &str, storage: &Storage, budget: u64) -> Result<Self> {
-        let (pipeline, row_bytes) = (&plan.job.pipeline, plan.profile.input_row_bytes);
-        let mut before = pipeline.stages.iter().take_while(|stage| stage.kind != "cache");
-        let decodes = before.any(|stage| stage.kind == "decode_image");
-        let block_bytes =
-            (plan.job.manifest.bytes() / BLOCKS_IN_DATA_SET).clamp(BLOCK_BYTES.0, BLOCK_BYTES.1);
-        let block_len =
-            if decodes && row_bytes >= LARGE_IMAGE { 1 } else { block_bytes / row_bytes };
         Ok(Self {
-            storage: storage.clone(),
+            place: BestEffort::new(storage.clone(), PATIENCE),
             root: crate::open::cache_root(path)?,
-            key: key.into(),
-            block_len: block_len.max(1),
+            subfolder: format!("{key}{OWN_SUFFIX}"),
+            block_len: OnceCell::new(),
             blocks: Recent::new(budget.saturating_sub(plan.profile.window_bytes).max(budget / 4)),
             sources: Recent::new(2 * plan.profile.window_bytes),
-            failed_reads: AtomicU32::new(0),
-            failed_writes: AtomicU32::new(0),
             warned: AtomicBool::new(false),
         })
+    }
+
+    /// The records in a block. Stages may enlarge them, so the first run measures a few.
+    async fn find_block_len(&self, maker: &Arc<Maker>, spawner: &Spawner) -> Result<u64> {
+        let (manifest, profile) = (&maker.plan().job.manifest, &maker.plan().profile);
+        let block_bytes =
+            (manifest.bytes() / BLOCKS_IN_DATA_SET).clamp(BLOCK_BYTES.0, BLOCK_BYTES.1);
+        let most = (block_bytes / profile.input_row_bytes).max(1);
+        let url = format!("{}/{}/block-length", self.root, self.subfolder);
+        let stored = self.tolerate(self.place.get(&url).await).flatten();
+        let stored = stored.and_then(|text| str::from_utf8(&text).ok()?.parse().ok());
+        if let Some(len) = stored.filter(|len| (1..=most).contains(len)) {
+            return Ok(len);
+        }
+        let counts = manifest.shards.iter().map(|shard| shard.summary.records);
+        let (shard, count) = counts.enumerate().find(|&(_, count)| count > 0).unwrap_or_default();
+        let sample = Block { shard, records: 0..count.min(most).min(SAMPLE_RECORDS) };
+        let table = shareable(self.make(maker, 0, sample, spawner).await?.0);
+        let row_bytes = (table.held_bytes() / table.rows.max(1)).max(1) as u64;
+        let len = (MAX_GROWTH * block_bytes / row_bytes).clamp(1, most);
+        self.tolerate(self.place.put(&url, len.to_string().into()).await);
+        Ok(len)
     }
 
     pub(super) async fn get(
@@ -78,13 +92,14 @@ impl Folder {
         ids: &[RecordId],
         spawner: &Spawner,
     ) -> Result<Vec<Option<Hit>>> {
+        let len = *self.block_len.get_or_try_init(|| self.find_block_len(maker, spawner)).await?;
         // For the first record of each block: the block, and the places in `ids` of its records.
         let mut wanted = BTreeMap::<u64, (Block, Vec<usize>)>::new();
         for (place, &id) in ids.iter().enumerate() {
             let (shard, record) = maker.plan().order.origin(id);
-            let offset = record % self.block_len;
+            let offset = record % len;
             let count = maker.plan().job.manifest.shards[shard].summary.records;
-            let records = record - offset..(record - offset + self.block_len).min(count);
+            let records = record - offset..(record - offset + len).min(count);
             let block = || (Block { shard, records }, Vec::new());
             wanted.entry(id.number - offset).or_insert_with(block).1.push(place);
         }
@@ -94,7 +109,9 @@ impl Folder {
                 // Held weakly until now, as the maker owns this task.
                 let maker = maker.upgrade().ok_or_else(|| Error::unavailable("the job ended"))?;
                 match &maker.cache {
-                    Some(Cache::Folder(folder)) => folder.load(&maker, first, block, &own).await,
+                    Some(Cache::Folder(folder)) => {
+                        folder.load(&maker, first, len, block, &own).await
+                    }
                     _ => Err(Error::internal("the job has no cache folder")),
                 }
             })
@@ -119,13 +136,15 @@ impl Folder {
         &self,
         maker: &Arc<Maker>,
         first: u64,
+        block_len: u64,
         block: Block,
         spawner: &Spawner,
     ) -> Result<Loaded> {
-        let name = format!("{}/{}/{first}", self.key, first / self.block_len / ENTRIES_IN_FOLDER);
+        let group = first / block_len / ENTRIES_IN_FOLDER;
+        let name = format!("{}/{group}/{first}-{block_len}", self.subfolder);
         let url = format!("{}/{name}", self.root);
         let len = (block.records.end - block.records.start) as usize;
-        if let Some(Some(bytes)) = self.try_to(&self.failed_reads, self.storage.get(&url)).await {
+        if let Some(Some(bytes)) = self.tolerate(self.place.get(&url).await) {
             match entry::decode(&name, len, &bytes) {
                 Some((table, holes)) => return Ok(Loaded { table: table.into(), holes }),
                 None => self.warn(&Error::data("the entry is damaged").in_file(&url)),
@@ -133,9 +152,7 @@ impl Folder {
         }
         let (table, holes) = self.make(maker, first, block, spawner).await?;
         if table.rows > 0 {
-            let write =
-                async { self.storage.put(&url, entry::encode(&name, &table, &holes)).await };
-            self.try_to(&self.failed_writes, write).await;
+            self.tolerate(self.place.put(&url, entry::encode(&name, &table, &holes)).await);
         }
         Ok(Loaded { table: Arc::new(shareable(table)), holes })
     }
@@ -203,23 +220,8 @@ impl Folder {
     }
 
     /// Trouble with the place only ever costs time.
-    async fn try_to<T>(
-        &self,
-        failed: &AtomicU32,
-        io: impl Future<Output = Result<T>>,
-    ) -> Option<T> {
-        if failed.load(Relaxed) >= MAX_FAILURES {
-            return None;
-        }
-        let result = io.await;
-        match &result {
-            Ok(_) => failed.store(0, Relaxed),
-            Err(error) => {
-                failed.fetch_add(1, Relaxed);
-                self.warn(error);
-            }
-        }
-        result.ok()
+    fn tolerate<T>(&self, outcome: Result<T>) -> Option<T> {
+        outcome.inspect_err(|error| self.warn(error)).ok()
     }
 
     fn warn(&self, error: &Error) {

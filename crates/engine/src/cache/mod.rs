@@ -21,7 +21,7 @@ pub(crate) use self::memory::Budget;
 use self::{folder::Folder, memory::Memory};
 use crate::{
     Maker, Plan,
-    maker::Spawner,
+    maker::{Spawner, Wait},
     part::{Part, Stages},
 };
 
@@ -63,7 +63,9 @@ impl Cache {
         let ids = maker.records.ids(span).await;
         let hits = match self {
             Self::Memory(memory, _) => memory.get(&ids),
-            Self::Folder(folder) => folder.get(maker, &ids, spawner).await?,
+            Self::Folder(folder) => {
+                maker.records.meter.watch(Wait::Read, folder.get(maker, &ids, spawner)).await?
+            }
         };
         let mut made = Part::default();
         if hits.iter().any(Option::is_none) {

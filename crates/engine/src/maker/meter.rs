@@ -18,17 +18,17 @@ const MAX_LAG: Duration = Duration::from_millis(250);
 /// The work of all jobs in this process: threads that serve another job are not idle.
 static ALL_BUSY_NANOS: AtomicU64 = AtomicU64::new(0);
 
-pub(super) struct Meter {
+pub(crate) struct Meter {
     threads: usize,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The parts that wait for records, and since when any has.
-    waiting: usize,
+    /// How many wait, by [`Wait`], and since when there have been both kinds.
+    waiting: [usize; 2],
     since: Option<Instant>,
-    /// How long any has waited since the last batch.
+    /// How long that has been so since the last batch.
     waited: Duration,
     /// Work that no such wait has been set against yet.
     surplus: Duration,
@@ -42,26 +42,34 @@ impl State {
     fn settle(&mut self) {
         let now = Instant::now();
         self.waited += self.since.map_or(Duration::ZERO, |since| now - since);
-        self.since = (self.waiting > 0).then_some(now);
+        self.since = (!self.waiting.contains(&0)).then_some(now);
     }
 }
 
-/// One part's wait, which also ends if the part is cancelled.
-struct Waiting<'a>(&'a Meter);
+/// Storage holds a job up only while both wait: a part may also wait for decompression, and a read
+/// may be early.
+#[derive(Clone, Copy)]
+pub(crate) enum Wait {
+    Part,
+    Read,
+}
+
+/// One wait, which also ends if its task is cancelled.
+struct Waiting<'a>(&'a Meter, Wait);
 
 impl<'a> Waiting<'a> {
-    fn new(meter: &'a Meter) -> Self {
+    fn new(meter: &'a Meter, wait: Wait) -> Self {
         let mut state = meter.state.lock();
-        state.waiting += 1;
+        state.waiting[wait as usize] += 1;
         state.settle();
-        Self(meter)
+        Self(meter, wait)
     }
 }
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
-        state.waiting -= 1;
+        state.waiting[self.1 as usize] -= 1;
         state.settle();
     }
 }
@@ -73,12 +81,12 @@ impl Meter {
     }
 
     /// Awaits records. One that has them at once reads no clock.
-    pub async fn fetch<T>(&self, records: impl Future<Output = T>) -> T {
+    pub async fn watch<T>(&self, wait: Wait, records: impl Future<Output = T>) -> T {
         let (mut records, mut waiting) = (pin!(records), None);
         poll_fn(|context| {
             drop(waiting.take());
             let poll = records.as_mut().poll(context);
-            waiting = poll.is_pending().then(|| Waiting::new(self));
+            waiting = poll.is_pending().then(|| Waiting::new(self, wait));
             poll
         })
         .await

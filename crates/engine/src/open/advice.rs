@@ -53,7 +53,7 @@ impl Plan {
     fn whole_blocks(&self) -> Vec<String> {
         let is_large = self.job.manifest.bytes() >= MUCH_DATA;
         let Some(blocks) = self.imposed_blocks().filter(|_| is_large) else { return Vec::new() };
-        let few = (blocks < FEW_BLOCKS).then(|| {
+        let few = (blocks < FEW_BLOCKS.max(crate::cpu_quota() as u64)).then(|| {
             format!(
                 "the data has few blocks ({blocks}), and one thread reads each, so further \
                  workers wait or repeat the read; split it with `forebay pack`"

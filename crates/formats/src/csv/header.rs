@@ -6,7 +6,7 @@ use forebay_plan::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Csv,
+    Csv, comma_number,
     split::{Dialect, Split, is_blank, width},
 };
 use crate::{
@@ -76,7 +76,14 @@ fn guess_separator(text: &Text, quotes: bool) -> u8 {
         let (count, cells) = commonest(counts);
         // A header of one name above text with a semicolon in every line is still one column.
         let headed = rows.first().is_some_and(|row| row.cells.len() == cells);
-        (2 * count >= rows.len() && count > 0).then(|| (100 * count / rows.len(), headed, cells))
+        // Commas may be decimal ones, or part of the text between tabs.
+        let all = || rows.iter().flat_map(|row| &row.cells);
+        let is_number = |cell: &&Vec<u8>| {
+            number(cell).is_some() || str::from_utf8(cell).ok().and_then(comma_number).is_some()
+        };
+        let numbers = 100 * all().filter(is_number).count() / all().count().max(1);
+        let fit = || (100 * count / rows.len(), headed, separator == b'\t', numbers, cells);
+        (2 * count >= rows.len() && count > 0).then(fit)
     };
     let scores = SEPARATORS.iter().rev().filter_map(|&c| Some((score(c)?, c)));
     scores.max_by_key(|(score, _)| *score).map_or(b',', |(_, separator)| separator)
@@ -99,8 +106,8 @@ fn looks_like_data(row: &Row, next: Option<&Row>) -> bool {
     !(numbers.is_empty() || names_numbers || counts || years)
 }
 
-/// Reads the header, and leaves `text` at the first record.
-pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
+/// Reads far enough for a sample.
+fn fill(text: &mut Text) -> Result<()> {
     let lines = |text: &Text| {
         memchr::memchr2_iter(b'\n', b'\r', text.window()).take(2 * SAMPLE_ROWS).count()
     };
@@ -110,6 +117,56 @@ pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
     {
         text.extend()?;
     }
+    Ok(())
+}
+
+/// Passes over the comments at the top, which could fill the sample, and quotes the first. The last
+/// stays, as it may be the header.
+fn pass_comments(text: &mut Text) -> Result<Option<String>> {
+    let is_comment = |line: &[u8]| matches!(line, [b'#', b' ' | b'#' | b'\t' | b'\r' | b'\n', ..]);
+    let mut first = None;
+    loop {
+        fill(text)?;
+        let window = text.window();
+        let end = memchr::memchr2(b'\n', b'\r', window).unwrap_or(window.len());
+        let next = window[end..].trim_ascii_start();
+        if !is_comment(window) || !is_comment(next) {
+            return Ok(first);
+        }
+        first.get_or_insert_with(|| excerpt(&window[..end]));
+        text.consume(window.len() - next.len());
+    }
+}
+
+/// Which row is the header, in a table that is usually `usual` cells wide.
+fn find(rows: &[Row], usual: usize, window: &[u8]) -> usize {
+    // Titles and notes above the header are narrower than the table, and group names have gaps.
+    let wide = rows.iter().position(|row| row.width >= usual).unwrap_or(0);
+    let (row, next) = (&rows[wide], rows.get(wide + 1));
+    let has_gaps = |row: &Row| row.cells[1..row.width].iter().any(Vec::is_empty);
+    let only_names =
+        |row: &Row| !has_gaps(row) && !row.cells.iter().any(|cell| number(cell).is_some());
+    if let Some(next) = next.filter(|next| next.width >= usual && only_names(next)) {
+        let gap = |above: &Row, below: &Row| below.start - above.end;
+        let data = rows.get(wide + 2).filter(|row| !only_names(row));
+        let stands_apart = |data: &Row| gap(row, next) > gap(next, data);
+        let is_title = |data| has_gaps(row) || window[row.start] == b'#' || stands_apart(data);
+        // Where the last column is mostly empty, a title is as wide as most rows.
+        let cells = commonest(rows.iter().map(|row| row.cells.len())).1;
+        if data.is_some_and(is_title) || (row.cells.len() < next.width && next.width == cells) {
+            return wide + 1;
+        }
+    }
+    // The last column may have no name.
+    let above = wide.checked_sub(1).map(|above| &rows[above]);
+    let is_full = |above: &Row| above.cells.len() >= usual && above.width + 1 == usual;
+    wide - usize::from(above.is_some_and(is_full) && looks_like_data(row, next))
+}
+
+/// Reads the header, and leaves `text` at the first record.
+pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
+    let comment = if csv.header.is_none() { pass_comments(text)? } else { None };
+    fill(text)?;
     let mut separator = csv.separator.map(|c| c as u8);
     // Excel's way of naming the separator.
     if let [b's', b'e', b'p', b'=', c, b'\r' | b'\n', ..] = *text.window()
@@ -131,20 +188,12 @@ pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
         return Ok(Header { dialect, names, warning: None, line: Line::default() });
     }
 
-    // Titles and notes above the header are narrower than the table, and group names have gaps.
     let usual = commonest(rows.iter().map(|row| row.width)).1;
-    let wide = rows.iter().position(|row| row.width >= usual).unwrap_or(0);
-    let has_gaps = |row: &Row| row.cells[1..row.width].iter().any(Vec::is_empty);
-    let only_names =
-        |row: &Row| !has_gaps(row) && !row.cells.iter().any(|cell| number(cell).is_some());
-    let grouped = has_gaps(&rows[wide])
-        && rows.get(wide + 1).is_some_and(|row| row.width >= usual && only_names(row))
-        && rows.get(wide + 2).is_some_and(|row| !only_names(row));
-    let place = if csv.header == Some(true) { 0 } else { wide + usize::from(grouped) };
+    let place = if csv.header == Some(true) { 0 } else { find(&rows, usual, text.window()) };
     let row = &rows[place];
     let quote = |row: &Row| excerpt(text.window()[row.start..row.end].trim_ascii());
     let bad = |problem: &str| Err(Error::data(format!("the header {} {problem}", quote(row))));
-    if row.width > MAX_FIELDS {
+    if row.width.max(usual) > MAX_FIELDS {
         return bad(&format!("has over {MAX_FIELDS} columns"));
     } else if str::from_utf8(&row.cells.concat()).is_err() || row.cells.concat().contains(&0) {
         return bad("is not UTF-8 text; save the file as CSV in UTF-8");
@@ -157,7 +206,7 @@ pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
         });
     }
     let (mut names, mut taken) = (Vec::new(), HashSet::new());
-    for (place, cell) in row.cells[..row.width].iter().enumerate() {
+    for (place, cell) in row.cells.iter().take(row.width.max(usual)).enumerate() {
         let mut name = String::from_utf8_lossy(cell).trim().to_owned();
         if name.is_empty() {
             name = format!("column_{}", place + 1);
@@ -167,12 +216,9 @@ pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
         }
         names.push(name);
     }
-    let warning = (place > 0).then(|| {
-        format!(
-            "the header is taken to be {}, and the lines from {} up to it are passed over",
-            quote(row),
-            quote(first)
-        )
+    let warning = comment.or_else(|| (place > 0).then(|| quote(first))).map(|first| {
+        let header = quote(row);
+        format!("the header is taken to be {header}, and the lines from {first} up to it are passed over")
     });
     // In a list of words, the header's own word is a value like any other.
     let line = if names.len() > 1 { text.window()[row.start..row.end].trim_ascii() } else { b"" };

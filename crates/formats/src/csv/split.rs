@@ -18,24 +18,50 @@ pub struct Dialect {
 #[derive(Clone, Debug)]
 pub struct Cell {
     pub range: Range<usize>,
-    /// Whether it has doubled quotes in it.
-    escaped: bool,
+    /// What escapes the quotes in it, if it has any: another quote, or a backslash.
+    escape: Option<u8>,
 }
 
 impl Cell {
     #[inline]
     pub fn text<'a>(&self, row: &'a [u8], scratch: &'a mut Vec<u8>) -> &'a [u8] {
         let mut text = &row[self.range.clone()];
-        if !self.escaped {
-            return text;
-        }
+        let Some(escape) = self.escape else { return text };
         scratch.clear();
-        while let Some(quote) = memchr::memchr(b'"', text) {
-            scratch.extend(&text[..=quote]);
-            text = &text[quote + 2..];
+        while let Some(place) = memchr::memchr(escape, text) {
+            let escapes = text.get(place + 1).is_some_and(|&c| c == b'"' || c == escape);
+            let kept = place + usize::from(escapes);
+            scratch.extend(&text[..place]);
+            scratch.push(text[kept]);
+            text = &text[kept + 1..];
         }
         scratch.extend(text);
         scratch
+    }
+
+    /// The cell that the quote at `start` opens, with quotes in it doubled.
+    #[inline]
+    fn doubled(bytes: &[u8], start: usize) -> Option<Self> {
+        let (mut end, mut escape) = (start + 1, None);
+        loop {
+            end += memchr::memchr(b'"', &bytes[end..])?;
+            if bytes.get(end + 1) != Some(&b'"') {
+                return Some(Self { range: start + 1..end, escape });
+            }
+            (end, escape) = (end + 2, Some(b'"'));
+        }
+    }
+
+    /// The same, with a backslash before each, as Spark writes them.
+    fn backslashed(bytes: &[u8], start: usize) -> Option<Self> {
+        let mut end = start + 1;
+        loop {
+            end += memchr::memchr2(b'"', b'\\', bytes.get(end..)?)?;
+            if bytes[end] == b'"' {
+                return Some(Self { range: start + 1..end, escape: Some(b'\\') });
+            }
+            end += 2;
+        }
     }
 }
 
@@ -75,21 +101,20 @@ impl Dialect {
         loop {
             let (start, mut quoted) = (pass_spaces(place), None);
             if self.quotes && bytes.get(start) == Some(&b'"') {
-                let (mut end, mut escaped) = (start + 1, false);
-                loop {
-                    let Some(quote) = memchr::memchr(b'"', &bytes[end..]) else {
-                        return Split::Short;
-                    };
-                    end += quote;
-                    if bytes.get(end + 1) != Some(&b'"') {
-                        break;
+                let after = |cell: &Cell| pass_spaces(cell.range.end + 1);
+                let is_closed = |cell: &Cell| bytes.get(after(cell)).is_none_or(|&c| ends_cell(c));
+                let mut found = Cell::doubled(bytes, start);
+                if found.as_ref().map_or(whole, |cell| !is_closed(cell)) {
+                    match Cell::backslashed(bytes, start) {
+                        Some(cell) if is_closed(&cell) => found = Some(cell),
+                        None if !whole => return Split::Short,
+                        _ => {}
                     }
-                    (end, escaped) = (end + 2, true);
                 }
-                place = pass_spaces(end + 1);
-                if bytes.get(place).is_none_or(|&c| ends_cell(c)) {
-                    quoted = Some(Cell { range: start + 1..end, escaped });
-                } else if memchr::memchr2(b'\n', b'\r', &bytes[start..end]).is_some() {
+                let Some(cell) = found else { return Split::Short };
+                if is_closed(&cell) {
+                    (place, quoted) = (after(&cell), Some(cell));
+                } else if memchr::memchr2(b'\n', b'\r', &bytes[cell.range]).is_some() {
                     return Split::Stray;
                 }
             }
@@ -97,7 +122,7 @@ impl Dialect {
             let cell = quoted.unwrap_or_else(|| {
                 place = start + bytes[start..].iter().take_while(|&&c| !ends_cell(c)).count();
                 let spaces = bytes[start..place].iter().rev().take_while(|&&c| is_space(c)).count();
-                Cell { range: start..place - spaces, escaped: false }
+                Cell { range: start..place - spaces, escape: None }
             });
             // One cell over the limit is enough to refuse the row, however many separators follow.
             match cells.get_mut(crate::merge::MAX_FIELDS) {

@@ -7,7 +7,7 @@ use super::{Failure, MAX_DEPTH, Paths, number};
 use crate::{
     index::Index,
     selection::{Selection, is_member},
-    text::Kinds,
+    text::{Kinds, mixed_warning},
 };
 
 /// The most distinct keys in a shard, at all depths together.
@@ -121,7 +121,10 @@ impl<'a> Survey<'a> {
                 _ => (Some(DType::Str), Shape::SCALAR),
             };
             index.untyped.extend(dtype.is_none().then(|| name.clone()));
-            index.warnings.extend(node.scalars.warning(name).filter(|_| given.is_none()));
+            index.warnings.extend(node.warning(name).filter(|_| given.is_none()));
+            index
+                .long_integers
+                .extend((node.scalars.long || node.items.long).then(|| name.clone()));
             index.schema.fields.push(Field::new(
                 name,
                 given.or(dtype).unwrap_or(DType::F64),
@@ -132,6 +135,17 @@ impl<'a> Survey<'a> {
 }
 
 impl Node {
+    fn warning(&self, name: &str) -> Option<String> {
+        let forms = [self.scalars.dtype().is_some(), self.lists, self.objects];
+        if forms.iter().filter(|&&seen| seen).count() > 1 {
+            Some(mixed_warning(name, "lists, objects or single values"))
+        } else if self.items.is_mixed() {
+            Some(mixed_warning(name, "kinds of value in its lists"))
+        } else {
+            self.scalars.warning(name)
+        }
+    }
+
     fn is_tensor(&self, given: Option<DType>) -> bool {
         let nested = self.inner_len.flatten().is_some();
         let numbers = given.or(self.items.dtype()).is_none_or(|dtype| dtype.size().is_some());

@@ -1,14 +1,21 @@
 //! The HTTP clients behind every request.
 
-use std::{cell::RefCell, net::IpAddr, sync::OnceLock, time::Duration};
+use std::{
+    cell::RefCell,
+    net::IpAddr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use forebay_plan::{Error, Result};
 use object_store::{
     ClientOptions,
-    client::{HttpClient, HttpConnector, HttpError, HttpRequest, HttpResponse, HttpService},
+    client::{
+        HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
+    },
 };
-use reqwest::Client;
+use reqwest::{Client, ClientBuilder};
 
 use super::fault::{header, retry_after};
 
@@ -16,22 +23,35 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The longest silence in an answer.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// One client that honours `HTTPS_PROXY` and its kin, and one for this host that does not.
-#[derive(Default)]
-pub(super) struct Clients([OnceLock<Result<Client>>; 2]);
+/// The answer to an upload comes only after its last byte, which may arrive as slowly as this.
+const MIN_UPLOAD_BYTES_PER_SECOND: u32 = 16 << 10;
+
+/// Clients that honour `HTTPS_PROXY` and its kin, and ones for this host that do not.
+#[derive(Debug, Default)]
+pub(super) struct Clients([[OnceLock<Result<Client>>; 2]; 2]);
 
 impl Clients {
     /// The client to reach `url` with. It follows no redirects.
     pub fn get(&self, url: &str) -> Result<Client> {
+        self.pick(url, Some(READ_TIMEOUT))
+    }
+
+    /// The same for object_store.
+    pub fn connector(self: &Arc<Self>, url: &str) -> Result<Connector> {
+        Ok(Connector { client: self.get(url)?, clients: self.clone(), url: url.into() })
+    }
+
+    fn pick(&self, url: &str, silence: Option<Duration>) -> Result<Client> {
         let direct = reqwest::Url::parse(url).is_ok_and(|url| {
             let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
             host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
         });
-        self.0[usize::from(direct)].get_or_init(|| build(direct)).clone()
+        let slot = &self.0[usize::from(direct)][usize::from(silence.is_some())];
+        slot.get_or_init(|| build(direct, silence)).clone()
     }
 }
 
-fn build(direct: bool) -> Result<Client> {
+fn build(direct: bool, silence: Option<Duration>) -> Result<Client> {
     // It fails only if the program has installed a provider already.
     #[allow(deprecated, reason = "ring is the provider that needs only a C compiler")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -42,8 +62,8 @@ fn build(direct: bool) -> Result<Client> {
             .user_agent(concat!("forebay/", env!("CARGO_PKG_VERSION")))
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
-            .read_timeout(READ_TIMEOUT)
             .pool_idle_timeout(Duration::from_secs(15));
+        let builder = silence.into_iter().fold(builder, ClientBuilder::read_timeout);
         if direct { builder.no_proxy() } else { builder }
     };
     // A host with no root certificates can still use plain HTTP.
@@ -71,7 +91,25 @@ pub(super) async fn observe<T>(call: impl Future<Output = T>) -> (T, Answer) {
 
 /// Gives object_store one of our clients.
 #[derive(Clone, Debug)]
-pub(super) struct Connector(pub Client);
+pub(super) struct Connector {
+    client: Client,
+    clients: Arc<Clients>,
+    url: String,
+}
+
+impl Connector {
+    async fn send(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let bytes = request.body().content_length() as f64;
+        let sending = Duration::from_secs_f64(bytes) / MIN_UPLOAD_BYTES_PER_SECOND;
+        if sending < Duration::from_secs(1) {
+            return self.client.call(request).await;
+        }
+        let client = self.clients.pick(&self.url, None);
+        let client = client.map_err(|error| HttpError::new(HttpErrorKind::Unknown, error))?;
+        let answer = tokio::time::timeout(READ_TIMEOUT + sending, client.call(request)).await;
+        answer.map_err(|error| HttpError::new(HttpErrorKind::Timeout, error))?
+    }
+}
 
 impl HttpConnector for Connector {
     fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
@@ -82,7 +120,7 @@ impl HttpConnector for Connector {
 #[async_trait]
 impl HttpService for Connector {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        let outcome = self.0.call(request).await;
+        let outcome = self.send(request).await;
         let answer = outcome.as_ref().map(|response| Answer {
             status: Some(response.status()),
             retry_after: retry_after(response.headers()),

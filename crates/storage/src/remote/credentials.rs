@@ -67,7 +67,7 @@ pub(super) fn store(
     bucket: &str,
     region: Option<String>,
     env: &Env,
-    clients: &Clients,
+    clients: &Arc<Clients>,
 ) -> Result<Store> {
     match service {
         Service::S3 => s3(bucket, region, env, clients),
@@ -82,7 +82,7 @@ fn no_retries() -> RetryConfig {
     RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
 
-fn connector(endpoint: Option<&str>, clients: &Clients) -> Result<Connector> {
+fn connector(endpoint: Option<&str>, clients: &Arc<Clients>) -> Result<Connector> {
     if let Some(endpoint) = endpoint
         && !(endpoint.parse::<http::Uri>().is_ok()
             && reqwest::Url::parse(endpoint).is_ok_and(|url| url.scheme().starts_with("http")))
@@ -90,7 +90,7 @@ fn connector(endpoint: Option<&str>, clients: &Clients) -> Result<Connector> {
         let message = format!("the endpoint {endpoint:?} must be an http:// or https:// URL");
         return Err(Error::pipeline(message));
     }
-    clients.get(endpoint.unwrap_or_default()).map(Connector)
+    clients.connector(endpoint.unwrap_or_default())
 }
 
 fn boxed(built: object_store::Result<impl Objects>) -> Result<Box<dyn Objects>> {
@@ -109,7 +109,7 @@ fn printable(name: &str, value: String) -> Result<String> {
     Err(Error::access(format!("{name} holds spaces or odd characters; copy it again")))
 }
 
-fn s3(bucket: &str, region: Option<String>, env: &Env, clients: &Clients) -> Result<Store> {
+fn s3(bucket: &str, region: Option<String>, env: &Env, clients: &Arc<Clients>) -> Result<Store> {
     let unsigned = [ANONYMOUS, "AWS_SKIP_SIGNATURE", "AWS_NO_SIGN_REQUEST"];
     let unsigned = unsigned.iter().any(|name| env.is_set(name));
     let profile = aws_profile(env)?;
@@ -217,7 +217,7 @@ fn aws_profile(env: &Env) -> Result<HashMap<String, String>> {
     Ok(settings)
 }
 
-fn gcs(bucket: &str, env: &Env, clients: &Clients) -> Result<Store> {
+fn gcs(bucket: &str, env: &Env, clients: &Arc<Clients>) -> Result<Store> {
     let endpoint = env.first(&["GOOGLE_BASE_URL", "STORAGE_EMULATOR_HOST"]);
     let endpoint =
         endpoint.map(|url| if url.contains("://") { url } else { format!("http://{url}") });
@@ -246,7 +246,7 @@ fn gcs(bucket: &str, env: &Env, clients: &Clients) -> Result<Store> {
     Ok(Store { objects: boxed(builder.build())?, anonymous, region: None })
 }
 
-fn azure(authority: &str, env: &Env, clients: &Clients) -> Result<Store> {
+fn azure(authority: &str, env: &Env, clients: &Arc<Clients>) -> Result<Store> {
     let connection = env.get("AZURE_STORAGE_CONNECTION_STRING").unwrap_or_default();
     let setting = |names: &[&str], key: &str| {
         let mut pairs = connection.split(';').filter_map(|pair| pair.split_once('='));

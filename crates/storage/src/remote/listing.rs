@@ -6,7 +6,7 @@ use forebay_plan::{Error, File, Result};
 use futures::{StreamExt, TryStreamExt, future::BoxFuture, stream};
 
 use super::{Backend, Endpoint, Place, bucket::Bucket, tries::retry};
-use crate::{Allow, Storage, glob};
+use crate::{Allow, Filter, Storage, glob};
 
 /// The names or folders looked up at a time.
 const MAX_LOOKUPS: usize = 64;
@@ -16,14 +16,31 @@ pub(crate) async fn list(
     storage: Storage,
     pattern: String,
     allow: Allow,
-    wanted: fn(&str) -> bool,
+    filter: Filter,
 ) -> Result<Vec<File>> {
-    let (storage, allow) = (&storage, &allow);
+    let (storage, allow, filter) = (&storage, &allow, &filter);
     let one = |pattern: String| async move {
-        let files = list_one(storage, &pattern, allow, wanted).await?;
-        if files.is_empty() { Err(glob::no_match(&pattern)) } else { Ok(files) }
+        let files = list_one(storage, &pattern, allow, filter).await?;
+        if files.is_empty() { Err(filter.no_match(&pattern)) } else { Ok(files) }
     };
     gather(stream::iter(glob::expand(&pattern)?).map(one)).await
+}
+
+/// The names of the folders in a bucket's folder. It runs on the IO runtime.
+pub(crate) async fn subfolders(storage: Storage, url: String) -> Result<Vec<String>> {
+    let (endpoint, place) = (storage.0.remote.endpoint(&url)?, Place::of(&url)?);
+    let Backend::Bucket(bucket) = &endpoint.backend else { return Ok(Vec::new()) };
+    let (mut names, mut token) = (Vec::new(), None);
+    loop {
+        let page = retry(&endpoint, &url, || bucket.page(place.key, false, token.clone())).await?;
+        let folders = page.result.common_prefixes.iter();
+        names.extend(folders.filter_map(|path| path.filename().map(str::to_owned)));
+        glob::check_count(names.len())?;
+        match page.page_token.filter(|next| !next.is_empty() && Some(next) != token.as_ref()) {
+            Some(next) => token = Some(next),
+            None => return Ok(names),
+        }
+    }
 }
 
 async fn gather(
@@ -40,7 +57,7 @@ async fn list_one(
     storage: &Storage,
     pattern: &str,
     allow: &Allow,
-    wanted: fn(&str) -> bool,
+    filter: &Filter,
 ) -> Result<Vec<File>> {
     let place = Place::of(pattern)?;
     let parts: Vec<&str> = place.key.split('/').filter(|part| !part.is_empty()).collect();
@@ -66,7 +83,7 @@ async fn list_one(
             ));
         }
     };
-    let walk = Walk { endpoint: &endpoint, bucket, pattern, wanted };
+    let walk = Walk { endpoint: &endpoint, bucket, pattern, filter };
     let mut object = Ok(None);
     if plain == parts.len() && !key.is_empty() && !pattern.ends_with('/') {
         object = walk.head(&key).await;
@@ -81,7 +98,11 @@ async fn list_one(
         Ok(Some(file)) => vec![file],
         // Credentials that cover only what is inside a folder are denied the folder's own name.
         Err(error) if error.kind() == forebay_plan::ErrorKind::Access => {
-            walk.visit(folder, &[]).await?
+            let inside = walk.visit(folder, &[]).await?;
+            if inside.is_empty() {
+                return Err(error);
+            }
+            inside
         }
         Err(error) => return Err(error),
         Ok(None) => walk.visit(folder, &parts[plain..]).await?,
@@ -94,7 +115,7 @@ struct Walk<'a> {
     endpoint: &'a Endpoint,
     bucket: &'a Bucket,
     pattern: &'a str,
-    wanted: fn(&str) -> bool,
+    filter: &'a Filter,
 }
 
 impl Walk<'_> {
@@ -117,7 +138,7 @@ impl Walk<'_> {
                     let Some(inner) = object.location.as_ref().strip_prefix(&folder) else {
                         continue;
                     };
-                    if !self.takes(parts, &inner.split('/').collect::<Vec<_>>()) {
+                    if !self.takes(parts, &inner.split('/').collect::<Vec<_>>(), object.size) {
                         continue;
                     } else if object.size == 0 {
                         empty.push(object.location.to_string());
@@ -150,7 +171,7 @@ impl Walk<'_> {
     }
 
     /// Whether `parts` match a key, or a folder that the key is a wanted file in.
-    fn takes(&self, parts: &[&str], names: &[&str]) -> bool {
+    fn takes(&self, parts: &[&str], names: &[&str], size: u64) -> bool {
         // For each count of leading names, whether the parts so far match those names.
         let mut matched: Vec<bool> = (0..=names.len()).map(|count| count == 0).collect();
         for part in parts.strip_suffix(&["**"]).unwrap_or(parts) {
@@ -165,10 +186,12 @@ impl Walk<'_> {
                 matched[0] = false;
             }
         }
-        let within = |count: usize| {
-            !names[count..].iter().any(|name| glob::is_litter(name))
-                && (self.wanted)(names[names.len() - 1])
-        };
-        matched[names.len()] || (0..names.len()).any(|count| matched[count] && within(count))
+        let within =
+            |count: usize| matched[count] && !names[count..].iter().any(|n| glob::is_litter(n));
+        let name = names[names.len() - 1];
+        // An empty object may be a folder's marker, which is not worth a note.
+        let is_wanted =
+            || if size == 0 { (self.filter.accepts)(name) } else { self.filter.takes(name) };
+        matched[names.len()] || ((0..names.len()).any(within) && is_wanted())
     }
 }

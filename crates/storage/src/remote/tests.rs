@@ -106,7 +106,7 @@ fn answer(mut stream: TcpStream, script: &mut Script) {
 }
 
 async fn find(storage: &Storage, url: &str, allow: &Allow) -> Result<File> {
-    Ok(storage.list(&[url.to_owned()], allow, |_| true).await?.remove(0))
+    Ok(storage.list(&[url.to_owned()], allow, &crate::Filter::all()).await?.remove(0))
 }
 
 #[tokio::test]

@@ -115,9 +115,7 @@ fn summarise(job: &Job, ledger: Option<&Ledger>) {
     if source::is_loose_files(&job.pipeline.source) && shards.len() >= MANY_FILES {
         row("note", "each record is a file; `forebay pack` makes shards, which open faster");
     }
-    if ledger.is_some_and(|ledger| !ledger.complete) {
-        row("note", "packing is unfinished; run the same `forebay pack` again");
-    }
+    manifest.warnings.iter().for_each(|warning| row("note", &visible(warning)));
 }
 
 fn list_fields(table: &Table, types: &[(String, String)]) {

@@ -22,6 +22,7 @@ pub(super) struct Encoder {
     rounded: Vec<AtomicBool>,
     settings: Settings,
     pub resized: AtomicU64,
+    pub skipped: AtomicU64,
 }
 
 impl Encoder {
@@ -44,7 +45,7 @@ impl Encoder {
         }
         let flags = || fields.iter().map(|_| AtomicBool::new(false)).collect();
         let (missing, rounded, settings) = (flags(), flags(), settings.clone());
-        Ok(Self { fields, missing, rounded, settings, resized: AtomicU64::new(0) })
+        Ok(Self { fields, missing, rounded, settings, resized: 0.into(), skipped: 0.into() })
     }
 
     pub fn fields(&self) -> Vec<Stored> {
@@ -89,8 +90,12 @@ impl Encoder {
         let payload: Bytes = match table.get("record").map(|column| Cell::of(column, row)) {
             Some(Cell::Strings(views, _)) if self.fields.is_empty() => {
                 let record = views.share(row);
-                let parsed =
+                let mut parsed =
                     self.settings.max_side.and_then(|_| Example::decode(record.clone()).ok());
+                parsed
+                    .iter_mut()
+                    .try_for_each(|example| self.check_masks(example))
+                    .map_err(locate)?;
                 let edited = parsed.and_then(|mut example| {
                     let changed = example.features().map(|(name, values)| resize(name, values));
                     (changed.filter(|&changed| changed).count() > 0)
@@ -119,6 +124,15 @@ impl Encoder {
         let mut framed = Vec::with_capacity(payload.len() + 16);
         forebay_formats::write::record(&mut framed, &payload).expect("a vector takes any write");
         Ok(framed)
+    }
+
+    /// With a mistyped name, the real mask would be shrunk like a photo.
+    fn check_masks(&self, example: &mut Example) -> Result<()> {
+        let names: Vec<_> = example.features().map(|(name, _)| name).collect();
+        match self.settings.masks.iter().find(|mask| !names.contains(&mask.as_str())) {
+            Some(mask) => Err(Error::data(format!("--mask {mask:?} is none of {names:?}"))),
+            None => Ok(()),
+        }
     }
 
     /// Adds the features of one field.

@@ -1,10 +1,10 @@
 //! The folder or bucket that shards are written to.
 
-use std::fs;
+use std::{collections::HashMap, fs};
 
 use bytes::Bytes;
-use forebay_plan::{Error, ErrorKind, File, Manifest, Result};
-use forebay_storage::{Allow, Storage, absolute, is_local, unescape};
+use forebay_plan::{Error, ErrorKind, File, Manifest, Result, Source};
+use forebay_storage::{Allow, Filter, Storage, absolute, is_local, roots, unescape};
 
 use super::ledger::{self, Ledger};
 use crate::source::unwritable;
@@ -32,6 +32,20 @@ impl Folder {
         Ok(Self { url, storage: storage.clone() })
     }
 
+    /// Refuses a place where the source would find the shards among its own files.
+    pub fn check_apart_from(&self, source: &Source) -> Result<()> {
+        if ["read_tfrecord", "read_files", "read_image_folder"].contains(&source.kind.as_str()) {
+            for path in &source.paths {
+                if self.url.starts_with(&roots(path)?[0]) {
+                    return Err(
+                        self.refusal("this lies inside the source; pack into another folder")
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Makes a local folder, and keeps other runs out of it until the result is dropped.
     pub fn lock(&self) -> Result<Option<fs::File>> {
         if !is_local(&self.url) {
@@ -48,35 +62,43 @@ impl Folder {
 
     /// The ledger to go on with: that of an earlier run of the same recipe, or else `fresh`.
     pub async fn claim(&self, fresh: Ledger, source: &Manifest, overwrite: bool) -> Result<Ledger> {
-        let (found, files) = (Ledger::load(&self.url, &self.storage).await?, self.files().await?);
+        let (found, files) = (Ledger::load(&self.url, &self.storage).await, self.files().await?);
         let name = |file: &File| file.url.get(self.url.len() + 1..).unwrap_or("").to_owned();
-        let Some(found) = found else {
-            if !files.is_empty() {
+        let ours: Vec<_> = files.iter().filter(|file| is_shard_name(&name(file))).collect();
+        let sizes: HashMap<_, _> = ours.iter().map(|file| (name(file), file.size)).collect();
+        let obstacle = match found {
+            Err(error) if error.kind() == ErrorKind::Data => error,
+            Err(error) => return Err(error),
+            Ok(None) if !files.is_empty() => {
                 return Err(self.refusal("this holds other files; pack into an empty folder"));
             }
-            return self.save(&fresh).await.map(|()| fresh);
+            Ok(Some(found)) if !ours.is_empty() || !found.shards.is_empty() => {
+                match found.shards.iter().find(|s| sizes.get(&s.name) != Some(&s.bytes)) {
+                    _ if found.recipe != fresh.recipe => self.refusal(
+                        "this was packed from other data or with other settings; choose another \
+                         folder, or replace it with --overwrite",
+                    ),
+                    Some(shard) => self.refusal(&format!(
+                        "{:?} was changed or removed since it was packed; start again with \
+                         --overwrite",
+                        shard.name
+                    )),
+                    None if overwrite && found.complete => self.refusal("this is packed already"),
+                    None => {
+                        self.sweep();
+                        return Ok(found);
+                    }
+                }
+            }
+            Ok(_) => {
+                self.sweep();
+                return self.save(&fresh).await.map(|()| fresh);
+            }
         };
-        if overwrite {
-            let ours: Vec<_> = files.iter().filter(|file| is_shard_name(&name(file))).collect();
-            self.remove(&ours, source, &fresh).await?;
-            return Ok(fresh);
+        if !overwrite {
+            return Err(obstacle);
         }
-        if found.recipe != fresh.recipe {
-            return Err(self.refusal(
-                "this was packed from other data or with other settings; choose another folder, \
-                 or replace it with --overwrite",
-            ));
-        }
-        let sizes: std::collections::HashMap<_, _> =
-            files.iter().map(|file| (name(file), file.size)).collect();
-        if let Some(shard) = found.shards.iter().find(|s| sizes.get(&s.name) != Some(&s.bytes)) {
-            return Err(self.refusal(&format!(
-                "{:?} was changed or removed since it was packed; start again with --overwrite",
-                shard.name
-            )));
-        }
-        self.sweep();
-        Ok(found)
+        self.remove(&ours, source, &fresh).await.map(|()| fresh)
     }
 
     /// Removes an earlier run's shards.
@@ -117,7 +139,7 @@ impl Folder {
     }
 
     async fn list(&self, url: &str) -> Result<Vec<File>> {
-        self.storage.list(&[url.to_owned()], &Allow::all(), |_| true).await
+        self.storage.list(&[url.to_owned()], &Allow::all(), &Filter::all()).await
     }
 
     /// Writes a shard, and gives it as a listing finds it.

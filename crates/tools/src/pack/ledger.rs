@@ -86,7 +86,8 @@ impl Ledger {
     }
 
     fn decode(bytes: &[u8]) -> Result<Self> {
-        let damaged = |error| Error::data(format!("this is damaged ({error}); pack anew"));
+        let damaged =
+            |error| Error::data(format!("this is damaged ({error}); pack again with --overwrite"));
         let json: serde_json::Value = serde_json::from_slice(bytes).map_err(damaged)?;
         if let Some(version) = json["version"].as_u64().filter(|&version| version > VERSION) {
             return Err(Error::data(format!("version {version} is unknown; upgrade Forebay")));

@@ -121,12 +121,17 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     let encoder = Arc::new(Encoder::new(plan.program.schema(), is_tfrecord, &settings)?);
 
     let classes = match Ledger::beside(&manifest.shards, storage).await {
+        Some(earlier) if !earlier.complete => {
+            let message = "packing this is unfinished; run that `forebay pack` again first";
+            return Err(Error::pipeline(message).in_file(manifest.root()));
+        }
         Some(earlier) => earlier.classes,
         None => manifest.classes.clone(),
     };
     let chosen = serde_json::to_string(&settings).expect("settings have only string keys");
     let fresh = Ledger::new(format!("{} {chosen}", job.encode().0), classes, encoder.fields());
     let folder = Folder::new(&output, storage)?;
+    folder.check_apart_from(&job.pipeline.source)?;
     let _lock = folder.lock()?;
     let ledger = folder.claim(fresh, manifest, overwrite).await?;
     if ledger.complete {
@@ -139,8 +144,8 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
 
     let threads = threads.unwrap_or_else(forebay_engine::cpu_quota);
     let positions = ledger.next.position..total;
-    let only_orders = |kind: &str| ["shuffle", "take", "skip"].contains(&kind);
-    let chunks = if job.pipeline.stages.iter().all(|stage| only_orders(&stage.kind)) {
+    let only_picks = |kind: &str| ["shuffle", "take", "skip", "skip_errors"].contains(&kind);
+    let chunks = if job.pipeline.stages.iter().all(|stage| only_picks(&stage.kind)) {
         read::from_source(plan.clone(), source::dataset(job, storage, &indexes)?, positions)
     } else {
         let options = LoaderOptions::new().service("").rank(0, 1).threads(threads);

@@ -2,7 +2,7 @@
 
 use std::{
     ops::Range,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
 };
 
 use forebay_client::{Loader, LoaderOptions};
@@ -84,8 +84,16 @@ fn encode_slots(
         let url = &plan.job.manifest.shards[shard].file.url;
         let locate = |error: Error| error.in_file(url).at_record(record);
         if let Some(fault) = rows.faults.iter().find(|fault| fault.row == row) {
-            let remedy = "to leave it out, pack a pipeline file with skip_errors";
-            return Err(locate(Error::data(format!("{}; {remedy}", fault.message))));
+            let Some(limit) = plan.program.error_limit() else {
+                let remedy = "to leave it out, pack a pipeline file with skip_errors";
+                return Err(locate(Error::data(format!("{}; {remedy}", fault.message))));
+            };
+            let error = locate(Error::data(&fault.message));
+            if encoder.skipped.fetch_add(1, Relaxed) >= limit {
+                return Err(forebay_engine::too_many_skipped(&error, limit));
+            }
+            tracing::warn!("skipped {error}");
+            return Ok(());
         }
         records.push(encoder.record(&rows.table, row, &mut renderer, &locate)?);
         Ok(())

@@ -1,5 +1,7 @@
 //! `--max-side`: makes large images smaller.
 
+use std::io::Cursor;
+
 use forebay_image::{DecodeOptions, Input, Mode, Renderer, Size, Step, probe};
 
 const EXIF: &[u8] = b"Exif\0\0";
@@ -25,6 +27,9 @@ pub(super) fn shrink(
     }
     let scaled = |side: usize| ((side * max_side + longest / 2) / longest).max(1);
     let size = Size { height: scaled(height), width: scaled(width) };
+    if is_mask && file.starts_with(b"\x89PNG") {
+        return shrink_png_mask(file, size).map(Some);
+    }
     let step = if is_mask { Step::ResizeNearest(size) } else { Step::Resize(size) };
     let mut pixels = vec![0; size.pixels() * mode.channels()];
     renderer.render(Input::Encoded(file, options), &[step], &mut pixels).map_err(text)?;
@@ -54,11 +59,48 @@ pub(super) fn shrink(
         let mut info = png::Info::with_size(size.width as u32, size.height as u32);
         info.color_type = [Grayscale, Rgb, Rgba][channels / 2];
         info.exif_metadata = exif.map(Into::into);
-        let mut writer =
-            png::Encoder::with_info(&mut out, info).and_then(|e| e.write_header()).map_err(text)?;
-        writer.write_image_data(&pixels).and_then(|()| writer.finish()).map_err(text)?;
+        out = encode_png(info, &pixels)?;
     }
     Ok(Some(out))
+}
+
+/// Picks the stored samples, which are the classes, so palettes and 16 bits survive.
+fn shrink_png_mask(file: &[u8], size: Size) -> Result<Vec<u8>, String> {
+    let mut reader = png::Decoder::new(Cursor::new(file)).read_info().map_err(text)?;
+    let mut stored = vec![0; reader.output_buffer_size().ok_or("the mask is too large")?];
+    let frame = reader.next_frame(&mut stored).map_err(text)?;
+    let bits = reader.info().bits_per_pixel();
+    let nearest = |place: usize, new: usize, old: u32| (2 * place + 1) * old as usize / (2 * new);
+    let line_size = (size.width * bits).div_ceil(8);
+    let mut samples = vec![0; size.height * line_size];
+    for (y, line) in samples.chunks_exact_mut(line_size).enumerate() {
+        let source = &stored[nearest(y, size.height, frame.height) * frame.line_size..];
+        for x in 0..size.width {
+            let (from, to) = (nearest(x, size.width, frame.width) * bits, x * bits);
+            if bits >= 8 {
+                line[to / 8..][..bits / 8].copy_from_slice(&source[from / 8..][..bits / 8]);
+            } else {
+                line[to / 8] |=
+                    (source[from / 8] << (from % 8)) >> (8 - bits) << (8 - bits - to % 8);
+            }
+        }
+    }
+    let mut info = png::Info::with_size(size.width as u32, size.height as u32);
+    (info.color_type, info.bit_depth) = (frame.color_type, frame.bit_depth);
+    info.palette.clone_from(&reader.info().palette);
+    if frame.color_type == png::ColorType::Indexed {
+        info.trns.clone_from(&reader.info().trns);
+    }
+    info.exif_metadata = exif(file).map(Into::into);
+    encode_png(info, &samples)
+}
+
+fn encode_png(info: png::Info, samples: &[u8]) -> Result<Vec<u8>, String> {
+    let mut out = Vec::new();
+    let mut writer =
+        png::Encoder::with_info(&mut out, info).and_then(|e| e.write_header()).map_err(text)?;
+    writer.write_image_data(samples).and_then(|()| writer.finish()).map_err(text)?;
+    Ok(out)
 }
 
 fn text(error: impl ToString) -> String {

@@ -77,7 +77,8 @@ impl Writer {
             let files = folder.write(&name, packed.into()).await?;
             let source = Source { kind: "read_tfrecord".into(), paths: vec![], args: Args::new() };
             let reader = Pipeline { source, stages: Vec::new() };
-            let read = forebay_formats::manifest(&reader, files, &indexes, &storage, &|_, _| ());
+            let read =
+                forebay_formats::manifest(&reader, files.into(), &indexes, &storage, &|_, _| ());
             if read.await?.records() != records {
                 return Err(Error::data("it does not read back as written").in_file(name));
             }

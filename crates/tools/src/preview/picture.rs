@@ -41,7 +41,7 @@ impl Look {
     pub fn of(pipeline: &Pipeline, field: &str) -> Self {
         let mut look = Self { original: field.to_owned(), ..Self::default() };
         // `normalize` divides uint8 by 255, and only the stage before it tells whether it had that.
-        let mut takes_uint8 = false;
+        let (mut takes_uint8, mut mapped) = (false, false);
         for stage in pipeline.stages.iter().rev() {
             let (get, name) = (|key| stage.args.get(key), Value::from(look.original.as_str()));
             look.mask |= get("masks").and_then(Value::as_array).is_some_and(|m| m.contains(&name));
@@ -50,6 +50,8 @@ impl Look {
                 look.original = old.clone();
             }
             match stage.kind.as_str() {
+                // A function may have changed the scale, so only the values can tell it.
+                "map" => mapped = true,
                 _ if get("field") != Some(&name) => {}
                 "normalize" => {
                     look.undo.push((floats(get("std")), floats(get("mean"))));
@@ -63,7 +65,7 @@ impl Look {
                     look.undo.extend(scale.map(|scale| (vec![1.0 / scale], vec![0.0])));
                 }
                 "channels_first" => look.planar = true,
-                "decode_image" => look.decoded = true,
+                "decode_image" => look.decoded = !mapped,
                 _ => {}
             }
         }

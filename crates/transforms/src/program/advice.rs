@@ -9,7 +9,7 @@ use crate::stages::RANDOM;
 /// them hold about ten times the pixels or more.
 const OVERSIZE_BYTES_PER_PIXEL: u64 = 8;
 /// Smaller photos decode quickly whatever they are shrunk to.
-const LARGE_PHOTO: u64 = 256 << 10;
+const LARGE_PHOTO: u64 = 64 << 10;
 
 impl Program {
     /// Changes that may make it faster on records of this size, a sentence each.
@@ -52,7 +52,8 @@ impl Program {
                 && !self.maps().any(|map| map.stage() == *index && map.takes_rng)
         };
         let fixed = self.pipeline.stages.iter().enumerate().take_while(is_fixed);
-        let (index, last) = fixed.filter(|(_, s)| ["resize", "map"].contains(&&*s.kind)).last()?;
+        let is_costly = |stage: &Stage| ["resize", "center_crop", "map"].contains(&&*stage.kind);
+        let (index, last) = fixed.filter(|(_, stage)| is_costly(stage)).last()?;
         let unless = if last.kind == "map" { ", unless the function is random" } else { "" };
         self.cache.is_none().then(|| {
             format!(

@@ -96,6 +96,12 @@ groups:
         annotations:
           summary: A job of {{ $labels.job }} has failed
 
+      - alert: ForebayBatchesFailed
+        expr: round(sum by (namespace, job) (increase(forebay_worker_failed_batches_total{job!=""}[15m]))) > 0
+        labels: { severity: info }
+        annotations:
+          summary: Workers of {{ $labels.job }} could not make {{ $value }} batches in 15 minutes
+
       - alert: ForebayRecordsSkipped
         expr: round(sum by (namespace, job) (increase(forebay_trainer_skipped_records_total{job!=""}[15m]))) > 0
         labels: { severity: info }
