@@ -2,7 +2,11 @@
 
 import gzip
 import logging
+import random
+import resource
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -10,7 +14,7 @@ import pytest
 
 import forebay as fb
 from support import functions as fn
-from support.cluster import Cluster
+from support.cluster import COMMAND, Cluster, eventually
 from support.data import decoded, digests, ids, numbered, photos, write_images, write_numbered
 
 
@@ -123,6 +127,41 @@ def test_a_place_that_cannot_be_written_costs_only_time(rows, tmp_path, caplog):
     assert caplog.text.count("made anew") == 1
 
 
+def test_a_full_disk_and_a_kill_cost_only_time(rows, tmp_path):
+    kept = rows.cache(tmp_path / "kept").batch(16)
+    kept.save(tmp_path / "p.toml")
+    command = [*COMMAND, "bench", tmp_path / "p.toml", "--duration"]
+
+    def fill_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+
+    full = subprocess.run([*command, "0.2"], preexec_fn=fill_disk, capture_output=True, check=True)
+    assert b"made anew" in full.stderr
+    before = entries(tmp_path / "kept")
+    assert all(entry.stat().st_size < 10_000 for entry in before)
+    with subprocess.Popen([*command, "60"]) as writer:
+        eventually(lambda: entries(tmp_path / "kept") != before)
+        writer.kill()
+    assert digests(fb.Loader(kept)) == digests(fb.Loader(rows.batch(16)))
+
+
+def test_entries_stay_small_when_stages_enlarge_records(tmp_path):
+    rows = numbered(write_numbered(tmp_path / "data", [60]))
+    rows = rows.map(lambda record: record | {"big": np.zeros(100_000, np.uint8)})
+    kept = rows.cache(tmp_path / "kept", version=1).shuffle().batch(8)
+    assert sorted(ids(fb.Loader(kept))) == list(range(60))
+    assert len(entries(tmp_path / "kept")) == 60
+
+
+def test_a_function_is_told_apart_by_its_bound_arguments(rows, tmp_path):
+    def scale(record, factor):
+        return {"id": record["id"] * factor}
+
+    for factor in (2, 3):
+        kept = rows.map(partial(scale, factor=factor)).cache(tmp_path / "kept", version=1)
+        assert ids(fb.Loader(kept.batch(80)))[1] == factor
+
+
 def test_writers_may_race(rows, tmp_path):
     kept = rows.cache(tmp_path / "kept").shuffle().batch(16)
     with ThreadPoolExecutor(4) as threads:
@@ -185,6 +224,12 @@ def test_a_cache_that_could_change_the_data_is_refused(build, words):
 def test_a_function_that_turns_out_to_be_random_is_refused(rows, make_loader, name):
     with pytest.raises(fb.PipelineError, match=rf"map \(stage 3\): .*{name} is random"):
         list(make_loader(rows.map(f"support.functions:{name}").cache().batch(4)))
+
+
+def test_a_function_that_seldom_acts_on_its_draws_is_refused(rows):
+    seldom = rows.map(lambda record: record | {"flipped": random.random() < 0.05})
+    with pytest.raises(fb.PipelineError, match="is random"):
+        list(fb.Loader(seldom.cache().batch(4)))
 
 
 def test_a_service_writes_only_where_it_is_allowed(rows, service, tmp_path_factory):

@@ -101,6 +101,13 @@ def test_slow_storage(shard, cluster, remote):
     assert "limit: storage" in report
 
 
+def test_decompression_is_not_taken_for_slow_storage(tmp_path):
+    records = b"".join(data.framed(os.urandom(2000).hex().encode()) for _ in range(1000))
+    (tmp_path / "a.tfrecord.gz").write_bytes(gzip.compress(records, 1))
+    loader = fb.Loader(fb.read_tfrecord(tmp_path).batch(500), threads=8, prefetch=1)
+    assert verdict(loader, "stage", "read_tfrecord", step=0)[0]["storage_seconds"] < 0.1
+
+
 def test_a_slow_network(cluster, tmp_path):
     port, folder = free_port(), data.write_numbered(tmp_path, [64], payload=32_768)
     with bottlenecks.slow_link(port) as link:

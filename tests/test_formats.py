@@ -196,6 +196,13 @@ def test_pickles_are_never_read(write):
     assert read_columns(fb.read_numpy(mixed)) == {"x": [1, 2]}
 
 
+def test_a_second_array_in_one_file_is_announced(write, caplog):
+    np.save(out := io.BytesIO(), np.arange(3))
+    (values,) = read_columns(fb.read_numpy(write("a.npy", out.getvalue() * 2))).values()
+    assert values == [0, 1, 2]
+    assert "after the first array" in caplog.text
+
+
 def test_arrays_of_different_lengths_need_choosing(write):
     path = write("a.npz", saved(np.savez, x_train=[1, 2, 3], x_test=[4]))
     with pytest.raises(fb.ForebayError, match="columns"):
@@ -271,7 +278,7 @@ def test_arrays_of_different_shapes_name_the_record_and_the_remedy(write):
 
 def test_an_image_folder_passes_over_litter(write, tmp_path):
     images = ["Zebra/a.JPG", "ant [1]/50% *?.jpeg", "ant [1]/deep/#2.Png", "ünï/写真 1.webp"]
-    litter = [".git/a.jpg", "Zebra/._a.JPG", "Zebra/Thumbs.db", "__MACOSX/a.jpg", "notes/a.txt"]
+    litter = [".git/a.jpg", "Zebra/._a.JPG", "Zebra/Thumbs.db", "__MACOSX/a.jpg", "Zebra/a.txt"]
     for name in images + litter:
         write(name, name.encode())
     rows = fb.read_image_folder(tmp_path)
@@ -282,6 +289,31 @@ def test_an_image_folder_passes_over_litter(write, tmp_path):
         "label": [0, 1, 1, 2],
     }
     assert list(read_columns(fb.read_image_folder(tmp_path / "ünï"))) == ["image", "path"]
+
+
+def test_a_class_with_no_images_keeps_its_label(write, tmp_path, caplog):
+    for name in ["ant/a.jpg", "bee/a.heic", "cat/a.jpg"]:
+        write(name, b"")
+    assert read_columns(fb.read_image_folder(tmp_path))["label"] == [0, 2]
+    assert 'still count as classes (1, such as "bee")' in caplog.text
+    assert 'passed over (1, such as "a.heic")' in caplog.text
+
+
+def test_shards_with_no_extension_are_found_and_others_are_announced(write, tmp_path, caplog):
+    write("part-00000", b"a,b\n1,2\n")
+    write("README.md", b"notes")
+    assert (read_columns(fb.read_csv(tmp_path))["a"], caplog.text) == ([1], "")
+    write("more.dat", b"a,b\n3,4\n")
+    assert read_columns(fb.read_csv(tmp_path))["a"] == [1]
+    assert "more.dat" in caplog.text
+
+
+def test_indexes_and_caches_may_lie_among_the_data(write, tmp_path):
+    data.write_numbered(tmp_path, [5])
+    for _ in range(2):
+        rows = data.numbered(tmp_path).cache(tmp_path / "kept").batch(5)
+        assert data.ids(fb.Loader(rows, index=tmp_path)) == list(range(5))
+    assert len(fb.Loader(fb.read_files(tmp_path))) == 1
 
 
 def test_the_sample_image_folder(tmp_path):
@@ -367,6 +399,19 @@ def test_a_cut_shard_keeps_its_start_only_on_request(name, tmp_path, caplog):
     assert texts == [text_of(i, 2000) for i in [*range(kept), *range(400, 405)]]
     assert (len(loader), loader.errors) == (len(texts), [])
     assert f"{cut} is cut" in caplog.text
+
+
+def test_broken_framing_keeps_the_start_only_on_request(write):
+    archive = bytearray(tar([(f"{number}.txt", b"text") for number in range(6)]))
+    archive[4 * 1024 + 10] ^= 1
+    frames = bytearray(data.framed(b"text") * 6)
+    frames[4 * 20] ^= 1
+    shards = fb.read_webdataset(write("a.tar", archive)), fb.read_tfrecord(write("b", frames))
+    # A sample is whole only once the next has begun.
+    for rows, kept in zip(shards, [3, 4], strict=True):
+        with pytest.raises(fb.DataError, match=r"record [34]"):
+            read_columns(rows.skip_errors())
+        assert len(list(fb.Loader(rows.skip_errors(truncated=True)))) == kept
 
 
 @pytest.mark.parametrize("how", COMPRESSORS)

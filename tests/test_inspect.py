@@ -14,6 +14,7 @@ import pytest
 from PIL import Image
 
 import forebay as fb
+from support import functions
 from support.cluster import run
 from support.commands import refusal, suggested, write_classes
 from support.data import picture, sample_data, write_images, write_numbered, write_tfrecord
@@ -140,7 +141,14 @@ def test_an_indexed_data_set_opens_without_its_records(tmp_path):
 
 def preview(tmp_path, pipeline, *flags):
     pipeline.save(tmp_path / "p.toml")
-    run("preview", tmp_path / "p.toml", "-o", tmp_path / "grid.png", *flags)
+    run(
+        "preview",
+        tmp_path / "p.toml",
+        "-o",
+        tmp_path / "grid.png",
+        *flags,
+        env=os.environ | functions.ENV,
+    )
     with Image.open(tmp_path / "grid.png") as grid:
         return np.asarray(grid).astype(int), grid.text["Description"].split("\n")
 
@@ -153,6 +161,7 @@ def preview(tmp_path, pipeline, *flags):
         lambda rows: rows.channels_first("image").normalize("image", MEAN, STD, dtype="bfloat16"),
         lambda rows: rows.cast("image", "float32").normalize("image", 127.5, 127.5),
         lambda rows: rows.cast("image", "float16", scale=1 / 255).rename({"image": "x"}),
+        lambda rows: rows.map(functions.to_unit_range),
     ],
 )
 def test_preview_draws_the_first_batch_with_normalisation_undone(tmp_path, finish):

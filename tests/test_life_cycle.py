@@ -159,10 +159,20 @@ def test_after_a_fork_new_loaders_work_and_the_inherited_one_says_why_not(mode, 
 
 
 def test_a_loader_pickles_until_it_is_used(pipeline):
-    loader = pickle.loads(pickle.dumps(fb.Loader(pipeline)))
+    loader = fb.Loader(pipeline)
+    assert loader.classes == []
+    loader = pickle.loads(pickle.dumps(loader))
     assert len(loader) == 16
     with pytest.raises(TypeError, match="state_dict"):
         pickle.dumps(loader)
+
+
+def test_a_closed_loader_still_tells_how_it_went(pipeline):
+    with fb.Loader(pipeline) as loader:
+        assert len(list(loader)) == 16
+        state = loader.state_dict()
+    assert (loader.stats()["batches"], loader.state_dict()) == (16, state)
+    assert "limit" in loader.report()
 
 
 def test_closing_in_the_middle_of_a_window_is_clean(script, tmp_path):

@@ -141,6 +141,23 @@ def test_an_exception_names_its_record_and_can_be_skipped(rows, make_loader, bat
     assert [error.record for error in loader.errors] == [4, 5, 6, 7, 3]
 
 
+def test_a_function_that_fails_on_an_empty_batch_is_told_why(rows):
+    batches = rows.map(fn.picky).skip_errors().batch(4)
+    with pytest.raises(fb.DataError, match="records were all skipped"):
+        list(fb.Loader(batches.map(lambda batch: {"id": batch["id"] - batch["id"].min()})))
+
+
+def test_a_new_field_may_be_missing_from_most_records(rows):
+    def sparse(record):
+        return (
+            {"score": 0.5, "tags": [1, 2]} if record["id"] == 20 else {"score": None, "tags": None}
+        )
+
+    (batch,) = fb.Loader(rows.map(sparse).batch(24))
+    np.testing.assert_array_equal(batch["score"], [np.nan] * 20 + [0.5] + [np.nan] * 3)
+    assert batch["tags"].offsets.tolist() == [0] * 21 + [2] * 4
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [

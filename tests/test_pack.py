@@ -169,6 +169,24 @@ def test_max_side_shrinks_only_what_is_larger(tmp_path):
     assert (clear.getchannel("A").getextrema(), clear.getexif()[0x0112]) == ((128, 128), 6)
 
 
+@pytest.mark.parametrize("kind", ["palette", "4-bit palette", "1-bit", "16-bit"])
+def test_a_png_mask_keeps_its_classes(tmp_path, kind):
+    classes = np.random.default_rng(0).integers(0, 16, (63, 93), np.uint8)
+    mask = Image.fromarray(
+        {"1-bit": classes > 7, "16-bit": classes * np.uint16(300)}.get(kind, classes)
+    )
+    if "palette" in kind:
+        mask.putpalette(range(48 if "4" in kind else 255))
+    record = example(mask=saved(mask, "PNG"))
+    source = write_tfrecord(tmp_path / "a.tfrecord", [record])
+    command = ["pack", source, "-o", tmp_path / "out", "--max-side", 31, "--mask"]
+    assert '"maks" is none of ["mask"]' in refusal(*command, "maks")
+    run(*command, "mask")
+    after = Image.open(io.BytesIO(unpacked(tmp_path / "out")["mask"][0]))
+    assert (after.mode, after.getpalette()) == (mask.mode, mask.getpalette())
+    np.testing.assert_array_equal(after, np.asarray(mask)[1::3, 1::3])
+
+
 def test_shuffling_is_thorough_and_the_same_on_any_threads(tmp_path):
     data = write_numbered(tmp_path / "data", [3000] * 3)
     for name, flags in {"a": ["--threads", 1], "b": ["--threads", 4], "c": ["--seed", 1]}.items():
@@ -180,7 +198,7 @@ def test_shuffling_is_thorough_and_the_same_on_any_threads(tmp_path):
 
 
 @pytest.mark.parametrize("through_stages", [False, True])
-def test_a_full_disk_costs_only_the_unfinished_shards(tmp_path, through_stages):
+def test_a_full_disk_costs_only_the_unfinished_shards(tmp_path, through_stages, caplog):
     blobs = [b"x" * (40_000 if n == 5000 else 10) for n in range(6000)]
     records = [example(id=n, blob=blob) for n, blob in enumerate(blobs)]
     source = write_tfrecord(tmp_path / "a.tfrecord", records)
@@ -193,9 +211,12 @@ def test_a_full_disk_costs_only_the_unfinished_shards(tmp_path, through_stages):
         *command, out, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (30_000,) * 2)
     )
     assert "packing is unfinished" in run("inspect", out).stdout
+    assert len(fb.Loader(fb.read_tfrecord(out))) == 5000
+    assert "packing is unfinished" in caplog.text
+    assert "unfinished" in refusal("pack", out, "-o", tmp_path / "again")
     kept = {out / shard["name"] for shard in ledger(out)["shards"]}
     stamps = {path: path.stat().st_mtime_ns for path in kept}
-    assert "continuing after 5,000 records" in run(*command, out).stdout
+    assert "continuing after 5,000 records" in run(*command, out, "--overwrite").stdout
     assert {path: path.stat().st_mtime_ns for path in kept} == stamps
     run(*command, tmp_path / "fresh")
     assert contents(out) == contents(tmp_path / "fresh")
@@ -216,6 +237,7 @@ def test_nothing_is_overwritten_unasked(tmp_path):
     data, out = write_numbered(tmp_path / "data", [300]), tmp_path / "out"
     for flags in [], ["--overwrite"]:
         assert "holds other files" in refusal("pack", data, "-o", data, *flags)
+    assert "inside the source" in refusal("pack", data, "-o", data / "packed")
     run("pack", data, "-o", out, "--shard-size", "4KiB")
     before = contents(out)
     assert "nothing to do" in run("pack", data, "-o", out, "--shard-size", "4KiB").stdout
@@ -229,6 +251,19 @@ def test_nothing_is_overwritten_unasked(tmp_path):
     assert sorted(os.listdir(out)) == ["forebay-pack.json", "notes.txt", "part-000000.tfrecord"]
     write_numbered(data, [301])
     assert "other data" in refusal("pack", data, "-o", out)
+    (out / "forebay-pack.json").write_text("{")
+    assert "damaged" in refusal("pack", data, "-o", out)
+    assert "packed 301 records" in run("pack", data, "-o", out, "--overwrite").stdout
+
+
+def test_skipping_bad_records_keeps_those_with_gaps(tmp_path):
+    (tmp_path / "a.csv").write_text("id,n\n0,5\n1,\n2\n3,7\n4\n5,8\n")
+    rows = fb.read_csv(tmp_path / "a.csv")
+    rows.skip_errors(1).save(source := tmp_path / "p.toml")
+    assert "more than 1 bad" in refusal("pack", source, "-o", tmp_path / "out")
+    rows.skip_errors().save(source)
+    assert "skipped 2 bad records" in run("pack", source, "-o", tmp_path / "out").stdout
+    assert sorted(ids(fb.Loader(suggested(tmp_path / "out")))) == [0, 1, 3, 5]
 
 
 def test_a_bad_record_is_named(tmp_path):

@@ -81,6 +81,10 @@ CSV = common_variants(lambda end: as_csv(lineterminator=end)) | {
     "padded title": "Results,,,\n,,,\n" + as_csv(),
     "title with a comma": "Results, March 2024\n" + as_csv(";"),
     "comments": "# exported by a tool\n# on 1 March, 2024\n" + as_csv(),
+    "many comments": "# a, note, with, commas\n" * 300 + as_csv(),
+    "title as wide as the table": "Results,March,all,final\n\n" + as_csv(),
+    "group names": "who,,result,\n" + as_csv(),
+    "backslashes before quotes": as_csv().replace('""hi""', '\\"hi\\"'),
     "capital booleans": as_csv().replace("True", "TRUE").replace("False", "FALSE"),
 }
 for spelling in ["NA", "N/A", "#N/A", "NULL", "null", "NaN", "nan", "None", "\\N", "?", "-"]:
@@ -140,6 +144,40 @@ def test_what_cannot_be_read_names_the_cause(kind, table):
 def test_csv_guesses_can_be_overruled(table):
     rows = table(fb.read_csv, '1:"a\n2:b\n', separator=":", header=False, quotes=False)
     assert read_columns(rows) == {"column_1": [1, 2], "column_2": ['"a', "b"]}
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("x,m;y\n1,5;2\n2,5;3\n", {"x,m": [1.5, 2.5], "y": [2, 3]}),
+        ("a, b\tc\nx, y\tz\nu, v\tw\n", {"a, b": ["x, y", "u, v"], "c": ["z", "w"]}),
+        ("n;x\n1.200;0,5\n950;1,25\n", {"n": ["1.200", "950"], "x": [0.5, 1.25]}),
+        ("a,\n1,2\n3,4\n", {"a": [1, 3], "column_2": [2, 4]}),
+        ('a\nx\n""\n\ny\n', {"a": ["x", None, "y"]}),
+        ('a,b\n"C:\\",1\n"D:\\x",2\n', {"a": ["C:\\", "D:\\x"], "b": [1, 2]}),
+    ],
+)
+def test_csv_that_could_be_read_two_ways(content, expected, table):
+    assert read_columns(table(fb.read_csv, content)) == expected
+
+
+@pytest.mark.parametrize(
+    ("read", "content", "words"),
+    [
+        (fb.read_csv, f"n,k\n{2**53 + 1},0\n0.5,0\n", "rounds integers"),
+        (fb.read_jsonl, f'{{"n": {2**53 + 1}}}\n{{"n": 0.5}}\n', "rounds integers"),
+        (fb.read_jsonl, '{"n": [1]}\n{"n": 2}\n', "lists, objects or single values"),
+        (fb.read_jsonl, '{"n": [1]}\n{"n": ["a"]}\n', "in its lists"),
+    ],
+)
+def test_a_type_that_changes_values_is_announced(read, content, words, table, caplog):
+    assert len(read_columns(table(read, content))["n"]) == 2
+    assert words in caplog.text
+
+
+def test_some_columns_may_be_typed_and_others_inferred(table):
+    rows = table(fb.read_csv, "a,b,c\n1,2,3\n", columns={"c": "str", "a": None})
+    assert read_columns(rows) == {"c": ["3"], "a": [1]}
 
 
 def test_csv_text_stays_text(table):

@@ -77,6 +77,19 @@ def test_the_element_spec_fixes_what_the_pipeline_fixes(tmp_path):
             assert np.array_equal(got["x"], expected["image"])
 
 
+def test_images_of_one_size_need_no_resize_to_have_a_shape(tmp_path):
+    images = data.decoded(data.write_images(tmp_path, [data.picture(0, (8, 6))] * 4))
+    assert fb.Loader(images.batch(2)).as_tf_dataset().element_spec["image"].shape == [None, 6, 8, 3]
+
+
+def test_a_state_saved_after_a_loop_over_the_data_set_is_the_next_epochs():
+    rows = fb.from_arrays({"id": np.arange(8)}).shuffle().batch(4)
+    loader, resumed = fb.Loader(rows), fb.Loader(rows)
+    assert len(list(loader.as_tf_dataset())) == 2
+    resumed.load_state_dict(loader.state_dict())
+    assert (resumed.epoch, len(list(resumed.as_tf_dataset()))) == (1, 2)
+
+
 def test_strings_ragged_fields_and_bfloat16_become_tensorflows_own():
     offsets = np.array([0, 1, 1, 3])
     words, tags = fb.Ragged(np.arange(3), offsets), fb.Ragged(["a", "b", "é"], offsets)

@@ -8,7 +8,7 @@ import pytest
 
 import forebay as fb
 from support import data
-from support.cluster import Cluster
+from support.cluster import Cluster, run
 from support.s3 import KEYS, Minio, Proxy
 from support.sources import SOURCES, parquet, read_columns
 
@@ -89,6 +89,7 @@ def test_listings_are_paged_and_odd_keys_survive(minio, bucket, proxy, no_keys):
         "path": [f"{bucket.url}/{name}" for name in names],
         "label": [0] * 9 + [1] * 9,
     }
+    assert fb.Loader(fb.read_image_folder(f"{bucket.url}//")).classes == ["a b", "c=[d]", "empty"]
     assert sum("continuation-token" in request.path for request in proxy.requests) >= 4
     found = read_columns(fb.read_files(f"{bucket.url}/*/[0-6]*.JPG"))["data"]
     assert found == [name.encode() for name in names[:7] + names[9:16]]
@@ -294,6 +295,26 @@ def test_indexes_can_live_in_a_bucket(bucket, proxy, monkeypatch, tmp_path_facto
         monkeypatch.setenv("FOREBAY_CACHE", str(tmp_path_factory.mktemp("cache")))
         loader = fb.Loader(TFRECORD.read(f"{bucket.url}/*.tfrecord"), index=f"{bucket.url}/index")
         assert (len(loader), fetched(proxy) > 0) == (11, scanned)
+
+
+def test_packed_shards_and_a_cache_can_live_in_a_bucket(bucket, proxy):
+    data.write_numbered(bucket.folder, [300], payload=1000)
+    run("pack", bucket.folder, "-o", f"{bucket.url}/packed", "--shard-size", "100KiB")
+    kept = data.numbered(f"{bucket.url}/packed").cache(f"{bucket.url}/packed/kept").batch(50)
+    for is_read in (True, False):
+        proxy.take_reads()
+        with fb.Loader(kept, threads=1, prefetch=1) as loader:
+            assert data.ids(loader) == list(range(300))
+        assert (fetched(proxy) > 0) == is_read
+
+
+def test_a_cache_in_a_bucket_that_is_down_costs_only_time(bucket, proxy, monkeypatch, caplog):
+    monkeypatch.setenv("FOREBAY_STORAGE_TIMEOUT", "0.5")
+    proxy.rule = lambda request: setattr(request, "status", 503)
+    rows = data.numbered(data.write_numbered(bucket.folder, [3000], payload=1000))
+    assert data.ids(fb.Loader(rows.cache(bucket.url).batch(50))) == list(range(3000))
+    assert "made anew" in caplog.text
+    assert len({request.path for request in proxy.requests}) == 1
 
 
 def test_the_main_job_through_a_service(bucket, proxy, tmp_path_factory):

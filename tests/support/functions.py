@@ -62,6 +62,10 @@ def picky(fields):
     return fields
 
 
+def to_unit_range(record):
+    return record | {"image": record["image"] / np.float32(255)}
+
+
 def pid(record):
     return {"id": record["id"], "pid": os.getpid()}
 
