@@ -162,9 +162,10 @@ def test_advice_on_stages(rows, photos, tmp_path):
     assert advice(rows.shuffle().batch(32)) == ""
     assert "for every record" in advice(rows.map(functions.same).batch(2))
     assert advice(rows.batch(2).map(functions.same)) == ""
-    assert "--max-side" not in advice(photos)
+    assert "--max-side 64" in advice(photos)
     large = data.decoded(data.write_images(tmp_path, [data.picture(0, (2000, 1500), quality=95)]))
     assert "pack --max-side 448" in advice(large.random_resized_crop("image", 224))
+    assert "--max-side" not in advice(large.random_resized_crop("image", 1024))
     assert "up to resize (stage 3)" in advice(large.resize("image", 1024).random_flip("image"))
     assert advice(large.resize("image", 1024).cache()) == ""
     assert advice(large.random_flip("image").resize("image", 1024)) == ""

@@ -292,11 +292,11 @@ def test_an_image_folder_passes_over_litter(write, tmp_path):
 
 
 def test_a_class_with_no_images_keeps_its_label(write, tmp_path, caplog):
-    for name in ["ant/a.jpg", "bee/a.heic", "cat/a.jpg"]:
+    for name in ["ant/a.jpg", "bee/a.psd", "cat/a.jpg"]:
         write(name, b"")
     assert read_columns(fb.read_image_folder(tmp_path))["label"] == [0, 2]
     assert 'still count as classes (1, such as "bee")' in caplog.text
-    assert 'passed over (1, such as "a.heic")' in caplog.text
+    assert 'passed over (1, such as "a.psd")' in caplog.text
 
 
 def test_shards_with_no_extension_are_found_and_others_are_announced(write, tmp_path, caplog):
