@@ -1,6 +1,7 @@
 """Installed as users install it, outside the checkout, Forebay runs the main job."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -66,5 +67,11 @@ def test_pip_install(source, tmp_path, cluster):
 @pytest.mark.timeout(1200)
 def test_cargo_install(tmp_path, cluster):
     flags = ["--debug", "--locked", "--root", tmp_path, "--target-dir", TARGET]
-    run("cargo", "install", "--git", f"file://{ROOT}", *flags, env=INSTALLING, cwd=tmp_path)
+    # Installing moves the command out of the target folder, where other tests look for it.
+    shutil.copy2(TARGET / "debug/forebay", tmp_path / "kept")
+    try:
+        run("cargo", "install", "--git", f"file://{ROOT}", *flags, env=INSTALLING, cwd=tmp_path)
+    finally:
+        (TARGET / "debug/forebay").unlink(missing_ok=True)
+        shutil.move(tmp_path / "kept", TARGET / "debug/forebay")
     check_main_job(sys.executable, tmp_path / "bin/forebay", tmp_path, cluster)

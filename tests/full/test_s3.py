@@ -298,9 +298,9 @@ def test_indexes_can_live_in_a_bucket(bucket, proxy, monkeypatch, tmp_path_facto
 
 
 def test_packed_shards_and_a_cache_can_live_in_a_bucket(bucket, proxy):
-    data.write_numbered(bucket.folder, [300], payload=1000)
+    TFRECORD.write(bucket.folder, [300], 1000)
     run("pack", bucket.folder, "-o", f"{bucket.url}/packed", "--shard-size", "100KiB")
-    kept = data.numbered(f"{bucket.url}/packed").cache(f"{bucket.url}/packed/kept").batch(50)
+    kept = TFRECORD.read(f"{bucket.url}/packed").select("id").cache(f"{bucket.url}/packed/kept").batch(50)
     for is_read in (True, False):
         proxy.take_reads()
         with fb.Loader(kept, threads=1, prefetch=1) as loader:
