@@ -1,9 +1,9 @@
 """Measure reading from a slow store, and opening many files. Linux only.
 
 `storage.py latency --data DIR` runs the imagenet workload, as shards and as small files: from disk,
-from a store on loopback, and from that store with 50 ms added to every request. The store takes
-its CPU from the loader, so `of_0_ms` shows what latency costs and `of_local` what both do. The
-default store only sends files and costs little. `--store minio` needs `minio` and boto3.
+from a store on loopback, and from that store with 50 ms added to every request. As a remote store
+takes none of the loader's CPU, it gets the last core and the loader the others, in all three cases.
+The default store only sends files and costs little. `--store minio` needs `minio` and boto3.
 
 `storage.py open --scratch DIR` opens an image folder of a million files, which it leaves in DIR.
 """
@@ -150,12 +150,15 @@ def latency(args: argparse.Namespace) -> None:
         for name in [name for name in os.environ if name.startswith(("AWS_", "FOREBAY_"))]:
             del os.environ[name]
         os.environ |= KEYS | {"HOME": str(scratch), "FOREBAY_CACHE": str(scratch / "cache")}
+        *own_cores, store_core = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {store_core})
         handler = partial(send_files, data)
         if args.store == "minio":
             handler = partial(relay, start_minio(stack, data, scratch))
         endpoints = {
             n: stack.enter_context(serving(partial(handler, d))) for n, d in delays.items()
         }
+        os.sched_setaffinity(0, own_cores)
 
         def run(layout: str, place: str) -> tuple[float, float]:
             os.environ["AWS_ENDPOINT_URL"] = endpoints.get(place, endpoints["0 ms"])

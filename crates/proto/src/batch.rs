@@ -99,6 +99,7 @@ pub struct Incoming {
     /// The buffer being filled, and how far.
     current: usize,
     filled: usize,
+    missing: usize,
 }
 
 impl Incoming {
@@ -114,14 +115,16 @@ impl Incoming {
                 "a batch is over the limit of 64 GiB; lower the batch size",
             ));
         }
-        let buffers = sizes.map(|size| Buffer::stale(size as usize)).collect();
-        let mut incoming = Self { header, buffers, current: 0, filled: 0 };
+        let buffers: Vec<_> = sizes.map(|size| Buffer::stale(size as usize)).collect();
+        let missing = buffers.iter().map(|buffer| buffer.len()).sum();
+        let mut incoming = Self { header, buffers, current: 0, filled: 0, missing };
         incoming.write(&[])?;
         Ok(incoming)
     }
 
     /// Copies the next bytes into their final place.
     pub fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+        self.missing = self.missing.checked_sub(bytes.len()).ok_or_else(malformed)?;
         while let Some(buffer) = self.buffers.get_mut(self.current) {
             let (head, rest) = bytes.split_at(bytes.len().min(buffer.len() - self.filled));
             buffer[self.filled..][..head.len()].copy_from_slice(head);
@@ -131,12 +134,12 @@ impl Incoming {
             }
             (self.current, self.filled) = (self.current + 1, 0);
         }
-        if bytes.is_empty() { Ok(()) } else { Err(malformed()) }
+        Ok(())
     }
 
-    /// Whether every byte has arrived.
-    pub fn is_complete(&self) -> bool {
-        self.current == self.buffers.len()
+    /// The bytes that have yet to arrive.
+    pub fn missing(&self) -> usize {
+        self.missing
     }
 
     /// The table, once complete. Sizes are checked, because NumPy will trust them.

@@ -3,6 +3,7 @@
 use std::{
     convert::Infallible,
     future::{Ready, ready},
+    sync::{Arc, OnceLock},
     task::{Context, Poll},
 };
 
@@ -20,7 +21,9 @@ use tower::{Service, ServiceExt};
 use crate::{
     batch::{Incoming, malformed},
     framing::{Deframer, Piece, frame},
-    from_status, to_status,
+    from_status,
+    socket::Watermark,
+    to_status,
     transport::{Channel, broken},
     v1::{self, fetch_response},
 };
@@ -140,6 +143,7 @@ pub enum Response {
 pub struct Responses {
     pieces: Pieces,
     batch: Option<Incoming>,
+    watermark: Arc<OnceLock<Watermark>>,
 }
 
 impl Responses {
@@ -154,10 +158,11 @@ impl Responses {
             .header(header::TE, "trailers")
             .body(body(frames))
             .expect("the path and headers are constants");
+        let watermark = Arc::clone(&channel.watermark);
         let response = channel.oneshot(request).await.map_err(|error| broken(&error))?;
         check_status(response.headers())?;
         let deframer = Deframer::new(MAX_RESPONSE, true);
-        Ok(Self { pieces: Pieces { body: response.into_body(), deframer }, batch: None })
+        Ok(Self { pieces: Pieces { body: response.into_body(), deframer }, batch: None, watermark })
     }
 
     /// The next response. The end of the call is an error, since only readers end calls.
@@ -177,7 +182,10 @@ impl Responses {
             (Some(kind), _) => return Ok(Response::Message(kind)),
             (None, _) => {}
         }
-        match self.batch.take_if(|batch| batch.is_complete()) {
+        if let Some(watermark) = self.watermark.get() {
+            watermark.expect(self.batch.as_ref().map_or(0, Incoming::missing));
+        }
+        match self.batch.take_if(|batch| batch.missing() == 0) {
             Some(batch) => batch.finish().map(|(header, table)| Response::Batch(header, table)),
             None => Ok(Response::Progress),
         }
@@ -216,7 +224,7 @@ mod tests {
         }
         let deframer = Deframer::new(MAX_RESPONSE, true);
         let pieces = Pieces { body: body(futures::stream::iter(frames)), deframer };
-        let mut responses = Responses { pieces, batch: None };
+        let mut responses = Responses { pieces, batch: None, watermark: Arc::default() };
         loop {
             if let Response::Batch(_, table) = responses.next().await? {
                 return Ok(table);

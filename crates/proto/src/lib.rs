@@ -7,6 +7,7 @@ pub mod fetch;
 pub mod framing;
 mod gate;
 pub mod server;
+mod socket;
 pub mod transport;
 
 use forebay_plan::{Error, Result};

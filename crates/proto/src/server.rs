@@ -180,7 +180,7 @@ async fn greet(
     plain: mpsc::UnboundedSender<TcpStream>,
     tls: Option<mpsc::UnboundedSender<TcpStream>>,
 ) {
-    let _ = stream.set_nodelay(true);
+    crate::socket::tune_accepted(&stream);
     let mut first = [0];
     let Ok(Ok(1)) = timeout(GREETING_TIMEOUT, stream.peek(&mut first)).await else { return };
     match (first == [TLS_HANDSHAKE], tls) {

@@ -2,24 +2,27 @@
 
 use std::{
     net::IpAddr,
+    sync::{Arc, OnceLock},
     task::{Context, Poll},
     time::Duration,
 };
 
 use forebay_plan::{Error, ErrorKind, Result};
 use http::{HeaderMap, HeaderValue, header};
+use hyper_util::{client::legacy::connect::HttpConnector, rt::TokioIo};
+use tokio::net::TcpStream;
 use tonic::{
     body::Body,
     transport::{Endpoint, channel::ResponseFuture},
 };
-use tower::Service;
+use tower::{Service, ServiceExt};
 
-use crate::access::Credentials;
+use crate::{access::Credentials, socket::Watermark};
 
 /// Credits bound what is in flight, so HTTP/2's own windows only have to stay out of the way.
 const RECEIVE_WINDOW: u32 = 32 << 20;
 /// Room for a whole chunk in one frame. With the default of 16 KiB, framing doubles the CPU cost.
-const MAX_FRAME: u32 = 1 << 20;
+pub(crate) const MAX_FRAME: u32 = 1 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A connection that adds the caller's token and trace context to every call.
@@ -27,6 +30,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct Channel {
     inner: tonic::transport::Channel,
     headers: HeaderMap,
+    pub(crate) watermark: Arc<OnceLock<Watermark>>,
 }
 
 impl Service<http::Request<Body>> for Channel {
@@ -61,7 +65,6 @@ fn endpoint_for(scheme: &str, address: &str) -> Result<Endpoint> {
     })?;
     Ok(endpoint
         .connect_timeout(CONNECT_TIMEOUT)
-        .tcp_nodelay(true)
         .max_frame_size(MAX_FRAME)
         .initial_stream_window_size(RECEIVE_WINDOW)
         .initial_connection_window_size(RECEIVE_WINDOW))
@@ -110,10 +113,22 @@ async fn connect_as(address: &str, name: &str, credentials: &Credentials) -> Res
                 ))
             })?,
     };
-    let inner = endpoint.connect().await.map_err(|error| match broken(&error) {
-        error if error.kind() == ErrorKind::Access => error.context(address),
-        error => error,
-    })?;
+    let (mut tcp, watermark) = (HttpConnector::new(), Arc::new(OnceLock::new()));
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    let slot = Arc::downgrade(&watermark);
+    let tcp = tcp.map_response(move |stream: TokioIo<TcpStream>| {
+        if let (Some(slot), Ok(watermark)) = (slot.upgrade(), Watermark::new(stream.inner())) {
+            let _ = slot.set(watermark);
+        }
+        stream
+    });
+    let inner =
+        endpoint.connect_with_connector(tcp).await.map_err(|error| match broken(&error) {
+            error if error.kind() == ErrorKind::Access => error.context(address),
+            error => error,
+        })?;
     let mut headers = HeaderMap::new();
     headers.extend(credentials.authorization().map(|token| (header::AUTHORIZATION, token)));
     // OpenTelemetry's way for a launcher to hand its trace to a process.
@@ -121,7 +136,7 @@ async fn connect_as(address: &str, name: &str, credentials: &Credentials) -> Res
     if let Some(parent) = parent.and_then(|parent| HeaderValue::try_from(parent).ok()) {
         headers.insert("traceparent", parent);
     }
-    Ok(Channel { inner, headers })
+    Ok(Channel { inner, headers, watermark })
 }
 
 /// Describes a failed connection. One that TLS refused would be refused again.

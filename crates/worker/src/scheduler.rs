@@ -225,7 +225,9 @@ impl<B> Scheduler<B> {
             let limit = job.row_bytes.map_or(1, |_| job.profile.concurrency(self.threads)) * factor;
             // Starved readers take turns. Otherwise the one that holds least goes first.
             let turn = if urgency == Urgency::Next { state.served } else { state.bytes };
-            (job.making < limit).then_some((
+            // While the link is what holds batches up, more would only go cold in memory.
+            let queued = state.ready.iter().take(limit).take_while(|(credit, _)| credit.0).count();
+            (job.making + queued < limit).then_some((
                 urgency,
                 job.making,
                 turn,

@@ -1,0 +1,56 @@
+//! Socket options that spare the CPU. None changes a byte, and one that fails costs only time.
+
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use tokio::net::TcpStream;
+
+use crate::transport::MAX_FRAME;
+
+/// The watermark moves in these steps, up to four of them.
+const STEP: usize = 256 << 10;
+/// HTTP/2 may have read most of a frame, and TLS most of a record, that the caller has yet to see.
+const UNSEEN: usize = MAX_FRAME as usize + (64 << 10);
+
+/// How many bytes have to arrive before a socket wakes its reader.
+///
+/// Waking it for every packet of a large batch costs more than one of the batch's copies.
+pub(crate) struct Watermark {
+    socket: OwnedFd,
+    bytes: AtomicUsize,
+}
+
+impl Watermark {
+    pub fn new(stream: &TcpStream) -> io::Result<Self> {
+        Ok(Self { socket: stream.as_fd().try_clone_to_owned()?, bytes: AtomicUsize::new(1) })
+    }
+
+    /// The peer owes this many more bytes than the caller has seen. Call it after each read.
+    pub fn expect(&self, owed: usize) {
+        let bytes = (owed.saturating_sub(UNSEEN) / STEP * STEP).clamp(1, 4 * STEP);
+        // Only Linux wakes a reader when the mark is lowered to what has already arrived.
+        if cfg!(target_os = "linux") && self.bytes.swap(bytes, Relaxed) != bytes {
+            let value = (bytes as libc::c_int).to_ne_bytes();
+            set_option(&self.socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, &value);
+        }
+    }
+}
+
+/// Within a host there is no congestion to probe for, and BBR's pacing takes a timer a packet.
+pub(crate) fn tune_accepted(stream: &TcpStream) {
+    let _ = stream.set_nodelay(true);
+    #[cfg(target_os = "linux")]
+    if stream.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback()) {
+        set_option(stream, libc::IPPROTO_TCP, libc::TCP_CONGESTION, b"reno");
+    }
+}
+
+#[allow(unsafe_code)]
+fn set_option(socket: &impl AsRawFd, level: libc::c_int, name: libc::c_int, value: &[u8]) {
+    let (pointer, len) = (value.as_ptr().cast(), value.len() as libc::socklen_t);
+    // SAFETY: the descriptor is open, and the kernel reads at most `len` bytes at `pointer`.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, len) };
+}
