@@ -147,10 +147,11 @@ def test_a_full_disk_and_a_kill_cost_only_time(rows, tmp_path):
 
 def test_entries_stay_small_when_stages_enlarge_records(tmp_path):
     rows = numbered(write_numbered(tmp_path / "data", [60]))
-    rows = rows.map(lambda record: record | {"big": np.zeros(100_000, np.uint8)})
+    rows = rows.map(lambda record: fn.picky(record) | {"big": np.zeros(100_000, np.uint8)})
     kept = rows.cache(tmp_path / "kept", version=1).shuffle().batch(8)
-    assert sorted(ids(fb.Loader(kept))) == list(range(60))
-    assert len(entries(tmp_path / "kept")) == 60
+    with pytest.raises(fb.DataError, match="unlucky"):
+        list(fb.Loader(kept))
+    assert len(ids(fb.Loader(kept.skip_errors()))) == len(entries(tmp_path / "kept")) == 55
 
 
 def test_a_function_is_told_apart_by_its_bound_arguments(rows, tmp_path):

@@ -299,6 +299,17 @@ def test_a_class_with_no_images_keeps_its_label(write, tmp_path, caplog):
     assert 'passed over (1, such as "a.psd")' in caplog.text
 
 
+def test_a_cache_is_no_class_and_nor_is_a_folder_that_has_gone(write, tmp_path, make_loader):
+    for name in ["cat/a.jpg", "dog/a.jpg"]:
+        write(name, b"")
+    (tmp_path / "ant").mkdir()
+    rows = fb.read_image_folder(tmp_path).cache(tmp_path / "cache").batch(2)
+    first = make_loader(rows)
+    assert data.ids(first, "label") == [1, 2]
+    (tmp_path / "ant").rmdir()
+    assert data.ids(make_loader(rows), "label") == [0, 1]
+
+
 def test_shards_with_no_extension_are_found_and_others_are_announced(write, tmp_path, caplog):
     write("part-00000", b"a,b\n1,2\n")
     write("README.md", b"notes")

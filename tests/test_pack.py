@@ -237,7 +237,8 @@ def test_nothing_is_overwritten_unasked(tmp_path):
     data, out = write_numbered(tmp_path / "data", [300]), tmp_path / "out"
     for flags in [], ["--overwrite"]:
         assert "holds other files" in refusal("pack", data, "-o", data, *flags)
-    assert "inside the source" in refusal("pack", data, "-o", data / "packed")
+    for source in data, data / "**/*":
+        assert "inside the source" in refusal("pack", source, "-o", data / "packed")
     run("pack", data, "-o", out, "--shard-size", "4KiB")
     before = contents(out)
     assert "nothing to do" in run("pack", data, "-o", out, "--shard-size", "4KiB").stdout

@@ -89,6 +89,7 @@ def test_listings_are_paged_and_odd_keys_survive(minio, bucket, proxy, no_keys):
         "path": [f"{bucket.url}/{name}" for name in names],
         "label": [0] * 9 + [1] * 9,
     }
+    minio.client.put_object(Bucket=bucket.name, Key="cache/0123.forebay/0/0-1", Body=b"")
     assert fb.Loader(fb.read_image_folder(f"{bucket.url}//")).classes == ["a b", "c=[d]", "empty"]
     assert sum("continuation-token" in request.path for request in proxy.requests) >= 4
     found = read_columns(fb.read_files(f"{bucket.url}/*/[0-6]*.JPG"))["data"]
@@ -300,7 +301,12 @@ def test_indexes_can_live_in_a_bucket(bucket, proxy, monkeypatch, tmp_path_facto
 def test_packed_shards_and_a_cache_can_live_in_a_bucket(bucket, proxy):
     TFRECORD.write(bucket.folder, [300], 1000)
     run("pack", bucket.folder, "-o", f"{bucket.url}/packed", "--shard-size", "100KiB")
-    kept = TFRECORD.read(f"{bucket.url}/packed").select("id").cache(f"{bucket.url}/packed/kept").batch(50)
+    kept = (
+        TFRECORD.read(f"{bucket.url}/packed")
+        .select("id")
+        .cache(f"{bucket.url}/packed/kept")
+        .batch(50)
+    )
     for is_read in (True, False):
         proxy.take_reads()
         with fb.Loader(kept, threads=1, prefetch=1) as loader:

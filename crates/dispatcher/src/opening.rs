@@ -89,10 +89,7 @@ impl Opener {
         forebay_engine::check(&pipeline)?;
         let files = forebay_engine::list(&pipeline, &self.storage, &self.allow).await?;
         let latest = self.latest.lock().get(request).and_then(Weak::upgrade);
-        let listed = |job: &Arc<Accepted>| {
-            job.plan.job.manifest.shards.iter().map(|shard| &shard.file).eq(&files.files)
-        };
-        if let Some(job) = latest.filter(listed) {
+        if let Some(job) = latest.filter(|job| files.gave(&job.plan.job.manifest)) {
             return Ok(job);
         }
         let (storage, indexes) = (&self.storage, &self.indexes);

@@ -80,8 +80,12 @@ impl Profile {
         let data_bytes = (window_rows * input_row_bytes).max(largest_imposed.unwrap_or(0));
         // Even a window that holds no data holds its order, which a huge buffer_size makes large.
         let order_bytes = window_rows * SLOT_BYTES + window_rows / grain.block * BLOCK_BYTES;
-        let part_rows =
-            if program.is_heavy() { HEAVY_PART_ROWS } else { PART_BYTES / input_row_bytes };
+        let part_rows = match PART_BYTES / input_row_bytes {
+            _ if program.is_heavy() => HEAVY_PART_ROWS,
+            // A part has costs of its own, which a few large records have to share.
+            few @ ..16 => (4 * few).min(16),
+            rows => rows,
+        };
         Self {
             reading: if own_records { Reading::Records } else { Reading::Windows },
             batch_size,

@@ -1,11 +1,14 @@
 //! From a source to its manifest.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    collections::HashSet,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use forebay_plan::{Error, File, Manifest, Pipeline, Result, Schema, Shard, Source, Summary};
-use forebay_storage::{Allow, Filter, Storage};
+use forebay_storage::{Allow, Filter, Storage, roots};
 use futures::{StreamExt, TryStreamExt, stream};
 use sha2::{Digest, Sha256};
 
@@ -38,6 +41,16 @@ pub struct Listing {
     warning: Option<String>,
 }
 
+impl Listing {
+    /// Whether `manifest` is sure to be what opening these files would give.
+    pub fn gave(&self, manifest: &Manifest) -> bool {
+        let same_classes = self.subfolders.is_empty()
+            || manifest.classes.is_empty()
+            || HashSet::<_>::from_iter(&self.subfolders) == HashSet::from_iter(&manifest.classes);
+        same_classes && manifest.shards.iter().map(|shard| &shard.file).eq(&self.files)
+    }
+}
+
 impl From<Vec<File>> for Listing {
     fn from(files: Vec<File>) -> Self {
         Self { files, ..Self::default() }
@@ -53,7 +66,16 @@ pub async fn list(storage: &Storage, source: &Source, allow: &Allow) -> Result<L
     // A long list names files.
     if format.has_classes() && source.paths.len() <= MAX_ROOTS {
         for path in &source.paths {
-            subfolders.extend(storage.subfolders(path, allow).await?);
+            let root = roots(path)?.swap_remove(0);
+            let below =
+                files.iter().filter_map(|file| file.url.strip_prefix(&root)?.split_once('/'));
+            let used: HashSet<_> = below.map(|(name, _)| name).collect();
+            for name in storage.subfolders(path, allow).await? {
+                // A cache among the classes must not shift their labels.
+                if used.contains(&*name) || !storage.holds_own(&format!("{root}{name}")).await? {
+                    subfolders.push(name);
+                }
+            }
         }
     }
     Ok(Listing { files, subfolders, warning: filter.warning() })

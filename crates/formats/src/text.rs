@@ -143,6 +143,6 @@ impl Kinds {
 
 pub(crate) fn mixed_warning(name: &str, kinds: &str) -> String {
     format!(
-        "field {name:?} is read as text because it mixes {kinds}; or give its dtype in columns="
+        "field {name:?} is read as text because it mixes {kinds}; to read it otherwise, give its dtype in columns="
     )
 }

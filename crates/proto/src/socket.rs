@@ -54,3 +54,25 @@ fn set_option(socket: &impl AsRawFd, level: libc::c_int, name: libc::c_int, valu
     // SAFETY: the descriptor is open, and the kernel reads at most `len` bytes at `pointer`.
     unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, len) };
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::{io::AsyncWriteExt, net::TcpListener, time::timeout};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_reader_sleeps_only_while_more_is_sure_to_come() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let reader = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (mut writer, _) = listener.accept().await.unwrap();
+        let watermark = Watermark::new(&reader).unwrap();
+        watermark.expect(10 << 20);
+        writer.write_all(b"early").await.unwrap();
+        assert!(timeout(Duration::from_millis(50), reader.readable()).await.is_err());
+        watermark.expect(UNSEEN + STEP - 1);
+        timeout(Duration::from_secs(30), reader.readable()).await.unwrap().unwrap();
+    }
+}

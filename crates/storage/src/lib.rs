@@ -143,6 +143,16 @@ impl Storage {
         Ok(names)
     }
 
+    /// Whether a folder has indexes or a cache in it.
+    pub async fn holds_own(&self, folder: &str) -> Result<bool> {
+        let folder = format!("{folder}/");
+        if is_local(&folder) {
+            self.unblock(move || walk::holds_own(&folder)).await
+        } else {
+            self.spawn(remote::holds_own(self.clone(), folder)).await?
+        }
+    }
+
     /// Reads every request and hands each one's bytes to `sink`, in any order, while they are still
     /// in the CPU's cache. If a file has changed since it was listed, the call fails, and what
     /// `sink` got must be thrown away. Keep the requests for one file together.

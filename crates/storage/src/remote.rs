@@ -21,7 +21,7 @@ use self::{bucket::Bucket, client::Clients, fault::Fault, pacing::Pacing, tries:
 pub(crate) use self::{
     credentials::Env,
     fetch::{fetch, read_each},
-    listing::{list, subfolders},
+    listing::{holds_own, list, subfolders},
 };
 use crate::{stats::Counters, url};
 

@@ -41,6 +41,11 @@ pub(crate) fn subfolders(path: &str) -> Vec<String> {
     entries.filter(is_folder).filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
 
+pub(crate) fn holds_own(path: &str) -> bool {
+    let mut entries = fs::read_dir(path).into_iter().flatten().flatten();
+    entries.any(|entry| entry.file_name().to_string_lossy().ends_with(crate::OWN_SUFFIX))
+}
+
 struct Walk<'a> {
     allow: &'a Allow,
     filter: &'a Filter,

@@ -80,7 +80,9 @@ impl Folder {
         let (shard, count) = counts.enumerate().find(|&(_, count)| count > 0).unwrap_or_default();
         let sample = Block { shard, records: 0..count.min(most).min(SAMPLE_RECORDS) };
         let table = shareable(self.make(maker, 0, sample, spawner).await?.0);
-        let row_bytes = (table.held_bytes() / table.rows.max(1)).max(1) as u64;
+        // After a bad record there may be nothing to measure, and the next run tries again.
+        let Some(row_bytes) = table.held_bytes().checked_div(table.rows) else { return Ok(1) };
+        let row_bytes = row_bytes.max(1) as u64;
         let len = (MAX_GROWTH * block_bytes / row_bytes).clamp(1, most);
         self.tolerate(self.place.put(&url, len.to_string().into()).await);
         Ok(len)

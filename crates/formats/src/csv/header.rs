@@ -82,7 +82,9 @@ fn guess_separator(text: &Text, quotes: bool) -> u8 {
             number(cell).is_some() || str::from_utf8(cell).ok().and_then(comma_number).is_some()
         };
         let numbers = 100 * all().filter(is_number).count() / all().count().max(1);
-        let fit = || (100 * count / rows.len(), headed, separator == b'\t', numbers, cells);
+        let is_padding = |row: &Row| matches!(row.cells[0].last(), Some(b',' | b';' | b'|'));
+        let is_tab = separator == b'\t' && !rows.iter().all(is_padding);
+        let fit = || (100 * count / rows.len(), headed, is_tab, numbers, cells);
         (2 * count >= rows.len() && count > 0).then(fit)
     };
     let scores = SEPARATORS.iter().rev().filter_map(|&c| Some((score(c)?, c)));
@@ -144,11 +146,15 @@ fn find(rows: &[Row], usual: usize, window: &[u8]) -> usize {
     let wide = rows.iter().position(|row| row.width >= usual).unwrap_or(0);
     let (row, next) = (&rows[wide], rows.get(wide + 1));
     let has_gaps = |row: &Row| row.cells[1..row.width].iter().any(Vec::is_empty);
-    let only_names =
-        |row: &Row| !has_gaps(row) && !row.cells.iter().any(|cell| number(cell).is_some());
+    let has_number = |row: &Row| row.cells.iter().any(|cell| number(cell).is_some());
+    let only_names = |row: &Row| !has_gaps(row) && !has_number(row);
     if let Some(next) = next.filter(|next| next.width >= usual && only_names(next)) {
-        let gap = |above: &Row, below: &Row| below.start - above.end;
-        let data = rows.get(wide + 2).filter(|row| !only_names(row));
+        let gap = |above: &Row, below: &Row| {
+            let ends = &window[above.end - 1..below.start];
+            let count = |end: u8| ends.iter().filter(|&&byte| byte == end).count();
+            if ends.contains(&b'\n') { count(b'\n') } else { count(b'\r') }
+        };
+        let data = rows.get(wide + 2).filter(|row| has_number(row));
         let stands_apart = |data: &Row| gap(row, next) > gap(next, data);
         let is_title = |data| has_gaps(row) || window[row.start] == b'#' || stands_apart(data);
         // Where the last column is mostly empty, a title is as wide as most rows.

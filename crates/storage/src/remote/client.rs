@@ -24,7 +24,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The answer to an upload comes only after its last byte, which may arrive as slowly as this.
-const MIN_UPLOAD_BYTES_PER_SECOND: u32 = 16 << 10;
+const MIN_UPLOAD_BYTES_PER_SECOND: u32 = 128 << 10;
 
 /// Clients that honour `HTTPS_PROXY` and its kin, and ones for this host that do not.
 #[derive(Debug, Default)]
@@ -106,7 +106,11 @@ impl Connector {
         }
         let client = self.clients.pick(&self.url, None);
         let client = client.map_err(|error| HttpError::new(HttpErrorKind::Unknown, error))?;
-        let answer = tokio::time::timeout(READ_TIMEOUT + sending, client.call(request)).await;
+        let exchange = async {
+            let (head, body) = client.call(request).await?.into_parts();
+            Ok(HttpResponse::from_parts(head, body.bytes().await?.into()))
+        };
+        let answer = tokio::time::timeout(READ_TIMEOUT + sending, exchange).await;
         answer.map_err(|error| HttpError::new(HttpErrorKind::Timeout, error))?
     }
 }

@@ -43,6 +43,14 @@ pub(crate) async fn subfolders(storage: Storage, url: String) -> Result<Vec<Stri
     }
 }
 
+pub(crate) async fn holds_own(storage: Storage, url: String) -> Result<bool> {
+    let (endpoint, place) = (storage.0.remote.endpoint(&url)?, Place::of(&url)?);
+    let Backend::Bucket(bucket) = &endpoint.backend else { return Ok(false) };
+    let page = retry(&endpoint, &url, || bucket.page(place.key, false, None)).await?.result;
+    let mut paths = page.objects.iter().map(|object| &object.location).chain(&page.common_prefixes);
+    Ok(paths.any(|path| path.as_ref().ends_with(crate::OWN_SUFFIX)))
+}
+
 async fn gather(
     lists: impl stream::Stream<Item = impl Future<Output = Result<Vec<File>>>>,
 ) -> Result<Vec<File>> {

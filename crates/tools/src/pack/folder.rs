@@ -36,7 +36,8 @@ impl Folder {
     pub fn check_apart_from(&self, source: &Source) -> Result<()> {
         if ["read_tfrecord", "read_files", "read_image_folder"].contains(&source.kind.as_str()) {
             for path in &source.paths {
-                if self.url.starts_with(&roots(path)?[0]) {
+                let searched = if path.contains("**") { usize::MAX } else { 1 };
+                if roots(path)?.iter().take(searched).any(|root| self.url.starts_with(root)) {
                     return Err(
                         self.refusal("this lies inside the source; pack into another folder")
                     );
