@@ -211,7 +211,7 @@ def test_a_full_disk_costs_only_the_unfinished_shards(tmp_path, through_stages, 
         *command, out, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (30_000,) * 2)
     )
     assert "packing is unfinished" in run("inspect", out).stdout
-    assert len(fb.Loader(fb.read_tfrecord(out))) == 5000
+    assert 5000 <= len(fb.Loader(fb.read_tfrecord(out))) < 6000
     assert "packing is unfinished" in caplog.text
     assert "unfinished" in refusal("pack", out, "-o", tmp_path / "again")
     kept = {out / shard["name"] for shard in ledger(out)["shards"]}

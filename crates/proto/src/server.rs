@@ -1,6 +1,6 @@
 //! A server's end of its connections: who may call, health checks and reflection.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, os::fd::AsFd, sync::Arc, time::Duration};
 
 use forebay_plan::{Error, Result};
 use futures::{StreamExt, channel::mpsc};
@@ -26,6 +26,8 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a caller may take over its first byte, and then over a TLS handshake.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a TLS connection stays open at least, for its caller to read why it was refused.
+const ALERT_GRACE: Duration = Duration::from_secs(1);
 /// Accepting fails while the process is out of file descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 /// The first byte of a TLS connection. HTTP/2 starts with a `P`.
@@ -185,7 +187,12 @@ async fn greet(
     let Ok(Ok(1)) = timeout(GREETING_TIMEOUT, stream.peek(&mut first)).await else { return };
     match (first == [TLS_HANDSHAKE], tls) {
         (false, _) => drop(plain.unbounded_send(stream)),
-        (true, Some(tls)) => drop(tls.unbounded_send(stream)),
+        (true, Some(tls)) => {
+            // A refused handshake would close the socket, and its reset would overtake the alert.
+            let _held = stream.as_fd().try_clone_to_owned();
+            drop(tls.unbounded_send(stream));
+            tokio::time::sleep(ALERT_GRACE).await;
+        }
         (true, None) => {
             let _ = stream.write_all(&NO_TLS_ALERT).await;
             // Closing with unread bytes would reset the connection, and lose the alert.
