@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use forebay_plan::{Error, File, Result};
 use futures::{StreamExt, TryStreamExt, future::BoxFuture, stream};
+use object_store::ListResult;
 
 use super::{Backend, Endpoint, Place, bucket::Bucket, tries::retry};
 use crate::{Allow, Filter, Storage, glob};
@@ -30,17 +31,14 @@ pub(crate) async fn list(
 pub(crate) async fn subfolders(storage: Storage, url: String) -> Result<Vec<String>> {
     let (endpoint, place) = (storage.0.remote.endpoint(&url)?, Place::of(&url)?);
     let Backend::Bucket(bucket) = &endpoint.backend else { return Ok(Vec::new()) };
-    let (mut names, mut token) = (Vec::new(), None);
-    loop {
-        let page = retry(&endpoint, &url, || bucket.page(place.key, false, token.clone())).await?;
-        let folders = page.result.common_prefixes.iter();
+    let mut names = Vec::new();
+    let take = |page: ListResult| {
+        let folders = page.common_prefixes.iter();
         names.extend(folders.filter_map(|path| path.filename().map(str::to_owned)));
-        glob::check_count(names.len())?;
-        match page.page_token.filter(|next| !next.is_empty() && Some(next) != token.as_ref()) {
-            Some(next) => token = Some(next),
-            None => return Ok(names),
-        }
-    }
+        glob::check_count(names.len())
+    };
+    each_page(&endpoint, bucket, &url, place.key, false, take).await?;
+    Ok(names)
 }
 
 pub(crate) async fn holds_own(storage: Storage, url: String) -> Result<bool> {
@@ -49,6 +47,30 @@ pub(crate) async fn holds_own(storage: Storage, url: String) -> Result<bool> {
     let page = retry(&endpoint, &url, || bucket.page(place.key, false, None)).await?.result;
     let mut paths = page.objects.iter().map(|object| &object.location).chain(&page.common_prefixes);
     Ok(paths.any(|path| path.as_ref().ends_with(crate::OWN_SUFFIX)))
+}
+
+/// Hands `take` every page of the keys that begin with `prefix`. Errors name `url`.
+async fn each_page(
+    endpoint: &Endpoint,
+    bucket: &Bucket,
+    url: &str,
+    prefix: &str,
+    deep: bool,
+    mut take: impl FnMut(ListResult) -> Result<()>,
+) -> Result<()> {
+    let mut token = None;
+    loop {
+        let page = retry(endpoint, url, || bucket.page(prefix, deep, token.clone())).await?;
+        take(page.result)?;
+        match page.page_token.filter(|next| !next.is_empty()) {
+            Some(next) if Some(&next) == token.as_ref() => {
+                let message = "the store repeats a page of its listing";
+                return Err(Error::unavailable(message).in_file(url));
+            }
+            Some(next) => token = Some(next),
+            None => return Ok(()),
+        }
+    }
 }
 
 async fn gather(
@@ -138,11 +160,8 @@ impl Walk<'_> {
             let stem = if deep { "" } else { parts[0].split(['*', '?', '[']).next().unwrap_or("") };
             let prefix = format!("{folder}{stem}");
             let (mut files, mut folders, mut empty) = (Vec::new(), Vec::new(), Vec::new());
-            let mut token = None;
-            loop {
-                let request = || self.bucket.page(&prefix, deep, token.clone());
-                let page = retry(self.endpoint, self.pattern, request).await?;
-                for object in &page.result.objects {
+            let take = |page: ListResult| {
+                for object in &page.objects {
                     let Some(inner) = object.location.as_ref().strip_prefix(&folder) else {
                         continue;
                     };
@@ -154,21 +173,14 @@ impl Walk<'_> {
                         files.push(self.bucket.file(object));
                     }
                 }
-                for path in &page.result.common_prefixes {
+                for path in &page.common_prefixes {
                     if !deep && path.filename().is_some_and(|name| glob::accepts(parts[0], name)) {
                         folders.push(format!("{path}/"));
                     }
                 }
-                glob::check_count(files.len() + folders.len() + empty.len())?;
-                match page.page_token.filter(|next| !next.is_empty()) {
-                    Some(next) if Some(&next) == token.as_ref() => {
-                        let message = "the store repeats a page of its listing";
-                        return Err(Error::unavailable(message).in_file(self.pattern));
-                    }
-                    Some(next) => token = Some(next),
-                    None => break,
-                }
-            }
+                glob::check_count(files.len() + folders.len() + empty.len())
+            };
+            each_page(self.endpoint, self.bucket, self.pattern, &prefix, deep, take).await?;
             // A listing loses the slash that tells a folder's marker from an empty file.
             let confirm = |key: String| async move { self.head(&key).await.map(Vec::from_iter) };
             files.extend(gather(stream::iter(empty).map(confirm)).await?);

@@ -19,6 +19,7 @@ enum Step {
     /// Never answers.
     Stall,
     Redirect(String),
+    Body(&'static str),
 }
 
 #[derive(Default)]
@@ -94,6 +95,7 @@ fn answer(mut stream: TcpStream, script: &mut Script) {
         Some(Step::Redirect(to)) => {
             (status, headers, body) = (302, format!("location: {to}\r\n"), &[])
         }
+        Some(Step::Body(text)) => body = text.as_bytes(),
         None => {}
     }
     let head = format!(
@@ -204,4 +206,18 @@ async fn redirects_stay_within_allow() {
 
     server.play([outside()]);
     assert!(find(&storage, &url, &Allow::all()).await.is_ok());
+}
+
+#[tokio::test]
+async fn a_listing_that_repeats_a_page_is_an_error() {
+    const PAGE: &str = "<ListBucketResult>\
+        <NextContinuationToken>same</NextContinuationToken></ListBucketResult>";
+    let (server, allow) = (Server::new(), Allow::all());
+    let storage = server.storage(&[]);
+    server.play([PAGE; 4].map(Step::Body));
+    let files = find(&storage, "s3://b/photos/", &allow).await.unwrap_err();
+    let folders = storage.subfolders("s3://b/photos/", &allow).await.unwrap_err();
+    for error in [files, folders] {
+        assert!(error.to_string().contains("repeats a page"), "{error}");
+    }
 }
