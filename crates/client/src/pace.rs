@@ -38,7 +38,8 @@ impl Tally {
 /// Leaves out the wait for the first batch, and whatever the trainer does between epochs.
 #[derive(Default)]
 pub(crate) struct Pace {
-    warm_up: Tally,
+    all: Tally,
+    /// The steps after the warm-up.
     later: Tally,
     recent: Tally,
     /// The recent steps with real work, and the longest of their waits.
@@ -53,15 +54,7 @@ pub(crate) struct Pace {
 
 impl Pace {
     pub fn tally(&self) -> Tally {
-        let (warm_up, later) = (self.warm_up, self.later);
-        if later.steps >= 3 * WARM_UP_STEPS {
-            return later;
-        }
-        Tally {
-            steps: warm_up.steps + later.steps,
-            working: warm_up.working + later.working,
-            waiting: warm_up.waiting + later.waiting,
-        }
+        if self.later.steps >= 3 * WARM_UP_STEPS { self.later } else { self.all }
     }
 
     /// The trainer asks for a batch, or still does.
@@ -81,8 +74,10 @@ impl Pace {
     pub fn handle_batch(&mut self, now: Instant) -> Option<Tally> {
         self.handed = Some(now);
         let (waited, worked) = (now - self.asked.take()?, self.worked?);
-        let is_warm = self.warm_up.steps == WARM_UP_STEPS;
-        if is_warm { &mut self.later } else { &mut self.warm_up }.add(worked, waited);
+        self.all.add(worked, waited);
+        if self.all.steps > WARM_UP_STEPS {
+            self.later.add(worked, waited);
+        }
         self.recent.add(worked, waited);
         self.real_steps += u64::from(worked >= REAL_WORK);
         self.longest_wait = self.longest_wait.max(waited);
