@@ -59,6 +59,11 @@ impl BestEffort {
         self.attempt(&self.reads, url, self.patience, self.storage.get(url)).await
     }
 
+    /// Whether a write would be tried now, and so is worth preparing.
+    pub fn takes_writes(&self) -> bool {
+        !self.writes.lock().is_paused()
+    }
+
     /// As [`Storage::put`].
     pub async fn put(&self, url: &str, bytes: Bytes) -> Result<()> {
         let sending = Duration::from_secs_f64(bytes.len() as f64 / SLOW_BYTES_PER_SECOND);

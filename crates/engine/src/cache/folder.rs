@@ -153,7 +153,7 @@ impl Folder {
             }
         }
         let (table, holes) = self.make(maker, first, block, spawner).await?;
-        if table.rows > 0 {
+        if table.rows > 0 && self.place.takes_writes() {
             self.tolerate(self.place.put(&url, entry::encode(&name, &table, &holes)).await);
         }
         Ok(Loaded { table: Arc::new(shareable(table)), holes })
