@@ -1,4 +1,4 @@
-"""A worker stays within --memory plus 128 MiB. `bench/soak.py` checks that over ten minutes."""
+"""A worker stays within --memory plus 128 MiB. `bench/promises.py soak` watches for longer."""
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
