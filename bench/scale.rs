@@ -37,10 +37,10 @@ fn job() -> Result<Job> {
     let manifest =
         Manifest { shards: (0..SHARDS).map(shard).collect(), schema, ..Manifest::default() };
     Ok(Job {
-        pipeline: Pipeline::from_toml(PIPELINE)?,
-        manifest,
+        plan: Plan::from_toml(PIPELINE)?,
+        manifest: manifest.into(),
         seed: 0,
-        kernel_version: forebay_engine::KERNEL_VERSION,
+        kernel_version: forebay_compile::KERNEL_VERSION,
     })
 }
 
@@ -54,10 +54,10 @@ fn peak_megabytes() -> Option<u64> {
 
 fn plan_and_seek() -> Result<()> {
     let (job, start) = (job()?, Instant::now());
-    let (records, plan) = (job.manifest.records(), forebay_engine::Plan::new(job, 1)?);
+    let (records, plan) = (job.manifest.records(), forebay_compile::JobPlan::new(job, 1)?);
     let planned = start.elapsed();
     let batch =
-        plan.order.records(Span { epoch: 7, start: records / 10 * 9, end: records / 10 * 9 + 256 });
+        plan.records(Span { epoch: 7, start: records / 10 * 9, end: records / 10 * 9 + 256 });
     println!(
         "{records} records in {SHARDS} shards: planned in {planned:.2?}, {} records found at 90% of \
          epoch 7 after {:.2?}, peak memory {} MB",
@@ -78,7 +78,7 @@ fn dispatch() -> Result<()> {
             address: format!("worker-{id}:5051"),
             threads: 16,
             memory_bytes: 8 << 30,
-            kernel_version: forebay_engine::KERNEL_VERSION,
+            kernel_version: forebay_compile::KERNEL_VERSION,
             ..Default::default()
         };
         core.handle_register(now, Connection(RANKS + id), worker)?;
@@ -92,7 +92,7 @@ fn dispatch() -> Result<()> {
             &job,
         )?;
         let schedule = Schedule::new(
-            &job.plan.sequence,
+            job.plan.job.plan.sequence(),
             job.plan.job.manifest.records(),
             Layout::new(rank, RANKS)?,
         );

@@ -25,7 +25,7 @@ pub use forebay_client::sources::*;
 pub use forebay_client::{
     Batch, Epoch, Feature, Limit, Loader, LoaderOptions, Pipeline, Size, Stats, load,
 };
-pub use forebay_plan::{DType, Error, ErrorKind, Result, State};
+pub use forebay_plan::{DType, Error, ErrorKind, ErrorOrigin, Result, State};
 
 /// The columns of a [`Batch`].
 pub mod columns {

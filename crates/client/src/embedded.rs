@@ -5,11 +5,13 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use forebay_columns::Table;
+use forebay_compile::{JobPlan, KERNEL_VERSION};
 use forebay_engine::{
-    Engine, Input, KERNEL_VERSION, Made, Maker, Making, Plan, Python, Request, Resources,
+    BatchExecutor, BatchOutput, BatchRequest, BatchTask, Engine, JobData, Python, Resources,
 };
 use forebay_formats::IndexStore;
-use forebay_plan::{Error, Identity, Job, Result, Schedule};
+use forebay_plan::{Error, Job, Plan, Result};
 use forebay_storage::{Allow, Storage};
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
@@ -23,31 +25,32 @@ use crate::{
 
 /// A pipeline's data, opened in this process.
 pub(crate) async fn open(
-    pipeline: Pipeline,
+    plan: Plan,
+    arrays: Option<Arc<Table>>,
     options: &LoaderOptions,
     storage: &Storage,
     progress: &(dyn Fn(u64, u64) + Sync),
-) -> Result<(Job, Input)> {
-    let (Pipeline { definition, arrays, .. }, seed) = (pipeline, options.seed);
+) -> Result<(Job, JobData)> {
+    let seed = options.seed;
     if let Some(table) = arrays {
-        let manifest = crate::arrays::manifest(&table);
-        let job = Job { pipeline: definition, manifest, seed, kernel_version: KERNEL_VERSION };
-        return Ok((job, Input::Memory(table)));
+        let manifest = Arc::new(crate::arrays::manifest(&table));
+        let job = Job { plan, manifest, seed, kernel_version: KERNEL_VERSION };
+        return Ok((job, JobData::Memory(table)));
     }
     let indexes = IndexStore::new(storage.clone(), options.index.as_deref())?;
-    let files = forebay_formats::list(storage, &definition.source, &Allow::all()).await?;
-    let job =
-        forebay_engine::open(definition, files, seed, storage, &indexes, storage, progress).await?;
-    Ok((job, Input::Files(storage.clone(), Arc::new(indexes))))
+    let files = forebay_formats::list(storage, plan.source(), &Allow::all()).await?;
+    let job = forebay_open::open(plan, files, seed, storage, &indexes, storage, progress).await?;
+    Ok((job, JobData::Files(storage.clone(), Arc::new(indexes))))
 }
 
 /// Runs the pipeline's functions in the trainer's Python, or else in processes of their own.
 fn start_python(
     pipeline: &Pipeline,
+    plan: &Plan,
     engine: &Arc<Engine>,
     storage: &Storage,
 ) -> impl Future<Output = Result<()>> + use<> {
-    let mut modules = Python::needed(&pipeline.definition);
+    let mut modules: Vec<_> = plan.python_modules().map(str::to_owned).collect();
     if let Some(host) = &pipeline.host {
         engine.host_python(Arc::clone(&host.0));
         modules.clear();
@@ -60,9 +63,9 @@ fn start_python(
 }
 
 struct State {
-    steps: Steps<Made>,
-    maker: Option<Result<(Arc<Maker>, Opened)>>,
-    making: BTreeMap<u64, Making>,
+    steps: Steps<BatchOutput>,
+    executor: Option<Result<(Arc<BatchExecutor>, Opened)>>,
+    making: BTreeMap<u64, BatchTask>,
     /// Shards indexed, and all shards.
     indexed: (u64, u64),
     arrivals: u64,
@@ -84,9 +87,10 @@ pub(crate) struct Embedded {
 
 impl Embedded {
     pub fn start(
-        pipeline: Pipeline,
+        pipeline: &Pipeline,
+        plan: Plan,
         options: LoaderOptions,
-        steps: Steps<Made>,
+        steps: Steps<BatchOutput>,
         io: &Handle,
         waker: Arc<AtomicWaker>,
     ) -> Self {
@@ -98,7 +102,7 @@ impl Embedded {
         let layout = steps.schedule().layout();
         let state = State {
             steps,
-            maker: None,
+            executor: None,
             making: BTreeMap::new(),
             indexed: (0, 0),
             arrivals: 0,
@@ -110,32 +114,29 @@ impl Embedded {
             storage: storage.clone(),
             _engine: Arc::clone(&engine),
         };
-        let python = start_python(&pipeline, &engine, &storage);
+        let python = start_python(pipeline, &plan, &engine, &storage);
+        let arrays = pipeline.arrays.clone();
         let (engine, waker) = (Arc::downgrade(&engine), Arc::clone(&shared.waker));
         io.spawn(async move {
             let progress = |done, total| shared.state.lock().indexed = (done, total);
-            let opened = open(pipeline, &options, &storage, &progress);
-            let maker =
+            let opened = open(plan, arrays, &options, &storage, &progress);
+            let executor =
                 futures::future::try_join(opened, python).await.and_then(|((job, input), ())| {
-                    let plan = Arc::new(Plan::new(job, layout.world_size)?);
+                    let plan = Arc::new(JobPlan::new(job, layout.world_size)?);
                     let manifest = &plan.job.manifest;
                     let opened = Opened {
-                        identity: Identity::new(&plan.sequence, manifest, options.seed),
+                        identity: plan.identity(),
                         classes: manifest.classes.clone(),
                         warnings: plan.warnings(),
                         error_limit: plan.program.error_limit(),
                     };
-                    shared.state.lock().steps.set_schedule(Schedule::new(
-                        &plan.sequence,
-                        manifest.records(),
-                        layout,
-                    ));
+                    shared.state.lock().steps.set_schedule(plan.schedule(layout));
                     let engine = engine
                         .upgrade()
                         .ok_or_else(|| Error::unavailable("the loader is closed"))?;
-                    Ok((Maker::new(&engine, plan, input)?, opened))
+                    Ok((BatchExecutor::new(&engine, plan, input)?, opened))
                 });
-            shared.state.lock().maker = Some(maker);
+            shared.state.lock().executor = Some(executor);
             shared.waker.wake();
         });
         io.spawn(async move {
@@ -151,8 +152,8 @@ impl Embedded {
 impl Shared {
     /// Cancels the batches that are no longer wanted, and starts those that now are.
     fn advance(self: &Arc<Self>, state: &mut State) {
-        let Some(Ok((maker, _))) = &state.maker else { return };
-        let profile = &maker.plan().profile;
+        let Some(Ok((executor, _))) = &state.executor else { return };
+        let profile = &executor.plan().profile;
         let (concurrency, mut depth) =
             (profile.concurrency(self.resources.threads), state.steps.depth());
         if !state.steps.is_depth_fixed() {
@@ -167,15 +168,16 @@ impl Shared {
             if let Some(span) = state.steps.pending(id).filter(|_| !state.making.contains_key(&id))
             {
                 let (shared, request) =
-                    (Arc::downgrade(self), Request { span, urgent: false, finish: true });
-                state
-                    .making
-                    .insert(id, maker.make(request, move |made| Self::arrive(&shared, id, made)));
+                    (Arc::downgrade(self), BatchRequest { span, urgent: false, finish: true });
+                state.making.insert(
+                    id,
+                    executor.make(request, move |made| Self::arrive(&shared, id, made)),
+                );
             }
         }
     }
 
-    fn arrive(shared: &Weak<Self>, id: u64, made: Result<Made>) {
+    fn arrive(shared: &Weak<Self>, id: u64, made: Result<BatchOutput>) {
         let Some(shared) = shared.upgrade() else { return };
         let bytes = made.as_ref().map_or(0, |made| made.table.held_bytes());
         let mut state = shared.state.lock();
@@ -190,17 +192,17 @@ impl Shared {
 
 impl Feed for Embedded {
     fn opened(&self) -> Option<Opened> {
-        Some(self.shared.state.lock().maker.as_ref()?.as_ref().ok()?.1.clone())
+        Some(self.shared.state.lock().executor.as_ref()?.as_ref().ok()?.1.clone())
     }
 
-    fn update(&self, change: &mut dyn FnMut(&mut Steps<Made>)) {
+    fn update(&self, change: &mut dyn FnMut(&mut Steps<BatchOutput>)) {
         let state = &mut *self.shared.state.lock();
         change(&mut state.steps);
         self.shared.advance(state);
     }
 
     fn failure(&self) -> Option<Error> {
-        self.shared.state.lock().maker.as_ref()?.as_ref().err().cloned()
+        self.shared.state.lock().executor.as_ref()?.as_ref().err().cloned()
     }
 
     fn progress(&self) -> u64 {
@@ -209,15 +211,17 @@ impl Feed for Embedded {
     }
 
     fn supply(&self) -> Supply {
-        match &self.shared.state.lock().maker {
-            Some(Ok((maker, _))) => Supply { advice: maker.advice().to_vec(), ..Supply::default() },
+        match &self.shared.state.lock().executor {
+            Some(Ok((executor, _))) => {
+                Supply { advice: executor.advice().to_vec(), ..Supply::default() }
+            }
             _ => Supply::default(),
         }
     }
 
     fn waiting_for(&self) -> String {
         let state = self.shared.state.lock();
-        match (&state.maker, state.indexed) {
+        match (&state.executor, state.indexed) {
             (Some(_), _) => "this process's threads to read and make the next batch".into(),
             (None, (_, 0)) => "the list of files".into(),
             (None, (done, total)) => {

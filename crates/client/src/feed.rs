@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use forebay_engine::Made;
+use forebay_engine::BatchOutput;
 use forebay_plan::{Error, Identity};
 
 use crate::Steps;
@@ -34,7 +34,7 @@ pub(crate) trait Feed: Send + Sync {
     fn opened(&self) -> Option<Opened>;
 
     /// Lets `change` see or move the steps, then fetches what they now want.
-    fn update(&self, change: &mut dyn FnMut(&mut Steps<Made>));
+    fn update(&self, change: &mut dyn FnMut(&mut Steps<BatchOutput>));
 
     /// Why no more batches will come, if none will.
     fn failure(&self) -> Option<Error>;

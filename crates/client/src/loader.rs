@@ -10,9 +10,9 @@ use std::{
 };
 
 use forebay_columns::Table;
-use forebay_engine::Made;
+use forebay_engine::BatchOutput;
 use forebay_plan::{
-    Cursor, Error, ErrorKind, Layout, Result, Schedule, Sequence, Span, State, Unordered,
+    Cursor, Error, ErrorKind, Layout, Plan, Result, Schedule, Span, State, Unordered,
 };
 use forebay_transforms::Cost;
 use futures::{Stream, task::AtomicWaker};
@@ -47,7 +47,7 @@ pub struct Loader {
     batches: u64,
     started: Option<Instant>,
     warned_empty: bool,
-    definition: forebay_plan::Pipeline,
+    plan: Plan,
     pace: Pace,
     cost: Cost,
     last_making: Option<Range<Instant>>,
@@ -58,25 +58,20 @@ pub struct Loader {
 impl Loader {
     /// Checks the pipeline and opens its data. No batch is made until one is asked for.
     pub async fn open(pipeline: &Pipeline, options: LoaderOptions) -> Result<Self> {
-        pipeline.check()?;
-        let (layout, sequence) = (options.layout()?, Sequence::new(&pipeline.definition)?);
+        let plan = pipeline.absolute_plan()?;
+        let (layout, sequence) = (options.layout()?, plan.sequence());
         if layout.world_size > 1 && sequence.batching().is_none() {
             return Err(Error::pipeline(
                 "ranks take equal steps only in batches; add batch to the pipeline",
             ));
         }
-        let (runtime, waker, pipeline) =
-            (Runtime::new()?, Arc::new(AtomicWaker::new()), pipeline.absolute()?);
-        let steps = Steps::new(
-            Schedule::new(&sequence, 0, layout),
-            options.deterministic,
-            options.prefetch,
-        );
+        let (runtime, waker) = (Runtime::new()?, Arc::new(AtomicWaker::new()));
+        let steps =
+            Steps::new(Schedule::new(sequence, 0, layout), options.deterministic, options.prefetch);
         let (io, wake) = (&runtime.handle, Arc::clone(&waker));
-        let definition = pipeline.definition.clone();
         let feed: Box<dyn Feed> = match &options.service {
             Some(address) if pipeline.arrays.is_none() => {
-                Box::new(Remote::start(address, &pipeline.definition, &options, steps, io, wake)?)
+                Box::new(Remote::start(address, &plan, &options, steps, io, wake)?)
             }
             service => {
                 if let Some(address) = service {
@@ -84,7 +79,7 @@ impl Loader {
                         "from_arrays runs in this process, so the service at {address} is not used"
                     );
                 }
-                Box::new(Embedded::start(pipeline, options.clone(), steps, io, wake))
+                Box::new(Embedded::start(pipeline, plan.clone(), options.clone(), steps, io, wake))
             }
         };
         let mut wait = Wait::new(options.timeout);
@@ -97,7 +92,7 @@ impl Loader {
         });
         let opened = opened.await?;
         opened.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        let schedule = Schedule::new(&sequence, opened.identity.records, layout);
+        let schedule = Schedule::new(sequence, opened.identity.records, layout);
         if schedule.len() == Some(0) {
             tracing::warn!(
                 "an epoch of this pipeline has no batches; its data has {} records",
@@ -117,7 +112,7 @@ impl Loader {
             batches: 0,
             started: None,
             warned_empty: false,
-            definition,
+            plan,
             pace: Pace::default(),
             cost: Cost::default(),
             last_making: None,
@@ -277,7 +272,7 @@ impl Loader {
         Poll::Ready(Some(result))
     }
 
-    fn receive(&mut self, now: Instant, span: Span, made: Made) -> Result<Batch> {
+    fn receive(&mut self, now: Instant, span: Span, made: BatchOutput) -> Result<Batch> {
         if span.is_empty() && !std::mem::replace(&mut self.warned_empty, true) {
             tracing::warn!(
                 "this rank's batch is empty, because fewer records are left than there are ranks; \
@@ -293,7 +288,7 @@ impl Loader {
                 .any(|known| (known.record(), known.path()) == (error.record(), error.path()))
             {
                 if self.errors.len() as u64 >= limit {
-                    return Err(forebay_engine::too_many_skipped(&error, limit));
+                    return Err(forebay_compile::too_many_skipped(&error, limit));
                 }
                 tracing::warn!("skipped {error}");
                 self.errors.push(error);
@@ -323,8 +318,8 @@ impl Loader {
             self.steps(|steps| (steps.totals(now), steps.buffered(), steps.depth()));
         let counts =
             Stats { batches, records, waited, elapsed, buffered, prefetch, ..Stats::default() };
-        let (pipeline, cost, supply) = (&self.definition, &self.cost, self.feed.supply());
-        Evidence { pipeline, tally, cost, supply, ranks: self.rank().1 }.judge(counts)
+        let (plan, cost, supply) = (&self.plan, &self.cost, self.feed.supply());
+        Evidence { plan, tally, cost, supply, ranks: self.rank().1 }.judge(counts)
     }
 
     fn seek(&mut self, cursor: Cursor, received: &[u64]) {
@@ -337,7 +332,7 @@ impl Loader {
         self.steps(|steps| (steps.cursor(), steps.received()))
     }
 
-    fn steps<T>(&self, change: impl FnOnce(&mut Steps<Made>) -> T) -> T {
+    fn steps<T>(&self, change: impl FnOnce(&mut Steps<BatchOutput>) -> T) -> T {
         let (mut change, mut result) = (Some(change), None);
         self.feed.update(&mut |steps| result = change.take().map(|change| change(steps)));
         result.expect("a feed calls the change once")

@@ -3,8 +3,9 @@
 use std::{path::Path, sync::Arc};
 
 use forebay_columns::Table;
-use forebay_engine::{Host, Plan};
-use forebay_plan::{Args, Error, MAX_STAGES, Result, Source, Stage};
+use forebay_compile::JobPlan;
+use forebay_engine::Host;
+use forebay_plan::{Args, Error, Plan, Result, SourceCall, StageCall};
 use forebay_storage::Storage;
 use forebay_transforms::Program;
 
@@ -73,7 +74,7 @@ impl Pipeline {
     }
 
     pub(crate) fn from_source(kind: &str, paths: Vec<String>) -> Self {
-        let source = Source { kind: kind.into(), paths, args: Args::new() };
+        let source = SourceCall { kind: kind.into(), paths, args: Args::new() };
         Self::from_parts(forebay_plan::Pipeline { source, stages: Vec::new() }, None)
     }
 
@@ -84,7 +85,7 @@ impl Pipeline {
 
     /// Adds a stage by its name, with no arguments yet.
     pub fn stage(mut self, kind: &str) -> Self {
-        self.definition.stages.push(Stage { kind: kind.into(), args: Args::new() });
+        self.definition.stages.push(StageCall { kind: kind.into(), args: Args::new() });
         self
     }
 
@@ -98,26 +99,23 @@ impl Pipeline {
 
     /// Reports the mistakes that can be found without touching the data, naming the stage.
     pub fn check(&self) -> Result<()> {
-        if self.definition.stages.len() > MAX_STAGES {
-            return Err(Error::pipeline(format!("a pipeline may have {MAX_STAGES} stages")));
+        self.plan().map(drop)
+    }
+
+    /// The typed plan, without the mistakes that [`Pipeline::check`] finds.
+    #[doc(hidden)]
+    pub fn plan(&self) -> Result<Plan> {
+        let plan = Plan::new(self.definition.clone())?;
+        match &self.arrays {
+            Some(table) => check_arrays(&plan, table)?,
+            None => forebay_open::check(&plan)?,
         }
-        let Some(table) = &self.arrays else { return forebay_engine::check(&self.definition) };
-        if table.columns.is_empty() || u32::try_from(table.rows).is_err() {
-            return Err(Error::pipeline(
-                "from_arrays: it needs at least one array, of under 2^32 rows",
-            ));
-        }
-        if let Some((name, column)) =
-            table.columns.iter().find(|(_, column)| column.rows() != table.rows)
-        {
-            return Err(Error::pipeline(format!(
-                "from_arrays: {name:?} has {} rows, but {:?} has {}; all need a row for each record",
-                column.rows(),
-                table.columns[0].0,
-                table.rows
-            )));
-        }
-        forebay_transforms::check(&self.definition, Some(&arrays::schema(table)))
+        Ok(plan)
+    }
+
+    /// The same with absolute paths, since servers have working folders of their own.
+    pub(crate) fn absolute_plan(&self) -> Result<Plan> {
+        self.plan()?.map_paths(forebay_storage::absolute)
     }
 
     /// Writes a pipeline file, which [`load`] reads.
@@ -127,11 +125,13 @@ impl Pipeline {
                 "from_arrays: a pipeline file cannot hold arrays; read them from files",
             ));
         }
-        let mut stages = self.definition.stages.iter().enumerate();
-        if let Some((index, stage)) = stages.find(|(_, stage)| stage.args.contains_key("local")) {
+        // A pipeline with a mistake may be saved, and reports that when it is loaded.
+        if let Ok(plan) = Plan::new(self.definition.clone())
+            && let Some((index, _)) = plan.functions().find(|(_, map)| map.is_local)
+        {
             let problem = "a pipeline file holds no code; define the function with def at the top \
                            level of an importable module";
-            return Err(stage.blame(index, Error::pipeline(problem)));
+            return Err(plan.stage_error(index, Error::pipeline(problem)));
         }
         std::fs::write(&path, self.definition.to_toml()).map_err(|error| {
             Error::pipeline(format!("cannot write the pipeline file: {error}"))
@@ -141,38 +141,46 @@ impl Pipeline {
 
     /// The optimised plan as text, with advice. This indexes the data if that has not been done.
     pub async fn explain(&self) -> Result<String> {
-        self.check()?;
-        let (runtime, pipeline) = (Runtime::new()?, self.absolute()?);
+        let plan = self.absolute_plan()?;
+        let runtime = Runtime::new()?;
         let storage = Storage::new(runtime.handle.clone());
-        let plan = runtime.handle.spawn(async move {
-            let (job, _) =
-                embedded::open(pipeline, &LoaderOptions::new(), &storage, &|_, _| ()).await?;
-            Plan::new(job, 1)
+        let (to_open, arrays) = (plan.clone(), self.arrays.clone());
+        let opening = runtime.handle.spawn(async move {
+            let options = LoaderOptions::new();
+            let (job, _) = embedded::open(to_open, arrays, &options, &storage, &|_, _| ()).await?;
+            JobPlan::new(job, 1)
         });
-        let error = match plan.await.map_err(|error| Error::internal(error.to_string()))? {
-            Ok(plan) => return Ok(plan.explain()),
+        let opened = opening.await.map_err(|e| Error::internal(e.to_string()).caused_by(e))?;
+        let error = match opened {
+            Ok(job) => return Ok(job.explain(forebay_engine::cpu_quota())),
             Err(error) => error,
         };
         // The data may be where only the workers can reach it.
-        let schema = forebay_formats::check(&self.definition.source).ok().flatten();
-        let program = schema.and_then(|schema| Program::compile(&self.definition, &schema).ok());
-        let source = format!("{}: not opened ({error})", self.definition.source.kind);
+        let schema = forebay_formats::check(plan.source()).ok().flatten();
+        let program =
+            schema.and_then(|schema| Program::compile(self.plan().as_ref().ok()?, &schema).ok());
+        let source = format!("{}: not opened ({error})", plan.source().format.kind());
         let program = program.ok_or(error)?;
         let advice = program.advice(0).iter().map(|advice| format!("advice: {advice}")).collect();
         Ok([vec![source], program.explain(), advice].concat().join("\n"))
     }
+}
 
-    /// The same with absolute paths, since servers have working folders of their own.
-    pub(crate) fn absolute(&self) -> Result<Self> {
-        let mut pipeline = self.clone();
-        for path in &mut pipeline.definition.source.paths {
-            *path = forebay_storage::absolute(path)?;
-        }
-        for stage in pipeline.definition.stages.iter_mut().filter(|stage| stage.kind == "cache") {
-            if let Some(toml::Value::String(path)) = stage.args.get_mut("path") {
-                *path = forebay_storage::absolute(path)?;
-            }
-        }
-        Ok(pipeline)
+fn check_arrays(plan: &Plan, table: &Table) -> Result<()> {
+    if table.columns.is_empty() || u32::try_from(table.rows).is_err() {
+        return Err(Error::pipeline(
+            "from_arrays: it needs at least one array, of under 2^32 rows",
+        ));
     }
+    if let Some((name, column)) =
+        table.columns.iter().find(|(_, column)| column.rows() != table.rows)
+    {
+        return Err(Error::pipeline(format!(
+            "from_arrays: {name:?} has {} rows, but {:?} has {}; all need a row for each record",
+            column.rows(),
+            table.columns[0].0,
+            table.rows
+        )));
+    }
+    forebay_transforms::check(plan, Some(&arrays::schema(table)))
 }

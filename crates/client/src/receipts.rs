@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use forebay_columns::Table;
-use forebay_engine::Made;
+use forebay_engine::BatchOutput;
 use forebay_plan::MAX_STAGES;
 use forebay_proto::v1;
 use forebay_transforms::Cost;
@@ -59,7 +59,7 @@ impl Drop for Arriving<'_> {
 }
 
 /// A batch that has just arrived. Clocks differ, so its making is taken to end now.
-pub(crate) fn made(header: &v1::BatchHeader, table: Table) -> Made {
+pub(crate) fn made(header: &v1::BatchHeader, table: Table) -> BatchOutput {
     let skipped = header.skipped.iter().cloned().map(Into::into).collect();
     let cost = header.cost.as_ref().map(|cost| {
         let stages = cost.stage_nanos.iter().take(MAX_STAGES + 1);
@@ -72,5 +72,5 @@ pub(crate) fn made(header: &v1::BatchHeader, table: Table) -> Made {
     });
     let (now, took) = (Instant::now(), Duration::try_from_secs_f64(header.make_seconds));
     let start = now.checked_sub(took.unwrap_or_default()).unwrap_or(now);
-    Made { table, skipped, cost: cost.unwrap_or_default(), making: start..now }
+    BatchOutput { table, skipped, cost: cost.unwrap_or_default(), making: start..now }
 }

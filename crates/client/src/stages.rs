@@ -1,6 +1,6 @@
 //! A method for each stage. `docs/stages.md` lists their optional arguments.
 
-use forebay_plan::{Args, DType};
+use forebay_plan::{Args, DType, stages};
 use toml::Value;
 
 use crate::Pipeline;
@@ -55,50 +55,52 @@ fn count(n: u64) -> i64 {
 impl Pipeline {
     /// Puts the records in a new order each epoch.
     pub fn shuffle(self) -> Self {
-        self.stage("shuffle")
+        self.stage(stages::Shuffle::KIND)
     }
 
     /// Keeps the first `n` records, or steps after `batch`.
     pub fn take(self, n: u64) -> Self {
-        self.stage("take").with("n", count(n))
+        self.stage(stages::Take::KIND).with("n", count(n))
     }
 
     /// Leaves out the first `n` records, or steps after `batch`.
     pub fn skip(self, n: u64) -> Self {
-        self.stage("skip").with("n", count(n))
+        self.stage(stages::Skip::KIND).with("n", count(n))
     }
 
     /// Repeats `times` times, or without end, shuffled and augmented afresh each time.
     pub fn repeat(self, times: Option<u64>) -> Self {
-        times
-            .into_iter()
-            .fold(self.stage("repeat"), |pipeline, times| pipeline.with("count", count(times)))
+        let pipeline = self.stage(stages::Repeat::KIND);
+        match times {
+            Some(times) => pipeline.with("count", count(times)),
+            None => pipeline,
+        }
     }
 
     /// Groups `size` records for each rank into a batch.
     pub fn batch(self, size: u32) -> Self {
-        self.stage("batch").with("size", size)
+        self.stage(stages::Batch::KIND).with("size", size)
     }
 
     /// Adds the field `index`: each record's number in source order.
     pub fn with_index(self) -> Self {
-        self.stage("with_index")
+        self.stage(stages::WithIndex::KIND)
     }
 
     /// Keeps only these fields.
     pub fn select<'a>(self, fields: impl IntoIterator<Item = &'a str>) -> Self {
-        self.stage("select").with("fields", fields.into_iter().collect::<Vec<_>>())
+        self.stage(stages::Select::KIND).with("fields", fields.into_iter().collect::<Vec<_>>())
     }
 
     /// Renames fields, from each old name to its new one.
     pub fn rename<'a>(self, names: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
-        self.stage("rename").with("names", table(names))
+        self.stage(stages::Rename::KIND).with("names", table(names))
     }
 
     /// Replaces numeric fields with one that holds them side by side.
     pub fn stack<'a>(self, fields: impl IntoIterator<Item = &'a str>, into: &str) -> Self {
         let fields: Vec<_> = fields.into_iter().collect();
-        self.stage("stack").with("fields", fields).with("into", into)
+        self.stage(stages::Stack::KIND).with("fields", fields).with("into", into)
     }
 
     /// Gives each named field's missing values the value beside it.
@@ -106,49 +108,51 @@ impl Pipeline {
         self,
         values: impl IntoIterator<Item = (&'a str, impl Into<Value>)>,
     ) -> Self {
-        self.stage("fill_null").with("values", table(values))
+        self.stage(stages::FillNull::KIND).with("values", table(values))
     }
 
     /// Replaces `record` with the features of a `tf.train.Example`. With none, they are inferred.
     pub fn parse_example<'a>(self, features: impl IntoIterator<Item = (&'a str, Feature)>) -> Self {
         let features = table(features.into_iter().map(|(name, feature)| (name, feature.0)));
-        let pipeline = self.stage("parse_example");
+        let pipeline = self.stage(stages::ParseExample::KIND);
         if features.is_empty() { pipeline } else { pipeline.with("features", features) }
     }
 
     /// Reads a bytes field as a tensor. One dimension may be -1.
     pub fn decode_raw(self, field: &str, dtype: DType, shape: &[i64]) -> Self {
-        self.on("decode_raw", field).with("dtype", dtype.name()).with("shape", shape.to_vec())
+        self.on(stages::DecodeRaw::KIND, field)
+            .with("dtype", dtype.name())
+            .with("shape", shape.to_vec())
     }
 
     /// Decodes an image to uint8, height by width by channels.
     pub fn decode_image(self, field: &str) -> Self {
-        self.on("decode_image", field)
+        self.on(stages::DecodeImage::KIND, field)
     }
 
     /// Resizes with antialiasing. One number is the length of the shorter side.
     pub fn resize(self, field: &str, size: impl Into<Size>) -> Self {
-        self.on("resize", field).with("size", size.into().0)
+        self.on(stages::Resize::KIND, field).with("size", size.into().0)
     }
 
     /// Crops the middle.
     pub fn center_crop(self, field: &str, size: impl Into<Size>) -> Self {
-        self.on("center_crop", field).with("size", size.into().0)
+        self.on(stages::CenterCrop::KIND, field).with("size", size.into().0)
     }
 
-    /// Crops at a random place.
+    /// Crops at a random position.
     pub fn random_crop(self, field: &str, size: impl Into<Size>) -> Self {
-        self.on("random_crop", field).with("size", size.into().0)
+        self.on(stages::RandomCrop::KIND, field).with("size", size.into().0)
     }
 
     /// Crops a random area and aspect ratio, and resizes it.
     pub fn random_resized_crop(self, field: &str, size: impl Into<Size>) -> Self {
-        self.on("random_resized_crop", field).with("size", size.into().0)
+        self.on(stages::RandomResizedCrop::KIND, field).with("size", size.into().0)
     }
 
     /// Mirrors half of the images left to right.
     pub fn random_flip(self, field: &str) -> Self {
-        self.on("random_flip", field)
+        self.on(stages::RandomFlip::KIND, field)
     }
 
     /// Changes the colours at random, by up to these amounts.
@@ -160,49 +164,55 @@ impl Pipeline {
         saturation: f64,
         hue: f64,
     ) -> Self {
-        let jitter = self.on("color_jitter", field).with("brightness", brightness);
+        let jitter = self.on(stages::ColorJitter::KIND, field).with("brightness", brightness);
         jitter.with("contrast", contrast).with("saturation", saturation).with("hue", hue)
     }
 
     /// Applies two of RandAugment's operations, chosen at random.
     pub fn rand_augment(self, field: &str) -> Self {
-        self.on("rand_augment", field)
+        self.on(stages::RandAugment::KIND, field)
     }
 
     /// Overwrites a random rectangle in half of the images.
     pub fn random_erasing(self, field: &str) -> Self {
-        self.on("random_erasing", field)
+        self.on(stages::RandomErasing::KIND, field)
     }
 
     /// Converts to another type of number.
     pub fn cast(self, field: &str, dtype: DType) -> Self {
-        self.on("cast", field).with("dtype", dtype.name())
+        self.on(stages::Cast::KIND, field).with("dtype", dtype.name())
     }
 
     /// Scales uint8 to 0..1, then subtracts each channel's mean and divides by its deviation.
     pub fn normalize(self, field: &str, mean: &[f64], std: &[f64]) -> Self {
-        self.on("normalize", field).with("mean", mean.to_vec()).with("std", std.to_vec())
+        self.on(stages::Normalize::KIND, field)
+            .with("mean", mean.to_vec())
+            .with("std", std.to_vec())
     }
 
     /// Moves the channels in front of the height and width.
     pub fn channels_first(self, field: &str) -> Self {
-        self.on("channels_first", field)
+        self.on(stages::ChannelsFirst::KIND, field)
     }
 
     /// Calls the Python function `"module:function"` on each record, or after `batch` on each batch.
     /// An embedded loader starts Python processes for it, from `FOREBAY_PYTHON` or `python3`.
     pub fn map(self, function: &str) -> Self {
-        self.stage("map").with("fn", function)
+        self.stage(stages::Map::KIND).with("fn", function)
     }
 
     /// Keeps the records as they are at this point: in memory, or in a folder or bucket.
     pub fn cache(self, path: Option<&str>) -> Self {
-        path.into_iter().fold(self.stage("cache"), |pipeline, path| pipeline.with("path", path))
+        let pipeline = self.stage(stages::Cache::KIND);
+        match path {
+            Some(path) => pipeline.with("path", path),
+            None => pipeline,
+        }
     }
 
     /// Leaves out bad records, and lists them in the loader's errors.
     pub fn skip_errors(self) -> Self {
-        self.stage("skip_errors")
+        self.stage(stages::SkipErrors::KIND)
     }
 
     fn on(self, kind: &str, field: &str) -> Self {

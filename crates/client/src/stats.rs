@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use forebay_plan::{Pipeline, Sequence};
+use forebay_plan::{Plan, Stage, stages};
 use forebay_transforms::Cost;
 
 use crate::{
@@ -89,7 +89,7 @@ pub struct Stats {
 
 /// All that a verdict rests on.
 pub(crate) struct Evidence<'a> {
-    pub pipeline: &'a Pipeline,
+    pub plan: &'a Plan,
     pub tally: Tally,
     pub cost: &'a Cost,
     pub supply: Supply,
@@ -115,7 +115,7 @@ impl Evidence<'_> {
             let limit = self.limit(&stats);
             let bottleneck = match limit {
                 Limit::Trainer | Limit::Network => limit.name(),
-                Limit::Storage => &self.pipeline.source.kind,
+                Limit::Storage => self.plan.source().format.kind(),
                 Limit::Stage => &stats.stages[0].0,
             };
             let (needed, remedy) = self.remedy(limit, &stats);
@@ -126,15 +126,17 @@ impl Evidence<'_> {
     }
 
     fn stages(&self) -> Vec<(String, Duration)> {
-        let kinds = self.pipeline.stages.iter().map(|stage| stage.kind.as_str()).chain(["batch"]);
-        let made = kinds.zip(self.cost.stages.iter().copied());
+        let batching = Stage::Batch(stages::Batch::of(1));
+        let made =
+            self.plan.stages().iter().chain([&batching]).zip(self.cost.stages.iter().copied());
         let reading = made.clone().fold(self.cost.busy, |left, made| left.saturating_sub(made.1));
+        let made = made.filter(|(stage, _)| stage.takes_time());
+        let made = made.map(|(stage, time)| (stage.kind(), time));
         let closing = self.supply.closing.iter().map(|(kind, time)| (kind.as_str(), *time));
-        let mut stages = vec![(self.pipeline.source.kind.clone(), reading)];
+        let mut stages = vec![(self.plan.source().format.kind().to_owned(), reading)];
         for (kind, time) in made.chain(closing) {
             match stages.iter_mut().find(|(name, _)| name == kind) {
                 Some((_, total)) => *total += time,
-                None if kind != "batch" && Sequence::KINDS.contains(&kind) => {}
                 None => stages.push((kind.to_owned(), time)),
             }
         }
@@ -188,13 +190,17 @@ impl Evidence<'_> {
                  shows that other jobs fill them; otherwise keep more batches in flight (leave \
                  prefetch unset, or raise it), shorten the link's delay, or follow the advice"
             }
-            (Limit::Stage, None) if stage == "map" => {
+            (Limit::Stage, None) if self.runs_python(stage) => {
                 "Python runs one call at a time in a process, so more threads seldom help; make \
                  the function cheaper, or use a service, whose workers run one process a thread"
             }
             (Limit::Stage, _) => return self.more_threads(stats),
         };
         (None, fixed.into())
+    }
+
+    fn runs_python(&self, kind: &str) -> bool {
+        self.plan.stages().iter().any(|stage| stage.kind() == kind && stage.function().is_some())
     }
 
     fn more_threads(&self, stats: &Stats) -> (Option<usize>, String) {
@@ -230,11 +236,11 @@ mod tests {
     /// The verdict on 100 steps in 10 s, with times in seconds and two threads to a process.
     fn judge(waiting: u64, busy: u64, stalled: u64, supply: Supply) -> Stats {
         let seconds = Duration::from_secs;
-        let pipeline = crate::Pipeline::from_source("read_files", vec![]).stage("decode_image");
+        let pipeline = crate::sources::read_files(["a"]).decode_image("data");
         let tally = Tally { steps: 100, working: seconds(10 - waiting), waiting: seconds(waiting) };
         let (busy, stalled) = (seconds(busy), seconds(stalled));
         let cost = &Cost { stages: vec![busy * 3 / 4], busy, stalled, threads: 2 };
-        let evidence = Evidence { pipeline: &pipeline.definition, tally, cost, supply, ranks: 1 };
+        let evidence = Evidence { plan: &pipeline.plan().unwrap(), tally, cost, supply, ranks: 1 };
         evidence.judge(Stats { batches: 100, ..Stats::default() })
     }
 

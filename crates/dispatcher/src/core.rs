@@ -132,12 +132,12 @@ impl Core {
         mut worker: v1::Register,
     ) -> Result<()> {
         forebay_proto::check_version("worker", worker.protocol_version)?;
-        if worker.kernel_version != forebay_engine::KERNEL_VERSION {
+        if worker.kernel_version != forebay_compile::KERNEL_VERSION {
             return Err(Error::pipeline(format!(
                 "the worker has kernel version {}, but the dispatcher's jobs need {}; run the same \
                  release of Forebay on both",
                 worker.kernel_version,
-                forebay_engine::KERNEL_VERSION
+                forebay_compile::KERNEL_VERSION
             )));
         }
         if worker.address.len() > MAX_ADDRESS {
@@ -214,7 +214,10 @@ impl Core {
         job: &Arc<Accepted>,
     ) -> Result<v1::Opened> {
         let layout = Layout::new(open.rank, open.world_size.max(1))?;
-        if !open.job_id.is_empty() && open.job_id != job.opened.job_id {
+        if !open.job_id.is_empty()
+            && open.job_id != job.opened.job_id
+            && open.job_id != job.plan.job.legacy_id().to_string()
+        {
             let earlier = self.job(&open.job_id.as_str().into());
             let difference = earlier.map(|earlier| format!(" ({})", job.difference(&earlier)));
             return Err(Error::data(format!(
@@ -284,11 +287,8 @@ impl Core {
             lookahead: leases.lookahead(reader.layout.world_size),
         };
         let batch = |span: v1::Span| {
-            let fits = |span: &Span| {
-                span.len() <= job.plan.profile.batch_size && !job.plan.order.is_empty()
-            };
             Some(span.try_into()?)
-                .filter(fits)
+                .filter(|&span| job.plan.is_batch(span))
                 .ok_or_else(|| Error::pipeline("that is no batch of this job"))
         };
         match request {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use forebay_engine::Plan;
+use forebay_compile::JobPlan;
 use forebay_plan::{Error, Identity, Job, JobId, Result, Span};
 use forebay_proto::v1;
 
@@ -12,7 +12,7 @@ pub struct Accepted {
     /// Its name.
     pub id: JobId,
     /// Its plan.
-    pub plan: Plan,
+    pub plan: JobPlan,
     /// The pipeline's text as its readers sent it, and the seed. Ranks that agree on these mean
     /// the same job.
     pub(crate) request: (String, u64),
@@ -23,19 +23,19 @@ pub struct Accepted {
 impl Accepted {
     /// Plans `job`, which a reader asked for with the text `pipeline`.
     pub fn new(pipeline: String, job: Job) -> Result<Self> {
-        let (id, definition) = job.encode();
-        let plan = Plan::new(job, 1)?;
-        let Job { manifest, seed, kernel_version, .. } = &*plan.job;
-        let Identity { fingerprint, records, order, .. } =
-            Identity::new(&plan.sequence, manifest, *seed);
+        let (id, definition) = (job.id(), job.encode());
+        let plan = JobPlan::new(job, 1)?;
+        let Job { manifest, seed, kernel_version, .. } = &plan.job;
+        let Identity { fingerprint, records, order, blocks, .. } = plan.identity();
         let opened = v1::Opened {
             job_id: id.to_string(),
             records,
             fingerprint,
             order,
+            blocks,
             classes: manifest.classes.clone(),
             warnings: plan.warnings(),
-            pipeline: plan.job.pipeline.to_toml(),
+            pipeline: plan.job.plan.pipeline().to_toml(),
             schema: serde_json::to_string(&manifest.schema).expect("a schema has only string keys"),
             kernel_version: *kernel_version,
         };
@@ -67,15 +67,14 @@ impl Accepted {
     pub(crate) fn blame(&self, span: Span) -> Error {
         /// Enough to find the culprit among, and still a readable message.
         const MOST_NAMED: usize = 8;
-        let mut origins = BTreeMap::<usize, Vec<u64>>::new();
-        for record in self.plan.order.records(span) {
-            let (shard, number) = self.plan.order.origin(record);
-            origins.entry(shard).or_default().push(number);
+        let mut origins = BTreeMap::<&str, Vec<u64>>::new();
+        for record in self.plan.records(span) {
+            let (file, number) = self.plan.origin(record);
+            origins.entry(&file.url).or_default().push(number);
         }
-        let url = |shard: &usize| &self.plan.job.manifest.shards[*shard].file.url;
-        let named = origins.iter().take(MOST_NAMED).map(|(shard, records)| {
+        let named = origins.iter().take(MOST_NAMED).map(|(url, records)| {
             let more = if records.len() > MOST_NAMED { " and more" } else { "" };
-            format!("{:?}{more} of {}", &records[..records.len().min(MOST_NAMED)], url(shard))
+            format!("{:?}{more} of {url}", &records[..records.len().min(MOST_NAMED)])
         });
         let error = Error::data(format!(
             "job {} is stopped, because each worker that made the batch at positions {}..{} of \
@@ -89,10 +88,8 @@ impl Accepted {
             if origins.len() > MOST_NAMED { ", and more of other files" } else { "" },
         ));
         match origins.first_key_value().filter(|_| origins.len() == 1) {
-            Some((shard, records)) if records.len() == 1 => {
-                error.in_file(url(shard)).at_record(records[0])
-            }
-            Some((shard, _)) => error.in_file(url(shard)),
+            Some((&url, records)) if records.len() == 1 => error.in_file(url).at_record(records[0]),
+            Some((&url, _)) => error.in_file(url),
             None => error,
         }
     }

@@ -6,8 +6,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use forebay_engine::{Plan, Python, Reading};
-use forebay_plan::{Cursor, Draws, Span};
+use forebay_compile::{JobPlan, Reading};
+use forebay_plan::{Cursor, Draws, Span, allows_module};
 
 use crate::core::Fleet;
 
@@ -54,7 +54,7 @@ pub(crate) struct Leases {
 
 impl Leases {
     /// Catches up with the fleet. It costs nothing if that has not changed.
-    pub fn follow(&mut self, fleet: &Fleet, plan: &Plan) {
+    pub fn follow(&mut self, fleet: &Fleet, plan: &JobPlan) {
         if self.generation == fleet.generation {
             return;
         }
@@ -66,10 +66,10 @@ impl Leases {
         // Jobs start their rounds at different workers.
         let first_turn =
             |id: u64| Draws::new(id ^ plan.job.seed ^ plan.profile.input_row_bytes).below(64);
-        let needed = Python::needed(&plan.job.pipeline);
-        let able = || {
-            fleet.serving().filter(|(_, worker)| Python::covers(&worker.python_modules, &needed))
+        let can_run = |allowed: &[String]| {
+            plan.job.plan.python_modules().all(|module| allows_module(allowed, module))
         };
+        let able = || fleet.serving().filter(|(_, worker)| can_run(&worker.python_modules));
         self.turns = able().map(|(id, _)| (first_turn(id), id)).collect();
         self.unable = fleet.serving().count() - self.turns.len();
         self.loads.retain(|id, _| fleet.serves(*id));
@@ -77,11 +77,10 @@ impl Leases {
         let (profile, workers) = (&plan.profile, self.turns.len() as u64);
         let row_bytes = profile.output_row_bytes.unwrap_or(0).max(profile.input_row_bytes);
         let mut len = match profile.reading {
-            Reading::Records => SMALL_SPLIT_BYTES / row_bytes,
+            Reading::Direct => SMALL_SPLIT_BYTES / row_bytes,
             // Windows vary a little in length, and one of the usual size should stay whole.
             Reading::Windows => {
-                plan.order.grain().window.max(profile.window_bytes / profile.input_row_bytes) * 5
-                    / 4
+                profile.window_rows.max(profile.window_bytes / profile.input_row_bytes) * 5 / 4
             }
         };
         if workers > 1 {
@@ -114,7 +113,7 @@ impl Leases {
         at: Cursor,
         avoid: &[u64],
         fleet: &Fleet,
-        plan: &Plan,
+        plan: &JobPlan,
     ) -> Option<(Span, u64)> {
         self.turns.first()?;
         let before =
@@ -177,11 +176,11 @@ impl Leases {
     }
 
     /// A new split around a position, beginning at `earliest` or later.
-    fn cut(&self, at: Cursor, earliest: u64, plan: &Plan) -> Span {
+    fn cut(&self, at: Cursor, earliest: u64, plan: &JobPlan) -> Span {
         let (origin, len, end) = match plan.profile.reading {
-            Reading::Records => (0, self.split_len, u64::MAX),
+            Reading::Direct => (0, self.split_len, u64::MAX),
             Reading::Windows => {
-                let window = plan.order.window_around(at.epoch, at.position);
+                let window = plan.window_around(at);
                 let len = window.end - window.start;
                 (window.start, len.div_ceil(len.div_ceil(self.split_len)), window.end)
             }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use forebay_formats::IndexStore;
-use forebay_plan::{Error, Pipeline, Result};
+use forebay_plan::{Error, Plan, Result};
 use forebay_storage::{Allow, Storage};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -85,17 +85,16 @@ impl Opener {
         progress: &(dyn Fn(u64, u64) + Sync),
     ) -> Result<Arc<Accepted>> {
         let (text, seed) = request.clone();
-        let pipeline = Pipeline::from_toml(&text)?;
-        forebay_engine::check(&pipeline)?;
-        let files = forebay_engine::list(&pipeline, &self.storage, &self.allow).await?;
+        let plan = Plan::from_toml(&text)?;
+        forebay_open::check(&plan)?;
+        let files = forebay_open::list(&plan, &self.storage, &self.allow).await?;
         let latest = self.latest.lock().get(request).and_then(Weak::upgrade);
         if let Some(job) = latest.filter(|job| files.gave(&job.plan.job.manifest)) {
             return Ok(job);
         }
         let (storage, indexes) = (&self.storage, &self.indexes);
         let job =
-            forebay_engine::open(pipeline, files, seed, storage, indexes, &*self.scans, progress)
-                .await?;
+            forebay_open::open(plan, files, seed, storage, indexes, &*self.scans, progress).await?;
         // With a million shards this takes about a second, which heartbeats cannot wait for.
         let accepted = tokio::task::spawn_blocking(|| Accepted::new(text, job)).await;
         let job = Arc::new(accepted.map_err(|error| Error::internal(error.to_string()))??);

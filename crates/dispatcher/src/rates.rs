@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use forebay_engine::Profile;
+use forebay_compile::Profile;
 use forebay_proto::v1;
 
 /// Rates cover this many seconds, which smooths single steps and still follows a change quickly.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use async_trait::async_trait;
 use bytes::Bytes;
 use forebay_formats::Scanner;
-use forebay_plan::{Error, File, Pipeline, Result};
+use forebay_plan::{Error, File, Result, Source};
 use forebay_proto::v1;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
@@ -38,9 +38,9 @@ impl Scans {
 
 #[async_trait]
 impl Scanner for Scans {
-    async fn scan(&self, pipeline: &Pipeline, file: &File) -> Result<Bytes> {
+    async fn scan(&self, source: &Source, file: &File) -> Result<Bytes> {
         let File { url, size, version } = file.clone();
-        let scan = v1::Scan { id: 0, pipeline: pipeline.to_toml(), url, size, version };
+        let scan = v1::Scan { id: 0, pipeline: source.to_pipeline().to_toml(), url, size, version };
         let (result, receiver) = oneshot::channel();
         self.add(Task { scan, attempts: 0, result });
         receiver.await.map_err(|_| Error::unavailable("the dispatcher is stopping"))?

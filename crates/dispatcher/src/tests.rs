@@ -5,8 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forebay_engine::KERNEL_VERSION;
-use forebay_plan::{Draws, File, Job, Manifest, Pipeline, Shard, Summary};
+use forebay_compile::KERNEL_VERSION;
+use forebay_plan::{Draws, File, Job, Manifest, Plan, Shard, Summary};
 use forebay_proto::{
     PROTOCOL_VERSION,
     v1::{self, Bottleneck, read_request::Kind},
@@ -23,13 +23,13 @@ const PIPELINE: &str =
     "[source]\nkind = 'read_tfrecord'\npaths = '/a'\n[[stage]]\nkind = 'batch'\nsize = 32";
 
 fn job(seed: u64, row_bytes: u64) -> Arc<Accepted> {
-    let pipeline = Pipeline::from_toml(PIPELINE).unwrap();
-    let schema = forebay_formats::check(&pipeline.source).unwrap().unwrap();
+    let plan = Plan::from_toml(PIPELINE).unwrap();
+    let schema = forebay_formats::check(plan.source()).unwrap().unwrap();
     let summary = Summary { records: 1000, bytes: 1000 * row_bytes, ..Summary::default() };
     let file = File { url: "/a".into(), size: summary.bytes, version: String::new() };
     let manifest =
         Manifest { shards: vec![Shard { file, summary }], schema, ..Manifest::default() };
-    let job = Job { pipeline, manifest, seed, kernel_version: KERNEL_VERSION };
+    let job = Job { plan, manifest: manifest.into(), seed, kernel_version: KERNEL_VERSION };
     Arc::new(Accepted::new(PIPELINE.into(), job).unwrap())
 }
 

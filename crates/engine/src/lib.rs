@@ -1,6 +1,6 @@
 //! Makes any batch of a job, in a worker or in the trainer's own process.
 //!
-//! A [`Maker`] cuts a batch into parts. Each part is a task on the CPU pool that reads its records,
+//! A [`BatchExecutor`] cuts a batch into parts. Each part is a task on the CPU pool that reads its records,
 //! directly or from a shared window, and runs the per-record stages on them.
 
 mod cache;
@@ -8,12 +8,9 @@ mod cache;
 mod faults;
 mod machine;
 mod maker;
-mod open;
-mod packed;
 mod packet;
 mod part;
 mod pool;
-mod profile;
 mod python;
 mod records;
 mod windows;
@@ -25,12 +22,9 @@ use std::{
 
 use tokio::{runtime::Handle, task::AbortHandle};
 
-pub use forebay_transforms::KERNEL_VERSION;
+use forebay_compile::{JobPlan, Reading, too_many_skipped};
 pub use machine::{cpu_quota, default_memory};
-pub use maker::{Input, Made, Maker, Making, Request, too_many_skipped};
-pub use open::{Plan, check, list, open};
-pub use packed::PACK_LEDGER;
-pub use profile::{Profile, Reading};
+pub use maker::{BatchExecutor, BatchOutput, BatchRequest, BatchTask, JobData};
 pub use python::{Host, Python};
 
 use crate::{cache::Budget, pool::Pool, python::Runner, windows::Windows};

@@ -24,7 +24,7 @@ use parking_lot::Mutex;
 
 pub(crate) use self::meter::{Meter, Wait};
 use crate::{
-    Engine, Plan, Python,
+    Engine, JobPlan,
     cache::Cache,
     part::{Part, Progress, Stages, describe_panic, locate},
     pool::{Lane, Pool, Watcher},
@@ -36,7 +36,7 @@ use crate::{
 const MAX_SAMPLES: u64 = 1000;
 
 /// Where a job's records are.
-pub enum Input {
+pub enum JobData {
     /// In its shards, whose indexes come from the given source.
     Files(Storage, Arc<dyn IndexSource>),
     /// In this table.
@@ -45,7 +45,7 @@ pub enum Input {
 
 /// A batch to make.
 #[derive(Clone, Copy, Debug)]
-pub struct Request {
+pub struct BatchRequest {
     /// Its positions.
     pub span: Span,
     /// Whether a trainer needs it next, so that it goes before the job's other batches.
@@ -56,7 +56,7 @@ pub struct Request {
 
 /// A batch that has been made.
 #[derive(Debug)]
-pub struct Made {
+pub struct BatchOutput {
     /// Its records.
     pub table: Table,
     /// The records that `skip_errors` left out.
@@ -68,13 +68,13 @@ pub struct Made {
 }
 
 /// A batch in the making. Dropping it cancels the work.
-pub struct Making {
+pub struct BatchTask {
     _task: Task<()>,
 }
 
 /// Makes one job's batches.
-pub struct Maker {
-    plan: Arc<Plan>,
+pub struct BatchExecutor {
+    plan: Arc<JobPlan>,
     pub(crate) records: Records,
     pub(crate) cache: Option<Cache>,
     python: Option<Runner>,
@@ -87,13 +87,13 @@ pub struct Maker {
     wedged: Arc<OnceLock<Error>>,
 }
 
-impl Maker {
+impl BatchExecutor {
     /// Refuses a job whose windows cannot fit the engine's memory.
-    pub fn new(engine: &Engine, plan: Arc<Plan>, input: Input) -> Result<Arc<Self>> {
+    pub fn new(engine: &Engine, plan: Arc<JobPlan>, input: JobData) -> Result<Arc<Self>> {
         static JOBS: AtomicU64 = AtomicU64::new(0);
         let (resources, window_bytes) = (engine.resources, plan.profile.window_bytes);
         if window_bytes > resources.window_memory() {
-            let remedy = if plan.profile.imposed_blocks {
+            let remedy = if plan.inputs[0].read.has_imposed_blocks {
                 "compressed shards and row groups are read whole, so rewrite them smaller"
             } else {
                 "lower shuffle's buffer_size"
@@ -111,17 +111,24 @@ impl Maker {
         }
         let python = python_for(engine, &plan)?;
         let cache = match &input {
-            Input::Files(storage, _) => Cache::new(&plan, &engine.caches, storage)?,
-            Input::Memory(_) => {
+            JobData::Files(storage, _) => Cache::new(&plan, &engine.caches, storage)?,
+            JobData::Memory(_) => {
                 Cache::new(&plan, &engine.caches, &Storage::new(engine.io.clone()))?
             }
         };
         let store = match input {
-            Input::Memory(table) => Store::Memory(table),
-            Input::Files(storage, indexes) => {
-                let (job, fields) = (Arc::clone(&plan.job), plan.program.source_fields());
+            JobData::Memory(table) => Store::Memory(table),
+            JobData::Files(storage, indexes) => {
+                let input = &plan.inputs[0];
                 let budget = resources.index_memory() as usize;
-                Store::Files(Arc::new(Dataset::new(job, fields, storage, indexes, budget)?))
+                Store::Files(Arc::new(Dataset::new(
+                    &input.source,
+                    Arc::clone(&input.manifest),
+                    &input.fields,
+                    storage,
+                    indexes,
+                    budget,
+                )?))
             }
         };
         let (job, windows) = (JOBS.fetch_add(1, Relaxed), Arc::clone(&engine.windows));
@@ -130,8 +137,8 @@ impl Maker {
             records: Records::new(job, Arc::clone(&plan), store, windows, meter),
             cache,
             python,
-            advice: plan.advice(),
-            lane: Lane::new(!plan.profile.local),
+            advice: plan.advice(resources.threads),
+            lane: Lane::new(!plan.profile.is_local),
             plan,
             pool: Arc::clone(&engine.pool),
             stage_timeout: resources.stage_timeout,
@@ -141,11 +148,11 @@ impl Maker {
     }
 
     /// The job's plan.
-    pub fn plan(&self) -> &Arc<Plan> {
+    pub fn plan(&self) -> &Arc<JobPlan> {
         &self.plan
     }
 
-    /// The plan's [advice](Plan::advice).
+    /// The plan's [advice](JobPlan::advice).
     pub fn advice(&self) -> &[String] {
         &self.advice
     }
@@ -158,9 +165,9 @@ impl Maker {
     /// Starts on a batch. `done` is called once unless the work is cancelled, from another thread.
     pub fn make(
         self: &Arc<Self>,
-        request: Request,
-        done: impl FnOnce(Result<Made>) + Send + 'static,
-    ) -> Making {
+        request: BatchRequest,
+        done: impl FnOnce(Result<BatchOutput>) + Send + 'static,
+    ) -> BatchTask {
         let spawner = Spawner {
             pool: Arc::clone(&self.pool),
             lane: Arc::clone(&self.lane),
@@ -181,17 +188,17 @@ impl Maker {
                 .watch
                 .finish(made.unwrap_or_else(|panic| Err(Error::internal(describe_panic(&*panic)))));
         });
-        Making { _task: task }
+        BatchTask { _task: task }
     }
 
     async fn batch(
         self: Arc<Self>,
-        request: Request,
+        request: BatchRequest,
         asked: Instant,
         spawner: &Spawner,
-    ) -> Result<Made> {
+    ) -> Result<BatchOutput> {
         let (span, profile) = (request.span, &self.plan.profile);
-        if span.len() > profile.batch_size || self.plan.order.is_empty() {
+        if span.len() > profile.batch_size || self.plan.inputs[0].order.is_empty() {
             let positions = span.start..span.end;
             return Err(Error::pipeline(format!(
                 "positions {positions:?} are no batch of this job"
@@ -224,7 +231,7 @@ impl Maker {
         let Part { table, skipped, .. } = stages.collate(parts).await?;
         let table = if request.finish { self.plan.program.finish(table)? } else { table };
         let cost = self.records.meter.take(&self.plan.program, &self.lane);
-        Ok(Made { table, skipped, cost, making: asked..Instant::now() })
+        Ok(BatchOutput { table, skipped, cost, making: asked..Instant::now() })
     }
 
     pub(crate) fn stages<'a>(
@@ -276,29 +283,24 @@ impl Maker {
 }
 
 /// Where a plan's functions run. The dispatcher is not trusted to have checked their modules.
-fn python_for(engine: &Engine, plan: &Plan) -> Result<Option<Runner>> {
+fn python_for(engine: &Engine, plan: &JobPlan) -> Result<Option<Runner>> {
     let Some(map) = plan.program.maps().next() else { return Ok(None) };
-    let allows = |module: &String| engine.python.get().is_some_and(|python| python.allows(module));
-    let refused = Python::needed(&plan.job.pipeline).into_iter().find(|module| !allows(module));
+    let allows = |module: &str| engine.python.get().is_some_and(|python| python.allows(module));
+    let refused = plan.job.plan.python_modules().find(|module| !allows(module));
     match (engine.python.get(), refused) {
         (Some(python), None) => Ok(Some(python.clone())),
         (_, module) => Err(Error::access(format!(
             "map: this process may not run Python from {}; name it in the worker's --allow-python",
-            module.as_ref().unwrap_or(&map.function)
+            module.unwrap_or(&map.function)
         ))),
     }
 }
 
-/// The error for the bad record that takes an epoch past `skip_errors`' limit.
-pub fn too_many_skipped(last: &Error, limit: u64) -> Error {
-    last.clone().context(format_args!("more than {limit} bad records, the limit of skip_errors"))
-}
-
-type Done = Box<dyn FnOnce(Result<Made>) + Send>;
+type Done = Box<dyn FnOnce(Result<BatchOutput>) + Send>;
 
 /// Ends a batch: with its result, or with an error if one of its tasks never comes back.
 struct Watch {
-    plan: Arc<Plan>,
+    plan: Arc<JobPlan>,
     stage_timeout: Duration,
     wedged: Arc<OnceLock<Error>>,
     done: Arc<Mutex<Option<Done>>>,
@@ -306,7 +308,7 @@ struct Watch {
 }
 
 impl Watch {
-    fn finish(&self, made: Result<Made>) {
+    fn finish(&self, made: Result<BatchOutput>) {
         let done = self.done.lock().take();
         if let Some(done) = done {
             done(made);

@@ -19,7 +19,7 @@ use forebay_transforms::{Context, Fault, Functions, Phase};
 use parking_lot::Mutex;
 
 use crate::{
-    Plan,
+    JobPlan,
     python::{Outcome, Runner},
 };
 
@@ -53,7 +53,7 @@ pub(crate) struct Part {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Stages<'a> {
-    pub plan: &'a Plan,
+    pub plan: &'a JobPlan,
     /// Where functions run, if the pipeline has any.
     pub python: Option<&'a Runner>,
     pub timeout: Duration,
@@ -121,9 +121,7 @@ impl Stages<'_> {
     }
 
     fn join(&self, tables: Vec<Table>, records: &[RecordId]) -> Result<Table> {
-        let (seed, progress) = (self.plan.job.seed, &AtomicUsize::new(0));
-        let context = Context { seed, epoch: self.epoch, records, progress };
-        let table = self.plan.program.collate(tables, &context);
+        let table = self.plan.program.collate(tables);
         table.map_err(|fault| blame(self.plan, records, &fault))
     }
 
@@ -228,13 +226,13 @@ pub(crate) async fn yield_now() {
 }
 
 /// Names the file and record of a bad row.
-pub(crate) fn blame(plan: &Plan, records: &[RecordId], fault: &RowError) -> Error {
+pub(crate) fn blame(plan: &JobPlan, records: &[RecordId], fault: &RowError) -> Error {
     let error = Error::data(&fault.message);
     records.get(fault.row).into_iter().fold(error, |error, &record| locate(plan, record, error))
 }
 
-pub(crate) fn locate(plan: &Plan, record: RecordId, error: Error) -> Error {
-    let (shard, number) = plan.order.origin(record);
+pub(crate) fn locate(plan: &JobPlan, record: RecordId, error: Error) -> Error {
+    let (shard, number) = plan.inputs[0].order.origin(record);
     error.in_file(&plan.job.manifest.shards[shard].file.url).at_record(number)
 }
 

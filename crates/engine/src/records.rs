@@ -12,7 +12,7 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 
 use crate::{
-    Plan, Reading,
+    JobPlan, Reading,
     maker::{Meter, Spawner, Wait},
     windows::{Held, Run, Windows},
 };
@@ -31,7 +31,7 @@ pub(crate) enum Store {
 pub(crate) struct Records {
     /// Tells this job's windows from those of others.
     job: u64,
-    plan: Arc<Plan>,
+    plan: Arc<JobPlan>,
     store: Store,
     windows: Arc<Windows>,
     pub meter: Arc<Meter>,
@@ -41,7 +41,7 @@ pub(crate) struct Records {
 impl Records {
     pub fn new(
         job: u64,
-        plan: Arc<Plan>,
+        plan: Arc<JobPlan>,
         store: Store,
         windows: Arc<Windows>,
         meter: Meter,
@@ -57,7 +57,7 @@ impl Records {
     /// Which records a span holds, with nothing read.
     pub async fn ids(&self, span: Span) -> Vec<RecordId> {
         let mut ids = Vec::with_capacity(span.len() as usize);
-        for Piece { window, slots } in self.plan.order.pieces(span) {
+        for Piece { window, slots } in self.plan.inputs[0].order.pieces(span) {
             let held = self.hold(window);
             self.windows.admit(&held).await;
             ids.extend(held.window.slots[slots].iter().map(|&slot| held.window.record(slot)));
@@ -90,7 +90,7 @@ impl Records {
     ) -> Result<(Rows, Vec<RecordId>)> {
         let (mut parts, mut ids) = (Vec::new(), Vec::with_capacity(span.len() as usize));
         let mut passed = 0;
-        for Piece { window, slots } in self.plan.order.pieces(span) {
+        for Piece { window, slots } in self.plan.inputs[0].order.pieces(span) {
             let held = self.hold(window);
             self.windows.admit(&held).await;
             let (count, all) = (slots.len(), held.window.slots[slots].iter().zip(passed..));
@@ -125,10 +125,13 @@ impl Records {
         all.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
             let profile = &self.plan.profile;
             let run_rows =
-                if profile.local { LOCAL_RUN_BYTES / profile.input_row_bytes } else { 1 };
+                if profile.is_local { LOCAL_RUN_BYTES / profile.input_row_bytes } else { 1 };
             let run_rows = (profile.reading == Reading::Windows).then_some(run_rows.max(1));
-            let held =
-                Arc::new(Held::new(self.plan.order.window(id), run_rows, profile.input_row_bytes));
+            let held = Arc::new(Held::new(
+                self.plan.inputs[0].order.window(id),
+                run_rows,
+                profile.input_row_bytes,
+            ));
             all.retain(|_, held| held.strong_count() > 0);
             all.insert(id, Arc::downgrade(&held));
             held
@@ -138,7 +141,7 @@ impl Records {
     /// Exactly these records, with neighbours in one block.
     fn blocks(&self, ids: &[RecordId]) -> Vec<Block> {
         let mut blocks: Vec<Block> = Vec::new();
-        for (shard, record) in ids.iter().map(|&id| self.plan.order.origin(id)) {
+        for (shard, record) in ids.iter().map(|&id| self.plan.inputs[0].order.origin(id)) {
             match blocks.last_mut() {
                 Some(last) if last.shard == shard && last.records.end == record => {
                     last.records.end += 1
@@ -160,12 +163,12 @@ async fn from_window(
     dataset: &Arc<Dataset>,
     meter: &Arc<Meter>,
     held: &Held,
-    slots: &[(u32, u32)],
+    slots: &[forebay_plan::Slot],
     spawner: &Spawner,
 ) -> Result<Rows> {
     const UNUSED: u32 = u32::MAX;
     let (mut runs, mut sources) = (Vec::new(), vec![UNUSED; held.runs.len()]);
-    let pick = |&(block, row): &(u32, u32)| {
+    let pick = |&forebay_plan::Slot { block, row }: &forebay_plan::Slot| {
         let (run, first_row) = held.places[block as usize];
         if sources[run as usize] == UNUSED {
             sources[run as usize] = runs.len() as u32;

@@ -18,10 +18,10 @@ use futures::future::Shared;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 
-use crate::{
-    cache::Budget,
-    profile::{BLOCK_BYTES, SLOT_BYTES},
-};
+use crate::cache::Budget;
+
+const SLOT_BYTES: u64 = 8;
+const BLOCK_BYTES: u64 = 64;
 
 /// The windows of one job that stay in memory between uses: the current one, and the one before
 /// for ranks that lag.

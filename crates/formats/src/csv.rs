@@ -4,7 +4,7 @@ mod header;
 mod split;
 
 use forebay_columns::{Buffer, RowError};
-use forebay_plan::{DType, Error, Field, Result, Schema, Source};
+use forebay_plan::{DType, Error, Field, Result, Schema, sources::CsvOptions};
 use forebay_storage::Cursor;
 use serde::{Deserialize, Serialize};
 
@@ -20,29 +20,21 @@ use crate::{
     text::{Kinds, Text, excerpt},
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 struct Csv {
-    #[serde(default)]
     columns: Selection,
     separator: Option<char>,
     /// Whether the first row is the header. By default the header is searched for.
     header: Option<bool>,
-    #[serde(default = "yes")]
     quotes: bool,
 }
 
-fn yes() -> bool {
-    true
-}
-
-pub(crate) fn new(source: &Source) -> Result<Box<dyn Format>> {
-    let csv: Csv = source.args()?;
-    if csv.separator.is_some_and(|c| !c.is_ascii() || "\"\r\n".contains(c)) {
+pub(crate) fn new(options: &CsvOptions) -> Result<Box<dyn Format>> {
+    let &CsvOptions { ref columns, separator, header, quotes } = options;
+    if separator.is_some_and(|c| !c.is_ascii() || "\"\r\n".contains(c)) {
         let message = "separator must be one ASCII character, and no quote or line end";
-        return Err(Error::pipeline(message).context(&source.kind));
+        return Err(Error::pipeline(message));
     }
-    Ok(Box::new(csv))
+    Ok(Box::new(Csv { columns: Selection::new(columns), separator, header, quotes }))
 }
 
 #[derive(Serialize, Deserialize)]

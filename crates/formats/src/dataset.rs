@@ -3,7 +3,7 @@
 use std::{collections::HashSet, ops::Range, sync::Arc};
 
 use forebay_columns::{Buffer, RowError, Table};
-use forebay_plan::{Block, Error, Job, Result, Shard};
+use forebay_plan::{Block, Error, Job, Manifest, Result, Shard, Source};
 use forebay_storage::{Request, Storage};
 use futures::{StreamExt, stream};
 
@@ -28,9 +28,18 @@ pub struct Rows {
     pub faults: Vec<RowError>,
 }
 
+impl Rows {
+    /// The rows whose records are not bad.
+    pub fn valid_rows(&self) -> impl Iterator<Item = usize> {
+        let is_bad = |row: &usize| self.faults.binary_search_by_key(row, |bad| bad.row).is_ok();
+        (0..self.table.rows).filter(move |row| !is_bad(row))
+    }
+}
+
 /// A job's data, ready to be read in any order by any number of callers.
 pub struct Dataset {
-    job: Arc<Job>,
+    source: Source,
+    manifest: Arc<Manifest>,
     format: Box<dyn Format>,
     fields: Vec<Selected>,
     storage: Storage,
@@ -61,13 +70,14 @@ enum Purpose {
 impl Dataset {
     /// Reads `fields` of the job's source, keeping up to `index_budget` bytes of indexes in memory.
     pub fn new(
-        job: Arc<Job>,
+        source: &Source,
+        manifest: Arc<Manifest>,
         fields: &[String],
         storage: Storage,
         indexes: Arc<dyn IndexSource>,
         index_budget: usize,
     ) -> Result<Self> {
-        let (format, schema) = (format::of(&job.pipeline.source)?, &job.manifest.schema);
+        let (format, schema) = (format::of(source)?, &manifest.schema);
         let known: HashSet<_> = schema.fields.iter().map(|field| &field.name).collect();
         let mut unknown = fields.iter().filter(|name| !known.contains(name));
         unknown.try_for_each(|name| schema.field(name).map(drop))?;
@@ -76,15 +86,36 @@ impl Dataset {
             .filter(|field| names.contains(&field.name))
             .map(|field| Selected { name: field.name.as_str().into(), field: field.clone() })
             .collect();
-        let (cache, bytes) = (IndexCache::new(index_budget), job.manifest.bytes());
-        Ok(Self { job, format, fields, storage, indexes, cache, bytes })
+        let (cache, bytes) = (IndexCache::new(index_budget), manifest.bytes());
+        Ok(Self {
+            source: source.clone(),
+            manifest,
+            format,
+            fields,
+            storage,
+            indexes,
+            cache,
+            bytes,
+        })
+    }
+
+    /// Reads every field of a job's source, outside an engine.
+    pub fn of_all_fields(
+        job: &Job,
+        storage: Storage,
+        indexes: Arc<dyn IndexSource>,
+    ) -> Result<Self> {
+        const INDEX_MEMORY: usize = 256 << 20;
+        let fields: Vec<_> = job.manifest.schema.fields.iter().map(|f| f.name.clone()).collect();
+        let manifest = Arc::clone(&job.manifest);
+        Self::new(job.plan.source(), manifest, &fields, storage, indexes, INDEX_MEMORY)
     }
 
     /// The rows of each block, all with the same columns in schema order.
     ///
     /// The future runs on any executor. It checks and decodes on the thread that polls it.
     pub async fn read(&self, blocks: &[Block]) -> Result<Vec<Rows>> {
-        let shards = &self.job.manifest.shards;
+        let shards = &self.manifest.shards;
         for block @ Block { shard, records } in blocks {
             if shards.get(*shard).is_none_or(|shard| records.end > shard.summary.records) {
                 return Err(Error::internal(format!("{block:?} is not in the manifest")));
@@ -99,11 +130,12 @@ impl Dataset {
         let indexes =
             self.indexes_of(runs.iter().map(|run| blocks[run[0]].shard).collect()).await?;
 
-        let (fields, skip_limit) = (&self.fields[..], format::skip_limit(&self.job.pipeline));
+        let (fields, skip_limit) =
+            (&self.fields[..], self.source.skip_errors.map_or(0, |stage| stage.limit));
         let (mut pending, mut ranges) = (Vec::with_capacity(order.len()), Vec::new());
         let (mut requests, mut purposes) = (Vec::with_capacity(order.len()), Vec::new());
         for (run, index) in runs.iter().zip(&indexes) {
-            let (manifest, file) = (&self.job.manifest, &shards[blocks[run[0]].shard].file);
+            let (manifest, file) = (&self.manifest, &shards[blocks[run[0]].shard].file);
             let first = pending.len();
             for &place in *run {
                 let (records, start) = (blocks[place].records.clone(), ranges.len());
@@ -157,7 +189,7 @@ impl Dataset {
     }
 
     async fn indexes_of(&self, shards: Vec<usize>) -> Result<Vec<Arc<Index>>> {
-        if self.format.whole_files() {
+        if self.source.format.has_one_record_per_file() {
             return Ok(vec![Arc::default(); shards.len()]);
         }
         let mut indexes = self.cache.get(shards.iter().copied());
@@ -176,13 +208,12 @@ impl Dataset {
     }
 
     async fn load(&self, shard: usize) -> Result<Index> {
-        let (pipeline, Shard { file, summary }) =
-            (&self.job.pipeline, &self.job.manifest.shards[shard]);
-        let stored = self.indexes.get(&index_key(pipeline, file)).await;
+        let (source, Shard { file, summary }) = (&self.source, &self.manifest.shards[shard]);
+        let stored = self.indexes.get(&index_key(source, file)).await;
         let stored = stored.and_then(|bytes| Index::decode(&bytes).ok());
         let mut index = match stored.filter(|index| index.summary == *summary) {
             Some(index) => index,
-            None => Index::decode(&scan(&self.storage, pipeline, file).await?)?,
+            None => Index::decode(&scan(&self.storage, source, file).await?)?,
         };
         if index.summary != *summary {
             let message = "the file holds other records than when the job began; start it again";

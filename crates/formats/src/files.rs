@@ -7,13 +7,13 @@ use std::{
 };
 
 use forebay_columns::{Buffer, Column, Dense, RowError, Strings, Views};
-use forebay_plan::{DType, Error, Field, Manifest, Result, Schema, Source};
+use forebay_plan::{DType, Error, Field, Manifest, Result, Schema};
 use forebay_storage::Cursor;
 
 use crate::{
     Rows,
     builder::assemble,
-    format::{Format, NoArgs, Options, Selected, Wanted, check_record_size, has_extension},
+    format::{Format, Options, Selected, Wanted, check_record_size, has_extension},
     index::Index,
 };
 
@@ -31,15 +31,13 @@ struct Files {
     roots: OnceLock<HashSet<String>>,
 }
 
-pub(crate) fn plain(source: &Source) -> Result<Box<dyn Format>> {
-    source.args::<NoArgs>()?;
-    Ok(Box::new(Files { content: "data", patterns: None, roots: OnceLock::new() }))
+pub(crate) fn plain() -> Box<dyn Format> {
+    Box::new(Files { content: "data", patterns: None, roots: OnceLock::new() })
 }
 
-pub(crate) fn images(source: &Source) -> Result<Box<dyn Format>> {
-    source.args::<NoArgs>()?;
-    let patterns = Some(source.paths.clone());
-    Ok(Box::new(Files { content: "image", patterns, roots: OnceLock::new() }))
+pub(crate) fn images(paths: &[String]) -> Box<dyn Format> {
+    let patterns = Some(paths.to_vec());
+    Box::new(Files { content: "image", patterns, roots: OnceLock::new() })
 }
 
 impl Files {
@@ -71,10 +69,6 @@ impl Format for Files {
 
     fn wanted(&self) -> fn(&str) -> bool {
         if self.patterns.is_some() { |name| has_extension(name, IMAGES) } else { |_| true }
-    }
-
-    fn whole_files(&self) -> bool {
-        true
     }
 
     fn scan(&self, _: Cursor, _: Options) -> Result<Index> {

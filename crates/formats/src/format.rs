@@ -3,11 +3,8 @@
 use std::{ops::Range, sync::Arc};
 
 use forebay_columns::Buffer;
-use forebay_plan::{
-    Error, Field, File, Manifest, Pipeline, Result, Schema, Source, Stage, human_bytes,
-};
+use forebay_plan::{Error, Field, File, Manifest, Result, Schema, Source, human_bytes, sources};
 use forebay_storage::Cursor;
-use serde::Deserialize;
 
 use crate::{Rows, index::Index, merge::Rules};
 
@@ -16,29 +13,25 @@ pub const MAX_RECORD_BYTES: u64 = 1 << 30;
 /// The most that a compressed shard or a row group may decompress to.
 pub const MAX_BLOCK_BYTES: u64 = 16 << 30;
 
-type Constructor = fn(&Source) -> Result<Box<dyn Format>>;
-
-const FORMATS: &[(&str, Constructor)] = &[
-    ("read_csv", crate::csv::new),
-    ("read_files", crate::files::plain),
-    ("read_image_folder", crate::files::images),
-    ("read_jsonl", crate::jsonl::new),
-    ("read_numpy", crate::numpy::new),
-    ("read_parquet", crate::parquet::new),
-    ("read_tfrecord", crate::tfrecord::new),
-    ("read_webdataset", crate::webdataset::new),
-];
-
-/// The format of a source, with its arguments checked.
+/// What reads a source's files.
 pub(crate) fn of(source: &Source) -> Result<Box<dyn Format>> {
-    let Some((_, new)) = FORMATS.iter().find(|row| row.0 == source.kind) else {
-        let kinds = FORMATS.iter().map(|row| row.0).collect::<Vec<_>>().join(", ");
-        return Err(Error::pipeline(format!(
-            "unknown source {:?}; use one of {kinds}",
-            source.kind
-        )));
-    };
-    new(source)
+    Ok(match &source.format {
+        sources::Format::Csv(options) => {
+            crate::csv::new(options).map_err(|error| error.context(source.format.kind()))?
+        }
+        sources::Format::Files(_) => crate::files::plain(),
+        sources::Format::ImageFolder(_) => crate::files::images(&source.paths),
+        sources::Format::Jsonl(options) => crate::jsonl::new(options),
+        sources::Format::Numpy(options) => crate::numpy::new(options),
+        sources::Format::Parquet(options) => crate::parquet::new(options),
+        sources::Format::TfRecord(_) => crate::tfrecord::new(),
+        sources::Format::WebDataset(_) => crate::webdataset::new(),
+        sources::Format::Arrays(_) => {
+            return Err(Error::pipeline(
+                "from_arrays has no files, so only the trainer's own process can read it",
+            ));
+        }
+    })
 }
 
 /// One kind of file. It does no IO of its own, apart from reading the cursor in a scan.
@@ -50,11 +43,6 @@ pub(crate) trait Format: Send + Sync {
 
     /// Whether a file of this name, found in a folder, is a shard.
     fn wanted(&self) -> fn(&str) -> bool;
-
-    /// Whether each file is one record. Such files are never scanned.
-    fn whole_files(&self) -> bool {
-        false
-    }
 
     /// Finds the records and fields of one shard.
     fn scan(&self, cursor: Cursor, options: Options) -> Result<Index>;
@@ -91,11 +79,8 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    pub fn new(pipeline: &Pipeline) -> Self {
-        let truncated = pipeline.stages.iter().any(|stage| {
-            stage.kind == "skip_errors" && stage.args.get("truncated") == Some(&true.into())
-        });
-        Self { truncated }
+    pub fn new(source: &Source) -> Self {
+        Self { truncated: source.accepts_truncated() }
     }
 
     /// Fails for a file that ends inside `record`, unless the pipeline accepts that.
@@ -109,13 +94,6 @@ impl Options {
         )
         .at_record(record))
     }
-}
-
-/// The `limit` of the pipeline's `skip_errors`, which is 100 by default, or 0 without that stage.
-pub(crate) fn skip_limit(pipeline: &Pipeline) -> u64 {
-    let stage = pipeline.stages.iter().find(|stage| stage.kind == "skip_errors");
-    let limit = |stage: &Stage| stage.args.get("limit")?.as_integer()?.try_into().ok();
-    stage.map_or(0, |stage| limit(stage).unwrap_or(100))
 }
 
 /// Fails if `head` begins the stand-in that a clone without Git LFS has for each large file.
@@ -161,11 +139,6 @@ impl Wanted<'_> {
             .at_record(record)
     }
 }
-
-/// The arguments of a source that takes only paths.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct NoArgs {}
 
 pub(crate) fn check_record_size(bytes: u64) -> Result<()> {
     if bytes <= MAX_RECORD_BYTES {

@@ -5,7 +5,7 @@ mod survey;
 use std::collections::HashMap;
 
 use forebay_columns::{Buffer, RowError};
-use forebay_plan::{Error, Result, Schema, Source};
+use forebay_plan::{Error, Result, Schema, sources::TableOptions};
 use forebay_storage::Cursor;
 use jiter::{Jiter, JiterError, Peek};
 
@@ -17,7 +17,7 @@ use crate::{
     index::{Index, Offsets},
     merge::Rules,
     number::Number,
-    selection::{ColumnArgs, Selection, is_member},
+    selection::{Selection, is_member},
     text::{Text, excerpt},
 };
 
@@ -26,8 +26,8 @@ const MAX_DEPTH: usize = 16;
 
 struct Jsonl(Selection);
 
-pub(crate) fn new(source: &Source) -> Result<Box<dyn Format>> {
-    Ok(Box::new(Jsonl(source.args::<ColumnArgs>()?.columns)))
+pub(crate) fn new(options: &TableOptions) -> Box<dyn Format> {
+    Box::new(Jsonl(Selection::new(&options.columns)))
 }
 
 /// What is wrong with a record.

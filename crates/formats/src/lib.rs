@@ -2,7 +2,7 @@
 //!
 //! Opening a source is [`check`], [`list`] and [`manifest`], which [`scan`]s each shard once for
 //! its index. A [`Dataset`] then reads blocks. To add a format, implement `Format` in a new file
-//! and name it in `format::FORMATS`.
+//! and name it in `format::of`.
 
 mod builder;
 mod csv;
@@ -33,5 +33,5 @@ pub mod write;
 
 pub use dataset::{Dataset, Rows};
 pub use format::{MAX_BLOCK_BYTES, MAX_RECORD_BYTES};
-pub use open::{Listing, Scanner, check, index_key, list, manifest, scan};
+pub use open::{Listing, Scanner, check, folder_url, index_key, list, manifest, scan};
 pub use store::{IndexSource, IndexStore};

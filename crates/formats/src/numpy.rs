@@ -10,7 +10,7 @@ use std::{
 
 use flate2::{CrcReader, bufread::DeflateDecoder};
 use forebay_columns::{Buffer, Column, Dense, RowError};
-use forebay_plan::{DType, Error, Field, Result, Shape, Source, Summary};
+use forebay_plan::{DType, Error, Field, Result, Shape, Summary, sources::TableOptions};
 use forebay_storage::{Cursor, from_io};
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +24,7 @@ use crate::{
     merge::Rules,
     number::{convert, share_long_rows},
     packing::damaged,
-    selection::{ColumnArgs, Selection},
+    selection::Selection,
 };
 
 /// A row of a Fortran array is scattered over the file, so rows are read this many bytes at a time.
@@ -34,8 +34,8 @@ const MAX_DEFLATE_RATIO: u64 = 1032;
 
 struct Numpy(Selection);
 
-pub(crate) fn new(source: &Source) -> Result<Box<dyn Format>> {
-    Ok(Box::new(Numpy(source.args::<ColumnArgs>()?.columns)))
+pub(crate) fn new(options: &TableOptions) -> Box<dyn Format> {
+    Box::new(Numpy(Selection::new(&options.columns)))
 }
 
 /// One array, and where it lies.

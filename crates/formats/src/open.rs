@@ -7,10 +7,9 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use forebay_plan::{Error, File, Manifest, Pipeline, Result, Schema, Shard, Source, Summary};
-use forebay_storage::{Allow, Filter, Storage, roots};
+use forebay_plan::{Error, File, Manifest, Result, Schema, Shard, Source, Summary, digest};
+use forebay_storage::{Allow, Filter, Storage, absolute, is_local, roots, unescape};
 use futures::{StreamExt, TryStreamExt, stream};
-use sha2::{Digest, Sha256};
 
 use crate::{
     IndexStore,
@@ -26,7 +25,7 @@ const MAX_ROOTS: usize = 64;
 pub fn check(source: &Source) -> Result<Option<Schema>> {
     let format = format::of(source)?;
     if source.paths.is_empty() {
-        return Err(Error::pipeline("no paths are given").context(&source.kind));
+        return Err(Error::pipeline("no paths are given").context(source.format.kind()));
     }
     Ok(format.schema())
 }
@@ -81,47 +80,54 @@ pub async fn list(storage: &Storage, source: &Source, allow: &Allow) -> Result<L
     Ok(Listing { files, subfolders, warning: filter.warning() })
 }
 
+/// The URL of a folder that is named by one `path`, which is no pattern.
+pub fn folder_url(path: &str) -> Result<String> {
+    let mut url = absolute(path)?;
+    if is_local(&url) {
+        url = unescape(&url);
+    }
+    Ok(url.trim_end_matches('/').to_owned())
+}
+
 /// Reads one shard for its index. The work runs on the storage's threads, a few scans at a time.
-pub async fn scan(storage: &Storage, pipeline: &Pipeline, file: &File) -> Result<Bytes> {
-    let (format, options) = (format::of(&pipeline.source)?, Options::new(pipeline));
+pub async fn scan(storage: &Storage, source: &Source, file: &File) -> Result<Bytes> {
+    let (format, options) = (format::of(source)?, Options::new(source));
     storage.with_cursor(file, move |cursor| Ok(format.scan(cursor, options)?.encode())).await
 }
 
 /// The name under which a shard's index is stored: a hash of all that it depends on.
-pub fn index_key(pipeline: &Pipeline, file: &File) -> String {
-    let (source, Options { truncated }) = (&pipeline.source, Options::new(pipeline));
-    let facts = (index::VERSION, &source.kind, source.args.to_string(), truncated, file);
-    let hash = Sha256::digest(serde_json::to_vec(&facts).expect("these have no maps"));
-    hash[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+pub fn index_key(source: &Source, file: &File) -> String {
+    let (kind, args) = (source.format.kind(), source.format.normalized_args().to_string());
+    digest(&(index::VERSION, kind, args, source.accepts_truncated(), file))
 }
 
 /// Whoever runs scans.
 #[async_trait]
 pub trait Scanner: Send + Sync {
     /// The result of [`scan`].
-    async fn scan(&self, pipeline: &Pipeline, file: &File) -> Result<Bytes>;
+    async fn scan(&self, source: &Source, file: &File) -> Result<Bytes>;
 }
 
 #[async_trait]
 impl Scanner for Storage {
-    async fn scan(&self, pipeline: &Pipeline, file: &File) -> Result<Bytes> {
-        scan(self, pipeline, file).await
+    async fn scan(&self, source: &Source, file: &File) -> Result<Bytes> {
+        scan(self, source, file).await
     }
 }
 
 /// Counts the records of the files, scanning those that `store` has no index for. `progress` is told
 /// the shards done and their total. If several shards are bad, the error is the first one's.
 pub async fn manifest(
-    pipeline: &Pipeline,
+    source: &Source,
     Listing { files, subfolders, warning }: Listing,
     store: &IndexStore,
     scanner: &dyn Scanner,
     progress: &(dyn Fn(u64, u64) + Sync),
 ) -> Result<Manifest> {
-    let format = format::of(&pipeline.source)?;
+    let format = format::of(source)?;
     let (mut manifest, total) = (Manifest::default(), files.len() as u64);
     manifest.warnings.extend(warning);
-    if format.whole_files() {
+    if source.format.has_one_record_per_file() {
         let summary = |file: &File| Summary { records: 1, bytes: file.size, ..Summary::default() };
         manifest.shards =
             files.into_iter().map(|file| Shard { summary: summary(&file), file }).collect();
@@ -130,7 +136,7 @@ pub async fn manifest(
         let done = &AtomicU64::new(0);
         progress(0, total);
         let open = |file: File| async move {
-            let index = index_of(pipeline, &file, store, scanner).await?;
+            let index = index_of(source, &file, store, scanner).await?;
             progress(done.fetch_add(1, Relaxed) + 1, total);
             Ok::<_, Error>((file, index))
         };
@@ -151,12 +157,12 @@ pub async fn manifest(
 }
 
 async fn index_of(
-    pipeline: &Pipeline,
+    source: &Source,
     file: &File,
     store: &IndexStore,
     scanner: &dyn Scanner,
 ) -> Result<Index> {
-    let key = index_key(pipeline, file);
+    let key = index_key(source, file);
     let stored = || async { Index::decode_header(&store.get(&key).await?).ok() };
     if let Some(index) = stored().await {
         return Ok(index);
@@ -166,7 +172,7 @@ async fn index_of(
         if let Some(index) = stored().await {
             return Ok(index);
         }
-        let bytes = scanner.scan(pipeline, file).await?;
+        let bytes = scanner.scan(source, file).await?;
         let index = Index::decode_header(&bytes).map_err(|error| error.in_file(&file.url))?;
         store.put(&key, bytes).await;
         Ok(index)
@@ -188,9 +194,9 @@ mod tests {
 
     #[async_trait]
     impl Scanner for Counting {
-        async fn scan(&self, pipeline: &Pipeline, file: &File) -> Result<Bytes> {
+        async fn scan(&self, source: &Source, file: &File) -> Result<Bytes> {
             self.1.fetch_add(1, Relaxed);
-            scan(&self.0, pipeline, file).await
+            scan(&self.0, source, file).await
         }
     }
 
@@ -200,19 +206,19 @@ mod tests {
         let root = folder.path().to_str().unwrap();
         fs::write(format!("{root}/a"), shard(&records())).unwrap();
         let text = format!("[source]\nkind = 'read_tfrecord'\npaths = '{root}/a'");
-        let pipeline = &Pipeline::from_toml(&text).unwrap();
+        let plan = forebay_plan::Plan::from_toml(&text).unwrap();
+        let source = plan.source();
         let scanner = &Counting(Storage::new(IO.handle().clone()), AtomicU64::new(0));
-        let files = &block_on(list(&scanner.0, &pipeline.source, &Allow::all())).unwrap().files;
-        let open = |place: &'static str| async move {
-            let store = IndexStore::new(scanner.0.clone(), Some(&format!("{root}/{place}")));
+        let files = &block_on(list(&scanner.0, source, &Allow::all())).unwrap().files;
+        let open = |location: &'static str| async move {
+            let store = IndexStore::new(scanner.0.clone(), Some(&format!("{root}/{location}")));
             let opened =
-                manifest(pipeline, files.clone().into(), &store.unwrap(), scanner, &|_, _| ())
-                    .await;
+                manifest(source, files.clone().into(), &store.unwrap(), scanner, &|_, _| ()).await;
             assert_eq!(opened.unwrap().records(), 70);
             scanner.1.load(Relaxed)
         };
         assert_eq!(block_on(futures::future::join(open("kept"), open("kept"))), (1, 1));
-        let key = index_key(pipeline, &files[0]);
+        let key = index_key(source, &files[0]);
         fs::write(format!("{root}/kept/{key}.forebay"), "damaged").unwrap();
         assert_eq!([block_on(open("kept")), block_on(open("kept"))], [2, 2]);
         assert_eq!(block_on(open("a/unwritable")), 3);

@@ -14,7 +14,7 @@ use std::{
 
 use bytes::Bytes;
 use forebay_columns::{Buffer, RowError, Table};
-use forebay_plan::{DType, Error, Field, Result, Shape, Source, human_bytes};
+use forebay_plan::{DType, Error, Field, Result, Shape, human_bytes, sources::TableOptions};
 use forebay_storage::{Cursor, from_io};
 use parquet::{
     arrow::{
@@ -35,7 +35,7 @@ use crate::{
     format::{Format, Options, Wanted, check_block_size, check_not_pointer, has_extension},
     index::Index,
     merge::Rules,
-    selection::{ColumnArgs, Selection},
+    selection::Selection,
 };
 
 const MAX_FOOTER_BYTES: u64 = 256 << 20;
@@ -44,8 +44,8 @@ const BATCH_ROWS: usize = 1 << 21;
 
 struct Parquet(Selection);
 
-pub(crate) fn new(source: &Source) -> Result<Box<dyn Format>> {
-    Ok(Box::new(Parquet(source.args::<ColumnArgs>()?.columns)))
+pub(crate) fn new(options: &TableOptions) -> Box<dyn Format> {
+    Box::new(Parquet(Selection::new(&options.columns)))
 }
 
 fn damaged(error: impl std::fmt::Display) -> Error {

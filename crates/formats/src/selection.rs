@@ -1,43 +1,10 @@
 //! The `columns` argument.
 
-use forebay_plan::{DType, Error, Result, Schema};
-use serde::Deserialize;
+use forebay_plan::{DType, Error, Result, Schema, sources::Columns};
 
 /// The columns that a source is to read, each with its dtype if that is given. Empty means all.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(try_from = "toml::Value")]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Selection(pub Vec<(String, Option<DType>)>);
-
-/// The arguments of a source that takes only `columns`.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct ColumnArgs {
-    #[serde(default)]
-    pub columns: Selection,
-}
-
-impl TryFrom<toml::Value> for Selection {
-    type Error = String;
-
-    fn try_from(value: toml::Value) -> Result<Self, String> {
-        let wrong = || "columns must be a list of names, or a table of names and dtypes".to_owned();
-        let text = |value: &toml::Value| value.as_str().map(str::to_owned).ok_or_else(wrong);
-        let columns: Result<Vec<_>, String> = match &value {
-            toml::Value::Array(names) => names.iter().map(|name| Ok((text(name)?, None))).collect(),
-            toml::Value::Table(table) => (table.iter())
-                .map(|(name, dtype)| {
-                    let given = Some(text(dtype)?).filter(|dtype| dtype != "auto");
-                    let dtype = given.map(|dtype| dtype.parse()).transpose();
-                    Ok((name.clone(), dtype.map_err(|error: Error| error.to_string())?))
-                })
-                .collect(),
-            _ => Err(wrong()),
-        };
-        columns.and_then(|all| {
-            if all.is_empty() { Err("columns is empty".into()) } else { Ok(Self(all)) }
-        })
-    }
-}
 
 /// Whether `name` is a member of the struct or object `outer`, at any depth.
 pub(crate) fn is_member(name: &str, outer: &str) -> bool {
@@ -45,6 +12,10 @@ pub(crate) fn is_member(name: &str, outer: &str) -> bool {
 }
 
 impl Selection {
+    pub fn new(columns: &Option<Columns>) -> Self {
+        Self(columns.clone().map(|columns| columns.0).unwrap_or_default())
+    }
+
     /// Whether this field is asked for, by its own name or by that of a struct around it.
     pub fn covers(&self, name: &str) -> bool {
         self.0.is_empty()

@@ -6,7 +6,7 @@ use std::{
 };
 
 use forebay_columns::{Column, Values};
-use forebay_plan::{Block, Job, Pipeline, Result};
+use forebay_plan::{Block, Job, Plan, Result};
 use forebay_storage::{Allow, Storage};
 use tokio::runtime::Runtime;
 
@@ -17,7 +17,7 @@ pub const KEEP_CUT: &str = "[[stage]]\nkind = 'skip_errors'\ntruncated = true";
 pub static IO: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
 pub struct Opened {
-    pub job: Arc<Job>,
+    pub job: Job,
     dataset: Dataset,
     _folder: tempfile::TempDir,
 }
@@ -35,16 +35,15 @@ impl Opened {
         // A lone file is named, so that it needs no extension.
         let path = if let [("shard", _)] = files { "data/shard" } else { "data" };
         let text = format!("[source]\nkind = '{kind}'\npaths = '{root}/{path}'\n{rest}");
-        let pipeline = Pipeline::from_toml(&text)?;
+        let plan = Plan::from_toml(&text)?;
         let storage = Storage::new(IO.handle().clone());
         let store = IndexStore::new(storage.clone(), Some(&format!("{root}/indexes")))?;
         let manifest = block_on(async {
-            let files = crate::list(&storage, &pipeline.source, &Allow::all()).await?;
-            crate::manifest(&pipeline, files, &store, &storage, &|_, _| ()).await
+            let files = crate::list(&storage, plan.source(), &Allow::all()).await?;
+            crate::manifest(plan.source(), files, &store, &storage, &|_, _| ()).await
         })?;
-        let names: Vec<_> = manifest.schema.fields.iter().map(|field| field.name.clone()).collect();
-        let job = Arc::new(Job { pipeline, manifest, seed: 0, kernel_version: 1 });
-        let dataset = Dataset::new(job.clone(), &names, storage, Arc::new(store), 1 << 20)?;
+        let job = Job { plan, manifest: Arc::new(manifest), seed: 0, kernel_version: 1 };
+        let dataset = Dataset::of_all_fields(&job, storage, Arc::new(store))?;
         Ok(Self { job, dataset, _folder: folder })
     }
 

@@ -1,12 +1,12 @@
 //! TFRecord: each record is its length, a checksum of that, the payload and its checksum.
 
 use forebay_columns::{Buffer, RowError, Strings, Table, View, Views};
-use forebay_plan::{DType, Error, Field, Result, Schema, Source};
+use forebay_plan::{DType, Error, Field, Result, Schema};
 use forebay_storage::Cursor;
 
 use crate::{
     Rows,
-    format::{Format, NoArgs, Options, Wanted, check_record_size, has_extension},
+    format::{Format, Options, Wanted, check_record_size, has_extension},
     index::{Index, Offsets},
     input::{Input, Stream},
 };
@@ -16,8 +16,8 @@ const FOOTER: usize = 4;
 
 struct TfRecord;
 
-pub(crate) fn new(source: &Source) -> Result<Box<dyn Format>> {
-    source.args::<NoArgs>().map(|_| Box::new(TfRecord) as _)
+pub(crate) fn new() -> Box<dyn Format> {
+    Box::new(TfRecord)
 }
 
 fn schema() -> Schema {

@@ -10,7 +10,7 @@ use std::{
 };
 
 use forebay_columns::{Buffer, RowError};
-use forebay_plan::{DType, Error, ErrorKind::Data, Field, Result, Schema, Source};
+use forebay_plan::{DType, Error, ErrorKind::Data, Field, Result, Schema};
 use forebay_storage::Cursor;
 
 use self::{
@@ -20,7 +20,7 @@ use self::{
 use crate::{
     Rows,
     builder::assemble,
-    format::{Format, NoArgs, Options, Wanted, check_record_size, has_extension, is_bare_shard},
+    format::{Format, Options, Wanted, check_record_size, has_extension, is_bare_shard},
     index::{Index, Offsets},
     input::{Input, Stream},
     merge::{Rules, widen},
@@ -34,8 +34,8 @@ const MAX_REMEMBERED: usize = 1 << 20;
 
 struct WebDataset;
 
-pub(crate) fn new(source: &Source) -> Result<Box<dyn Format>> {
-    source.args::<NoArgs>().map(|_| Box::new(WebDataset) as _)
+pub(crate) fn new() -> Box<dyn Format> {
+    Box::new(WebDataset)
 }
 
 /// Walks over the members that belong to samples.

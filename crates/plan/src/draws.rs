@@ -20,10 +20,19 @@ pub(crate) fn derive(key: u64, part: u64) -> u64 {
 /// A record within an epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RecordId {
-    /// Its number in source order.
+    /// Which of the job's inputs it comes from.
+    pub input: u32,
+    /// Its number in that input's source order.
     pub number: u64,
     /// Which repeat of the data it belongs to.
     pub repeat: u64,
+}
+
+impl RecordId {
+    /// The record with this number in the first pass over the first input.
+    pub const fn new(number: u64) -> Self {
+        Self { input: 0, number, repeat: 0 }
+    }
 }
 
 /// Names a stage by kind and occurrence, so that adding another kind of stage changes no draw.
@@ -39,7 +48,9 @@ impl StageKey {
 
     /// The stage's draws for one record.
     pub fn draws(self, seed: u64, epoch: u64, record: RecordId) -> Draws {
-        Draws::new([seed, epoch, record.repeat, record.number].into_iter().fold(self.0, derive))
+        let key = [seed, epoch, record.repeat, record.number].into_iter().fold(self.0, derive);
+        // The first input's draws are those that a pipeline with one input has always had.
+        Draws::new(if record.input == 0 { key } else { derive(key, record.input.into()) })
     }
 }
 
@@ -100,7 +111,7 @@ mod tests {
 
     #[test]
     fn golden_draws() {
-        let record = RecordId { number: 12_345, repeat: 2 };
+        let record = RecordId { repeat: 2, ..RecordId::new(12_345) };
         let mut draws = StageKey::new("random_flip", 1).draws(7, 3, record);
         let mut items = [0, 1, 2, 3, 4, 5];
         draws.shuffle(&mut items);
@@ -113,18 +124,20 @@ mod tests {
 
     #[test]
     fn every_part_of_the_key_counts() {
-        let first = |kind, occurrence, seed, epoch, repeat, number| {
-            StageKey::new(kind, occurrence).draws(seed, epoch, RecordId { number, repeat }).bits()
+        let first = |kind, occurrence, seed, epoch, repeat, number, input| {
+            let record = RecordId { input, number, repeat };
+            StageKey::new(kind, occurrence).draws(seed, epoch, record).bits()
         };
         let all = std::collections::HashSet::from([
-            first("a", 0, 0, 0, 0, 0),
-            first("b", 0, 0, 0, 0, 0),
-            first("a", 1, 0, 0, 0, 0),
-            first("a", 0, 1, 0, 0, 0),
-            first("a", 0, 0, 1, 0, 0),
-            first("a", 0, 0, 0, 1, 0),
-            first("a", 0, 0, 0, 0, 1),
+            first("a", 0, 0, 0, 0, 0, 0),
+            first("b", 0, 0, 0, 0, 0, 0),
+            first("a", 1, 0, 0, 0, 0, 0),
+            first("a", 0, 1, 0, 0, 0, 0),
+            first("a", 0, 0, 1, 0, 0, 0),
+            first("a", 0, 0, 0, 1, 0, 0),
+            first("a", 0, 0, 0, 0, 1, 0),
+            first("a", 0, 0, 0, 0, 0, 1),
         ]);
-        assert_eq!(all.len(), 7);
+        assert_eq!(all.len(), 8);
     }
 }

@@ -1,6 +1,6 @@
 //! The one error type that crosses crates, the wire and the Python boundary.
 
-use std::fmt;
+use std::{fmt, panic::AssertUnwindSafe, sync::Arc};
 
 /// A result with Forebay's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -23,7 +23,20 @@ pub enum ErrorKind {
     Internal,
 }
 
-/// An error, with the file and record that caused it where there are any.
+/// Which part of the surroundings failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorOrigin {
+    /// A disk or an object store.
+    Storage,
+    /// The connection to a dispatcher or a worker.
+    Network,
+}
+
+/// An error, with the file, the record and the stage at fault where there are any.
+///
+/// Its message is complete. The error underneath, if there is one, is also its
+/// [`source`](std::error::Error::source).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error(Box<Details>);
 
@@ -33,12 +46,42 @@ struct Details {
     message: String,
     path: Option<String>,
     record: Option<u64>,
+    stage: Option<usize>,
+    origin: Option<ErrorOrigin>,
+    cause: Cause,
 }
+
+/// The error underneath. It is only ever read, so a panic cannot leave it half changed.
+#[derive(Debug, Default)]
+struct Cause(AssertUnwindSafe<Option<Arc<dyn std::error::Error + Send + Sync>>>);
+
+impl Clone for Cause {
+    fn clone(&self) -> Self {
+        Self(AssertUnwindSafe(self.0.clone()))
+    }
+}
+
+/// Causes cannot be compared and do not cross the wire, so errors are equal without them.
+impl PartialEq for Cause {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Cause {}
 
 impl Error {
     /// An error of any kind. Messages are short and lowercase, and give the remedy if it is known.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), path: None, record: None }))
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            path: None,
+            record: None,
+            stage: None,
+            origin: None,
+            cause: Cause::default(),
+        }))
     }
 
     /// An [`ErrorKind::Pipeline`] error.
@@ -83,7 +126,34 @@ impl Error {
         self
     }
 
-    /// Puts `context`, such as a stage's name, in front of the message.
+    /// Notes the stage at fault, counted from 0, and leaves the message as it is.
+    #[doc(hidden)]
+    pub fn with_stage(mut self, index: usize) -> Self {
+        self.0.stage = Some(index);
+        self
+    }
+
+    /// Notes the stage at fault, counted from 0, and puts its name in front of the message.
+    #[doc(hidden)]
+    pub fn in_stage(self, index: usize, kind: &str) -> Self {
+        self.with_stage(index).context(format_args!("{kind} (stage {})", index + 1))
+    }
+
+    /// Notes which part of the surroundings failed.
+    #[doc(hidden)]
+    pub fn with_origin(mut self, origin: ErrorOrigin) -> Self {
+        self.0.origin = Some(origin);
+        self
+    }
+
+    /// Keeps the error underneath.
+    #[doc(hidden)]
+    pub fn caused_by(mut self, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        self.0.cause = Cause(AssertUnwindSafe(Some(Arc::from(cause.into()))));
+        self
+    }
+
+    /// Puts `context`, such as an argument's name, in front of the message.
     pub fn context(mut self, context: impl fmt::Display) -> Self {
         self.0.message = format!("{context}: {}", self.0.message);
         self
@@ -108,6 +178,16 @@ impl Error {
     pub fn record(&self) -> Option<u64> {
         self.0.record
     }
+
+    /// The stage at fault, counted from 0 in its pipeline.
+    pub fn stage(&self) -> Option<usize> {
+        self.0.stage
+    }
+
+    /// Which part of the surroundings failed, if the fault lies there.
+    pub fn origin(&self) -> Option<ErrorOrigin> {
+        self.0.origin
+    }
 }
 
 impl fmt::Display for Error {
@@ -122,4 +202,29 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.0.cause.0.as_deref()?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{error::Error as _, io};
+
+    use super::*;
+
+    #[test]
+    fn the_cause_origin_and_stage_survive_added_context() {
+        let error = Error::unavailable("cannot read")
+            .caused_by(io::Error::from(io::ErrorKind::TimedOut))
+            .with_origin(ErrorOrigin::Storage)
+            .in_stage(2, "cache")
+            .in_file("/a")
+            .clone();
+        assert_eq!(error.to_string(), "/a: cache (stage 3): cannot read");
+        assert_eq!((error.stage(), error.origin()), (Some(2), Some(ErrorOrigin::Storage)));
+        let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+        assert_eq!(cause.map(io::Error::kind), Some(io::ErrorKind::TimedOut));
+    }
+}

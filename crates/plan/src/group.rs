@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use crate::{Block, Grain, permutation::Permutation};
+use crate::{Block, ShuffleSizes, permutation::Permutation};
 
 /// The records of one shard that the pipeline keeps.
 #[derive(Clone, Debug)]
@@ -50,11 +50,15 @@ pub(crate) struct Group {
 
 impl Group {
     /// With no `key`, blocks stay in source order.
-    pub fn new(members: impl Iterator<Item = Member>, grain: Grain, key: Option<u64>) -> Self {
+    pub fn new(
+        members: impl Iterator<Item = Member>,
+        sizes: ShuffleSizes,
+        key: Option<u64>,
+    ) -> Self {
         let (mut blocks, mut records) = (0, 0);
         let number = |member: Member| {
             let first = blocks;
-            blocks += member.block_count(grain.block);
+            blocks += member.block_count(sizes.block);
             records += member.len();
             (first, member)
         };
@@ -62,10 +66,10 @@ impl Group {
         let permutation = Permutation::new(blocks, key);
         let mut irregular = Vec::new();
         for (first, member) in &members {
-            let count = member.block_count(grain.block);
+            let count = member.block_count(sizes.block);
             for number in if member.ends.is_empty() { count - 1 } else { 0 }..count {
-                let block = member.block(number, grain.block);
-                let difference = (block.end - block.start) as i64 - grain.block as i64;
+                let block = member.block(number, sizes.block);
+                let difference = (block.end - block.start) as i64 - sizes.block as i64;
                 if difference != 0 {
                     irregular.push((permutation.backward(first + number), difference));
                 }
@@ -77,8 +81,8 @@ impl Group {
             sum += *difference;
             *difference = sum;
         }
-        let windows = records.div_ceil(grain.window).min(blocks);
-        Self { members, block_size: grain.block, blocks, windows, permutation, irregular }
+        let windows = records.div_ceil(sizes.window).min(blocks);
+        Self { members, block_size: sizes.block, blocks, windows, permutation, irregular }
     }
 
     /// The window that holds the group's `position`-th record, and that window's positions.
@@ -97,8 +101,8 @@ impl Group {
         let mut numbers: Vec<_> = slots.map(|slot| self.permutation.forward(slot)).collect();
         numbers.sort_unstable();
         let block = |number| {
-            let place = self.members.partition_point(|(first, _)| *first <= number) - 1;
-            let (first, member) = &self.members[place];
+            let index = self.members.partition_point(|(first, _)| *first <= number) - 1;
+            let (first, member) = &self.members[index];
             Block { shard: member.shard, records: member.block(number - first, self.block_size) }
         };
         numbers.into_iter().map(block).collect()

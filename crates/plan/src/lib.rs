@@ -1,33 +1,42 @@
 //! What an epoch is, as pure functions of plain data. Nothing here does IO.
 //!
-//! A [`Pipeline`] and a [`Manifest`] give an [`Order`], which maps positions to records. A
-//! [`Schedule`] cuts the positions into each rank's batches, and a [`State`] is a place among them.
+//! A [`Pipeline`] is what a user wrote, and a [`Plan`] is the same parsed into types. A plan and a
+//! [`Manifest`] give an [`Order`], which maps positions to records. A [`Schedule`] cuts the
+//! positions into each rank's batches, and a [`State`] is one of those positions, saved.
 
+mod arguments;
 mod draws;
 mod error;
-mod grain;
 mod group;
 mod job;
 mod manifest;
 mod order;
 mod permutation;
 mod pipeline;
+mod plan;
 mod schedule;
 mod schema;
 mod sequence;
+mod shuffle_sizes;
+pub mod sources;
+pub mod stages;
 mod state;
 mod text;
 
+pub use arguments::{Argument, Arguments};
 pub use draws::{Draws, RecordId, StageKey};
-pub use error::{Error, ErrorKind, Result};
-pub use grain::Grain;
+pub use error::{Error, ErrorKind, ErrorOrigin, Result};
 pub use job::{Job, JobId};
-pub use manifest::{Block, File, Manifest, Shard, Summary};
-pub use order::{Order, Piece, Window, WindowId};
-pub use pipeline::{Args, MAX_STAGES, Pipeline, Source, Stage};
+pub use manifest::{Block, File, Manifest, Shard, Summary, digest};
+pub use order::{Order, Piece, Slot, Window, WindowId};
+pub use pipeline::{Args, MAX_STAGES, Pipeline, SourceCall, StageCall};
+pub use plan::{Plan, Signature, allows_module};
 pub use schedule::{Cursor, Layout, Schedule, Span};
 pub use schema::{DType, Field, Schema, Shape};
-pub use sequence::{Batching, Sequence};
+pub use sequence::Sequence;
+pub use shuffle_sizes::ShuffleSizes;
+pub use sources::Source;
+pub use stages::Stage;
 pub use state::{Identity, State, Unordered};
 pub use text::{human_bytes, parse_bytes};
 

@@ -1,6 +1,6 @@
 //! The shards of a data set, with their sizes and record counts.
 
-use std::ops::Range;
+use std::{io::BufWriter, ops::Range};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -16,6 +16,13 @@ pub struct File {
     pub size: u64,
     /// A tag that changes when the file is replaced. Reads are conditional on it.
     pub version: String,
+}
+
+impl File {
+    /// Whether it is on this machine's file system.
+    pub fn is_local(&self) -> bool {
+        self.url.starts_with('/') || !self.url.contains("://")
+    }
 }
 
 /// What a scan of one shard tells the planner.
@@ -47,10 +54,18 @@ pub struct Shard {
 /// Consecutive records of one shard: the unit of reading and caching.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Block {
-    /// The shard's place in the manifest.
+    /// The shard's index in the manifest.
     pub shard: usize,
     /// The records, counted from 0 in that shard.
     pub records: Range<u64>,
+}
+
+impl Block {
+    /// The number of records.
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> u64 {
+        self.records.end - self.records.start
+    }
 }
 
 /// A data set: its shards in source order, and the fields of their records.
@@ -111,6 +126,13 @@ impl Manifest {
 
 fn folder_of(url: &str) -> &str {
     &url[..url.rfind('/').map_or(0, |slash| slash + 1)]
+}
+
+/// A 128-bit name for `facts`, which must have only string keys.
+pub fn digest(facts: &impl Serialize) -> String {
+    let mut hash = BufWriter::new(Sha256::new());
+    serde_json::to_writer(&mut hash, facts).expect("the facts have only string keys");
+    short_hex(hash.into_inner().expect("hashing cannot fail"))
 }
 
 pub(crate) fn short_hex(hash: Sha256) -> String {

@@ -7,11 +7,13 @@
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
 
 use crate::{
-    Block, Draws, Grain, Manifest, RecordId, Sequence, Span,
+    Block, Draws, Manifest, RecordId, Sequence, ShuffleSizes, Span,
     draws::derive,
     group::{Group, Member},
+    manifest::short_hex,
     sequence::ENDLESS_ROUND,
 };
 
@@ -35,8 +37,17 @@ pub struct WindowId {
 pub struct Piece {
     /// The window.
     pub window: WindowId,
-    /// The positions, as places in [`Window::slots`].
+    /// The positions, as indices into [`Window::slots`].
     pub slots: Range<usize>,
+}
+
+/// Where a window holds a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot {
+    /// The block's index in [`Window::blocks`].
+    pub block: u32,
+    /// The record's row in that block.
+    pub row: u32,
 }
 
 /// Blocks whose records are shuffled together.
@@ -44,17 +55,22 @@ pub struct Piece {
 pub struct Window {
     /// The blocks.
     pub blocks: Vec<Block>,
-    /// The records in their order, each as a place in `blocks` and a row in that block.
-    pub slots: Vec<(u32, u32)>,
+    /// The records, in their order.
+    pub slots: Vec<Slot>,
     /// The id of each block's first record.
     firsts: Vec<RecordId>,
 }
 
 impl Window {
     /// The id of a slot's record.
-    pub fn record(&self, (block, row): (u32, u32)) -> RecordId {
-        let first = self.firsts[block as usize];
-        RecordId { number: first.number + u64::from(row), ..first }
+    pub fn record(&self, slot: Slot) -> RecordId {
+        let first = self.firsts[slot.block as usize];
+        RecordId { number: first.number + u64::from(slot.row), ..first }
+    }
+
+    /// The bytes of memory that it takes.
+    pub fn held_bytes(&self) -> usize {
+        size_of_val(&self.blocks[..]) + size_of_val(&self.slots[..]) + size_of_val(&self.firsts[..])
     }
 }
 
@@ -67,9 +83,9 @@ struct Pass {
 
 /// The order of every epoch of one job.
 pub struct Order {
-    sequence: Sequence,
-    seed: u64,
-    grain: Grain,
+    pub(crate) sequence: Sequence,
+    pub(crate) seed: u64,
+    sizes: ShuffleSizes,
     lens: Vec<Option<u64>>,
     /// The number of each shard's first record.
     shard_starts: Vec<u64>,
@@ -82,7 +98,7 @@ pub struct Order {
 impl Order {
     /// Plans the order in time and memory proportional to the shards.
     pub fn new(sequence: &Sequence, manifest: &Manifest, seed: u64) -> Self {
-        let grain = Grain::new(manifest, sequence.shuffle);
+        let sizes = ShuffleSizes::new(manifest, sequence.shuffle);
         let kept = sequence.subset.len(Some(manifest.records())).unwrap_or(0);
         let subset = sequence.subset.skip..sequence.subset.skip + kept;
         let (mut shard_starts, mut members, mut first) = (Vec::new(), Vec::new(), 0);
@@ -99,11 +115,11 @@ impl Order {
         let shards = members.len() as u64;
         let bytes: u64 = members.iter().map(|m| manifest.shards[m.shard].summary.bytes).sum();
         let for_bytes = bytes.div_ceil(GROUP_BYTES).min(shards / MIN_GROUP_SHARDS);
-        let groups = shards.div_ceil(GROUP_SHARDS).max(for_bytes).min(kept / grain.window).max(1);
+        let groups = shards.div_ceil(GROUP_SHARDS).max(for_bytes).min(kept / sizes.window).max(1);
         Self {
             sequence: sequence.clone(),
             seed,
-            grain,
+            sizes,
             lens: sequence.lens(manifest.records()),
             shard_starts,
             members,
@@ -114,8 +130,21 @@ impl Order {
     }
 
     /// The sizes of blocks and windows.
-    pub fn grain(&self) -> Grain {
-        self.grain
+    pub fn sizes(&self) -> ShuffleSizes {
+        self.sizes
+    }
+
+    /// Names the two things that a shuffle depends on besides its sizes, the seed and the shards'
+    /// record counts: how many groups there are, and the blocks that files impose.
+    pub(crate) fn blocks_digest(&self) -> String {
+        let mut hash = Sha256::new_with_prefix((self.groups as u64).to_le_bytes());
+        for member in &self.members {
+            hash.update((member.ends.len() as u64).to_le_bytes());
+            for end in &member.ends {
+                hash.update(end.to_le_bytes());
+            }
+        }
+        short_hex(hash)
     }
 
     /// Whether an epoch has no positions.
@@ -146,20 +175,24 @@ impl Order {
         self.seek(epoch, position).2
     }
 
+    /// A window's blocks, in source order.
+    pub fn window_blocks(&self, id: WindowId) -> Vec<Block> {
+        self.group(id.epoch, id.repeat, id.group).blocks(id.number)
+    }
+
     /// A window's blocks and the order of their records.
     pub fn window(&self, id: WindowId) -> Window {
-        let blocks = self.group(id.epoch, id.repeat, id.group).blocks(id.number);
-        let rows = |(place, block): (usize, &Block)| {
-            (0..(block.records.end - block.records.start) as u32)
-                .map(move |row| (place as u32, row))
-        };
-        let mut slots: Vec<_> = blocks.iter().enumerate().flat_map(rows).collect();
+        let blocks = self.window_blocks(id);
+        let mut slots = Vec::with_capacity(blocks.iter().map(Block::len).sum::<u64>() as usize);
+        for (index, block) in (0..).zip(&blocks) {
+            slots.extend((0..block.len() as u32).map(|row| Slot { block: index, row }));
+        }
         if let Some(key) = self.key(&[2, id.epoch, id.repeat, id.group as u64, id.number]) {
             Draws::new(key).shuffle(&mut slots);
         }
         let first = |block: &Block| RecordId {
-            number: self.shard_starts[block.shard] + block.records.start,
             repeat: id.repeat,
+            ..RecordId::new(self.shard_starts[block.shard] + block.records.start)
         };
         Window { firsts: blocks.iter().map(first).collect(), blocks, slots }
     }
@@ -223,11 +256,11 @@ impl Order {
             let pass = self.pass(epoch, repeat);
             let members = pass.members[self.share(group)].iter();
             let members = members.map(|&member| self.members[member as usize].clone());
-            Group::new(members, self.grain, self.key(&[1, epoch, repeat, group as u64]))
+            Group::new(members, self.sizes, self.key(&[1, epoch, repeat, group as u64]))
         })
     }
 
-    /// A group's places among a pass's members.
+    /// A group's range of a pass's members.
     fn share(&self, group: usize) -> Range<usize> {
         let bound = |group| group * self.members.len() / self.groups;
         bound(group)..bound(group + 1)
@@ -265,7 +298,7 @@ impl<K: PartialEq, V> Recent<K, V> {
     fn get(&self, key: K, make: impl FnOnce() -> V) -> Arc<V> {
         let mut entries = self.entries.lock();
         let found = entries.iter().position(|(known, _)| *known == key);
-        let entry = found.and_then(|place| entries.remove(place));
+        let entry = found.and_then(|index| entries.remove(index));
         let (key, value) = entry.unwrap_or_else(|| (key, Arc::new(make())));
         entries.truncate(self.capacity - 1);
         entries.push_front((key, Arc::clone(&value)));

@@ -1,13 +1,11 @@
-//! A source and its stages as plain data, and their TOML form.
+//! A pipeline as its user spelled it, and its TOML form.
 //!
-//! Arguments stay untyped here. Whoever implements a kind parses them with `args`, so a new stage
-//! or format changes nothing in this crate or on the wire.
+//! Nothing here knows which stages exist. [`Plan`](crate::Plan) parses a pipeline into types.
 
-use std::fmt;
-
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
-
-use crate::{Error, Result};
+use crate::{
+    Error, Result,
+    arguments::{read, refuse_unknown},
+};
 
 /// The newest version of the pipeline file format.
 const VERSION: u32 = 1;
@@ -18,72 +16,43 @@ pub const MAX_STAGES: usize = 256;
 /// Named arguments. One that is absent takes its default.
 pub type Args = toml::Table;
 
-/// Where records come from.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Source {
-    /// The name of the function that makes it, such as `read_tfrecord`.
+/// A call of a function that makes a source.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SourceCall {
+    /// The function's name, such as `read_tfrecord`.
     pub kind: String,
     /// Paths, URLs, folders, globs or brace ranges.
-    #[serde(default, deserialize_with = "one_or_many")]
     pub paths: Vec<String>,
-    /// The format's own arguments.
-    #[serde(flatten)]
+    /// Its other arguments.
     pub args: Args,
 }
 
-impl Source {
-    /// Parses the format's own arguments.
-    pub fn args<T: DeserializeOwned>(&self) -> Result<T> {
-        parse_args(&self.args).map_err(|error| error.context(&self.kind))
-    }
-}
-
-/// One step of a pipeline.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stage {
-    /// The name of the method that adds it, such as `resize`.
+/// A call of a method that adds a stage.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StageCall {
+    /// The method's name, such as `resize`.
     pub kind: String,
-    /// Its arguments, named as in that method.
-    #[serde(flatten)]
+    /// Its arguments.
     pub args: Args,
 }
 
-impl Stage {
-    /// Parses the arguments.
-    pub fn args<T: DeserializeOwned>(&self) -> Result<T> {
-        parse_args(&self.args)
-    }
-
-    /// Blames this stage, the `index`-th from 0, for an error.
-    pub fn blame(&self, index: usize, error: Error) -> Error {
-        error.context(format_args!("{} (stage {})", self.kind, index + 1))
-    }
-}
-
-impl fmt::Display for Stage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let args: Vec<_> = self.args.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        write!(f, "{}({})", self.kind, args.join(", "))
-    }
-}
-
-/// A source and its stages.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+/// A source and its stages, as plain data.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Pipeline {
     /// Where records come from.
-    pub source: Source,
+    pub source: SourceCall,
     /// What happens to them, in order.
-    #[serde(default, rename = "stage", skip_serializing_if = "Vec::is_empty")]
-    pub stages: Vec<Stage>,
+    pub stages: Vec<StageCall>,
 }
 
 impl Pipeline {
-    /// Parses a pipeline file. One without a `version` is read as version 1.
+    /// Reads a pipeline file. One without a `version` is read as version 1.
     pub fn from_toml(text: &str) -> Result<Self> {
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-        let mut table: Args = text.parse().map_err(invalid)?;
-        if let Some(version) = table.remove("version")
+        let mut file: Args = text.parse().map_err(|error: toml::de::Error| {
+            Error::pipeline(error.to_string().trim_end()).caused_by(error)
+        })?;
+        if let Some(version) = file.remove("version")
             && !version.as_integer().is_some_and(|v| (1..=VERSION.into()).contains(&v))
         {
             return Err(Error::pipeline(format!(
@@ -91,14 +60,24 @@ impl Pipeline {
                  so upgrade Forebay"
             )));
         }
-        let pipeline: Self = parse_args(&table)?;
-        if pipeline.stages.len() > MAX_STAGES {
-            return Err(Error::pipeline(format!(
-                "the pipeline has {} stages, over the limit of {MAX_STAGES}",
-                pipeline.stages.len()
-            )));
+        refuse_unknown(&file, &["source", "stage"])?;
+
+        let mut args: Args = read(&file, "source", None)?;
+        let kind = take_kind(&mut args).map_err(|error| error.context("source"))?;
+        let paths = match read(&args, "paths", Some(Paths::Many(Vec::new())))? {
+            Paths::One(path) => vec![path],
+            Paths::Many(paths) => paths,
+        };
+        args.remove("paths");
+        let source = SourceCall { kind, paths, args };
+
+        let mut stages = Vec::new();
+        for mut args in read::<Vec<Args>>(&file, "stage", Some(Vec::new()))? {
+            let kind = take_kind(&mut args)
+                .map_err(|error| error.context(format_args!("stage {}", stages.len() + 1)))?;
+            stages.push(StageCall { kind, args });
         }
-        Ok(pipeline)
+        Ok(Self { source, stages })
     }
 
     /// The text of a pipeline file: a table for the source and one for each stage.
@@ -106,11 +85,15 @@ impl Pipeline {
         let mut text = format!("version = {VERSION}\n\n[source]\n");
         write_entry(&mut text, "kind", &self.source.kind.as_str().into());
         write_entry(&mut text, "paths", &self.source.paths.clone().into());
-        self.source.args.iter().for_each(|(key, value)| write_entry(&mut text, key, value));
+        for (key, value) in &self.source.args {
+            write_entry(&mut text, key, value);
+        }
         for stage in &self.stages {
             text.push_str("\n[[stage]]\n");
             write_entry(&mut text, "kind", &stage.kind.as_str().into());
-            stage.args.iter().for_each(|(key, value)| write_entry(&mut text, key, value));
+            for (key, value) in &stage.args {
+                write_entry(&mut text, key, value);
+            }
         }
         text
     }
@@ -136,30 +119,17 @@ fn write_entry(text: &mut String, key: &str, value: &toml::Value) {
     }
 }
 
-fn parse_args<T: DeserializeOwned>(args: &Args) -> Result<T> {
-    args.clone().try_into().map_err(|error| {
-        // In Forebay a field is part of a record, so serde's word for a key would mislead.
-        let text = invalid(error).message().replace('\n', " ");
-        let text = text.replace("unknown field", "unknown argument");
-        Error::pipeline(text.replace("missing field", "missing argument"))
-    })
+fn take_kind(args: &mut Args) -> Result<String> {
+    let kind = read(args, "kind", None)?;
+    args.remove("kind");
+    Ok(kind)
 }
 
-fn invalid(error: toml::de::Error) -> Error {
-    Error::pipeline(error.to_string().trim_end())
-}
-
-fn one_or_many<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "paths must be a string or a list of strings")]
-    enum Paths {
-        One(String),
-        Many(Vec<String>),
-    }
-    Ok(match Paths::deserialize(input)? {
-        Paths::One(path) => vec![path],
-        Paths::Many(paths) => paths,
-    })
+#[derive(serde::Deserialize)]
+#[serde(untagged, expecting = "paths must be a string or a list of strings")]
+enum Paths {
+    One(String),
+    Many(Vec<String>),
 }
 
 #[cfg(test)]

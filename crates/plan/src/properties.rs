@@ -6,13 +6,13 @@ use crate::*;
 
 /// Stages such as `shuffle buffer_size=8; batch size=2`.
 fn sequence(stages: &str) -> Sequence {
-    let mut text = String::from("source.kind = 'test'\n");
+    let mut text = String::from("source.kind = 'read_files'\n");
     for stage in stages.split(';').filter(|stage| !stage.trim().is_empty()) {
         let mut words = stage.split_whitespace();
         text += &format!("[[stage]]\nkind = '{}'\n", words.next().unwrap());
         text.extend(words.map(|argument| format!("{argument}\n")));
     }
-    Sequence::new(&Pipeline::from_toml(&text).unwrap()).unwrap()
+    Plan::from_toml(&text).unwrap().sequence().clone()
 }
 
 fn numbers(order: &Order, epoch: u64, positions: std::ops::Range<u64>) -> Vec<u64> {
@@ -96,15 +96,15 @@ fn ordering_stages_compose_like_iterators() {
         let (records, size) = (draws.below(14), 1 + draws.below(4) as usize);
         let mut model: Vec<Vec<u64>> = (0..records).map(|record| vec![record]).collect();
         let (mut stages, batch_at, mut rounds) = (String::new(), draws.below(5), 0);
-        for place in 0..6 {
+        for index in 0..6 {
             let n = draws.below(9) as usize;
-            if place == batch_at {
+            if index == batch_at {
                 let drop = draws.chance(0.5);
                 stages += &format!("batch size={size} drop_remainder={drop};");
                 model = model.chunks(size).map(<[_]>::concat).collect();
                 model.retain(|batch| !drop || batch.len() == size);
             } else if draws.chance(0.4) && rounds == 0 {
-                rounds += u64::from(place > batch_at);
+                rounds += u64::from(index > batch_at);
                 stages += &format!("repeat count={};", n % 4);
                 model = (0..n % 4).flat_map(|_| model.clone()).collect();
             } else if draws.chance(0.5) {
@@ -216,18 +216,61 @@ fn golden_orders() {
         (resident, "shuffle", 0),
     ];
     let lines = cases.map(|(manifest, stages, start)| {
-        let sequence = sequence(stages);
-        let Identity { fingerprint, order, .. } = Identity::new(&sequence, &manifest, 7);
-        let records = numbers(&Order::new(&sequence, &manifest, 7), 3, start..start + 6);
+        let order = Order::new(&sequence(stages), &manifest, 7);
+        let records = numbers(&order, 3, start..start + 6);
+        let Identity { fingerprint, order, .. } = Identity::new(&order, &manifest);
         format!("{fingerprint} {order} {records:?}\n")
     });
     assert_eq!(lines.concat(), include_str!("../fixtures/orders.txt"));
 }
 
+fn identity(stages: &str, manifest: &Manifest, seed: u64) -> Identity {
+    Identity::new(&Order::new(&sequence(stages), manifest, seed), manifest)
+}
+
+#[test]
+fn a_state_is_refused_exactly_where_bytes_or_blocks_change_the_order() {
+    let counts = [64; 200];
+    let with_blocks = |blocks: &[u64]| {
+        let mut manifest = Manifest::of_counts(&counts, 100);
+        manifest.shards[7].summary.blocks = blocks.to_vec();
+        manifest
+    };
+    // Other columns change the bytes once read, and not the files.
+    let with_bytes = |bytes| {
+        let mut manifest = Manifest::of_counts(&counts, 100);
+        for shard in &mut manifest.shards {
+            shard.summary.bytes = bytes;
+        }
+        manifest
+    };
+    let manifests = [
+        with_bytes(1 << 10),
+        with_bytes(1 << 20),
+        with_bytes(2 << 30),
+        with_blocks(&[32, 32]),
+        with_blocks(&[16, 48]),
+    ];
+    let schedule = Schedule::new(&sequence(""), 1, Layout::new(0, 1).unwrap());
+    let mut refusals = 0;
+    for stages in ["shuffle buffer_size=128 block_size=8", "take n=5000"] {
+        let epoch = |manifest| numbers(&Order::new(&sequence(stages), manifest, 1), 0, 0..5000);
+        for saved in &manifests {
+            let state = State::new(identity(stages, saved, 1), Cursor::default(), None);
+            let state = State::from_json(&state.to_json()).unwrap();
+            for own in &manifests {
+                let is_refused = state.resume(&identity(stages, own, 1), &schedule).is_err();
+                assert_eq!(is_refused, epoch(saved) != epoch(own), "{stages}");
+                refusals += usize::from(is_refused);
+            }
+        }
+    }
+    assert_eq!(refusals, 18);
+}
+
 #[test]
 fn a_state_loads_only_where_it_means_the_same() {
     let manifest = Manifest::of_counts(&[40, 60], 100);
-    let identity = |stages, manifest, seed| Identity::new(&sequence(stages), manifest, seed);
     let schedule =
         |rank| Schedule::new(&sequence("batch size=8"), 100, Layout::new(rank, 2).unwrap());
     let (own, cursor) = (identity("shuffle", &manifest, 1), Cursor { epoch: 2, position: 32 });

@@ -68,7 +68,7 @@ impl Span {
     }
 }
 
-/// A place between two steps.
+/// A point between two steps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Cursor {
     /// The epoch.
@@ -155,7 +155,7 @@ impl Schedule {
         Some(steps(first) + between + if last > first { steps(last) } else { 0 })
     }
 
-    /// The rank's batch in the step after `cursor`, and the place after that step. `None` at the
+    /// The rank's batch in the step after `cursor`, and the cursor after that step. `None` at the
     /// end of the epoch.
     pub fn next(&self, cursor: Cursor) -> Option<(Span, Cursor)> {
         let position = cursor.position.max(self.epoch.start).min(self.epoch.end);

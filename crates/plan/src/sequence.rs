@@ -1,36 +1,13 @@
 //! The stages that decide which records come, and in what order: `shuffle`, `take`, `skip`,
 //! `repeat` and `batch`.
 
-use serde::Deserialize;
-
-use crate::{Error, Pipeline, Result, Stage};
+use crate::{
+    Error, Result,
+    stages::{Batch, Shuffle, Skip, Stage, Take},
+};
 
 /// The largest batch, in records per rank.
 const MAX_BATCH_SIZE: u64 = 1 << 24;
-
-/// The arguments of `shuffle`, in records.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Shuffle {
-    pub buffer_size: Option<u64>,
-    pub block_size: Option<u64>,
-}
-
-/// The arguments of `batch`.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Batching {
-    /// Records in one rank's batch.
-    pub size: u64,
-    /// Whether to keep whole steps only.
-    #[serde(default)]
-    pub drop_remainder: bool,
-    /// The ragged fields to pad, each with its filler.
-    #[serde(default)]
-    pub pad: crate::Args,
-    /// The name of the field that tells records from the filler of a short batch.
-    pub mask: Option<String>,
-}
 
 /// What a run of `skip` and `take` stages leaves.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,8 +19,9 @@ pub(crate) struct Slice {
 impl Slice {
     /// The length left of `len`, where `None` is endless.
     pub fn len(self, len: Option<u64>) -> Option<u64> {
-        let left = len.map(|len| len.saturating_sub(self.skip));
-        left.into_iter().chain(self.take).min().filter(|&len| len < ENDLESS)
+        let left = len.map_or(u64::MAX, |len| len.saturating_sub(self.skip));
+        let kept = left.min(self.take.unwrap_or(u64::MAX));
+        (kept < ENDLESS).then_some(kept)
     }
 
     fn is_whole(self) -> bool {
@@ -68,40 +46,16 @@ pub struct Sequence {
     /// What is kept of each shuffled pass.
     pub(crate) pass: Slice,
     pub(crate) repeats: Vec<Repeat>,
-    pub(crate) batching: Option<Batching>,
+    pub(crate) batching: Option<Batch>,
     /// What is kept of the steps.
     pub(crate) steps: Slice,
     /// A `repeat` after `batch`. Each round ends in a tail of its own.
     pub(crate) rounds: Option<Repeat>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Count {
-    n: u64,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Times {
-    count: Option<u64>,
-}
-
 impl Sequence {
-    /// The kinds of stage that belong to the sequence.
-    pub const KINDS: [&str; 5] = ["shuffle", "take", "skip", "repeat", "batch"];
-
-    /// Collects and checks the ordering stages, ignoring all others.
-    pub fn new(pipeline: &Pipeline) -> Result<Self> {
-        let mut sequence = Self::default();
-        for (index, stage) in pipeline.stages.iter().enumerate() {
-            sequence.add(stage).map_err(|error| stage.blame(index, error))?;
-        }
-        Ok(sequence)
-    }
-
     /// The arguments of `batch`. Without that stage, records come one at a time.
-    pub fn batching(&self) -> Option<&Batching> {
+    pub fn batching(&self) -> Option<&Batch> {
         self.batching.as_ref()
     }
 
@@ -131,24 +85,30 @@ impl Sequence {
         lens
     }
 
-    fn add(&mut self, stage: &Stage) -> Result<()> {
-        match stage.kind.as_str() {
-            "shuffle" => self.add_shuffle(stage.args()?),
-            "batch" => self.add_batch(stage.args()?),
-            "repeat" => self.add_repeat(stage.args::<Times>()?.count),
-            "take" => {
-                let (Count { n }, slice) = (stage.args()?, self.last_slice());
+    /// Takes in the pipeline's next stage. Those that are no ordering stages change nothing.
+    pub(crate) fn add(&mut self, stage: &Stage) -> Result<()> {
+        match stage {
+            Stage::Shuffle(shuffle) => self.add_shuffle(*shuffle),
+            Stage::Batch(batch) => self.add_batch(batch.clone()),
+            Stage::Repeat(repeat) => self.add_repeat(repeat.count),
+            &Stage::Take(Take { n }) => {
+                let slice = self.last_slice();
                 slice.take = Some(slice.take.map_or(n, |take| take.min(n)));
                 Ok(())
             }
-            "skip" => {
-                let (Count { n }, slice) = (stage.args()?, self.last_slice());
+            &Stage::Skip(Skip { n }) => {
+                let slice = self.last_slice();
                 slice.skip = slice.skip.saturating_add(n);
                 slice.take = slice.take.map(|take| take.saturating_sub(n));
-                let fits = slice.skip < ENDLESS / crate::MAX_STAGES as u64;
-                fits.then_some(()).ok_or_else(|| Error::pipeline("n must be under 2^54"))
+                if slice.skip >= ENDLESS / crate::MAX_STAGES as u64 {
+                    return Err(Error::pipeline("n must be under 2^54"));
+                }
+                Ok(())
             }
-            _ => Ok(()),
+            _ => {
+                debug_assert!(!stage.is_ordering(), "{} needs an arm here", stage.kind());
+                Ok(())
+            }
         }
     }
 
@@ -180,7 +140,7 @@ impl Sequence {
         Err(Error::pipeline(problem))
     }
 
-    fn add_batch(&mut self, batching: Batching) -> Result<()> {
+    fn add_batch(&mut self, batching: Batch) -> Result<()> {
         if self.batching.is_some() {
             return Err(Error::pipeline("the pipeline is batched already; remove one batch"));
         }

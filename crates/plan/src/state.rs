@@ -1,10 +1,10 @@
-//! A loader's place in its data, as saved in checkpoints.
+//! A loader's position in its data, as saved in checkpoints.
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::{
-    Cursor, Error, Grain, Manifest, Result, Schedule, Sequence, manifest::short_hex,
+    Cursor, Error, Manifest, Order, Result, Schedule, ShuffleSizes, manifest::short_hex,
     sequence::Slice,
 };
 
@@ -24,18 +24,23 @@ pub struct Identity {
     pub seed: u64,
     /// The stages that give positions their records, with their defaults filled in.
     pub order: String,
+    /// A digest of how the shards are cut into blocks and groups, if the pipeline shuffles. States
+    /// and dispatchers of release 0.1.0 have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blocks: Option<String>,
 }
 
 impl Identity {
-    /// The identity of a job's order.
-    pub fn new(sequence: &Sequence, manifest: &Manifest, seed: u64) -> Self {
+    /// The identity of an order over `manifest`.
+    pub fn new(of: &Order, manifest: &Manifest) -> Self {
         let slice = |Slice { skip, take }| {
-            let skip = (skip > 0).then(|| format!(".skip({skip})"));
-            skip.into_iter().chain(take.map(|take| format!(".take({take})"))).collect::<String>()
+            let skip = if skip > 0 { format!(".skip({skip})") } else { String::new() };
+            skip + &take.map(|take| format!(".take({take})")).unwrap_or_default()
         };
+        let sequence = &of.sequence;
         let mut order = format!("source{}", slice(sequence.subset));
         if sequence.is_shuffled() {
-            let Grain { block, window } = Grain::new(manifest, sequence.shuffle);
+            let ShuffleSizes { block, window } = of.sizes();
             order += &format!(".shuffle({window}, block_size={block}){}", slice(sequence.pass));
         }
         for repeat in &sequence.repeats {
@@ -51,7 +56,13 @@ impl Identity {
         if order.len() > MAX_ORDER_TEXT {
             order = short_hex(Sha256::new_with_prefix(order));
         }
-        Self { fingerprint: manifest.fingerprint(), records: manifest.records(), seed, order }
+        Self {
+            fingerprint: manifest.fingerprint(),
+            records: manifest.records(),
+            seed: of.seed,
+            order,
+            blocks: sequence.is_shuffled().then(|| of.blocks_digest()),
+        }
     }
 }
 
@@ -74,7 +85,7 @@ impl Unordered {
     }
 }
 
-/// A place in an epoch. It is under 1 kB as JSON, and the same on every rank unless the loader
+/// A position in an epoch. It is under 1 kB as JSON, and the same on every rank unless the loader
 /// takes batches out of order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {
@@ -138,6 +149,16 @@ impl State {
             };
             let own = Unordered::new(schedule, Vec::new());
             compare("layout, which deterministic=False fixes,", layout(saved), layout(&own));
+        }
+        if let (Some(saved), Some(own)) = (&saved.blocks, &identity.blocks)
+            && saved != own
+            && differences.is_empty()
+        {
+            differences.push(
+                "its order is another, because the shards were cut into other blocks or groups; \
+                 read the same columns from files with the same row groups and compression"
+                    .to_owned(),
+            );
         }
         if !differences.is_empty() {
             let differences = differences.join("; ");

@@ -30,6 +30,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<loader::Loader>()?;
     module.add_class::<pipeline::Pipeline>()?;
     module.add_function(wrap_pyfunction!(host::stop_calls, module)?)?;
+    module.add_function(wrap_pyfunction!(pipeline::declarations, module)?)?;
     module.add_function(wrap_pyfunction!(pipeline::load, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use forebay_plan::{Source, Stage};
+use forebay_plan::{Args, SourceCall, Stage, StageCall, sources::Format};
 use pyo3::{prelude::*, types::PyDict};
 
 use crate::{
@@ -30,9 +30,9 @@ impl Pipeline {
         arrays: Option<&Arrays>,
         functions: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
-        let stage = |(kind, args): Call<'_>| Ok(Stage { kind, args: to_table(&args)? });
+        let stage = |(kind, args): Call<'_>| Ok(StageCall { kind, args: to_table(&args)? });
         let definition = forebay_plan::Pipeline {
-            source: Source { kind: source.0, paths, args: to_table(&source.1)? },
+            source: SourceCall { kind: source.0, paths, args: to_table(&source.1)? },
             stages: stages.into_iter().map(stage).collect::<PyResult<_>>()?,
         };
         let pipeline =
@@ -46,6 +46,11 @@ impl Pipeline {
 
     fn save(&self, path: PathBuf) -> PyResult<()> {
         self.0.save(path).map_err(raise)
+    }
+
+    /// The pipeline as TOML, in the spelling that job ids and cache keys hash.
+    fn normalized(&self) -> PyResult<String> {
+        Ok(self.0.plan().map_err(raise)?.normalized().to_toml())
     }
 
     fn explain(&self, py: Python<'_>) -> PyResult<String> {
@@ -67,4 +72,26 @@ pub(crate) fn load(
         source.paths,
         stages.collect::<PyResult<_>>()?,
     ))
+}
+
+/// For each source and stage: its required arguments, its optional ones, and the defaults of those
+/// that have one.
+#[pyfunction]
+pub(crate) fn declarations(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+    let declarations = PyDict::new(py);
+    for signature in Format::signatures().into_iter().chain(Stage::signatures()) {
+        let (mut required, mut optional, mut defaults) = (Vec::new(), Vec::new(), Args::new());
+        for argument in signature.arguments {
+            if argument.is_required {
+                required.push(argument.name);
+            } else {
+                optional.push(argument.name);
+            }
+            if let Some(default) = argument.default {
+                defaults.insert(argument.name.to_owned(), default);
+            }
+        }
+        declarations.set_item(signature.kind, (required, optional, from_table(py, &defaults)?))?;
+    }
+    Ok(declarations)
 }

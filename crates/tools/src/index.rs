@@ -23,21 +23,20 @@ pub struct Arguments {
 }
 
 pub(crate) async fn run(Arguments { data, output }: Arguments, storage: &Storage) -> Result<()> {
-    let mut pipeline = data.pipeline(storage).await?;
-    // No other stage has a say in a scan.
-    pipeline.stages.retain(|stage| stage.kind == "skip_errors");
+    let pipeline = source::source_only(&data.pipeline(storage).await?)?;
     let indexes = IndexStore::new(storage.clone(), output.as_deref())?;
     let job = source::open(pipeline, 0, storage, &indexes).await?;
     job.manifest.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let (records, shards) = (count(job.manifest.records(), "record"), &job.manifest.shards);
-    if source::is_loose_files(&job.pipeline.source) {
+    if job.plan.source().format.has_one_record_per_file() {
         say(format_args!("{records}, one to a file, which needs no index"));
         return Ok(());
     }
     // A store only warns when it cannot keep an index, but keeping them is this command's job.
     let place = output.as_deref().map_or("the cache folder".into(), visible);
-    let is_kept =
-        async |shard: &Shard| indexes.get(&index_key(&job.pipeline, &shard.file)).await.is_some();
+    let is_kept = async |shard: &Shard| {
+        indexes.get(&index_key(job.plan.source(), &shard.file)).await.is_some()
+    };
     if !stream::iter(shards).map(is_kept).buffered(MAX_CHECKS).all(async |kept| kept).await {
         return Err(Error::unavailable(format!(
             "the indexes could not be kept in {place}; give -o a place that can be written"

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io::Read};
 
-use forebay_plan::{File, Result};
+use forebay_plan::{File, Result, sources};
 use forebay_storage::{Allow, Filter, Storage};
 
 /// Enough for a zstd block, which decompresses only as a whole.
@@ -21,18 +21,17 @@ pub(crate) enum Format {
     Files,
 }
 
-impl Format {
-    /// The kind of source that reads it.
-    pub fn kind(self) -> &'static str {
-        match self {
-            Self::Tfrecord => "read_tfrecord",
-            Self::Webdataset => "read_webdataset",
-            Self::Parquet => "read_parquet",
-            Self::Csv => "read_csv",
-            Self::Jsonl => "read_jsonl",
-            Self::Numpy => "read_numpy",
-            Self::ImageFolder => "read_image_folder",
-            Self::Files => "read_files",
+impl From<Format> for sources::Format {
+    fn from(format: Format) -> Self {
+        match format {
+            Format::Tfrecord => Self::TfRecord(Default::default()),
+            Format::Webdataset => Self::WebDataset(Default::default()),
+            Format::Parquet => Self::Parquet(Default::default()),
+            Format::Csv => Self::Csv(Default::default()),
+            Format::Jsonl => Self::Jsonl(Default::default()),
+            Format::Numpy => Self::Numpy(Default::default()),
+            Format::ImageFolder => Self::ImageFolder(Default::default()),
+            Format::Files => Self::Files(Default::default()),
         }
     }
 }

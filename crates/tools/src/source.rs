@@ -1,17 +1,13 @@
 //! The data that a command is pointed at.
 
-use std::sync::Arc;
-
-use forebay_formats::{Dataset, IndexStore};
-use forebay_plan::{Args, Error, Job, Pipeline, Result, Source, Stage};
+use forebay_formats::IndexStore;
+use forebay_plan::{Args, Error, Job, Pipeline, Plan, Result, Source, StageCall};
 use forebay_storage::{Allow, Storage, absolute, is_local};
 
 use crate::{
     progress::Progress,
     recognise::{Format, recognise},
 };
-
-const INDEX_MEMORY: usize = 256 << 20;
 
 /// Paths or a pipeline file.
 #[derive(clap::Args)]
@@ -39,8 +35,8 @@ impl Data {
             Some(format) => format,
             None => recognise(&self.paths, storage).await?,
         };
-        let (kind, paths) = (format.kind().into(), self.paths.clone());
-        Ok(Pipeline { source: Source { kind, paths, args: Args::new() }, stages: Vec::new() })
+        let source = Source { paths: self.paths.clone(), format: format.into(), skip_errors: None };
+        Ok(source.to_pipeline())
     }
 }
 
@@ -54,25 +50,20 @@ pub(crate) async fn open(
     for path in &mut pipeline.source.paths {
         *path = absolute(path)?;
     }
-    let files = forebay_engine::list(&pipeline, storage, &Allow::all()).await?;
+    let plan = Plan::new(pipeline)?;
+    let files = forebay_open::list(&plan, storage, &Allow::all()).await?;
     let progress = Progress::new("indexing", "shard", 0);
     let report = |done, total| progress.set(done, total);
-    forebay_engine::open(pipeline, files, seed, storage, indexes, storage, &report).await
+    forebay_open::open(plan, files, seed, storage, indexes, storage, &report).await
 }
 
-/// A reader of every field of a job's source.
-pub(crate) fn dataset(job: &Arc<Job>, storage: &Storage, indexes: &IndexStore) -> Result<Dataset> {
-    let fields: Vec<_> = job.manifest.schema.fields.iter().map(|f| f.name.clone()).collect();
-    Dataset::new(Arc::clone(job), &fields, storage.clone(), Arc::new(indexes.clone()), INDEX_MEMORY)
+/// The pipeline without the stages that have no say in how its files are indexed.
+pub(crate) fn source_only(pipeline: &Pipeline) -> Result<Pipeline> {
+    Ok(Plan::new(pipeline.clone())?.source().to_pipeline())
 }
 
-/// Whether each of a source's files is one record. Such a source has no indexes.
-pub(crate) fn is_loose_files(source: &Source) -> bool {
-    [Format::ImageFolder.kind(), Format::Files.kind()].contains(&source.kind.as_str())
-}
-
-pub(crate) fn stage<const N: usize>(kind: &str, args: [(&str, toml::Value); N]) -> Stage {
-    Stage { kind: kind.into(), args: table(args) }
+pub(crate) fn stage<const N: usize>(kind: &str, args: [(&str, toml::Value); N]) -> StageCall {
+    StageCall { kind: kind.into(), args: table(args) }
 }
 
 pub(crate) fn table<const N: usize>(entries: [(&str, toml::Value); N]) -> Args {

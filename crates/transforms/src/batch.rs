@@ -3,7 +3,7 @@
 use forebay_columns::{
     Arrays, Buffer, Column, Dense, RowError, Shapes, Table, Values, View, Views,
 };
-use forebay_plan::{Args, Batching, DType, Pipeline, Result, Shape};
+use forebay_plan::{Args, DType, Plan, Result, Shape};
 
 use crate::{
     literal,
@@ -20,7 +20,7 @@ const MAX_PADDED_BYTES: usize = 4 << 30;
 /// What `batch` does to the fields.
 #[derive(Default)]
 pub(crate) struct Batcher {
-    /// The place of `batch` in the pipeline.
+    /// The index of `batch` in the pipeline.
     pub stage: Option<usize>,
     pub size: usize,
     pub pad: Args,
@@ -28,15 +28,20 @@ pub(crate) struct Batcher {
 }
 
 impl Batcher {
-    pub fn new(batching: &Batching, stage: usize) -> Self {
-        let (pad, mask) = (batching.pad.clone(), batching.mask.clone());
-        Self { stage: Some(stage), size: batching.size as usize, pad, mask }
+    pub fn new(plan: &Plan) -> Self {
+        let Some(batch) = plan.sequence().batching() else { return Self::default() };
+        Self {
+            stage: plan.batch_index(),
+            size: batch.size as usize,
+            pad: batch.pad.0.clone(),
+            mask: batch.mask.clone(),
+        }
     }
 
     /// The fields of a batch, given those of a record after the last stage.
-    pub fn check_in(&self, pipeline: &Pipeline, scope: &Scope) -> Result<Scope> {
+    pub fn check_in(&self, plan: &Plan, scope: &Scope) -> Result<Scope> {
         self.check(scope).map_err(|error| match self.stage {
-            Some(index) => pipeline.stages[index].blame(index, error),
+            Some(index) => plan.stage_error(index, error),
             None => error,
         })
     }
@@ -80,7 +85,9 @@ impl Batcher {
 
     pub fn collate(&self, mut parts: Vec<Table>) -> Result<Table, RowError> {
         if parts.len() > 1 {
-            parts.iter_mut().flat_map(|part| &mut part.columns).for_each(|(_, c)| share_rows(c));
+            for (_, column) in parts.iter_mut().flat_map(|part| &mut part.columns) {
+                share_rows(column);
+            }
         }
         let mut batch = Table::concat(parts).map_err(|error| RowError::new(0, error.message()))?;
         for (name, column) in &mut batch.columns {
@@ -106,7 +113,9 @@ impl Batcher {
         if let Some(mask) = &self.mask {
             let rows = batch.rows;
             batch.rows = rows.max(self.size);
-            batch.columns.iter_mut().for_each(|(_, column)| fill(column, batch.rows));
+            for (_, column) in &mut batch.columns {
+                fill(column, batch.rows);
+            }
             let mut flags = Dense::stale(DType::Bool, vec![batch.rows]);
             flags.data[..rows].fill(1);
             flags.data[rows..].fill(0);
@@ -247,7 +256,9 @@ fn fill(column: &mut Column, rows: usize) {
     if extra == 0 {
         return;
     }
-    column.nulls.iter_mut().for_each(|nulls| nulls.resize(rows, false));
+    if let Some(nulls) = &mut column.nulls {
+        nulls.resize(rows, false);
+    }
     match &mut column.values {
         Values::Dense(dense) => {
             let mut data = Buffer::with_capacity(rows * dense.row_bytes());

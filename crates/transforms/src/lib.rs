@@ -1,10 +1,10 @@
 //! What happens to records: every per-record stage, the type checks and the planner.
 //!
-//! [`check`] finds a pipeline's mistakes with no IO. [`Program::compile`] rewrites it into steps
+//! [`check`] finds a plan's mistakes with no IO. [`Program::compile`] rewrites it into passes
 //! that give the same bytes for less work. A batch is made by [`Program::run`] on each of its
 //! parts, then [`Program::collate`], then [`Program::finish`] on the trainer.
 //!
-//! To add a stage, write a file in `stages/` and add a line to the list in `stages/mod.rs`.
+//! `forebay_plan::stages` declares each stage, and a file in `stages/` carries it out.
 
 mod args;
 mod batch;
@@ -27,15 +27,12 @@ mod tests;
 pub use batch::share_rows;
 pub use checker::check;
 pub use cost::Cost;
-pub use example::{needs_sample, resolve};
+pub use example::infer_features;
 pub use forebay_image::KERNEL_VERSION;
 pub use op::Context;
 pub use program::{Phase, Program};
 pub use section::harmonize;
-pub use stages::{
-    cache::{Cache, Version},
-    map::{Fault, Functions, Map},
-};
+pub use stages::map::{Fault, Functions, Map};
 
 /// The most bytes that a stage may make of one field of one record.
 pub const MAX_VALUE_BYTES: usize = 1 << 30;

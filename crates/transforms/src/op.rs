@@ -8,7 +8,7 @@ use std::{
 };
 
 use forebay_columns::{Column, RowError, Table};
-use forebay_plan::{Draws, RecordId, StageKey};
+use forebay_plan::{Draws, Plan, RecordId, StageKey};
 
 use crate::{convert::Convert, image::ImageOp};
 
@@ -39,10 +39,8 @@ pub(crate) enum Op {
     Image(ImageOp),
     /// Changes a field's type or layout. Neighbours run together, on the trainer if they come last.
     Convert(String, Convert),
-    /// Only changes which fields are delivered.
+    /// Computes nothing, though it may change which fields are delivered.
     Nothing,
-    /// Sets how many bad records may be skipped.
-    SkipErrors(u64),
 }
 
 impl Op {
@@ -69,18 +67,22 @@ pub(crate) trait TableOp: Send + Sync {
     fn run(&self, table: &mut Table, context: &Context) -> Result<(), RowError>;
 }
 
-/// A stage's place in the pipeline.
+/// Which stage of its pipeline some work belongs to.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Origin {
+pub(crate) struct StageRef {
     pub index: usize,
     pub kind: &'static str,
     pub key: StageKey,
 }
 
-impl Origin {
+impl StageRef {
+    pub fn new(plan: &Plan, index: usize) -> Self {
+        Self { index, kind: plan.stages()[index].kind(), key: plan.stage_key(index) }
+    }
+
     /// Puts the stage's name in front of an error.
     #[cold]
-    pub fn blame(&self, error: RowError) -> RowError {
+    pub fn annotate(&self, error: RowError) -> RowError {
         let message = format!("{} (stage {}): {}", self.kind, self.index + 1, error.message);
         RowError { message, ..error }
     }

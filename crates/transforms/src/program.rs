@@ -12,22 +12,22 @@ use std::{
 };
 
 use forebay_columns::{RowError, Table};
-use forebay_plan::{DType, Error, Field, Pipeline, RecordId, Result, Schema, Sequence};
+use forebay_plan::{DType, Error, Field, Plan, RecordId, Result, Schema, Stage, stages};
 
 use crate::{
-    Cache, Fault, Functions, Map,
+    Fault, Functions, Map,
     batch::{self, Batcher},
     checker::{Checked, End, Walked},
     convert::Conversion,
-    op::{Context, Live, Op, Origin, Stopwatch},
-    planner::{self, Step},
+    op::{Context, Live, StageRef, Stopwatch},
+    planner::{self, Pass},
     rows,
     scope::Type,
-    section::{Section, Steps, Work, harmonize},
+    section::{Passes, Section, Work, harmonize},
 };
 
 /// Stands for a row that `batch`'s mask added. As an index it reads -1.
-const FILLER: RecordId = RecordId { number: u64::MAX, repeat: 0 };
+const FILLER: RecordId = RecordId::new(u64::MAX);
 
 /// Which of the per-record stages to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,42 +42,34 @@ pub enum Phase {
 
 /// The per-record stages of a pipeline, checked and planned. Any number of threads may share one.
 pub struct Program {
-    pipeline: Pipeline,
+    plan: Plan,
     source_fields: Vec<String>,
     unread_fields: usize,
-    unused_stages: Vec<Origin>,
+    unused_stages: Vec<StageRef>,
     sections: Vec<Section>,
     /// How many sections come before the cache, and how many before parts are joined.
     cached_sections: usize,
     record_sections: usize,
-    cache: Option<Cache>,
     batcher: Batcher,
     on_trainer: Vec<Conversion>,
     /// A record as `run` returns it, unless a `map` decides that.
     part: Option<Schema>,
     schema: Schema,
-    error_limit: Option<u64>,
-    /// The kind of each stage, and the time spent in it. The last is for batching with no `batch`.
-    kinds: Vec<String>,
+    /// The time spent in each stage. The last is for batching with no `batch`.
     nanos: Vec<AtomicU64>,
 }
 
 impl Program {
-    /// Checks and plans a pipeline, which must not [need a sample](crate::needs_sample).
-    pub fn compile(pipeline: &Pipeline, source: &Schema) -> Result<Self> {
-        Self::plan(pipeline, source, true)
+    /// Checks and optimises a plan, which must have no [stage to infer](Plan::stage_to_infer).
+    pub fn compile(plan: &Plan, source: &Schema) -> Result<Self> {
+        Self::build(plan, source, true)
     }
 
-    /// With `optimize` off, each stage is a step of its own: the twin that tests compare with.
-    pub(crate) fn plan(pipeline: &Pipeline, source: &Schema, optimize: bool) -> Result<Self> {
-        let Checked { sections: walked, collated, batcher, cache } =
-            Checked::new(pipeline, Some(source))?;
-        let error_limit = walked
-            .iter()
-            .flat_map(|walked| &walked.nodes)
-            .find_map(|node| if let Op::SkipErrors(limit) = node.op { Some(limit) } else { None });
+    /// With `optimize` off, each stage is a pass of its own: the twin that tests compare with.
+    pub(crate) fn build(plan: &Plan, source: &Schema, optimize: bool) -> Result<Self> {
+        let Checked { sections: walked, collated, batcher } = Checked::new(plan, Some(source))?;
         let through = |is_it: fn(&End) -> bool| {
-            walked.iter().position(|walked| is_it(&walked.end)).map_or(0, |place| place + 1)
+            walked.iter().position(|walked| is_it(&walked.end)).map_or(0, |index| index + 1)
         };
         let cached_sections = through(|end| matches!(end, End::Cache));
         let record_sections = through(|end| matches!(end, End::Collate));
@@ -87,9 +79,9 @@ impl Program {
         let (mut sections, mut unused_stages, mut on_trainer) = (vec![], vec![], vec![]);
         let (mut live, mut part) = (Live::new(), None);
         // Backwards, as what a section must make depends on what the next one needs.
-        for (place, walked) in walked.into_iter().enumerate().rev() {
+        for (index, walked) in walked.into_iter().enumerate().rev() {
             let Walked { stages, entry, mut nodes, exit, end } = walked;
-            if place >= known_sections {
+            if index >= known_sections {
                 let work = Work::Deferred(entry, Default::default());
                 sections.insert(0, Section { stages, work, end });
                 continue;
@@ -106,39 +98,34 @@ impl Program {
             if optimize {
                 unused_stages.splice(..0, planner::prune(&mut nodes, &mut live));
             }
-            let mut steps = planner::steps(nodes, optimize);
+            let mut passes = planner::passes(nodes, optimize);
             if matches!(end, End::Collate) {
                 if optimize && !has_map {
-                    on_trainer = planner::defer(&mut steps, &batcher.pad);
+                    on_trainer = planner::defer(&mut passes, &batcher.pad);
                     before_conversions(&mut fields, &on_trainer);
                 }
                 part = Some(fields.clone());
             }
             let names = fields.fields.iter().map(|field| field.name.as_str().into()).collect();
-            let work = Work::Planned(Arc::new(Steps { steps, names }));
+            let work = Work::Planned(Arc::new(Passes { passes, names }));
             sections.insert(0, Section { stages, work, end });
         }
         let source_fields = source.fields.iter().map(|field| field.name.clone());
         let source_fields: Vec<_> =
             source_fields.filter(|name| !optimize || live.contains(name)).collect();
-        let kinds = pipeline.stages.iter().map(|stage| stage.kind.clone());
-        let kinds: Vec<_> = kinds.chain(["batch".to_owned()]).collect();
         Ok(Self {
-            pipeline: pipeline.clone(),
+            plan: plan.clone(),
             unread_fields: source.fields.len() - source_fields.len(),
             source_fields,
             unused_stages,
             sections,
             cached_sections,
             record_sections,
-            cache,
             batcher,
             on_trainer,
             part,
             schema: collated.schema().filter(|_| !has_map).unwrap_or_default(),
-            error_limit,
-            nanos: kinds.iter().map(|_| AtomicU64::new(0)).collect(),
-            kinds,
+            nanos: (0..=plan.stages().len()).map(|_| AtomicU64::new(0)).collect(),
         })
     }
 
@@ -158,11 +145,6 @@ impl Program {
             End::Map(map) => Some(map),
             _ => None,
         })
-    }
-
-    /// Its `cache` stage.
-    pub fn cache(&self) -> Option<&Cache> {
-        self.cache.as_ref()
     }
 
     /// The fields that the cache keeps, unless a `map` decides that.
@@ -192,14 +174,14 @@ impl Program {
             Phase::BeforeCache => 0..self.cached_sections,
             Phase::AfterCache => self.cached_sections..self.record_sections,
         };
-        let mut watch = Stopwatch::start(&self.nanos);
+        let mut stopwatch = Stopwatch::start(&self.nanos);
         for section in &self.sections[sections] {
-            let steps = section.steps(&part, &self.pipeline, &self.batcher)?;
-            steps.run(&mut part, context, &mut watch)?;
+            let passes = section.passes(&part, &self.plan, &self.batcher)?;
+            passes.run(&mut part, context, &mut stopwatch)?;
             match &section.end {
                 End::Map(map) => {
                     part = map.run(part, context, functions)?;
-                    watch.lap(map.stage());
+                    stopwatch.lap(map.stage());
                 }
                 End::Collate => self.batcher.settle(&mut part)?,
                 End::Cache | End::Last => {}
@@ -213,8 +195,8 @@ impl Program {
     /// A batch with no rows takes the shapes of its first part.
     ///
     /// If the program [maps batches](Self::maps_batches), [`Self::map_batch`] comes next.
-    pub fn collate(&self, mut parts: Vec<Table>, _context: &Context) -> Result<Table, RowError> {
-        let mut watch = Stopwatch::start(&self.nanos);
+    pub fn collate(&self, mut parts: Vec<Table>) -> Result<Table, RowError> {
+        let mut stopwatch = Stopwatch::start(&self.nanos);
         match &self.part {
             Some(part) if parts.iter().all(|part| part.rows == 0) => {
                 parts = vec![rows::empty_like(part, parts.first())];
@@ -223,7 +205,7 @@ impl Program {
             None => harmonize(&mut parts),
         }
         let batch = self.batcher.collate(parts);
-        watch.lap(self.batch_stage());
+        stopwatch.lap(self.batch_stage());
         batch
     }
 
@@ -239,25 +221,25 @@ impl Program {
         context: &Context,
         functions: &dyn Functions,
     ) -> Result<Table, Fault> {
-        let mut watch = Stopwatch::start(&self.nanos);
+        let mut stopwatch = Stopwatch::start(&self.nanos);
         self.batcher.finish(&mut batch)?;
-        watch.lap(self.batch_stage());
+        stopwatch.lap(self.batch_stage());
         let mut records = context.records.to_vec();
         records.resize(batch.rows, FILLER);
         for section in &self.sections[self.record_sections..] {
-            let steps = section.steps(&batch, &self.pipeline, &self.batcher)?;
-            if batch.rows != records.len() && !steps.steps.is_empty() {
+            let passes = section.passes(&batch, &self.plan, &self.batcher)?;
+            if batch.rows != records.len() && !passes.passes.is_empty() {
                 return Err(Fault::Job(Error::pipeline(format!(
                     "map made {} rows of {}, so no built-in stage can follow it; move those before it",
                     batch.rows,
                     records.len()
                 ))));
             }
-            steps.run(&mut batch, &Context { records: &records, ..*context }, &mut watch)?;
+            passes.run(&mut batch, &Context { records: &records, ..*context }, &mut stopwatch)?;
             batch = Batcher::default().collate(vec![batch])?;
             if let End::Map(map) = &section.end {
                 batch = map.run(batch, context, functions)?;
-                watch.lap(map.stage());
+                stopwatch.lap(map.stage());
             }
         }
         Ok(batch)
@@ -265,27 +247,27 @@ impl Program {
 
     /// Makes a collated batch ready for the training loop: dense, strings and ragged columns only.
     pub fn finish(&self, mut batch: Table) -> Result<Table> {
-        let mut watch = Stopwatch::start(&self.nanos);
+        let mut stopwatch = Stopwatch::start(&self.nanos);
         let finished = (self.on_trainer.iter())
-            .try_for_each(|conversion| conversion.run(&mut batch, &mut watch))
+            .try_for_each(|conversion| conversion.run(&mut batch, &mut stopwatch))
             .and_then(|()| match self.maps_batches() {
                 true => batch::stack(&mut batch),
                 false => self.batcher.finish(&mut batch),
             });
-        watch.lap(self.batch_stage());
+        stopwatch.lap(self.batch_stage());
         finished.map(|()| batch).map_err(|error| Error::internal(error.message))
     }
 
-    /// Whether [`Self::finish`] does next to nothing for a batch whose arrays are stacked already.
-    pub fn finish_is_free(&self) -> bool {
-        self.on_trainer.is_empty() && (self.batcher.mask.is_none() || self.maps_batches())
+    /// Whether [`Self::finish`] computes anything, besides stacking arrays and filling a short batch.
+    pub fn has_closing_stages(&self) -> bool {
+        !self.on_trainer.is_empty()
     }
 
     /// Whether a record takes tens of microseconds or more.
     pub fn is_heavy(&self) -> bool {
         let planned = self.sections.iter().filter_map(Section::planned);
-        let mut steps = planned.flat_map(|planned| &planned.steps);
-        self.part.is_none() || steps.any(|step| matches!(step, Step::Image(c) if c.is_heavy()))
+        let mut passes = planned.flat_map(|planned| &planned.passes);
+        self.part.is_none() || passes.any(|pass| matches!(pass, Pass::Image(c) if c.is_heavy()))
     }
 
     /// The bytes in a record after [`Self::collate`] and after [`Self::finish`], if they are fixed.
@@ -299,7 +281,7 @@ impl Program {
 
     /// How many bad records `skip_errors` allows for each rank and epoch.
     pub fn error_limit(&self) -> Option<u64> {
-        self.error_limit
+        self.plan.error_limit()
     }
 
     /// The time spent so far on all threads in each of the pipeline's stages, and then in batching
@@ -312,18 +294,21 @@ impl Program {
     /// [`Self::times`] by method name.
     pub fn timings(&self) -> Vec<(String, Duration)> {
         let mut timings: Vec<(String, Duration)> = Vec::new();
-        for (kind, time) in self.kinds.iter().zip(self.times()) {
-            match timings.iter_mut().find(|(name, _)| name == kind) {
+        let batching = Stage::Batch(stages::Batch::of(1));
+        for (stage, time) in self.plan.stages().iter().chain([&batching]).zip(self.times()) {
+            if !stage.takes_time() {
+                continue;
+            }
+            match timings.iter_mut().find(|(name, _)| name == stage.kind()) {
                 Some((_, total)) => *total += time,
-                None if kind != "batch" && Sequence::KINDS.contains(&kind.as_str()) => {}
-                None => timings.push((kind.clone(), time)),
+                None => timings.push((stage.kind().to_owned(), time)),
             }
         }
         timings
     }
 
     fn batch_stage(&self) -> usize {
-        self.batcher.stage.unwrap_or(self.kinds.len() - 1)
+        self.batcher.stage.unwrap_or(self.plan.stages().len())
     }
 }
 

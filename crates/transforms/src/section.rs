@@ -6,7 +6,7 @@
 use std::{ops::Range, sync::Arc};
 
 use forebay_columns::{Buffer, Column, Dense, Ragged, RowError, Table, Values};
-use forebay_plan::{Error, Field, Pipeline, Result, Schema, Shape};
+use forebay_plan::{Error, Field, Plan, Result, Schema, Shape};
 use parking_lot::Mutex;
 
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
     checker::{self, End},
     convert::number::nan,
     op::{Context, Live, Stopwatch, take_column},
-    planner::{self, Step},
+    planner::{self, Pass},
     scope::Scope,
 };
 
@@ -28,25 +28,25 @@ pub(crate) struct Section {
 }
 
 pub(crate) enum Work {
-    Planned(Arc<Steps>),
+    Planned(Arc<Passes>),
     /// What is known before its first stage, and the plans so far.
-    Deferred(Scope, Mutex<Vec<(Schema, Arc<Steps>)>>),
+    Deferred(Scope, Mutex<Vec<(Schema, Arc<Passes>)>>),
 }
 
 /// A section's passes, and the fields that they leave.
-pub(crate) struct Steps {
-    pub steps: Vec<Step>,
+pub(crate) struct Passes {
+    pub passes: Vec<Pass>,
     pub names: Vec<Arc<str>>,
 }
 
-impl Steps {
+impl Passes {
     pub fn run(
         &self,
         table: &mut Table,
         context: &Context,
-        watch: &mut Stopwatch,
+        stopwatch: &mut Stopwatch,
     ) -> Result<(), RowError> {
-        self.steps.iter().try_for_each(|step| step.run(table, context, watch))?;
+        self.passes.iter().try_for_each(|pass| pass.run(table, context, stopwatch))?;
         if !table.columns.iter().map(|(name, _)| name).eq(&self.names) {
             let columns = self.names.iter().map(|n| Ok((n.clone(), take_column(table, n)?)));
             table.columns = columns.collect::<Result<_, _>>()?;
@@ -56,45 +56,40 @@ impl Steps {
 }
 
 impl Section {
-    /// Its steps, if they do not depend on a `map`.
-    pub fn planned(&self) -> Option<&Steps> {
+    /// Its passes, if they do not depend on a `map`.
+    pub fn planned(&self) -> Option<&Passes> {
         match &self.work {
-            Work::Planned(steps) => Some(steps),
+            Work::Planned(passes) => Some(passes),
             Work::Deferred(..) => None,
         }
     }
 
-    /// Its steps for records like those of `table`.
-    pub fn steps(
-        &self,
-        table: &Table,
-        pipeline: &Pipeline,
-        batcher: &Batcher,
-    ) -> Result<Arc<Steps>> {
+    /// Its passes for records like those of `table`.
+    pub fn passes(&self, table: &Table, plan: &Plan, batcher: &Batcher) -> Result<Arc<Passes>> {
         let (entry, plans) = match &self.work {
-            Work::Planned(steps) => return Ok(Arc::clone(steps)),
+            Work::Planned(passes) => return Ok(Arc::clone(passes)),
             Work::Deferred(entry, plans) => (entry, plans),
         };
         let schema = Schema::new(table.columns.iter().map(field_of).collect());
-        if let Some((_, steps)) = plans.lock().iter().find(|(known, _)| *known == schema) {
-            return Ok(Arc::clone(steps));
+        if let Some((_, passes)) = plans.lock().iter().find(|(known, _)| *known == schema) {
+            return Ok(Arc::clone(passes));
         }
         let mut scope = Scope::new(Some(&schema));
         (scope.pad, scope.mask) = (entry.pad.clone(), entry.mask.clone());
-        let mut nodes = checker::walk(pipeline, self.stages.clone(), &mut scope)?;
+        let mut nodes = checker::walk(plan, self.stages.clone(), &mut scope)?;
         if scope.open {
             return Err(Error::pipeline("parse_example: after map, name the features"));
         }
         if matches!(self.end, End::Collate) {
-            batcher.check_in(pipeline, &scope)?;
+            batcher.check_in(plan, &scope)?;
         }
         planner::prune(&mut nodes, &mut Live::from_iter(scope.names()));
         let names = scope.names().map(Arc::from).collect();
-        let steps = Arc::new(Steps { steps: planner::steps(nodes, true), names });
+        let passes = Arc::new(Passes { passes: planner::passes(nodes, true), names });
         let mut plans = plans.lock();
         plans.truncate(MAX_PLANS - 1);
-        plans.push((schema, Arc::clone(&steps)));
-        Ok(steps)
+        plans.push((schema, Arc::clone(&passes)));
+        Ok(passes)
     }
 }
 

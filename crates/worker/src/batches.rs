@@ -6,7 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forebay_engine::{Made, Making, Request, Resources};
+use forebay_cores::worker::{Action, ReaderId, Scheduler, Ticket};
+use forebay_engine::{BatchOutput, BatchRequest, BatchTask, Resources};
 use forebay_plan::{Error, Result, Span, human_bytes};
 use forebay_proto::{batch::Outgoing, v1};
 use forebay_telemetry::{
@@ -16,7 +17,7 @@ use forebay_telemetry::{
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use crate::{Action, ReaderId, Scheduler, Ticket, jobs::Running};
+use crate::jobs::Running;
 
 /// A batch or its failure, with the reader's id for it. A reader has at most one outstanding.
 pub(crate) type Delivery = (u64, Result<Outgoing>);
@@ -51,7 +52,7 @@ pub(crate) struct Counts {
 struct State {
     scheduler: Scheduler<Result<Outgoing>>,
     readers: BTreeMap<ReaderId, Reader>,
-    making: BTreeMap<Ticket, Making>,
+    making: BTreeMap<Ticket, BatchTask>,
     last_reader: u64,
     counts: Counts,
     /// Set while any batch is in the making.
@@ -98,11 +99,11 @@ impl Batches {
 
     pub fn subscribe(self: &Arc<Self>, job: Arc<Running>, finish: bool) -> Subscription {
         let (sender, deliveries) = mpsc::unbounded_channel();
-        let advice = job.maker.advice().to_vec();
+        let advice = job.executor.advice().to_vec();
         let reader = self.update(|state| {
             state.last_reader += 1;
             let reader = ReaderId(state.last_reader);
-            state.scheduler.handle_hello(reader, job.id.clone(), job.maker.plan().profile);
+            state.scheduler.handle_hello(reader, job.id.clone(), job.executor.plan().profile);
             let wants = BTreeMap::new();
             state.readers.insert(reader, Reader { job, finish, advice, deliveries: sender, wants });
             reader
@@ -121,7 +122,7 @@ impl Batches {
                     let done = move |made| Self::made(&batches, ticket, span, start, made);
                     state.making.insert(
                         ticket,
-                        job.maker.make(Request { span, urgent, finish: *finish }, done),
+                        job.executor.make(BatchRequest { span, urgent, finish: *finish }, done),
                     );
                 }
                 Action::Cancel(ticket) => drop(state.making.remove(&ticket)),
@@ -147,11 +148,17 @@ impl Batches {
         result
     }
 
-    fn made(batches: &Weak<Self>, ticket: Ticket, span: Span, start: Instant, made: Result<Made>) {
+    fn made(
+        batches: &Weak<Self>,
+        ticket: Ticket,
+        span: Span,
+        start: Instant,
+        made: Result<BatchOutput>,
+    ) {
         let Some(batches) = batches.upgrade() else { return };
         let duration = start.elapsed();
         let bytes = made.as_ref().map_or(0, |made| made.table.held_bytes() as u64);
-        let batch = made.and_then(|Made { table, skipped, cost, .. }| {
+        let batch = made.and_then(|BatchOutput { table, skipped, cost, .. }| {
             let mut batch = Outgoing::new(table)?;
             batch.header.id = ticket.id;
             batch.header.skipped = skipped.iter().map(Into::into).collect();
@@ -202,7 +209,7 @@ impl Subscription {
     ) -> Result<()> {
         self.batches.update(|state| {
             let Some(reader) = state.readers.get_mut(&self.reader) else { return Ok(()) };
-            let profile = reader.job.maker.plan().profile;
+            let profile = reader.job.executor.plan().profile;
             let row_bytes = profile.output_row_bytes.unwrap_or(profile.input_row_bytes);
             for v1::Want { id, span, credit } in wants {
                 let span = Span::try_from(span.unwrap_or_default())?;

@@ -9,7 +9,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forebay_engine::{Engine, Input, Made, Maker, Making, Plan, Request};
+use forebay_compile::JobPlan;
+use forebay_engine::{BatchExecutor, BatchOutput, BatchRequest, BatchTask, Engine, JobData};
 use forebay_plan::{Error, Job, JobId, Result};
 use forebay_proto::v1;
 use forebay_storage::Storage;
@@ -27,19 +28,19 @@ const MAX_ERROR_CHARS: usize = 2000;
 /// A job that is ready to run.
 pub(crate) struct Running {
     pub id: JobId,
-    pub maker: Watched,
+    pub executor: Watched,
     /// The records made since the last heartbeat.
     pub records: AtomicU64,
 }
 
-/// A maker whose failures the dispatcher hears of.
+/// A executor whose failures the dispatcher hears of.
 pub(crate) struct Watched {
-    inner: Arc<Maker>,
+    inner: Arc<BatchExecutor>,
     error: Arc<Mutex<Option<Error>>>,
 }
 
 impl Watched {
-    pub fn plan(&self) -> &Arc<Plan> {
+    pub fn plan(&self) -> &Arc<JobPlan> {
         self.inner.plan()
     }
 
@@ -49,9 +50,9 @@ impl Watched {
 
     pub fn make(
         &self,
-        request: Request,
-        done: impl FnOnce(Result<Made>) + Send + 'static,
-    ) -> Making {
+        request: BatchRequest,
+        done: impl FnOnce(Result<BatchOutput>) + Send + 'static,
+    ) -> BatchTask {
         let latest = Arc::clone(&self.error);
         self.inner.make(request, move |made| {
             if let Err(error) = &made {
@@ -79,8 +80,8 @@ pub(crate) struct Times {
 impl Times {
     fn add(&mut self, entry: &Entry) {
         let Some(job) = entry.job.get() else { return };
-        self.busy += job.maker.inner.busy().as_secs_f64();
-        for (stage, time) in job.maker.plan().program.timings() {
+        self.busy += job.executor.inner.busy().as_secs_f64();
+        for (stage, time) in job.executor.plan().program.timings() {
             *self.stages.entry(stage).or_default() += time.as_secs_f64();
         }
     }
@@ -114,13 +115,14 @@ impl Jobs {
         let cell = Arc::clone(&self.entries.lock().entry(id.clone()).or_insert_with(entry).job);
         let fetch = async || {
             let definition = self.dispatcher.job(&id).await?;
-            let plan = tokio::task::spawn_blocking(move || Plan::new(Job::decode(&definition)?, 1));
+            let plan =
+                tokio::task::spawn_blocking(move || JobPlan::new(Job::decode(&definition)?, 1));
             let plan = plan.await.map_err(|error| Error::internal(error.to_string()))??;
-            let input = Input::Files(self.storage.clone(), self.dispatcher.clone());
-            let inner = Maker::new(&self.engine, Arc::new(plan), input)
+            let input = JobData::Files(self.storage.clone(), self.dispatcher.clone());
+            let inner = BatchExecutor::new(&self.engine, Arc::new(plan), input)
                 .inspect_err(|error| *self.error.lock() = Some(error.clone()))?;
-            let maker = Watched { inner, error: Arc::clone(&self.error) };
-            Ok(Arc::new(Running { id: id.clone(), maker, records: AtomicU64::new(0) }))
+            let executor = Watched { inner, error: Arc::clone(&self.error) };
+            Ok(Arc::new(Running { id: id.clone(), executor, records: AtomicU64::new(0) }))
         };
         cell.get_or_try_init(fetch).await.cloned()
     }
@@ -129,7 +131,7 @@ impl Jobs {
     pub fn take_loads(&self) -> Vec<v1::JobLoad> {
         let load = |entry: &mut Entry| {
             let job = entry.job.get()?;
-            let before = std::mem::replace(&mut entry.reported, job.maker.inner.busy());
+            let before = std::mem::replace(&mut entry.reported, job.executor.inner.busy());
             let busy_seconds = (entry.reported - before).as_secs_f64();
             let records = job.records.swap(0, Relaxed);
             let load = v1::JobLoad { job_id: job.id.to_string(), records, busy_seconds };

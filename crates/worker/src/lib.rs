@@ -1,6 +1,6 @@
 //! Makes batches and streams them to trainers on credit.
 //!
-//! [`Scheduler`] makes every decision, and has no sockets or clock. The rest of the crate feeds it.
+//! [`forebay_cores::worker::Scheduler`] makes every decision. This crate drives it.
 
 mod advertise;
 mod batches;
@@ -8,7 +8,6 @@ mod jobs;
 mod metrics;
 mod reader;
 mod registration;
-mod scheduler;
 
 use std::{
     future::Future,
@@ -17,7 +16,8 @@ use std::{
     time::Duration,
 };
 
-use forebay_engine::{Engine, KERNEL_VERSION, Python, Resources};
+use forebay_compile::KERNEL_VERSION;
+use forebay_engine::{Engine, Python, Resources};
 use forebay_plan::Result;
 use forebay_proto::{
     PROTOCOL_VERSION,
@@ -30,7 +30,6 @@ use forebay_telemetry::http::{self, Http, Router};
 use tokio::{runtime::Handle, sync::watch};
 use tonic::service::{LayerExt, Routes};
 
-pub use crate::scheduler::{Action, ReaderId, Scheduler, Ticket};
 use crate::{batches::Batches, jobs::Jobs, registration::Dispatcher};
 
 /// A reader may call just after the drain begins, on a lease that it got just before.

@@ -10,7 +10,7 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use forebay_formats::{IndexSource, Scanner};
-use forebay_plan::{Error, ErrorKind, File, JobId, Pipeline, Result};
+use forebay_plan::{Error, ErrorKind, File, JobId, Plan, Result};
 use forebay_proto::{
     access::Credentials,
     chunks, from_status, transport,
@@ -194,7 +194,7 @@ async fn scan(
     let send = |result| drop(requests.unbounded_send(work_request::Kind::ScanResult(result)));
     let blank = v1::ScanResult { id, ..Default::default() };
     let file = File { url, size, version };
-    match async { storage.scan(&Pipeline::from_toml(&pipeline)?, &file).await }.await {
+    match async { storage.scan(Plan::from_toml(&pipeline)?.source(), &file).await }.await {
         Ok(index) => {
             chunks(index).for_each(|chunk| send(v1::ScanResult { chunk, ..blank.clone() }));
             send(v1::ScanResult { last: true, ..blank });

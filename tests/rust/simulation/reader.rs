@@ -44,8 +44,11 @@ impl Reader {
         ordered: bool,
         step_time: Duration,
     ) -> Self {
-        let schedule =
-            Schedule::new(&setup.job.plan.sequence, setup.job.plan.job.manifest.records(), layout);
+        let schedule = Schedule::new(
+            setup.job.plan.job.plan.sequence(),
+            setup.job.plan.job.manifest.records(),
+            layout,
+        );
         let epoch = |epoch| {
             std::iter::successors(schedule.next(Cursor::start_of(epoch)), |(_, after)| {
                 schedule.next(*after)
@@ -185,7 +188,7 @@ fn core(
     let Layout { rank, world_size } = layout;
     let open =
         v1::Open { protocol_version: PROTOCOL_VERSION, rank, world_size, ..Default::default() };
-    let sequence = setup.job.plan.sequence.clone();
+    let sequence = setup.job.plan.job.plan.sequence().clone();
     let steps = Steps::new(Schedule::new(&sequence, 0, layout), ordered, prefetch);
     Core::new(now, open, sequence, steps)
 }

@@ -5,13 +5,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use forebay_cores::worker::{Action, ReaderId, Scheduler, Ticket};
 use forebay_dispatcher::Accepted;
 use forebay_plan::{Error, Span};
 use forebay_proto::{
     PROTOCOL_VERSION,
     v1::{self, fetch_request, fetch_response::Kind},
 };
-use forebay_worker::{Action, ReaderId, Scheduler, Ticket};
 
 use super::{
     network::{Batch, Host, Message, Network},
@@ -54,7 +54,7 @@ impl Worker {
             address: place.to_string(),
             threads: 1,
             memory_bytes: setup.budget * 2,
-            kernel_version: forebay_engine::KERNEL_VERSION,
+            kernel_version: forebay_compile::KERNEL_VERSION,
             ..Default::default()
         };
         Self {

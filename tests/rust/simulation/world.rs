@@ -8,7 +8,7 @@ use std::{
 
 use forebay_dispatcher::Accepted;
 use forebay_plan::{
-    DType, Draws, Field, File, Job, Layout, Manifest, Pipeline, Schema, Shard, Span, Summary,
+    DType, Draws, Field, File, Job, Layout, Manifest, Plan, Schema, Shard, Span, Summary,
 };
 
 use super::{
@@ -64,21 +64,16 @@ impl Setup {
         let schema = Schema::new(vec![Field::scalar("record", DType::Bytes)]);
         let manifest =
             Manifest { shards: (0..4).map(shard).collect(), schema, ..Manifest::default() };
-        let (pipeline, end) = (Pipeline::from_toml(&text).unwrap(), manifest.records());
+        let (plan, end) = (Plan::from_toml(&text).unwrap(), manifest.records());
         let job = Job {
-            pipeline,
-            manifest,
+            plan,
+            manifest: manifest.into(),
             seed: draws.bits(),
-            kernel_version: forebay_engine::KERNEL_VERSION,
+            kernel_version: forebay_compile::KERNEL_VERSION,
         };
         let job = Arc::new(Accepted::new(text, job).unwrap());
         let order = |epoch| {
-            job.plan
-                .order
-                .records(Span { epoch, start: 0, end })
-                .iter()
-                .map(|id| id.number)
-                .collect()
+            job.plan.records(Span { epoch, start: 0, end }).iter().map(|id| id.number).collect()
         };
         Self {
             orders: (0..EPOCHS).map(order).collect(),

@@ -7,8 +7,9 @@ use std::{
     time::Instant,
 };
 
-use forebay_engine::{KERNEL_VERSION, Made};
-use forebay_plan::{Cursor, Error, Identity, Pipeline, Result, Sequence};
+use forebay_compile::KERNEL_VERSION;
+use forebay_engine::BatchOutput;
+use forebay_plan::{Cursor, Error, Identity, Plan, Result};
 use forebay_proto::{
     PROTOCOL_VERSION,
     access::Credentials,
@@ -85,7 +86,7 @@ enum Requests {
 }
 
 struct State {
-    core: Core<Made>,
+    core: Core<BatchOutput>,
     calls: BTreeMap<CallId, (Requests, AbortHandle)>,
     traces: Traces,
 }
@@ -122,9 +123,9 @@ pub(crate) struct Remote(Arc<Shared>);
 impl Remote {
     pub fn start(
         address: &str,
-        pipeline: &Pipeline,
+        plan: &Plan,
         options: &LoaderOptions,
-        steps: Steps<Made>,
+        steps: Steps<BatchOutput>,
         io: &Handle,
         waker: Arc<AtomicWaker>,
     ) -> Result<Self> {
@@ -132,13 +133,13 @@ impl Remote {
         let layout = steps.schedule().layout();
         let open = v1::Open {
             protocol_version: PROTOCOL_VERSION,
-            pipeline: pipeline.to_toml(),
+            pipeline: plan.pipeline().to_toml(),
             seed: options.seed,
             rank: layout.rank,
             world_size: layout.world_size,
             job_id: String::new(),
         };
-        let core = Core::new(Instant::now(), open, Sequence::new(pipeline)?, steps);
+        let core = Core::new(Instant::now(), open, plan.sequence().clone(), steps);
         let shared = Arc::new(Shared {
             state: Mutex::new(State { core, calls: BTreeMap::new(), traces: Traces::default() }),
             address: address.into(),
@@ -162,7 +163,7 @@ impl Remote {
 }
 
 impl Shared {
-    fn drive(self: &Arc<Self>, event: impl FnOnce(&mut Core<Made>, Instant)) {
+    fn drive(self: &Arc<Self>, event: impl FnOnce(&mut Core<BatchOutput>, Instant)) {
         let State { core, calls, traces } = &mut *self.state.lock();
         event(core, Instant::now());
         while let Some(action) = core.poll_action() {
@@ -287,14 +288,14 @@ fn compile(opened: &v1::Opened) -> Result<Program> {
     let schema = serde_json::from_str(&opened.schema);
     let schema = schema
         .map_err(|error| mismatch(format!("the service's fields are unknown here ({error})")))?;
-    Program::compile(&Pipeline::from_toml(&opened.pipeline)?, &schema)
+    Program::compile(&Plan::from_toml(&opened.pipeline)?, &schema)
 }
 
 impl Feed for Remote {
     fn opened(&self) -> Option<Opened> {
-        let v1::Opened { fingerprint, records, order, classes, warnings, .. } =
+        let v1::Opened { fingerprint, records, order, blocks, classes, warnings, .. } =
             self.0.state.lock().core.opened()?.clone();
-        let identity = Identity { fingerprint, records, seed: self.0.seed, order };
+        let identity = Identity { fingerprint, records, seed: self.0.seed, order, blocks };
         Some(Opened {
             identity,
             classes,
@@ -303,7 +304,7 @@ impl Feed for Remote {
         })
     }
 
-    fn update(&self, change: &mut dyn FnMut(&mut Steps<Made>)) {
+    fn update(&self, change: &mut dyn FnMut(&mut Steps<BatchOutput>)) {
         self.0.drive(|core, now| core.update(now, change));
     }
 

@@ -20,7 +20,7 @@ use forebay_transforms::{Phase, harmonize};
 use tokio::sync::OnceCell;
 
 use super::{Cache, Hit, entry, recent::Recent, shareable};
-use crate::{Maker, Plan, maker::Spawner, part::yield_now};
+use crate::{BatchExecutor, JobPlan, maker::Spawner, part::yield_now};
 
 /// Blocks are sized as the default shuffle's are, so that a window needs whole ones.
 const BLOCK_BYTES: (u64, u64) = (16 << 10, 256 << 10);
@@ -52,10 +52,16 @@ pub(crate) struct Folder {
 }
 
 impl Folder {
-    pub fn new(plan: &Plan, path: &str, key: &str, storage: &Storage, budget: u64) -> Result<Self> {
+    pub fn new(
+        plan: &JobPlan,
+        path: &str,
+        key: &str,
+        storage: &Storage,
+        budget: u64,
+    ) -> Result<Self> {
         Ok(Self {
             place: BestEffort::new(storage.clone(), PATIENCE),
-            root: crate::open::cache_root(path)?,
+            root: forebay_formats::folder_url(path)?,
             subfolder: format!("{key}{OWN_SUFFIX}"),
             block_len: OnceCell::new(),
             blocks: Recent::new(budget.saturating_sub(plan.profile.window_bytes).max(budget / 4)),
@@ -65,7 +71,7 @@ impl Folder {
     }
 
     /// The records in a block. Stages may enlarge them, so the first run measures a few.
-    async fn find_block_len(&self, maker: &Arc<Maker>, spawner: &Spawner) -> Result<u64> {
+    async fn find_block_len(&self, maker: &Arc<BatchExecutor>, spawner: &Spawner) -> Result<u64> {
         let (manifest, profile) = (&maker.plan().job.manifest, &maker.plan().profile);
         let block_bytes =
             (manifest.bytes() / BLOCKS_IN_DATA_SET).clamp(BLOCK_BYTES.0, BLOCK_BYTES.1);
@@ -90,7 +96,7 @@ impl Folder {
 
     pub(super) async fn get(
         &self,
-        maker: &Arc<Maker>,
+        maker: &Arc<BatchExecutor>,
         ids: &[RecordId],
         spawner: &Spawner,
     ) -> Result<Vec<Option<Hit>>> {
@@ -98,7 +104,7 @@ impl Folder {
         // For the first record of each block: the block, and the places in `ids` of its records.
         let mut wanted = BTreeMap::<u64, (Block, Vec<usize>)>::new();
         for (place, &id) in ids.iter().enumerate() {
-            let (shard, record) = maker.plan().order.origin(id);
+            let (shard, record) = maker.plan().inputs[0].order.origin(id);
             let offset = record % len;
             let count = maker.plan().job.manifest.shards[shard].summary.records;
             let records = record - offset..(record - offset + len).min(count);
@@ -136,7 +142,7 @@ impl Folder {
     /// Reads the block whose first record has the number `first`, or else makes and writes it.
     async fn load(
         &self,
-        maker: &Arc<Maker>,
+        maker: &Arc<BatchExecutor>,
         first: u64,
         block_len: u64,
         block: Block,
@@ -162,7 +168,7 @@ impl Folder {
     /// Bad records leave holes. Each is reported when a batch asks for it and it fails again.
     async fn make(
         &self,
-        maker: &Arc<Maker>,
+        maker: &Arc<BatchExecutor>,
         first: u64,
         block: Block,
         spawner: &Spawner,
@@ -173,7 +179,7 @@ impl Folder {
         let stages = maker.stages(0, maker.plan().program.error_limit(), spawner);
         for start in (0..len).step_by(step as usize) {
             let range = start..(start + step).min(len);
-            let id = |row: u32| RecordId { number: first + u64::from(row), repeat: 0 };
+            let id = |row: u32| RecordId::new(first + u64::from(row));
             let ids = range.clone().map(id).collect();
             match stages.run(Phase::BeforeCache, slice(&rows, range.clone())?, ids).await {
                 Ok(part) => {
@@ -194,7 +200,7 @@ impl Folder {
 
     async fn read(
         &self,
-        maker: &Arc<Maker>,
+        maker: &Arc<BatchExecutor>,
         first: u64,
         Block { shard, records }: Block,
         spawner: &Spawner,

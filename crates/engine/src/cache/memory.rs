@@ -113,7 +113,7 @@ mod tests {
 
     #[test]
     fn only_a_cache_that_no_job_uses_gives_up_its_room() {
-        let (budget, ids) = (Budget::new(10_000), [RecordId { number: 5, repeat: 0 }]);
+        let (budget, ids) = (Budget::new(10_000), [RecordId::new(5)]);
         let mut table = Table::new(1);
         table.set("x", Dense::stale(forebay_plan::DType::U8, vec![1, 6000]));
         let table = Arc::new(table);

@@ -12,15 +12,14 @@ use std::{collections::HashMap, sync::Arc};
 
 use forebay_columns::Table;
 use forebay_formats::Rows;
-use forebay_plan::{RecordId, Result, Sequence, Span};
+use forebay_plan::{RecordId, Result, Span};
 use forebay_storage::Storage;
 use forebay_transforms::{Phase, harmonize};
-use sha2::{Digest, Sha256};
 
 pub(crate) use self::memory::Budget;
 use self::{folder::Folder, memory::Memory};
 use crate::{
-    Maker, Plan,
+    BatchExecutor, JobPlan,
     maker::{Spawner, Wait},
     part::{Part, Stages},
 };
@@ -40,9 +39,9 @@ pub(crate) enum Cache {
 
 impl Cache {
     /// The cache of a plan that has one. It gets what the job's windows leave of the budget.
-    pub fn new(plan: &Plan, budget: &Arc<Budget>, storage: &Storage) -> Result<Option<Self>> {
-        let Some(stage) = plan.program.cache() else { return Ok(None) };
-        let key = key(plan, stage.stage);
+    pub fn new(plan: &JobPlan, budget: &Arc<Budget>, storage: &Storage) -> Result<Option<Self>> {
+        let Some((_, stage)) = plan.job.plan.cache() else { return Ok(None) };
+        let key = plan.cache_key(&plan.inputs[0], entry::VERSION).unwrap_or_default();
         let windows = WINDOWS_HELD * plan.profile.window_bytes;
         Ok(Some(match &stage.path {
             Some(path) => {
@@ -55,7 +54,7 @@ impl Cache {
     /// The records of a span, through all their stages.
     pub async fn part(
         &self,
-        maker: &Arc<Maker>,
+        maker: &Arc<BatchExecutor>,
         span: Span,
         stages: Stages<'_>,
         spawner: &Spawner,
@@ -88,25 +87,6 @@ impl Cache {
         part.skipped.splice(..0, made.skipped);
         Ok(part)
     }
-}
-
-/// Names everything that decides what the stages before `stop` make of a record.
-fn key(plan: &Plan, stop: usize) -> String {
-    let forebay_plan::Job { pipeline, manifest, kernel_version, .. } = &*plan.job;
-    let stages = pipeline.stages[..stop].iter().filter(|stage| {
-        !Sequence::KINDS.contains(&stage.kind.as_str()) && stage.kind != "skip_errors"
-    });
-    let facts = (
-        (entry::VERSION, env!("CARGO_PKG_VERSION"), kernel_version),
-        (&pipeline.source.kind, pipeline.source.args.to_string(), manifest),
-        stages.map(ToString::to_string).collect::<Vec<_>>(),
-        plan.program.cached_fields(),
-        pipeline.stages[stop].args.get("version").map(ToString::to_string),
-    );
-    let mut hash = std::io::BufWriter::new(Sha256::new());
-    serde_json::to_writer(&mut hash, &facts).expect("these have no maps");
-    let hash = hash.into_inner().expect("hashing cannot fail").finalize();
-    hash[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// The table with nothing but its own values, of which the long ones can be lent without a copy.

@@ -68,7 +68,7 @@ impl Runner {
     pub fn allows(&self, module: &str) -> bool {
         match self {
             Self::Host(_) => true,
-            Self::Processes(pool) => Python::covers(&pool.modules, &[module.into()]),
+            Self::Processes(pool) => forebay_plan::allows_module(&pool.modules, module),
         }
     }
 

@@ -79,15 +79,14 @@ async fn open(
     storage: &Storage,
     indexes: &IndexStore,
 ) -> Result<(Arc<Job>, Option<Ledger>)> {
-    let mut pipeline = given.clone();
-    pipeline.stages.retain(|stage| stage.kind == "skip_errors");
+    let pipeline = source::source_only(given)?;
     let job = source::open(pipeline, 0, storage, indexes).await?;
     let ledger = Ledger::beside(&job.manifest.shards, storage).await;
     Ok((Arc::new(job), ledger))
 }
 
 fn summarise(job: &Job, ledger: Option<&Ledger>) {
-    let (manifest, row) = (&job.manifest, |name, text: &str| say(format_args!("{name:<9}{text}")));
+    let (manifest, row) = (&*job.manifest, |name, text: &str| say(format_args!("{name:<9}{text}")));
     let Manifest { shards, classes, .. } = manifest;
     let sizes = || shards.iter().map(|shard| shard.file.size);
     let [total, least, most] = [Some(sizes().sum()), sizes().min(), sizes().max()]
@@ -95,7 +94,7 @@ fn summarise(job: &Job, ledger: Option<&Ledger>) {
     let each = if shards.len() > 1 { format!(" ({least} to {most} each)") } else { String::new() };
     let records = manifest.records();
     let average = human_bytes(manifest.bytes() / records.max(1));
-    row("format", job.pipeline.source.kind.trim_start_matches("read_"));
+    row("format", job.plan.source().format.kind().trim_start_matches("read_"));
     row("files", &format!("{}, {total}{each}", count(shards.len() as u64, "file")));
     row("records", &format!("{}, {average} on average", count(records, "record")));
     let classes = ledger.map_or(classes, |ledger| &ledger.classes);
@@ -112,7 +111,7 @@ fn summarise(job: &Job, ledger: Option<&Ledger>) {
     if lost > 0 {
         row("note", &format!("{} at the ends of cut files cannot be read", human_bytes(lost)));
     }
-    if source::is_loose_files(&job.pipeline.source) && shards.len() >= MANY_FILES {
+    if job.plan.source().format.has_one_record_per_file() && shards.len() >= MANY_FILES {
         row("note", "each record is a file; `forebay pack` makes shards, which open faster");
     }
     manifest.warnings.iter().for_each(|warning| row("note", &visible(warning)));

@@ -1,6 +1,6 @@
 //! A pipeline as Python source.
 
-use forebay_plan::{Args, Pipeline, Stage};
+use forebay_plan::{Args, Pipeline, StageCall, stages::Select};
 use toml::Value;
 
 use crate::text::{quoted, visible};
@@ -20,7 +20,7 @@ pub(super) fn script(Pipeline { source, stages }: &Pipeline) -> String {
     format!("import forebay as fb\n\npipeline = (\n    {}\n)", lines.join("\n    "))
 }
 
-fn call(Stage { kind, args }: &Stage) -> String {
+fn call(StageCall { kind, args }: &StageCall) -> String {
     let positional = |name: &&str| match (*name, args.get(*name)?) {
         ("features", Value::Table(features)) => {
             let line = |(name, spec): (&String, &Value)| {
@@ -32,7 +32,7 @@ fn call(Stage { kind, args }: &Stage) -> String {
         (_, value) => Some(literal(value)),
     };
     let arguments: Vec<_> = match args.get("fields") {
-        Some(Value::Array(fields)) if kind == "select" => fields.iter().map(literal).collect(),
+        Some(Value::Array(fields)) if kind == Select::KIND => fields.iter().map(literal).collect(),
         _ => {
             let rest = args.iter().filter(|(name, _)| !POSITIONAL.contains(&name.as_str()));
             POSITIONAL.iter().filter_map(positional).chain(rest.map(named)).collect()

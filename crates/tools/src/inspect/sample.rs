@@ -3,16 +3,19 @@
 use std::sync::{Arc, atomic::AtomicUsize};
 
 use forebay_columns::{Column, Table, Values};
-use forebay_formats::IndexStore;
+use forebay_formats::{Dataset, IndexStore};
 use forebay_image::{DecodeOptions, Size, probe};
-use forebay_plan::{Block, Error, Job, Pipeline, RecordId, Result, Schema, Stage, human_bytes};
+use forebay_plan::{
+    Block, Error, Job, Pipeline, Plan, RecordId, Result, Schema, StageCall, human_bytes,
+    sources::Format, stages,
+};
 use forebay_storage::Storage;
 use forebay_transforms::{Context, Program};
 
 use crate::{
     cell::Cell,
     pack::Ledger,
-    source::{self, stage},
+    source::stage,
     text::{quoted, some_of},
 };
 
@@ -24,7 +27,7 @@ pub(super) struct Sample {
     pub table: Table,
     pub schema: Schema,
     /// The stages that made these fields of the source's.
-    pub parsing: Vec<Stage>,
+    pub parsing: Vec<StageCall>,
     /// Whether the data set has no records besides these.
     pub is_all: bool,
 }
@@ -45,40 +48,42 @@ impl Sample {
             blocks.extend((taken > 0).then_some(Block { shard: place, records: 0..taken }));
             left -= taken;
         }
-        let rows = source::dataset(job, storage, indexes)?.read(&blocks).await?;
-        let mut sound = Vec::new();
+        let rows = Dataset::of_all_fields(job, storage.clone(), Arc::new(indexes.clone()))?
+            .read(&blocks)
+            .await?;
+        let mut valid = Vec::new();
         for (place, (block, rows)) in blocks.iter().zip(&rows).enumerate() {
             if let Some(fault) = rows.faults.first() {
                 let error = Error::data(&fault.message).at_record(fault.row as u64);
                 tracing::warn!("{}", error.in_file(&manifest.shards[block.shard].file.url));
             }
-            let is_sound = |row: &usize| rows.faults.iter().all(|fault| fault.row != *row);
-            let picks = (0..rows.table.rows).filter(is_sound);
-            sound.extend(picks.map(|row| (place as u32, row as u32)));
+            valid.extend(rows.valid_rows().map(|row| (place as u32, row as u32)));
         }
         let tables: Vec<_> = rows.iter().map(|rows| &rows.table).collect();
-        let table = if sound.is_empty() { Table::new(0) } else { Table::gather(&tables, &sound)? };
+        let table = if valid.is_empty() { Table::new(0) } else { Table::gather(&tables, &valid)? };
         let is_all = table.rows as u64 == manifest.records();
         let raw = Self { table, schema: manifest.schema.clone(), parsing: Vec::new(), is_all };
-        if job.pipeline.source.kind != "read_tfrecord" || raw.table.rows == 0 {
+        if !matches!(job.plan.source().format, Format::TfRecord(_)) || raw.table.rows == 0 {
             return Ok(raw);
         }
         let noted = ledger.and_then(|ledger| raw.parsed(job, ledger.parsing()?));
-        Ok(noted.or_else(|| raw.parsed(job, vec![stage("parse_example", [])])).unwrap_or(raw))
+        Ok(noted
+            .or_else(|| raw.parsed(job, vec![stage(stages::ParseExample::KIND, [])]))
+            .unwrap_or(raw))
     }
 
     /// The records after `stages`, unless they are no Examples.
-    fn parsed(&self, job: &Job, stages: Vec<Stage>) -> Option<Self> {
-        let pipeline = Pipeline { source: job.pipeline.source.clone(), stages };
-        let pipeline = forebay_transforms::resolve(&pipeline, &self.table).ok()?;
-        let program = Program::compile(&pipeline, &self.schema).ok()?;
-        let records: Vec<_> =
-            (0..self.table.rows as u64).map(|number| RecordId { number, repeat: 0 }).collect();
+    fn parsed(&self, job: &Job, stages: Vec<StageCall>) -> Option<Self> {
+        let plan = Plan::new(Pipeline { source: job.plan.source().normalized(), stages }).ok()?;
+        let features = forebay_transforms::infer_features(&plan, &self.table).ok()?;
+        let plan = plan.with_features(features).ok()?;
+        let program = Program::compile(&plan, &self.schema).ok()?;
+        let records: Vec<_> = (0..self.table.rows as u64).map(RecordId::new).collect();
         let context =
             Context { seed: 0, epoch: 0, records: &records, progress: &AtomicUsize::new(0) };
         let table = program.run(self.table.clone(), &context).ok()?;
         let schema = program.schema().clone();
-        Some(Self { table, schema, parsing: pipeline.stages, is_all: self.is_all })
+        Some(Self { table, schema, parsing: plan.pipeline().stages.clone(), is_all: self.is_all })
     }
 
     /// Each field's name and type.

@@ -2,7 +2,7 @@
 
 use forebay_columns::{Column, Values};
 use forebay_image::Size;
-use forebay_plan::{Args, DType, Pipeline, Shape, Source};
+use forebay_plan::{Args, DType, Pipeline, Shape, SourceCall, stages};
 
 use super::sample::{Sample, image_sizes};
 use crate::source::{shape, stage};
@@ -12,8 +12,8 @@ const SIDE: usize = 224;
 /// One image tells little about the sizes of the others.
 const MIN_SAME_SIZE: usize = 8;
 
-pub(super) fn pipeline(source: Source, sample: &Sample) -> Pipeline {
-    let mut stages = vec![stage("shuffle", [])];
+pub(super) fn pipeline(source: SourceCall, sample: &Sample) -> Pipeline {
+    let mut stages = vec![stage(stages::Shuffle::KIND, [])];
     stages.extend(sample.parsing.iter().cloned());
     let (mut fill, mut pad) = (Args::new(), Args::new());
     for field in &sample.schema.fields {
@@ -28,20 +28,26 @@ pub(super) fn pipeline(source: Source, sample: &Sample) -> Pipeline {
                 pad.insert(field.name.clone(), zero);
             }
         } else if let Some(sizes) = image_sizes(column).filter(|_| field.dtype == DType::Bytes) {
-            stages.push(stage("decode_image", [name()]));
+            stages.push(stage(stages::DecodeImage::KIND, [name()]));
             let Size { height, width } = sizes[0];
             let is_uniform = sizes.iter().all(|size| *size == sizes[0])
                 && (sample.is_all || sizes.len() >= MIN_SAME_SIZE);
             if is_uniform && height.max(width) <= SIDE {
-                stages.push(stage("resize", [name(), ("size", shape(&[height, width]))]));
+                stages
+                    .push(stage(stages::Resize::KIND, [name(), ("size", shape(&[height, width]))]));
             } else {
                 let size = || ("size", (SIDE as i64).into());
-                stages.extend(["resize", "center_crop"].map(|kind| stage(kind, [name(), size()])));
+                stages.extend(
+                    [stages::Resize::KIND, stages::CenterCrop::KIND]
+                        .map(|kind| stage(kind, [name(), size()])),
+                );
             }
         }
     }
-    stages.extend((!fill.is_empty()).then(|| stage("fill_null", [("values", fill.into())])));
-    let mut batch = stage("batch", [("size", BATCH_SIZE.into())]);
+    stages.extend(
+        (!fill.is_empty()).then(|| stage(stages::FillNull::KIND, [("values", fill.into())])),
+    );
+    let mut batch = stage(stages::Batch::KIND, [("size", BATCH_SIZE.into())]);
     batch.args.extend((!pad.is_empty()).then(|| ("pad".to_owned(), pad.into())));
     stages.push(batch);
     Pipeline { source, stages }

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fs};
 
 use bytes::Bytes;
-use forebay_plan::{Error, ErrorKind, File, Manifest, Result, Source};
+use forebay_plan::{Error, ErrorKind, File, Manifest, Result, Source, sources::Format};
 use forebay_storage::{Allow, Filter, Storage, absolute, is_local, roots, unescape};
 
 use super::ledger::{self, Ledger};
@@ -34,7 +34,7 @@ impl Folder {
 
     /// Refuses a place where the source would find the shards among its own files.
     pub fn check_apart_from(&self, source: &Source) -> Result<()> {
-        if ["read_tfrecord", "read_files", "read_image_folder"].contains(&source.kind.as_str()) {
+        if matches!(source.format, Format::TfRecord(_)) || source.format.has_one_record_per_file() {
             for path in &source.paths {
                 let searched = if path.contains("**") { usize::MAX } else { 1 };
                 if roots(path)?.iter().take(searched).any(|root| self.url.starts_with(root)) {

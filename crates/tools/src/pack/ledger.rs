@@ -1,12 +1,12 @@
 //! `forebay-pack.json`: what a folder of packed shards holds, and how far packing has got.
 
-use forebay_plan::{Args, DType, Error, Field, Result, Shape, Shard, Stage};
+use forebay_plan::{Args, DType, Error, Field, Result, Shape, Shard, StageCall, stages};
 use forebay_storage::Storage;
 use serde::{Deserialize, Serialize};
 
 use crate::source::{shape, stage, table};
 
-pub(super) const NAME: &str = forebay_engine::PACK_LEDGER;
+pub(super) const NAME: &str = forebay_open::PACK_LEDGER;
 const VERSION: u64 = 1;
 
 /// Rewritten after each shard, so it never lists one that is not whole.
@@ -100,7 +100,7 @@ impl Ledger {
     }
 
     /// The stages that bring the fields back with their types, where the ledger knows them.
-    pub fn parsing(&self) -> Option<Vec<Stage>> {
+    pub fn parsing(&self) -> Option<Vec<StageCall>> {
         let (mut features, mut after) = (Args::new(), Vec::new());
         let list = |kind: &str| table([("dtype", kind.into()), ("ragged", true.into())]);
         for stored @ Stored { field, raw, missing } in &self.fields {
@@ -116,12 +116,15 @@ impl Ledger {
                 _ if *raw && !missing => {
                     let dims = dims.as_deref().map_or(vec![-1].into(), shape);
                     let dtype = ("dtype", dtype.name().into());
-                    after.push(stage("decode_raw", [name, dtype, ("shape", dims)]));
+                    after.push(stage(stages::DecodeRaw::KIND, [name, dtype, ("shape", dims)]));
                 }
                 Some(dims) if !missing => {
                     spec.extend((!dims.is_empty()).then(|| ("shape".into(), shape(dims))));
                     if dtype != kind && !matches!(dtype, DType::Str | DType::F64) {
-                        after.push(stage("cast", [name, ("dtype", dtype.name().into())]));
+                        after.push(stage(
+                            stages::Cast::KIND,
+                            [name, ("dtype", dtype.name().into())],
+                        ));
                     }
                 }
                 _ => spec = list(kind.name()),
@@ -130,7 +133,7 @@ impl Ledger {
             features.extend(stored.shape_feature().map(|name| (name, list("int64").into())));
         }
         let parse = (!features.is_empty())
-            .then(|| stage("parse_example", [("features", features.into())]))?;
+            .then(|| stage(stages::ParseExample::KIND, [("features", features.into())]))?;
         Some([vec![parse], after].concat())
     }
 }

@@ -14,9 +14,13 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use clap::builder::RangedU64ValueParser;
 use forebay_client::LoaderOptions;
-use forebay_engine::Plan;
-use forebay_formats::IndexStore;
-use forebay_plan::{Error, Layout, Pipeline, Result, Schedule, human_bytes, parse_bytes};
+use forebay_compile::JobPlan;
+use forebay_formats::{Dataset, IndexStore};
+use forebay_plan::{
+    Error, Layout, Pipeline, Plan, Result, Stage, human_bytes, parse_bytes,
+    sources::Format,
+    stages::{self, Role},
+};
 use forebay_storage::Storage;
 use futures::{StreamExt, TryStreamExt};
 
@@ -112,12 +116,12 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     let Arguments { data, output, settings, shuffle, seed, overwrite, threads, index } = arguments;
     let pipeline = once_through(data.pipeline(storage).await?, shuffle)?;
     let indexes = IndexStore::new(storage.clone(), index.as_deref())?;
-    let plan = Arc::new(Plan::new(source::open(pipeline, seed, storage, &indexes).await?, 1)?);
+    let plan = Arc::new(JobPlan::new(source::open(pipeline, seed, storage, &indexes).await?, 1)?);
     plan.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     let (job, manifest) = (&plan.job, &plan.job.manifest);
-    let schedule = Schedule::new(&plan.sequence, manifest.records(), Layout::new(0, 1)?);
+    let schedule = plan.schedule(Layout::new(0, 1)?);
     let total = schedule.len().expect("there is no repeat");
-    let is_tfrecord = job.pipeline.source.kind == "read_tfrecord";
+    let is_tfrecord = matches!(job.plan.source().format, Format::TfRecord(_));
     let encoder = Arc::new(Encoder::new(plan.program.schema(), is_tfrecord, &settings)?);
 
     let classes = match Ledger::beside(&manifest.shards, storage).await {
@@ -129,9 +133,9 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
         None => manifest.classes.clone(),
     };
     let chosen = serde_json::to_string(&settings).expect("settings have only string keys");
-    let fresh = Ledger::new(format!("{} {chosen}", job.encode().0), classes, encoder.fields());
+    let fresh = Ledger::new(format!("{} {chosen}", job.legacy_id()), classes, encoder.fields());
     let folder = Folder::new(&output, storage)?;
-    folder.check_apart_from(&job.pipeline.source)?;
+    folder.check_apart_from(job.plan.source())?;
     let _lock = folder.lock()?;
     let ledger = folder.claim(fresh, manifest, overwrite).await?;
     if ledger.complete {
@@ -144,12 +148,19 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
 
     let threads = threads.unwrap_or_else(forebay_engine::cpu_quota);
     let positions = ledger.next.position..total;
-    let only_picks = |kind: &str| ["shuffle", "take", "skip", "skip_errors"].contains(&kind);
-    let chunks = if job.pipeline.stages.iter().all(|stage| only_picks(&stage.kind)) {
-        read::from_source(plan.clone(), source::dataset(job, storage, &indexes)?, positions)
+    let only_chooses =
+        |stage: &Stage| stage.role() == Role::Choose || matches!(stage, Stage::SkipErrors(_));
+    let chunks = if job.plan.stages().iter().all(only_chooses) {
+        read::from_source(
+            plan.clone(),
+            Dataset::of_all_fields(job, storage.clone(), Arc::new(indexes.clone()))?,
+            positions,
+        )
     } else {
-        let options = LoaderOptions::new().service("").rank(0, 1).threads(threads);
-        let options = index.into_iter().fold(options, LoaderOptions::index);
+        let mut options = LoaderOptions::new().service("").rank(0, 1).threads(threads);
+        if let Some(index) = index {
+            options = options.index(index);
+        }
         read::from_loader(&plan, options, positions).await?
     };
     let writer = Writer {
@@ -205,26 +216,35 @@ async fn copy(chunks: Chunks, mut writer: Writer, total: u64) -> Result<Ledger> 
 }
 
 /// The pipeline that yields each record once, unbatched.
-fn once_through(mut pipeline: Pipeline, shuffle: bool) -> Result<Pipeline> {
-    let regroups = |kind: &str| ["batch", "repeat"].contains(&kind);
-    let mut regrouped = false;
-    for (place, stage) in pipeline.stages.iter().enumerate() {
-        let kind = stage.kind.as_str();
-        regrouped |= regroups(kind);
-        let problem = if kind.starts_with("rand") || kind == "color_jitter" {
-            "packing would freeze its random draws; remove it, and augment when reading"
-        } else if kind == "map" {
-            "pack needs to know the fields before it reads; remove it, and map when reading"
-        } else if regrouped && ["take", "skip"].contains(&kind) {
-            "pack leaves out batch and repeat, which changes its meaning; move it before them"
+fn once_through(given: Pipeline, shuffle: bool) -> Result<Pipeline> {
+    let mut pipeline = Pipeline { source: given.source.clone(), stages: Vec::new() };
+    let plan = Plan::new(given)?;
+    let mut is_regrouped = false;
+    for (index, stage) in plan.stages().iter().enumerate() {
+        let refuse = |problem| Err(plan.stage_error(index, Error::pipeline(problem)));
+        if stage.function().is_some() {
+            return refuse(
+                "pack needs to know the fields before it reads; remove it, and map when reading",
+            );
+        }
+        if stage.is_random() {
+            return refuse(
+                "packing would freeze its random draws; remove it, and augment when reading",
+            );
+        }
+        if is_regrouped && matches!(stage, Stage::Take(_) | Stage::Skip(_)) {
+            return refuse(
+                "pack leaves out batch and repeat, which changes its meaning; move it before them",
+            );
+        }
+        if stage.role() == Role::Regroup {
+            is_regrouped = true;
         } else {
-            continue;
-        };
-        return Err(stage.blame(place, Error::pipeline(problem)));
+            pipeline.stages.push(plan.pipeline().stages[index].clone());
+        }
     }
-    pipeline.stages.retain(|stage| !regroups(&stage.kind));
-    if shuffle && pipeline.stages.iter().all(|stage| stage.kind != "shuffle") {
-        pipeline.stages.push(stage("shuffle", [("block_size", 1.into())]));
+    if shuffle && !plan.sequence().is_shuffled() {
+        pipeline.stages.push(stage(stages::Shuffle::KIND, [("block_size", 1.into())]));
     }
     Ok(pipeline)
 }

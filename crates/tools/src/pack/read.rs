@@ -6,10 +6,10 @@ use std::{
 };
 
 use forebay_client::{Loader, LoaderOptions};
-use forebay_engine::Plan;
+use forebay_compile::JobPlan;
 use forebay_formats::{Dataset, Rows};
 use forebay_image::Renderer;
-use forebay_plan::{Block, Error, Result, Shape, Span, Window};
+use forebay_plan::{Block, Error, Result, Shape, Slot, Span, Window, stages};
 use futures::{
     StreamExt,
     stream::{self, LocalBoxStream},
@@ -44,19 +44,24 @@ fn chunk_records(record_bytes: u64) -> u64 {
 }
 
 /// The source's own records. Unlike a batch, these may differ in shape and lack values.
-pub(super) fn from_source(plan: Arc<Plan>, dataset: Dataset, mut positions: Range<u64>) -> Chunks {
+pub(super) fn from_source(
+    plan: Arc<JobPlan>,
+    dataset: Dataset,
+    mut positions: Range<u64>,
+) -> Chunks {
     let (dataset, io) = (Arc::new(dataset), Handle::current());
     let size = chunk_records(plan.profile.input_row_bytes);
-    let imposed = plan.job.manifest.shards.iter().any(|shard| !shard.summary.blocks.is_empty());
+    let input = Arc::clone(&plan.inputs[0]);
+    let imposed = input.read.has_imposed_blocks;
     let mut current = None;
     let next = move || {
         let start = positions.clone().next()?;
-        let end = plan.order.window_around(0, start).end.min(start + size).min(positions.end);
+        let end = input.order.window_around(0, start).end.min(start + size).min(positions.end);
         positions.start = end;
-        let piece = plan.order.pieces(Span { epoch: 0, start, end }).remove(0);
+        let piece = input.order.pieces(Span { epoch: 0, start, end }).remove(0);
         current.take_if(|(id, _)| *id != piece.window);
         let (_, shared) = current.get_or_insert_with(|| {
-            let window = plan.order.window(piece.window);
+            let window = input.order.window(piece.window);
             let count = if imposed { window.blocks.len() } else { 0 };
             (piece.window, Arc::new(Shared { window, whole: vec![OnceLock::new(); count] }))
         });
@@ -72,13 +77,13 @@ pub(super) fn from_source(plan: Arc<Plan>, dataset: Dataset, mut positions: Rang
 }
 
 fn encode_slots(
-    plan: &Plan,
+    plan: &JobPlan,
     Shared { window, whole }: &Shared,
-    slots: &[(u32, u32)],
+    slots: &[Slot],
     read: impl Fn(&[Block]) -> Result<Vec<Rows>>,
     encoder: &Encoder,
 ) -> Result<Vec<Vec<u8>>> {
-    let origin = |slot| plan.order.origin(window.record(slot));
+    let origin = |slot| plan.inputs[0].order.origin(window.record(slot));
     let (mut renderer, mut records) = (Renderer::default(), Vec::with_capacity(slots.len()));
     let mut encode = |rows: &Rows, row: usize, (shard, record): (usize, u64)| {
         let url = &plan.job.manifest.shards[shard].file.url;
@@ -90,7 +95,7 @@ fn encode_slots(
             };
             let error = locate(Error::data(&fault.message));
             if encoder.skipped.fetch_add(1, Relaxed) >= limit {
-                return Err(forebay_engine::too_many_skipped(&error, limit));
+                return Err(forebay_compile::too_many_skipped(&error, limit));
             }
             tracing::warn!("skipped {error}");
             return Ok(());
@@ -114,7 +119,7 @@ fn encode_slots(
             }
         }
     } else {
-        for &slot @ (block, row) in slots {
+        for &slot @ Slot { block, row } in slots {
             let load = || Ok(read(&window.blocks[block as usize..][..1])?.remove(0));
             let rows = whole[block as usize].get_or_init(load).as_ref().map_err(Error::clone)?;
             encode(rows, row as usize, origin(slot))?;
@@ -125,7 +130,7 @@ fn encode_slots(
 
 /// The records after the pipeline's stages.
 pub(super) async fn from_loader(
-    plan: &Plan,
+    plan: &JobPlan,
     options: LoaderOptions,
     positions: Range<u64>,
 ) -> Result<Chunks> {
@@ -133,9 +138,9 @@ pub(super) async fn from_loader(
     let agree = shapes.all(|shape| matches!(shape, Shape::Ragged(_)) || shape.dims().is_some());
     let output = plan.profile.output_row_bytes.unwrap_or(0);
     let size = if agree { chunk_records(output.max(plan.profile.input_row_bytes)) } else { 1 };
-    let mut pipeline = plan.job.pipeline.clone();
-    pipeline.stages.push(stage("skip", [("n", (positions.start as i64).into())]));
-    pipeline.stages.push(stage("batch", [("size", (size as i64).into())]));
+    let mut pipeline = plan.job.plan.pipeline().clone();
+    pipeline.stages.push(stage(stages::Skip::KIND, [("n", (positions.start as i64).into())]));
+    pipeline.stages.push(stage(stages::Batch::KIND, [("size", (size as i64).into())]));
     let pipeline = forebay_client::Pipeline::from_parts(pipeline, None);
     let mut loader = Loader::open(&pipeline, options.seed(plan.job.seed)).await?;
     loader.begin();

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, io::Write, sync::Arc};
 
 use forebay_formats::IndexStore;
-use forebay_plan::{Args, Error, Pipeline, Result, Source};
+use forebay_plan::{Error, Result, Source, sources::Format};
 use forebay_storage::Storage;
 use tokio::task::JoinHandle;
 
@@ -75,10 +75,10 @@ impl Writer {
             let packed = packed.map_err(|error| Error::internal(error.to_string()))?;
             let bytes = packed.len() as u64;
             let files = folder.write(&name, packed.into()).await?;
-            let source = Source { kind: "read_tfrecord".into(), paths: vec![], args: Args::new() };
-            let reader = Pipeline { source, stages: Vec::new() };
+            let format = Format::TfRecord(Default::default());
+            let source = Source { paths: Vec::new(), format, skip_errors: None };
             let read =
-                forebay_formats::manifest(&reader, files.into(), &indexes, &storage, &|_, _| ());
+                forebay_formats::manifest(&source, files.into(), &indexes, &storage, &|_, _| ());
             if read.await?.records() != records {
                 return Err(Error::data("it does not read back as written").in_file(name));
             }

@@ -9,7 +9,7 @@ use clap::builder::RangedU64ValueParser;
 use forebay_client::{Loader, LoaderOptions};
 use forebay_columns::{Table, Values};
 use forebay_formats::IndexStore;
-use forebay_plan::{Error, Pipeline, Result, Sequence};
+use forebay_plan::{Error, Plan, Result, sources::Format, stages};
 use forebay_storage::Storage;
 
 use self::{grid::Tile, picture::Look};
@@ -67,15 +67,22 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     if !data.is_pipeline_file() {
         pipeline = inspect::suggest(pipeline, storage, &indexes).await?;
     }
-    if Sequence::new(&pipeline)?.batching().is_none() {
-        pipeline.stages.push(stage("batch", [("size", 1.into())]));
+    let plan = Plan::new(pipeline.clone())?;
+    if plan.sequence().batching().is_none() {
+        pipeline.stages.push(stage(stages::Batch::KIND, [("size", 1.into())]));
     }
-    let options = LoaderOptions::new().service(service.as_deref().unwrap_or("")).rank(0, 1);
-    let options = index.iter().fold(options.seed(arguments.seed), LoaderOptions::index);
+    let service_address = service.as_deref().unwrap_or("");
+    let mut options = LoaderOptions::new().service(service_address).rank(0, 1).seed(arguments.seed);
+    if let Some(index) = index {
+        options = options.index(index);
+    }
     let opened = forebay_client::Pipeline::from_parts(pipeline.clone(), None);
     let mut loader = Loader::open(&opened, options.prefetch(1)).await?;
     let mut classes = loader.classes().to_vec();
-    if classes.is_empty() && service.is_none() && pipeline.source.kind == "read_tfrecord" {
+    if classes.is_empty()
+        && service.is_none()
+        && matches!(plan.source().format, Format::TfRecord(_))
+    {
         let job = source::open(pipeline.clone(), 0, storage, &indexes).await?;
         let ledger = Ledger::beside(&job.manifest.shards, storage).await;
         classes = ledger.map_or(classes, |ledger| ledger.classes);
@@ -83,8 +90,7 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
 
     loader.set_epoch(arguments.epoch);
     let (mut epoch, mut tiles) = (loader.epoch(), Vec::new());
-    let batch_stage = pipeline.stages.iter().find(|stage| stage.kind == "batch");
-    let mask = batch_stage.and_then(|stage| stage.args.get("mask")?.as_str());
+    let mask = plan.sequence().batching().and_then(|batch| batch.mask.as_deref());
     while tiles.len() < arguments.count
         && let Some(mut batch) = epoch.next().await.transpose()?
     {
@@ -92,7 +98,7 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
         let is_real =
             |row: &usize| valid.as_ref().and_then(|v| v.array(*row)).is_none_or(|v| v.0 != [0]);
         for row in (0..batch.rows).filter(is_real).take(arguments.count - tiles.len()) {
-            tiles.push(tile(&arguments, &pipeline, &classes, &batch, row)?);
+            tiles.push(tile(&arguments, &plan, &classes, &batch, row)?);
         }
     }
     if tiles.is_empty() {
@@ -106,7 +112,7 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
 
 fn tile(
     Arguments { fields, labels, .. }: &Arguments,
-    pipeline: &Pipeline,
+    plan: &Plan,
     classes: &[String],
     batch: &Table,
     row: usize,
@@ -122,7 +128,7 @@ fn tile(
     let draw = |name: &str| {
         let column = batch.get(name).filter(|c| !matches!(c.values, Values::Ragged(_)))?;
         let Cell::Numbers(numbers) = Cell::of(column, row) else { return None };
-        Look::of(pipeline, name).draw(&numbers)
+        Look::of(plan, name).draw(&numbers)
     };
     let unfit = |what: &str| refuse(format!("{what} shaped like an image, so add decode_image"));
     let pictures = if fields.is_empty() {
@@ -135,7 +141,7 @@ fn tile(
         return Err(unfit("no field is"));
     }
     let label = |name: &str, chosen: bool| {
-        let is_label = name == "label" || Look::of(pipeline, name).original == "label";
+        let is_label = name == "label" || Look::of(plan, name).original == "label";
         let classes = if is_label { classes } else { &[] };
         Some(format!(
             "{name}: {}",

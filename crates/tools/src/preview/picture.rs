@@ -1,8 +1,7 @@
 //! Turns a field's numbers back into colours.
 
 use forebay_image::{Input, Renderer, Size, Step};
-use forebay_plan::{DType, Pipeline};
-use toml::Value;
+use forebay_plan::{DType, Plan, Stage};
 
 use crate::cell::{Number, Numbers};
 
@@ -28,48 +27,38 @@ pub(super) struct Look {
     mask: bool,
 }
 
-fn floats(value: Option<&Value>) -> Vec<f64> {
-    match value {
-        Some(Value::Array(items)) => items.iter().flat_map(|item| floats(Some(item))).collect(),
-        Some(Value::Integer(number)) => vec![*number as f64],
-        Some(Value::Float(number)) => vec![*number],
-        _ => Vec::new(),
-    }
-}
-
 impl Look {
-    pub fn of(pipeline: &Pipeline, field: &str) -> Self {
+    pub fn of(plan: &Plan, field: &str) -> Self {
         let mut look = Self { original: field.to_owned(), ..Self::default() };
         // `normalize` divides uint8 by 255, and only the stage before it tells whether it had that.
         let (mut takes_uint8, mut mapped) = (false, false);
-        for stage in pipeline.stages.iter().rev() {
-            let (get, name) = (|key| stage.args.get(key), Value::from(look.original.as_str()));
-            look.mask |= get("masks").and_then(Value::as_array).is_some_and(|m| m.contains(&name));
-            let mut renamed = get("names").and_then(Value::as_table).into_iter().flatten();
-            if let Some((old, _)) = renamed.find(|(_, new)| **new == name) {
-                look.original = old.clone();
-            }
-            match stage.kind.as_str() {
+        for stage in plan.stages().iter().rev() {
+            let name = &look.original;
+            look.mask |= stage.masks().contains(name);
+            match stage {
+                Stage::Rename(rename) => look.original = rename.old_name(name).to_owned(),
                 // A function may have changed the scale, so only the values can tell it.
-                "map" => mapped = true,
-                _ if get("field") != Some(&name) => {}
-                "normalize" => {
-                    look.undo.push((floats(get("std")), floats(get("mean"))));
+                Stage::Map(_) => mapped = true,
+                Stage::Normalize(normalize) if normalize.field == *name => {
+                    look.undo.push((normalize.std.0.clone(), normalize.mean.0.clone()));
                     takes_uint8 = true;
                 }
-                "cast" => {
-                    if std::mem::take(&mut takes_uint8) && get("dtype") == Some(&"uint8".into()) {
+                Stage::Cast(cast) if cast.field == *name => {
+                    if std::mem::take(&mut takes_uint8) && cast.dtype == DType::U8 {
                         look.undo.push((vec![255.0], vec![0.0]));
                     }
-                    let scale = floats(get("scale")).into_iter().filter(|&scale| scale != 0.0);
-                    look.undo.extend(scale.map(|scale| (vec![1.0 / scale], vec![0.0])));
+                    if cast.scale != 0.0 && cast.scale != 1.0 {
+                        look.undo.push((vec![1.0 / cast.scale], vec![0.0]));
+                    }
                 }
-                "channels_first" => look.planar = true,
-                "decode_image" => look.decoded = !mapped,
+                Stage::ChannelsFirst(stage) if stage.field == *name => look.planar = true,
+                Stage::DecodeImage(stage) if stage.field == *name => look.decoded = !mapped,
                 _ => {}
             }
         }
-        look.undo.extend(takes_uint8.then(|| (vec![255.0], vec![0.0])));
+        if takes_uint8 {
+            look.undo.push((vec![255.0], vec![0.0]));
+        }
         look
     }
 

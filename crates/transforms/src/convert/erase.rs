@@ -9,12 +9,12 @@ use forebay_plan::{DType, Draws};
 use super::number;
 use crate::{
     image::round,
-    op::{Context, Live, Origin, TableOp},
+    op::{Context, Live, StageRef, TableOp},
     rows::repeat_into,
 };
 
 /// Adds the column of keys for a stage.
-pub(crate) struct DrawKeys(pub Origin);
+pub(crate) struct DrawKeys(pub StageRef);
 
 impl DrawKeys {
     pub fn name(&self) -> String {

@@ -39,7 +39,7 @@ impl Affine {
     }
 
     /// Converts `data`, which is all of one `channel`, or else has the channels interleaved. Fails
-    /// with the place and value of a number that does not fit.
+    /// with the index and value of a number that does not fit.
     pub fn apply(
         &self,
         channel: Option<usize>,
@@ -66,7 +66,7 @@ impl Affine {
                 let values = &mut [0; BLOCK][..count];
                 number::load_ints(data, from, values);
                 number::store_ints(values, to, out)
-                    .map_err(|place| (start + place, values[place].to_string()))?;
+                    .map_err(|index| (start + index, values[index].to_string()))?;
             } else {
                 let values = &mut [0.0; BLOCK][..count];
                 number::load_floats(data, from, values);
@@ -76,7 +76,7 @@ impl Affine {
                     }
                 }
                 number::store_floats(values, to, out)
-                    .map_err(|place| (start + place, format!("{:?}", values[place])))?;
+                    .map_err(|index| (start + index, format!("{:?}", values[index])))?;
             }
         }
         Ok(())

@@ -17,7 +17,7 @@ pub(crate) use self::{
     passes::transpose_shape,
 };
 use crate::{
-    op::{Origin, Stopwatch, fault, take_column},
+    op::{StageRef, Stopwatch, fault, take_column},
     rows,
     scope::Type,
 };
@@ -66,7 +66,7 @@ impl Convert {
 /// Consecutive conversions of one field, run on each row while it is in the CPU's cache.
 pub(crate) struct Conversion {
     pub field: Arc<str>,
-    pub converts: Vec<(Origin, Convert)>,
+    pub converts: Vec<(StageRef, Convert)>,
 }
 
 impl Conversion {
@@ -87,12 +87,12 @@ impl Conversion {
     pub fn split_off_widening(&mut self) -> Option<Self> {
         let mut narrowest = self.output(self.input()?.dtype).size();
         let mut cut = None;
-        for (place, (_, convert)) in self.converts.iter().enumerate().rev() {
+        for (index, (_, convert)) in self.converts.iter().enumerate().rev() {
             let Some(input) = convert.input.as_ref().filter(|_| convert.never_fails()) else {
                 break;
             };
             if input.dtype.size() < narrowest {
-                (narrowest, cut) = (input.dtype.size(), Some(place));
+                (narrowest, cut) = (input.dtype.size(), Some(index));
             }
         }
         Some(Self { converts: self.converts.split_off(cut?), field: self.field.clone() })
@@ -112,15 +112,15 @@ impl Conversion {
         self.converts.iter().filter(|(_, c)| c.is_random()).map(|(origin, _)| DrawKeys(*origin))
     }
 
-    pub fn run(&self, table: &mut Table, watch: &mut Stopwatch) -> Result<(), RowError> {
+    pub fn run(&self, table: &mut Table, stopwatch: &mut Stopwatch) -> Result<(), RowError> {
         let first = self.converts[0].0;
-        let place = table.columns.iter().take_while(|(name, _)| *name != self.field).count();
-        let column = take_column(table, &self.field).map_err(|error| first.blame(error))?;
+        let index = table.columns.iter().take_while(|(name, _)| *name != self.field).count();
+        let column = take_column(table, &self.field).map_err(|error| first.annotate(error))?;
         let take = |keys: DrawKeys| take_column(table, &keys.name());
         let keys = self.draw_keys().map(take).collect::<Result<Vec<_>, _>>()?;
         let converted = self.column(column, &keys);
-        watch.lap(self.numbers().next().map_or(first, |step| step.origin).index);
-        table.columns.insert(place.min(table.columns.len()), (self.field.clone(), converted?));
+        stopwatch.lap(self.numbers().next().map_or(first, |step| step.origin).index);
+        table.columns.insert(index.min(table.columns.len()), (self.field.clone(), converted?));
         Ok(())
     }
 
@@ -136,7 +136,7 @@ impl Conversion {
     }
 
     /// Channels are moved first, while the values are narrow.
-    fn passes<'a>(&'a self, keys: &'a [Column]) -> Vec<(Origin, Pass<'a>)> {
+    fn passes<'a>(&'a self, keys: &'a [Column]) -> Vec<(StageRef, Pass<'a>)> {
         let (transposer, mut keys) = (self.transposer(), keys.iter());
         let mut passes = Vec::from_iter(transposer.map(|origin| (origin, Pass::Planes)));
         for (origin, convert) in &self.converts {
@@ -152,7 +152,7 @@ impl Conversion {
         passes
     }
 
-    fn transposer(&self) -> Option<Origin> {
+    fn transposer(&self) -> Option<StageRef> {
         let found = self.converts.iter().find(|(_, c)| matches!(c.change, Change::ChannelsFirst));
         found.map(|(origin, _)| *origin)
     }
@@ -183,7 +183,7 @@ impl Conversion {
             }
             _ if null.is_some() && !floats => {
                 let error = rows::missing(null.unwrap_or(0), &self.field);
-                return Err(self.converts[0].0.blame(error));
+                return Err(self.converts[0].0.annotate(error));
             }
             Values::Dense(dense)
                 if !by_row && (self.converts.len() == 1 || dense.shape[0] == 0) =>
@@ -207,7 +207,7 @@ impl Conversion {
             let mut out = Dense::stale(step.dtype, dense.shape.clone());
             let row_len = dense.shape[1..].iter().product::<usize>().max(1);
             step.apply(&dense.shape[1..], (&dense.data, dense.dtype), &mut out.data)
-                .map_err(|(at, why)| step.origin.blame(fault(at / row_len, &self.field, why)))?;
+                .map_err(|(at, why)| step.origin.annotate(fault(at / row_len, &self.field, why)))?;
             dense = out;
         }
         let nan = number::nan(dense.dtype);

@@ -61,7 +61,7 @@ pub(crate) fn load_floats(bytes: &[u8], dtype: DType, out: &mut [f64]) {
     }
 }
 
-/// Stores integers as an integer or boolean dtype, or gives the place of one that does not fit.
+/// Stores integers as an integer or boolean dtype, or gives the index of one that does not fit.
 pub(crate) fn store_ints(values: &[i128], dtype: DType, out: &mut [u8]) -> Result<(), usize> {
     if dtype == DType::Bool {
         store(values, out, |value| [u8::from(value != 0)]);
@@ -72,7 +72,7 @@ pub(crate) fn store_ints(values: &[i128], dtype: DType, out: &mut [u8]) -> Resul
     values.iter().position(|value| !(least..=most).contains(value)).map_or(Ok(()), Err)
 }
 
-/// Stores floats, cut towards zero for an integer dtype, or gives the place of one that does not fit.
+/// Stores floats, cut towards zero for an integer dtype, or gives the index of one that does not fit.
 pub(crate) fn store_floats(values: &[f64], dtype: DType, out: &mut [u8]) -> Result<(), usize> {
     match dtype {
         DType::Bool => store(values, out, |value| [u8::from(value != 0.0)]),

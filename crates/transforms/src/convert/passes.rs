@@ -5,7 +5,7 @@ use forebay_plan::DType;
 
 use super::{Affine, Change, Convert, DrawKeys, Eraser, kernels};
 use crate::{
-    op::{Origin, fault},
+    op::{StageRef, fault},
     rows::{self, RowWriter, reuse},
 };
 
@@ -18,10 +18,10 @@ pub(super) enum Pass<'a> {
 }
 
 /// At least one pass, of which the first writes a new array.
-pub(super) struct Passes<'a>(Vec<(Origin, Pass<'a>)>);
+pub(super) struct Passes<'a>(Vec<(StageRef, Pass<'a>)>);
 
 impl<'a> Passes<'a> {
-    pub fn new(mut passes: Vec<(Origin, Pass<'a>)>) -> Self {
+    pub fn new(mut passes: Vec<(StageRef, Pass<'a>)>) -> Self {
         if let (origin, Pass::Erase { .. }) = passes[0] {
             passes.insert(0, (origin, Pass::Copy));
         }
@@ -44,7 +44,7 @@ impl<'a> Passes<'a> {
         let (mut shape, mut current, mut spare) =
             (Vec::new(), Buffer::default(), Buffer::default());
         for row in 0..column.rows() {
-            let fail = |origin: Origin, why: String| origin.blame(fault(row, field, why));
+            let fail = |origin: StageRef, why: String| origin.annotate(fault(row, field, why));
             let (input, dims) =
                 column.array(row).ok_or_else(|| fail(first, "it does not hold numbers".into()))?;
             dims.clone_into(&mut shape);
@@ -53,10 +53,10 @@ impl<'a> Passes<'a> {
             }
             let out = writer.next(row, &shape).map_err(|why| fail(first, why))?;
             let mut dtype = column.dtype();
-            for (place, (origin, pass)) in passes.iter().enumerate() {
-                let in_output = Some(place) >= last_writer;
+            for (index, (origin, pass)) in passes.iter().enumerate() {
+                let in_output = Some(index) >= last_writer;
                 let size = pass.output(dtype).size().unwrap_or(1);
-                let data = if place == 0 { input } else { &current };
+                let data = if index == 0 { input } else { &current };
                 let done = if let Pass::Erase { .. } = pass {
                     pass.apply(
                         row,
@@ -106,7 +106,7 @@ impl Pass<'_> {
 
 /// A change of dtype or scale.
 pub(super) struct Numbers<'a> {
-    pub origin: Origin,
+    pub origin: StageRef,
     pub dtype: DType,
     pub affine: &'a Affine,
     pub planar: bool,
@@ -114,7 +114,7 @@ pub(super) struct Numbers<'a> {
 
 impl<'a> Numbers<'a> {
     /// `transposed` says that channels have been moved to the front beforehand.
-    pub fn new(origin: Origin, convert: &'a Convert, transposed: bool) -> Option<Self> {
+    pub fn new(origin: StageRef, convert: &'a Convert, transposed: bool) -> Option<Self> {
         let Change::Numbers { dtype, affine, planar } = &convert.change else { return None };
         let planar = (*planar || transposed) && affine.channels() > 1;
         Some(Self { origin, dtype: *dtype, affine, planar })

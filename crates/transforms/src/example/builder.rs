@@ -82,9 +82,9 @@ impl<'a> Builder<'a> {
     fn push_default(&mut self, count: usize) -> Result<(), Problem> {
         let values = self.feature.default.as_ref().ok_or(Problem::Missing)?;
         let mut start = 0;
-        for (place, value) in values.iter().enumerate().cycle().take(count) {
+        for (index, value) in values.iter().enumerate().cycle().take(count) {
             if self.feature.kind == Kind::Bytes {
-                start = if place == 0 { 0 } else { start + values[place - 1].len() };
+                start = if index == 0 { 0 } else { start + values[index - 1].len() };
                 self.strings.push(View::new(self.defaults, start..start + value.len()));
             } else {
                 self.numbers.extend_from_slice(value);

@@ -2,21 +2,10 @@
 
 use std::sync::Arc;
 
-use forebay_plan::{DType, Error, Result, Shape, Stage};
-use serde::Deserialize;
+use forebay_plan::{DType, Error, Result, Shape, stages};
 
 use super::wire::Kind;
 use crate::{args::ensure, literal, rows, scope::Type};
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Spec {
-    dtype: String,
-    shape: Option<Vec<usize>>,
-    default: Option<toml::Value>,
-    #[serde(default)]
-    ragged: bool,
-}
 
 /// One feature to parse.
 #[derive(Clone, Debug)]
@@ -30,11 +19,8 @@ pub(crate) struct Feature {
 }
 
 impl Feature {
-    pub fn new(name: &str, spec: toml::Value) -> Result<Self> {
-        let toml::Value::Table(args) = spec else {
-            return Err(Error::pipeline("expected a table such as { dtype = \"int64\" }"));
-        };
-        let Spec { dtype, shape, default, ragged } = Stage { kind: String::new(), args }.args()?;
+    pub fn new(name: &str, declared: stages::Feature) -> Result<Self> {
+        let stages::Feature { dtype, shape, default, ragged } = declared;
         let kinds = [Kind::Bytes, Kind::Float, Kind::Int];
         let Some(kind) = kinds.into_iter().find(|kind| kind.dtype().name() == dtype) else {
             return Err(Error::pipeline(format!(

@@ -3,49 +3,39 @@
 use std::collections::BTreeMap;
 
 use forebay_columns::{RowError, Strings, Table, Values};
-use forebay_plan::{Args, Pipeline, Stage};
+use forebay_plan::{
+    Plan, Stage,
+    stages::{Feature, Features},
+};
 
 use super::{
     RECORD,
     wire::{self, Kind, MALFORMED, Malformed, Reader, Run},
 };
+use crate::op::StageRef;
 
-/// Whether the pipeline has to go through [`resolve`] before it can be compiled.
-pub fn needs_sample(pipeline: &Pipeline) -> bool {
-    pipeline.stages.iter().any(is_open)
-}
-
-/// Fills in the `features` of a `parse_example` that has none, from the source's first records.
+/// The features for the plan's [stage to infer](Plan::stage_to_infer), from the first records.
 ///
 /// Features are sorted by name. One that has the same length in every record gets that shape, and
 /// any other is ragged. Bad records are passed over, to be reported when they are read.
-pub fn resolve(pipeline: &Pipeline, sample: &Table) -> Result<Pipeline, RowError> {
-    let mut resolved = pipeline.clone();
-    let Some(index) = pipeline.stages.iter().position(is_open) else { return Ok(resolved) };
-    let field = pipeline.stages[..index].iter().rfold(RECORD, name_before);
-    // Without such a field, compiling reports the mistake.
-    let features = match sample.get(field).map(|column| &column.values) {
-        Some(Values::Strings(records)) => infer(records).map_err(|error| RowError {
-            message: format!("parse_example (stage {}): {}", index + 1, error.message),
-            ..error
-        })?,
-        _ => Args::new(),
-    };
-    resolved.stages[index].args.insert("features".to_owned(), features.into());
-    Ok(resolved)
+pub fn infer_features(plan: &Plan, sample: &Table) -> Result<Features, RowError> {
+    let Some(index) = plan.stage_to_infer() else { return Ok(Features::default()) };
+    let mut field = RECORD;
+    for stage in plan.stages()[..index].iter().rev() {
+        if let Stage::Rename(rename) = stage {
+            field = rename.old_name(field);
+        }
+    }
+    match sample.get(field).map(|column| &column.values) {
+        Some(Values::Strings(records)) => {
+            infer(records).map_err(|error| StageRef::new(plan, index).annotate(error))
+        }
+        // Compiling the plan reports that the field is missing.
+        _ => Ok(Features::default()),
+    }
 }
 
-fn is_open(stage: &Stage) -> bool {
-    stage.kind == "parse_example" && !stage.args.contains_key("features")
-}
-
-fn name_before<'a>(name: &'a str, stage: &'a Stage) -> &'a str {
-    let names = stage.args.get("names").and_then(toml::Value::as_table);
-    let mut names = names.filter(|_| stage.kind == "rename").into_iter().flatten();
-    names.find(|(_, new)| new.as_str() == Some(name)).map_or(name, |(old, _)| old)
-}
-
-fn infer(records: &Strings) -> Result<Args, RowError> {
+fn infer(records: &Strings) -> Result<Features, RowError> {
     let mut seen: BTreeMap<&str, (Kind, Vec<usize>)> = BTreeMap::new();
     let mut good = 0;
     for (row, record) in records.views.iter().enumerate() {
@@ -66,19 +56,19 @@ fn infer(records: &Strings) -> Result<Args, RowError> {
         let problem = if good == 0 { MALFORMED } else { "the first records have no features" };
         return Err(RowError::new(0, format!("{problem}; remove this stage to get their bytes")));
     }
-    let spec = |(name, (kind, counts)): (&str, (Kind, Vec<usize>))| {
-        let mut spec = Args::from_iter([("dtype".to_owned(), kind.dtype().name().into())]);
-        let same = counts.len() == good && counts.iter().all(|&count| count == counts[0]);
+    let mut features = Vec::new();
+    for (name, (kind, counts)) in seen {
+        let dtype = kind.dtype().name().to_owned();
+        let mut feature = Feature { dtype, shape: None, default: None, ragged: false };
+        let is_uniform = counts.len() == good && counts.iter().all(|&count| count == counts[0]);
         match counts[0] {
-            1 if same => None,
-            2.. if same && kind != Kind::Bytes => {
-                spec.insert("shape".to_owned(), vec![counts[0] as i64].into())
-            }
-            _ => spec.insert("ragged".to_owned(), true.into()),
-        };
-        (name.to_owned(), spec.into())
-    };
-    Ok(seen.into_iter().map(spec).collect())
+            1 if is_uniform => {}
+            count @ 2.. if is_uniform && kind != Kind::Bytes => feature.shape = Some(vec![count]),
+            _ => feature.ragged = true,
+        }
+        features.push((name.to_owned(), feature));
+    }
+    Ok(Features(features))
 }
 
 /// The kind and length of each feature that has a kind.

@@ -150,12 +150,12 @@ impl Keys {
     pub fn new(features: &[Feature]) -> Self {
         let mut table = vec![Self::EMPTY; (features.len() * 8).next_power_of_two()];
         for (slot, feature) in features.iter().enumerate() {
-            let mut place = hash(feature.name.as_bytes());
-            while table[place & (table.len() - 1)] != Self::EMPTY {
-                place += 1;
+            let mut index = hash(feature.name.as_bytes());
+            while table[index & (table.len() - 1)] != Self::EMPTY {
+                index += 1;
             }
-            place &= table.len() - 1;
-            table[place] = slot as u32;
+            index &= table.len() - 1;
+            table[index] = slot as u32;
         }
         let long = features.iter().filter(|feature| feature.name.len() > HEAD_KEY);
         let mut long_heads: Vec<_> = long.map(|feature| Pattern::new(feature).head).collect();
@@ -171,8 +171,11 @@ impl Keys {
     /// The first feature that may have this key and that `is_it` confirms.
     #[inline(always)]
     pub fn find(&self, key: &[u8], is_it: impl Fn(usize) -> bool) -> Option<usize> {
-        let places = (hash(key)..).map(|place| self.table[place & (self.table.len() - 1)]);
-        places.take_while(|&slot| slot != Self::EMPTY).map(|slot| slot as usize).find(|&s| is_it(s))
+        let indices = (hash(key)..).map(|index| self.table[index & (self.table.len() - 1)]);
+        indices
+            .take_while(|&slot| slot != Self::EMPTY)
+            .map(|slot| slot as usize)
+            .find(|&s| is_it(s))
     }
 }
 

@@ -8,7 +8,7 @@ mod orders;
 mod parser;
 mod wire;
 
-pub use self::infer::{needs_sample, resolve};
+pub use self::infer::infer_features;
 pub(crate) use self::{feature::Feature, parser::Parser};
 
 /// The field that holds a serialized Example.

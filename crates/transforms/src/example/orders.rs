@@ -16,7 +16,7 @@ const MAX_GUESSES: usize = 1 << 16;
 #[derive(Clone, Copy)]
 pub(super) struct Guess {
     pub pattern: Pattern,
-    /// The feature's place, if the key is wanted.
+    /// The feature's index, if the key is wanted.
     pub slot: u32,
 }
 
@@ -52,21 +52,21 @@ impl Orders {
         way % WAYS
     }
 
-    /// The guesses for the entries from `place` on.
+    /// The guesses for the entries from `index` on.
     #[inline]
-    pub fn from(&self, way: usize, place: usize) -> &[Guess] {
-        self.ways[way].get(place..).unwrap_or_default()
+    pub fn from(&self, way: usize, index: usize) -> &[Guess] {
+        self.ways[way].get(index..).unwrap_or_default()
     }
 
     #[inline]
-    pub fn learn(&mut self, way: usize, place: usize, guess: Guess) {
+    pub fn learn(&mut self, way: usize, index: usize, guess: Guess) {
         let order = &mut self.ways[way];
-        if place < order.len() {
-            order[place] = guess;
+        if index < order.len() {
+            order[index] = guess;
         } else if self.guesses == MAX_GUESSES {
             // The shards being read have moved on, or their orders never repeat.
             *self = Self::default();
-        } else if place == order.len() {
+        } else if index == order.len() {
             order.push(guess);
             self.guesses += 1;
         }

@@ -1,7 +1,7 @@
 //! Parses a run of Examples into columns.
 //!
 //! A writer nearly always repeats its key order, so each entry is first tried as the key that stood
-//! in its place in the last record that began the same way. A miss costs a hash look-up, and an
+//! at the same index in the last record that began the same way. A miss costs a hash look-up, and an
 //! unusual encoding the general reader. Every path gives the same result.
 
 use forebay_columns::{Column, RowError, Views};
@@ -118,17 +118,17 @@ impl Parser {
         scan: &mut Scan<'a>,
     ) -> Result<(), Malformed> {
         while let Some(mut entries) = record.message()? {
-            let (way, mut place) = (Orders::way(entries), 0);
+            let (way, mut index) = (Orders::way(entries), 0);
             loop {
-                place += self.predicted(&mut entries, orders.from(way, place), cell, scan);
+                index += self.predicted(&mut entries, orders.from(way, index), cell, scan);
                 if entries.at > entries.end {
                     return Err(Malformed);
                 }
                 if entries.is_empty() {
                     break;
                 }
-                orders.learn(way, place, self.unpredicted(&mut entries, cell, scan)?);
-                place += 1;
+                orders.learn(way, index, self.unpredicted(&mut entries, cell, scan)?);
+                index += 1;
             }
         }
         Ok(())

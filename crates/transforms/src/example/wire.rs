@@ -40,7 +40,7 @@ pub(super) enum Wire<'a> {
     Delimited(Reader<'a>),
 }
 
-/// The unread part of a message. It keeps its place in the buffer, so that values can be views.
+/// The unread part of a message. It keeps its offset in the buffer, so that values can be views.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Reader<'a> {
     pub buffer: &'a [u8],
@@ -64,10 +64,10 @@ impl<'a> Reader<'a> {
     #[inline]
     pub fn varint(&mut self) -> Result<u64, Malformed> {
         let mut value = 0;
-        for (place, &byte) in self.bytes().iter().take(10).enumerate() {
-            value |= u64::from(byte & 0x7f) << (7 * place);
+        for (index, &byte) in self.bytes().iter().take(10).enumerate() {
+            value |= u64::from(byte & 0x7f) << (7 * index);
             if byte < 0x80 {
-                self.at += place + 1;
+                self.at += index + 1;
                 return Ok(value);
             }
         }

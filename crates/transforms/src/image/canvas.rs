@@ -14,14 +14,14 @@ pub(super) struct Canvas<'a> {
     pub size: Size,
     /// `None` for an array of two dimensions.
     channels: Option<usize>,
-    place: Place,
+    location: Location,
     /// The pixels between a stage that adjusts them and one that moves them, and a spare.
     scratch: [Buffer; 2],
 }
 
 /// Where the pixels are that the steps apply to.
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum Location {
     Input,
     Scratch(Size),
     Output,
@@ -36,7 +36,7 @@ impl<'a> Canvas<'a> {
             steps: Vec::new(),
             size,
             channels: None,
-            place: Place::Input,
+            location: Location::Input,
             scratch: Default::default(),
         }
     }
@@ -50,7 +50,7 @@ impl<'a> Canvas<'a> {
         decode: Option<DecodeOptions>,
     ) -> Result<(), String> {
         self.steps.clear();
-        self.place = Place::Input;
+        self.location = Location::Input;
         if let (Some(options), Values::Strings(strings)) = (decode, &column.values) {
             let bytes = strings.views.get(row);
             self.size = probe(bytes, options).map_err(|error| error.to_string())?;
@@ -95,21 +95,21 @@ impl<'a> Canvas<'a> {
     ) -> Result<&'w mut [u8], String> {
         let shape = [self.size.height, self.size.width, self.channels()];
         let out = writer.next(row, &shape[..2 + usize::from(self.channels.is_some())])?;
-        if self.place != Place::Output {
+        if self.location != Location::Output {
             self.render(renderer, out)?;
-            self.place = Place::Output;
+            self.location = Location::Output;
         }
         Ok(out)
     }
 
     /// Renders the image where further steps can read it. It must be uint8.
     pub fn render_to_scratch(&mut self, renderer: &mut Renderer) -> Result<&mut [u8], String> {
-        if self.place == Place::Input || !self.steps.is_empty() {
+        if self.location == Location::Input || !self.steps.is_empty() {
             let len = value_bytes(DType::U8, &[self.size.pixels(), self.channels()])?;
             let mut spare = std::mem::take(&mut self.scratch[1]);
             self.render(renderer, reuse(&mut spare, len))?;
             self.scratch[1] = std::mem::replace(&mut self.scratch[0], spare);
-            self.place = Place::Scratch(self.size);
+            self.location = Location::Scratch(self.size);
             self.steps.clear();
         }
         Ok(&mut self.scratch[0])
@@ -117,8 +117,8 @@ impl<'a> Canvas<'a> {
 
     #[inline]
     fn render(&self, renderer: &mut Renderer, out: &mut [u8]) -> Result<(), String> {
-        let input = match self.place {
-            Place::Scratch(size) => {
+        let input = match self.location {
+            Location::Scratch(size) => {
                 Input::Pixels { data: &self.scratch[0], size, channels: self.channels() }
             }
             _ => self.input,

@@ -15,7 +15,7 @@ use super::{
     shares::Shares,
 };
 use crate::{
-    op::{Context, Origin, Stopwatch, fault, take_column},
+    op::{Context, StageRef, Stopwatch, fault, take_column},
     rows::{self, RowWriter},
 };
 
@@ -38,29 +38,29 @@ struct Track {
     field: Arc<str>,
     decode: Option<DecodeOptions>,
     /// The stage that answers for the faults of rendering, and for time that is no resize's.
-    origin: Origin,
+    origin: StageRef,
     resized: bool,
     /// Whether every row comes out with the same shape.
     fixed: bool,
 }
 
 struct Link {
-    origin: Origin,
+    origin: StageRef,
     op: ImageOp,
-    /// The places of the stage's fields among the tracks.
+    /// The indices of the stage's fields among the tracks.
     tracks: Vec<usize>,
 }
 
 impl Chain {
-    pub fn push(&mut self, origin: Origin, op: ImageOp, fixed: bool) {
+    pub fn push(&mut self, origin: StageRef, op: ImageOp, fixed: bool) {
         let mut tracks = Vec::new();
         for field in &op.fields {
-            let place = self.tracks.iter().take_while(|track| *track.field != **field).count();
-            if place == self.tracks.len() {
+            let index = self.tracks.iter().take_while(|track| *track.field != **field).count();
+            if index == self.tracks.len() {
                 let field = field.as_str().into();
                 self.tracks.push(Track { field, decode: None, origin, resized: false, fixed });
             }
-            let track = &mut self.tracks[place];
+            let track = &mut self.tracks[index];
             track.fixed = fixed;
             match &op.action {
                 Action::Decode(options) => track.decode = Some(*options),
@@ -72,7 +72,7 @@ impl Chain {
                 }
                 _ => {}
             }
-            tracks.push(place);
+            tracks.push(index);
         }
         if matches!(&op.action, Action::Geometry(geometry) if geometry.resizes()) {
             self.shares.push(origin.index);
@@ -83,7 +83,7 @@ impl Chain {
     /// Takes over the stages of a chain on other fields.
     pub fn append(&mut self, other: Self) {
         for mut link in other.links {
-            link.tracks.iter_mut().for_each(|place| *place += self.tracks.len());
+            link.tracks.iter_mut().for_each(|index| *index += self.tracks.len());
             self.links.push(link);
         }
         self.tracks.extend(other.tracks);
@@ -108,7 +108,7 @@ impl Chain {
         &self,
         table: &mut Table,
         context: &Context,
-        watch: &mut Stopwatch,
+        stopwatch: &mut Stopwatch,
     ) -> Result<(), RowError> {
         let take = |track: &Track| {
             let column = take_column(table, &track.field);
@@ -116,7 +116,7 @@ impl Chain {
                 Some(row) => Err(rows::missing(row, &track.field)),
                 None => Ok(column),
             });
-            column.map_err(|error| track.origin.blame(error))
+            column.map_err(|error| track.origin.annotate(error))
         };
         let inputs = self.tracks.iter().map(take).collect::<Result<Vec<_>, _>>()?;
         // A panic drops the renderer, with whatever state it was left in.
@@ -124,11 +124,11 @@ impl Chain {
         if self.shares.is_due(self.tracks.iter().any(|track| track.decode.is_some())) {
             renderer.start_timing();
         }
-        let outputs = self.render(&inputs, &mut renderer, context, watch);
+        let outputs = self.render(&inputs, &mut renderer, context, stopwatch);
         // A bad first record leaves it running.
         renderer.stop_timing();
         RENDERER.set(Some(renderer));
-        self.shares.lap(watch, self.tracks[0].origin.index);
+        self.shares.lap(stopwatch, self.tracks[0].origin.index);
         for (track, output) in self.tracks.iter().zip(outputs?) {
             table.columns.insert(0, (track.field.clone(), output.finish()));
         }
@@ -140,7 +140,7 @@ impl Chain {
         inputs: &[Column],
         renderer: &mut Renderer,
         context: &Context,
-        watch: &mut Stopwatch,
+        stopwatch: &mut Stopwatch,
     ) -> Result<Vec<RowWriter>, RowError> {
         let rows = context.records.len();
         // The size that a stage gives depends on the size before it, and never on its draws.
@@ -153,17 +153,17 @@ impl Chain {
         let (mut steps, mut adjustments) = (Vec::new(), Vec::new());
         for row in 0..rows {
             context.progress.store(row, Relaxed);
-            let fail = |origin: Origin, place: usize, why: String| {
-                origin.blame(fault(row, &self.tracks[place].field, why))
+            let fail = |origin: StageRef, index: usize, why: String| {
+                origin.annotate(fault(row, &self.tracks[index].field, why))
             };
-            for (place, (track, input)) in self.tracks.iter().zip(inputs).enumerate() {
+            for (index, (track, input)) in self.tracks.iter().zip(inputs).enumerate() {
                 if let Some((ahead, _)) = input.array((row + PREFETCH_ROWS).min(rows - 1))
                     && ahead.len() <= MAX_PREFETCH_BYTES
                 {
                     prefetch(ahead);
                 }
-                let loaded = canvases[place].load(input, row, track.decode);
-                loaded.map_err(|why| fail(track.origin, place, why))?;
+                let loaded = canvases[index].load(input, row, track.decode);
+                loaded.map_err(|why| fail(track.origin, index, why))?;
             }
             for (link, Link { origin, op, tracks }) in self.links.iter().enumerate() {
                 let image = tracks[0];
@@ -175,7 +175,7 @@ impl Chain {
                         (geometry.draw(canvases[image].size, &mut draws, &mut steps))
                             .map_err(|why| fail(*origin, image, why))?;
                         (self.queue(&steps, tracks, &mut canvases))
-                            .map_err(|(place, why)| fail(*origin, place, why))?;
+                            .map_err(|(index, why)| fail(*origin, index, why))?;
                     }
                     Action::Paint(paint) => {
                         let (canvas, renders) = (&mut canvases[image], self.tracks[image].origin);
@@ -190,19 +190,19 @@ impl Chain {
                             canvas.render_to_scratch(renderer)
                         };
                         let pixels = pixels.map_err(|why| fail(renders, image, why))?;
-                        self.shares.lap(watch, renders.index);
+                        self.shares.lap(stopwatch, renders.index);
                         adjustments.clear();
                         paint.draw(size, &mut context.draws(origin.key, row), &mut adjustments);
                         for &adjustment in &adjustments {
                             renderer.adjust(pixels, size, channels, adjustment);
                         }
-                        watch.lap(origin.index);
+                        stopwatch.lap(origin.index);
                     }
                 }
             }
-            for (place, (canvas, writer)) in canvases.iter_mut().zip(&mut writers).enumerate() {
+            for (index, (canvas, writer)) in canvases.iter_mut().zip(&mut writers).enumerate() {
                 let written = canvas.write(renderer, writer, row);
-                written.map_err(|why| fail(self.tracks[place].origin, place, why))?;
+                written.map_err(|why| fail(self.tracks[index].origin, index, why))?;
             }
             if row == 0
                 && let Some(shares) = renderer.stop_timing()
@@ -222,16 +222,16 @@ impl Chain {
         canvases: &mut [Canvas],
     ) -> Result<(), (usize, String)> {
         let (image, size) = (tracks[0], canvases[tracks[0]].size);
-        for &place in tracks {
-            let (own, name) = (canvases[place].size, &self.tracks[image].field);
+        for &index in tracks {
+            let (own, name) = (canvases[index].size, &self.tracks[image].field);
             if own != size {
                 let why = format!(
                     "the mask is {} by {}, but {name:?} is {} by {}",
                     own.height, own.width, size.height, size.width
                 );
-                return Err((place, why));
+                return Err((index, why));
             }
-            canvases[place].push(steps, place != image).map_err(|why| (place, why))?;
+            canvases[index].push(steps, index != image).map_err(|why| (index, why))?;
         }
         Ok(())
     }

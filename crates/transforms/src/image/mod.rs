@@ -73,18 +73,18 @@ pub(crate) fn plan_geometry(
     let fields = [vec![field], masks].concat();
     distinct(&fields)?;
     let mut heavy = false;
-    for (place, name) in fields.iter().enumerate() {
+    for (index, name) in fields.iter().enumerate() {
         let Some(mut known) = image_type(scope, name)? else { continue };
         if known.planar {
             return Err(known.refuse(name, "with channels first; move channels_first after this"));
         }
-        if place == 0 && geometry.resizes() && known.dtype != DType::U8 {
+        if index == 0 && geometry.resizes() && known.dtype != DType::U8 {
             return Err(known.refuse(name, "but resizing takes uint8; cast or normalize after it"));
         }
         let before = known_size(&known);
         let after = geometry.size(before);
         heavy |= geometry.resizes() && (is_large(before) || is_large(after));
-        if let (0, Some(size)) = (place, before.filter(|size| size.pixels() > 0)) {
+        if let (0, Some(size)) = (index, before.filter(|size| size.pixels() > 0)) {
             let trial = geometry.draw(size, &mut Draws::new(0), &mut Vec::new());
             trial.map_err(|why| known.refuse(name, &format!("and {why}")))?;
         }

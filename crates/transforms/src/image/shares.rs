@@ -47,10 +47,10 @@ impl Shares {
     }
 
     /// Ends a lap of rendering. What the resizes did not take goes to `stage`.
-    pub fn lap(&self, watch: &mut Stopwatch, stage: usize) {
+    pub fn lap(&self, stopwatch: &mut Stopwatch, stage: usize) {
         let share = |(stage, sum): &(usize, AtomicU64)| {
             (*stage, sum.load(Relaxed) as f64 / WHOLE / self.samples.load(Relaxed).max(1) as f64)
         };
-        watch.lap_shared(stage, self.resizes.iter().map(share));
+        stopwatch.lap_shared(stage, self.resizes.iter().map(share));
     }
 }

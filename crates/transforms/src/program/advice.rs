@@ -3,7 +3,6 @@
 use forebay_plan::{Stage, human_bytes};
 
 use super::Program;
-use crate::stages::RANDOM;
 
 /// A JPEG takes under a byte for each pixel, so records this much larger than the images made of
 /// them hold about ten times the pixels or more.
@@ -19,18 +18,17 @@ impl Program {
     }
 
     fn oversize(&self, record_bytes: u64) -> Option<String> {
-        let mut after = self.pipeline.stages.iter().skip_while(|s| s.kind != "decode_image");
-        let resize = after.find(|s| ["resize", "random_resized_crop"].contains(&&*s.kind))?;
-        let size = resize.args.get("size")?;
-        let sides = size.as_array().map_or(std::slice::from_ref(size), Vec::as_slice);
-        let side = sides.iter().filter_map(|side| side.as_integer()).max()?.unsigned_abs();
+        let stages = self.plan.stages().iter();
+        let mut decoded = stages.skip_while(|stage| !matches!(stage, Stage::DecodeImage(_)));
+        let (resize, side) =
+            decoded.find_map(|stage| Some((stage, stage.resized_side()? as u64)))?;
         let fitting = side.saturating_pow(2).saturating_mul(OVERSIZE_BYTES_PER_PIXEL);
         (record_bytes > fitting.max(LARGE_PHOTO)).then(|| {
             format!(
                 "records average {}, so the photos are probably far larger than the {side} pixels \
                  that {} leaves; shrink them once with `forebay pack --max-side {}`",
                 human_bytes(record_bytes),
-                resize.kind,
+                resize.kind(),
                 2 * side
             )
         })
@@ -46,19 +44,16 @@ impl Program {
     }
 
     fn cacheable(&self) -> Option<String> {
-        let is_fixed = |(index, stage): &(usize, &Stage)| {
-            stage.kind != "batch"
-                && !RANDOM.contains(&&*stage.kind)
-                && !self.maps().any(|map| map.stage() == *index && map.takes_rng)
-        };
-        let fixed = self.pipeline.stages.iter().enumerate().take_while(is_fixed);
-        let is_costly = |stage: &Stage| ["resize", "center_crop", "map"].contains(&&*stage.kind);
-        let (index, last) = fixed.filter(|(_, stage)| is_costly(stage)).last()?;
-        let unless = if last.kind == "map" { ", unless the function is random" } else { "" };
-        self.cache.is_none().then(|| {
+        let stages = self.plan.stages().iter();
+        let repeated =
+            stages.take_while(|stage| !stage.is_random() && !matches!(stage, Stage::Batch(_)));
+        let (index, last) =
+            repeated.enumerate().filter(|(_, stage)| stage.is_worth_caching()).last()?;
+        let unless = if last.function().is_some() { ", unless the function is random" } else { "" };
+        self.plan.cache().is_none().then(|| {
             format!(
                 "every epoch repeats the work up to {} (stage {}){unless}; add cache after it",
-                last.kind,
+                last.kind(),
                 index + 1
             )
         })

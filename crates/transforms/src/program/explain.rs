@@ -1,12 +1,12 @@
 //! A program as text.
 
-use forebay_plan::{Field, Sequence, Shape};
+use forebay_plan::{Field, Shape, stages::Role};
 
 use super::{Program, list};
-use crate::{checker::End, op::Origin, planner::Step, section::Section};
+use crate::{checker::End, op::StageRef, planner::Pass, section::Section};
 
 impl Program {
-    /// The plan, a line for each step.
+    /// The plan, a line for each pass.
     pub fn explain(&self) -> Vec<String> {
         let mut read = format!("read: {}", list(&self.source_fields));
         if self.unread_fields > 0 {
@@ -15,7 +15,7 @@ impl Program {
         let mut lines = vec![read];
         for section in &self.sections {
             match section.planned() {
-                Some(planned) => lines.extend(planned.steps.iter().map(Step::describe)),
+                Some(planned) => lines.extend(planned.passes.iter().map(Pass::describe)),
                 None => lines.extend(self.explain_deferred(section)),
             }
             match &section.end {
@@ -24,7 +24,7 @@ impl Program {
                     lines.push(format!("map: {}, on each {unit}", map.function));
                 }
                 End::Cache => {
-                    let path = self.cache.as_ref().and_then(|cache| cache.path.as_deref());
+                    let path = self.plan.cache().and_then(|(_, cache)| cache.path.as_deref());
                     let fields = self.cached_fields().map_or("all fields".into(), list);
                     lines.push(format!("cache: {fields}, in {}", path.unwrap_or("memory")));
                 }
@@ -36,15 +36,14 @@ impl Program {
     }
 
     fn explain_deferred(&self, section: &Section) -> impl Iterator<Item = String> {
-        let is_step = |kind: &str| {
-            !Sequence::KINDS.contains(&kind) && !["map", "cache", "skip_errors"].contains(&kind)
-        };
-        let kinds = self.kinds[section.stages.clone()].iter().filter(move |kind| is_step(kind));
-        kinds.map(|kind| format!("{kind}: planned when map's fields are known"))
+        let stages = self.plan.stages()[section.stages.clone()].iter();
+        let built_in =
+            stages.filter(|stage| stage.role() == Role::Transform && stage.function().is_none());
+        built_in.map(|stage| format!("{}: planned when map's fields are known", stage.kind()))
     }
 
     fn explain_batch(&self, lines: &mut Vec<String>) {
-        lines.extend(self.unused_stages.iter().map(|Origin { kind, index, .. }| {
+        lines.extend(self.unused_stages.iter().map(|StageRef { kind, index, .. }| {
             format!("{kind} (stage {}): not run, as nothing uses its result", index + 1)
         }));
         let padded = |name: &str| self.batcher.pad.contains_key(name);
@@ -59,9 +58,10 @@ impl Program {
             None => "batch: the fields that come of map".into(),
         });
         lines.extend(self.on_trainer.iter().map(|c| format!("on the trainer, {}", c.describe())));
-        let place = if self.maps_batches() { "" } else { "on the trainer, " };
-        lines.extend(self.batcher.mask.iter().map(|mask| {
-            format!("{place}batch: fill to {} rows and add {mask}", self.batcher.size)
-        }));
+        let location = if self.maps_batches() { "" } else { "on the trainer, " };
+        if let Some(mask) = &self.batcher.mask {
+            let size = self.batcher.size;
+            lines.push(format!("{location}batch: fill to {size} rows and add {mask}"));
+        }
     }
 }

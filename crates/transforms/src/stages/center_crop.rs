@@ -1,28 +1,18 @@
 //! `center_crop`: cuts out the middle of an image, padding a smaller one with zeros.
 
 use forebay_image::{Size, Step};
-use forebay_plan::{Draws, Result, Stage};
-use serde::Deserialize;
+use forebay_plan::{Draws, Result, stages};
 
 use crate::{
-    args::Sides,
+    args::pixel_size,
     image::{Geometry, plan_geometry, round},
     op::Op,
     scope::Scope,
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    field: String,
-    size: Sides,
-    #[serde(default)]
-    masks: Vec<String>,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { field, size, masks } = stage.args()?;
-    plan_geometry(scope, field, masks, CenterCrop(size.or_square()))
+pub(super) fn plan(stage: stages::CenterCrop, scope: &mut Scope) -> Result<Op> {
+    let stages::CenterCrop { field, size, masks } = stage;
+    plan_geometry(scope, field, masks, CenterCrop(pixel_size(size)?))
 }
 
 struct CenterCrop(Size);

@@ -1,7 +1,6 @@
 //! `channels_first`: turns HWC into CHW.
 
-use forebay_plan::{Result, Shape, Stage};
-use serde::Deserialize;
+use forebay_plan::{Result, Shape, stages};
 
 use crate::{
     convert::{Change, Convert, transpose_shape},
@@ -10,14 +9,8 @@ use crate::{
     scope::Scope,
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    field: String,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { field } = stage.args()?;
+pub(super) fn plan(stage: stages::ChannelsFirst, scope: &mut Scope) -> Result<Op> {
+    let stages::ChannelsFirst { field } = stage;
     let input = image_type(scope, &field)?;
     if let Some(mut known) = input.clone() {
         if known.planar {

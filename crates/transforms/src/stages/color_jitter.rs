@@ -2,11 +2,13 @@
 //! order.
 
 use forebay_image::{Adjustment, Size};
-use forebay_plan::{Draws, Result, Stage};
-use serde::Deserialize;
+use forebay_plan::{
+    Draws, Result,
+    stages::{self, OneOrMany},
+};
 
 use crate::{
-    args::{OneOrMany, ensure, range},
+    args::{ensure, range},
     image::{Paint, plan_paint},
     op::Op,
     scope::Scope,
@@ -17,18 +19,8 @@ const TURNS: [f64; 2] = [-0.5, 0.5];
 const ADJUSTMENTS: [fn(f32) -> Adjustment; 4] =
     [Adjustment::Brightness, Adjustment::Contrast, Adjustment::Saturation, Adjustment::Hue];
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    field: String,
-    brightness: Option<OneOrMany<f64>>,
-    contrast: Option<OneOrMany<f64>>,
-    saturation: Option<OneOrMany<f64>>,
-    hue: Option<OneOrMany<f64>>,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { field, brightness, contrast, saturation, hue } = stage.args()?;
+pub(super) fn plan(stage: stages::ColorJitter, scope: &mut Scope) -> Result<Op> {
+    let stages::ColorJitter { field, brightness, contrast, saturation, hue } = stage;
     let ranges = [
         amounts("brightness", brightness, 1.0, FACTORS)?,
         amounts("contrast", contrast, 1.0, FACTORS)?,
@@ -41,11 +33,11 @@ pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
 /// The range to draw from, unless it holds only the amount that changes nothing.
 fn amounts(
     name: &str,
-    given: Option<OneOrMany<f64>>,
+    given: OneOrMany<f64>,
     neutral: f64,
     bounds: [f64; 2],
 ) -> Result<Option<[f64; 2]>> {
-    let ends = match given.unwrap_or(OneOrMany::One(0.0)) {
+    let ends = match given {
         OneOrMany::One(reach) => {
             let most = bounds[1] - neutral;
             ensure((0.0..=most).contains(&reach), &format!("{name} must be from 0 to {most}"))?;
@@ -63,9 +55,10 @@ impl Paint for ColorJitter {
     fn draw(&self, _: Size, draws: &mut Draws, adjustments: &mut Vec<Adjustment>) {
         let mut order = [0, 1, 2, 3];
         draws.shuffle(&mut order);
-        for place in order {
-            let amount = self.0[place].map(|[low, high]| draws.uniform(low, high) as f32);
-            adjustments.extend(amount.map(ADJUSTMENTS[place]));
+        for index in order {
+            if let Some([low, high]) = self.0[index] {
+                adjustments.push(ADJUSTMENTS[index](draws.uniform(low, high) as f32));
+            }
         }
     }
 }
@@ -89,8 +82,7 @@ mod tests {
 
     #[test]
     fn one_number_reaches_both_ways_but_no_factor_is_negative() {
-        let reach =
-            |value, neutral, bounds| amounts("x", Some(OneOrMany::One(value)), neutral, bounds);
+        let reach = |value, neutral, bounds| amounts("x", OneOrMany::One(value), neutral, bounds);
         assert_eq!(reach(1.5, 1.0, FACTORS), Ok(Some([0.0, 2.5])));
         assert_eq!(reach(0.25, 0.0, TURNS), Ok(Some([-0.25, 0.25])));
         assert_eq!(reach(0.0, 0.0, TURNS), Ok(None));

@@ -1,8 +1,10 @@
 //! `decode_image`: turns the bytes of an image file into pixels.
 
 use forebay_image::{DecodeOptions, Mode};
-use forebay_plan::{DType, Error, Result, Shape, Stage};
-use serde::Deserialize;
+use forebay_plan::{
+    DType, Result, Shape,
+    stages::{self, ImageMode},
+};
 
 use crate::{
     image::{Action, ImageOp},
@@ -10,24 +12,12 @@ use crate::{
     scope::{Scope, Type},
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    field: String,
-    mode: Option<String>,
-    #[serde(default)]
-    apply_exif_orientation: bool,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { field, mode, apply_exif_orientation } = stage.args()?;
-    let mode = match mode.as_deref().unwrap_or("rgb") {
-        "rgb" => Mode::Rgb,
-        "gray" => Mode::Gray,
-        "rgba" => Mode::Rgba,
-        other => {
-            return Err(Error::pipeline(format!("unknown mode {other:?}; use rgb, gray or rgba")));
-        }
+pub(super) fn plan(stage: stages::DecodeImage, scope: &mut Scope) -> Result<Op> {
+    let stages::DecodeImage { field, mode, apply_exif_orientation } = stage;
+    let mode = match mode {
+        ImageMode::Rgb => Mode::Rgb,
+        ImageMode::Gray => Mode::Gray,
+        ImageMode::Rgba => Mode::Rgba,
     };
     scope.bytes(&field)?;
     let shape = Shape::Array(vec![None, None, Some(mode.channels())]);

@@ -1,11 +1,10 @@
 //! `decode_raw`: reads bytes as a little-endian array, without a copy.
 
 use forebay_columns::{Arrays, RowError, Shapes, Table, Views};
-use forebay_plan::{DType, Result, Shape, Stage};
-use serde::Deserialize;
+use forebay_plan::{DType, Result, Shape, stages};
 
 use crate::{
-    args::{OneOrMany, ensure},
+    args::ensure,
     op::{Context, Live, Op, TableOp, fault, take_column},
     rows,
     scope::{Scope, Type},
@@ -14,17 +13,9 @@ use crate::{
 /// NumPy allows 32 dimensions, and a batch adds one.
 const MAX_RANK: usize = 31;
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    field: String,
-    dtype: DType,
-    shape: OneOrMany<i64>,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { field, dtype, shape } = stage.args()?;
-    let shape = shape.as_slice();
+pub(super) fn plan(stage: stages::DecodeRaw, scope: &mut Scope) -> Result<Op> {
+    let stages::DecodeRaw { field, dtype, shape } = stage;
+    let shape = shape.0;
     ensure(dtype.size().is_some(), "dtype must be a type of number, such as uint8")?;
     ensure(shape.len() <= MAX_RANK, "shape may have up to 31 dimensions")?;
     ensure(

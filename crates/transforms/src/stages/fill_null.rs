@@ -1,8 +1,7 @@
 //! `fill_null`: replaces missing values. NaN counts as missing, since a missing float is NaN.
 
 use forebay_columns::{Column, RowError, Table, Values, View};
-use forebay_plan::{DType, Result, Stage};
-use serde::Deserialize;
+use forebay_plan::{DType, Result, stages};
 
 use crate::{
     convert::number,
@@ -13,14 +12,8 @@ use crate::{
     scope::Scope,
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    values: toml::Table,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { values } = stage.args()?;
+pub(super) fn plan(stage: stages::FillNull, scope: &mut Scope) -> Result<Op> {
+    let values = stage.values.0;
     for (name, value) in &values {
         if let Some(known) = scope.get(name)? {
             literal::encode(value, known.dtype)
@@ -63,7 +56,9 @@ fn fill(column: &mut Column, value: Vec<u8>) -> Result<(), RowError> {
     match &mut column.values {
         Values::Dense(dense) => {
             let len = dense.row_bytes();
-            missing.for_each(|row| rows::repeat_into(&mut dense.data[row * len..][..len], &value));
+            for row in missing {
+                rows::repeat_into(&mut dense.data[row * len..][..len], &value);
+            }
             replace_nans(&mut dense.data, dtype, &value);
         }
         Values::Arrays(_) if nulls.is_empty() && !dtype.is_float() => {}
@@ -85,7 +80,9 @@ fn fill(column: &mut Column, value: Vec<u8>) -> Result<(), RowError> {
         Values::Strings(strings) => {
             let view = View::new(strings.views.buffers.len() as u32, 0..value.len());
             strings.views.buffers.push(value.into());
-            missing.for_each(|row| strings.views.views[row] = view);
+            for row in missing {
+                strings.views.views[row] = view;
+            }
         }
         // A missing list is empty already.
         Values::Ragged(ragged) => fill(&mut ragged.items, value)?,
@@ -94,8 +91,11 @@ fn fill(column: &mut Column, value: Vec<u8>) -> Result<(), RowError> {
 }
 
 fn replace_nans(data: &mut [u8], dtype: DType, value: &[u8]) {
+    if !dtype.is_float() {
+        return;
+    }
     let mut floats = [0.0; 256];
-    for block in data.chunks_mut(floats.len() * value.len()).filter(|_| dtype.is_float()) {
+    for block in data.chunks_mut(floats.len() * value.len()) {
         number::load_floats(block, dtype, &mut floats);
         for (slot, float) in block.chunks_exact_mut(value.len()).zip(&floats) {
             if float.is_nan() {

@@ -1,37 +1,19 @@
 //! `map`: users' own Python. Whoever runs the program brings the [`Functions`].
 
 use forebay_columns::{RowError, Table};
-use forebay_plan::{Draws, Error, Result, Stage};
-use serde::Deserialize;
+use forebay_plan::{Draws, Error, Result, stages};
 
-use crate::{
-    op::{Context, Op, Origin},
-    scope::Scope,
-};
+use crate::op::{Context, Op, StageRef};
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    #[serde(rename = "fn")]
-    function: String,
-    /// The function has no importable name, so only the trainer has it.
-    #[serde(default)]
-    local: bool,
-    /// The function is known to take `rng`.
-    #[serde(default)]
-    rng: bool,
-    seed_globals: Option<bool>,
-}
-
-pub(super) fn plan(stage: &Stage, _: &mut Scope) -> Result<Op> {
-    let Args { function, local, .. } = stage.args()?;
+pub(super) fn plan(stage: stages::Map) -> Result<Op> {
+    let stages::Map { function, is_local, .. } = stage;
     let is_name = |name: &str| {
         name.starts_with(|c: char| !c.is_numeric())
             && !name.starts_with("__")
             && name.chars().all(|c| c.is_alphanumeric() || c == '_')
     };
     let is_importable = |(module, name): (&str, _)| module.split('.').all(is_name) && is_name(name);
-    if !local && !function.split_once(':').is_some_and(is_importable) {
+    if !is_local && !function.split_once(':').is_some_and(is_importable) {
         return Err(Error::pipeline(format!(
             "{function:?} is not of the form \"module:function\"; name a function at the top level \
              of an importable module"
@@ -51,8 +33,7 @@ pub struct Map {
     pub seed_globals: bool,
     /// Whether a `cache` follows, so that it must draw no random numbers.
     pub cached: bool,
-    pub(crate) takes_rng: bool,
-    pub(crate) origin: Origin,
+    pub(crate) origin: StageRef,
 }
 
 /// Why stages gave no result.
@@ -90,13 +71,12 @@ impl Functions for () {
 }
 
 impl Map {
-    pub(crate) fn new(stage: &Stage, origin: Origin, batched: bool, cached: bool) -> Result<Self> {
-        let Args { function, rng, seed_globals, .. } = stage.args()?;
-        let seed_globals = seed_globals.unwrap_or(true);
-        Ok(Self { function, batched, seed_globals, cached, takes_rng: rng, origin })
+    pub(crate) fn new(stage: &stages::Map, origin: StageRef, batched: bool, cached: bool) -> Self {
+        let stages::Map { function, seed_globals, .. } = stage.clone();
+        Self { function, batched, seed_globals, cached, origin }
     }
 
-    /// Its place in the pipeline, from 0.
+    /// Its index in the pipeline.
     pub fn stage(&self) -> usize {
         self.origin.index
     }
@@ -114,10 +94,8 @@ impl Map {
             false => seeds.collect(),
         };
         functions.call(self, table, &seeds).map_err(|fault| match fault {
-            Fault::Row(error) => self.origin.blame(error).into(),
-            Fault::Job(error) => {
-                error.context(format_args!("map (stage {})", self.stage() + 1)).into()
-            }
+            Fault::Row(error) => self.origin.annotate(error).into(),
+            Fault::Job(error) => error.in_stage(self.origin.index, self.origin.kind).into(),
         })
     }
 }

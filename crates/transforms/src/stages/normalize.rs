@@ -1,27 +1,17 @@
 //! `normalize`: subtracts a mean and divides by a deviation, channel by channel.
 
-use forebay_plan::{DType, Result, Shape, Stage};
-use serde::Deserialize;
+use forebay_plan::{DType, Result, Shape, stages};
 
 use crate::{
-    args::{OneOrMany, ensure},
+    args::ensure,
     convert::{Affine, Change, Convert},
     op::Op,
     scope::{Scope, Type},
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    field: String,
-    mean: OneOrMany<f64>,
-    std: OneOrMany<f64>,
-    dtype: Option<DType>,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { field, mean, std, dtype } = stage.args()?;
-    let (mean, std, dtype) = (mean.as_slice(), std.as_slice(), dtype.unwrap_or(DType::F32));
+pub(super) fn plan(stage: stages::Normalize, scope: &mut Scope) -> Result<Op> {
+    let stages::Normalize { field, mean, std, dtype } = stage;
+    let (mean, std) = (&mean.0[..], &std.0[..]);
     let channels = mean.len().max(std.len());
     ensure(dtype.is_float(), "dtype must be float16, bfloat16, float32 or float64")?;
     ensure(

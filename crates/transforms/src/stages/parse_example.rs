@@ -1,8 +1,7 @@
 //! `parse_example`: turns serialized `tf.train.Example` records into fields.
 
 use forebay_columns::{RowError, Table};
-use forebay_plan::{Result, Stage};
-use serde::Deserialize;
+use forebay_plan::{Result, stages};
 
 use crate::{
     example::{Feature, Parser, RECORD},
@@ -12,14 +11,8 @@ use crate::{
     scope::Scope,
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    features: Option<toml::Table>,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { features } = stage.args()?;
+pub(super) fn plan(stage: stages::ParseExample, scope: &mut Scope) -> Result<Op> {
+    let stages::ParseExample { features } = stage;
     scope.bytes(RECORD)?;
     scope.remove(RECORD);
     let Some(features) = features else {
@@ -27,7 +20,7 @@ pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
         return Ok(Op::Nothing);
     };
     let mut parsed = Vec::new();
-    for (name, spec) in features {
+    for (name, spec) in features.0 {
         let feature = Feature::new(&name, spec)
             .map_err(|error| error.context(format_args!("feature {name:?}")))?;
         scope.add(&name, Some(feature.field_type()))?;

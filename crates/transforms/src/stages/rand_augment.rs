@@ -1,8 +1,7 @@
 //! `rand_augment`: applies operations picked at random from fourteen, all at one magnitude.
 
 use forebay_image::{Adjustment, Size};
-use forebay_plan::{Draws, Result, Stage};
-use serde::Deserialize;
+use forebay_plan::{Draws, Result, stages};
 
 use crate::{
     args::ensure,
@@ -11,19 +10,8 @@ use crate::{
     scope::Scope,
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    field: String,
-    num_ops: Option<u32>,
-    magnitude: Option<u32>,
-    num_magnitude_bins: Option<u32>,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { field, num_ops, magnitude, num_magnitude_bins } = stage.args()?;
-    let (count, magnitude) = (num_ops.unwrap_or(2), magnitude.unwrap_or(9));
-    let bins = num_magnitude_bins.unwrap_or(31);
+pub(super) fn plan(stage: stages::RandAugment, scope: &mut Scope) -> Result<Op> {
+    let stages::RandAugment { field, num_ops: count, magnitude, num_magnitude_bins: bins } = stage;
     ensure(count <= 64, "num_ops must be from 0 to 64")?;
     ensure(bins >= 2, "num_magnitude_bins must be at least 2")?;
     ensure(magnitude < bins, &format!("magnitude must be from 0 to {}", bins - 1))?;

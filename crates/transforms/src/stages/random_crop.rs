@@ -1,48 +1,19 @@
-//! `random_crop`: pads an image with zeros, then cuts out a rectangle at a random place.
+//! `random_crop`: pads an image with zeros, then cuts out a rectangle at a random position.
 
 use forebay_image::{Size, Step};
-use forebay_plan::{Draws, Error, Result, Stage};
-use serde::Deserialize;
+use forebay_plan::{Draws, Result, stages};
 
 use crate::{
-    args::{MAX_SIDE, OneOrMany, Sides},
+    args::pixel_size,
     image::{Geometry, plan_geometry},
     op::Op,
     scope::Scope,
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    field: String,
-    size: Sides,
-    padding: Option<OneOrMany<usize>>,
-    #[serde(default)]
-    pad_if_needed: bool,
-    #[serde(default)]
-    masks: Vec<String>,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { field, size, padding, pad_if_needed, masks } = stage.args()?;
-    let padding = match *padding.as_ref().map_or(&[0][..], OneOrMany::as_slice) {
-        [all] => Some([all; 4]),
-        [across, down] => Some([across, down, across, down]),
-        [left, top, right, bottom] => Some([left, top, right, bottom]),
-        _ => None,
-    };
-    let Some(padding) = padding.filter(|sides| sides.iter().all(|&side| side <= MAX_SIDE)) else {
-        return Err(Error::pipeline(format!(
-            "padding must be one int, (left and right, top and bottom) or (left, top, right, \
-             bottom), each up to {MAX_SIDE}"
-        )));
-    };
-    plan_geometry(
-        scope,
-        field,
-        masks,
-        RandomCrop { size: size.or_square(), padding, pad_if_needed },
-    )
+pub(super) fn plan(stage: stages::RandomCrop, scope: &mut Scope) -> Result<Op> {
+    let stages::RandomCrop { field, size, padding, pad_if_needed, masks } = stage;
+    let crop = RandomCrop { size: pixel_size(size)?, padding: padding.0, pad_if_needed };
+    plan_geometry(scope, field, masks, crop)
 }
 
 struct RandomCrop {

@@ -1,7 +1,6 @@
 //! `random_erasing`: overwrites a random rectangle in some images.
 
-use forebay_plan::{Error, Result, Shape, Stage};
-use serde::Deserialize;
+use forebay_plan::{Error, Result, Shape, stages};
 use toml::Value;
 
 use crate::{
@@ -13,20 +12,10 @@ use crate::{
     scope::Scope,
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    field: String,
-    p: Option<f64>,
-    scale: Option<Vec<f64>>,
-    ratio: Option<Vec<f64>>,
-    value: Option<Value>,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { field, p, scale, ratio, value } = stage.args()?;
+pub(super) fn plan(stage: stages::RandomErasing, scope: &mut Scope) -> Result<Op> {
+    let stages::RandomErasing { field, p, scale, ratio, value } = stage;
     let is_number = |value: &Value| value.is_integer() || value.is_float();
-    let value = match value.unwrap_or(Value::Integer(0)) {
+    let value = match value {
         Value::String(word) if word == "random" => None,
         Value::Array(all) if !all.is_empty() && all.iter().all(is_number) => Some(all.into()),
         value if is_number(&value) => Some(value),
@@ -38,8 +27,8 @@ pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
     };
     let mut eraser = Eraser {
         p: probability(p)?,
-        scale: range("scale", scale.as_deref().unwrap_or(&[0.02, 0.33]), [0.0, 1.0])?,
-        ratio: range("ratio", ratio.as_deref().unwrap_or(&[0.3, 3.3]), RATIOS)?,
+        scale: range("scale", &scale, [0.0, 1.0])?,
+        ratio: range("ratio", &ratio, RATIOS)?,
         values: None,
         planar: false,
     };

@@ -1,8 +1,7 @@
 //! `random_flip`: mirrors some images left to right.
 
 use forebay_image::{Size, Step};
-use forebay_plan::{Draws, Result, Stage};
-use serde::Deserialize;
+use forebay_plan::{Draws, Result, stages};
 
 use crate::{
     args::probability,
@@ -11,17 +10,8 @@ use crate::{
     scope::Scope,
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    field: String,
-    p: Option<f64>,
-    #[serde(default)]
-    masks: Vec<String>,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { field, p, masks } = stage.args()?;
+pub(super) fn plan(stage: stages::RandomFlip, scope: &mut Scope) -> Result<Op> {
+    let stages::RandomFlip { field, p, masks } = stage;
     plan_geometry(scope, field, masks, RandomFlip(probability(p)?))
 }
 
@@ -33,7 +23,9 @@ impl Geometry for RandomFlip {
     }
 
     fn draw(&self, _: Size, draws: &mut Draws, steps: &mut Vec<Step>) -> Result<(), String> {
-        steps.extend(draws.chance(self.0).then_some(Step::Flip));
+        if draws.chance(self.0) {
+            steps.push(Step::Flip);
+        }
         Ok(())
     }
 }

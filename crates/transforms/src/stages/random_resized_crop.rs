@@ -1,33 +1,21 @@
 //! `random_resized_crop`: cuts out a rectangle of random area and aspect ratio, and resizes it.
 
 use forebay_image::{Size, Step};
-use forebay_plan::{Draws, Result, Stage};
-use serde::Deserialize;
+use forebay_plan::{Draws, Result, stages};
 
 use crate::{
-    args::{RATIOS, Sides, range},
+    args::{RATIOS, pixel_size, range},
     image::{Geometry, plan_geometry, round},
     op::Op,
     scope::Scope,
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    field: String,
-    size: Sides,
-    scale: Option<Vec<f64>>,
-    ratio: Option<Vec<f64>>,
-    #[serde(default)]
-    masks: Vec<String>,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { field, size, scale, ratio, masks } = stage.args()?;
+pub(super) fn plan(stage: stages::RandomResizedCrop, scope: &mut Scope) -> Result<Op> {
+    let stages::RandomResizedCrop { field, size, scale, ratio, masks } = stage;
     let crop = RandomResizedCrop {
-        size: size.or_square(),
-        scale: range("scale", scale.as_deref().unwrap_or(&[0.08, 1.0]), [0.0, 100.0])?,
-        ratio: range("ratio", ratio.as_deref().unwrap_or(&[3.0 / 4.0, 4.0 / 3.0]), RATIOS)?,
+        size: pixel_size(size)?,
+        scale: range("scale", &scale, [0.0, 100.0])?,
+        ratio: range("ratio", &ratio, RATIOS)?,
     };
     plan_geometry(scope, field, masks, crop)
 }

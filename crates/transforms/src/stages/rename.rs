@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 
 use forebay_columns::{RowError, Table};
-use forebay_plan::{Result, Stage};
-use serde::Deserialize;
+use forebay_plan::{Result, stages};
 
 use crate::{
     op::{Context, Live, Op, TableOp},
@@ -12,19 +11,15 @@ use crate::{
     scope::{Scope, distinct},
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    names: BTreeMap<String, String>,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { names } = stage.args()?;
+pub(super) fn plan(stage: stages::Rename, scope: &mut Scope) -> Result<Op> {
+    let stages::Rename { names } = stage;
     for old in names.keys() {
         scope.set(old, scope.get(old)?)?;
     }
     let renamed = |name: &String| names.get(name).unwrap_or(name).clone();
-    scope.fields.iter_mut().for_each(|(name, _)| *name = renamed(name));
+    for (name, _) in &mut scope.fields {
+        *name = renamed(name);
+    }
     scope.pad = scope.pad.iter().map(|(name, filler)| (renamed(name), filler.clone())).collect();
     distinct(scope.fields.iter().map(|(name, _)| name))?;
     Ok(Op::table(Rename(names)))

@@ -1,35 +1,39 @@
 //! `resize`: scales an image, with antialiasing.
 
 use forebay_image::{Size, Step};
-use forebay_plan::{Draws, Result, Stage};
-use serde::Deserialize;
+use forebay_plan::{
+    Draws, Result,
+    stages::{self, Sides},
+};
 
 use crate::{
-    args::Sides,
+    args::pixel_size,
     image::{Geometry, plan_geometry},
     op::Op,
     scope::Scope,
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    field: String,
-    size: Sides,
-    #[serde(default)]
-    masks: Vec<String>,
+pub(super) fn plan(stage: stages::Resize, scope: &mut Scope) -> Result<Op> {
+    let stages::Resize { field, size, masks } = stage;
+    let checked = pixel_size(size.into())?;
+    let resize = match size {
+        Sides::Shorter(side) => Resize::ShorterSide(side),
+        Sides::Both(_) => Resize::Exactly(checked),
+    };
+    plan_geometry(scope, field, masks, resize)
 }
 
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { field, size, masks } = stage.args()?;
-    plan_geometry(scope, field, masks, Resize(size))
+enum Resize {
+    ShorterSide(usize),
+    Exactly(Size),
 }
-
-struct Resize(Sides);
 
 impl Resize {
     fn target(&self, Size { height, width }: Size) -> Size {
-        let Sides::One(short) = self.0 else { return self.0.or_square() };
+        let short = match *self {
+            Self::ShorterSide(side) => side,
+            Self::Exactly(size) => return size,
+        };
         let long = short.saturating_mul(height.max(width)) / height.min(width).max(1);
         if width <= height {
             Size { height: long, width: short }
@@ -45,9 +49,9 @@ impl Geometry for Resize {
     }
 
     fn size(&self, before: Option<Size>) -> Option<Size> {
-        match self.0 {
-            Sides::One(_) => before.map(|size| self.target(size)),
-            Sides::Both(size) => Some(size),
+        match *self {
+            Self::ShorterSide(_) => before.map(|size| self.target(size)),
+            Self::Exactly(size) => Some(size),
         }
     }
 

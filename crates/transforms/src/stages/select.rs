@@ -1,7 +1,6 @@
 //! `select`: keeps some fields, in the order given.
 
-use forebay_plan::{Result, Stage};
-use serde::Deserialize;
+use forebay_plan::{Result, stages};
 
 use crate::{
     args::ensure,
@@ -9,20 +8,16 @@ use crate::{
     scope::{Scope, distinct},
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    fields: Vec<String>,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { fields } = stage.args()?;
+pub(super) fn plan(stage: stages::Select, scope: &mut Scope) -> Result<Op> {
+    let stages::Select { fields } = stage;
     ensure(!fields.is_empty(), "name at least one field")?;
     distinct(&fields)?;
     // A name that is no field stays in `pad`, to be reported as the mistake that it is.
     let dropped = |name: &&String| !fields.contains(name) && scope.get(name).is_ok();
     let unpadded: Vec<_> = scope.pad.keys().filter(dropped).cloned().collect();
-    unpadded.iter().for_each(|name| scope.remove(name));
+    for name in &unpadded {
+        scope.remove(name);
+    }
     let kept = fields
         .into_iter()
         .filter(|name| Some(name) != scope.mask.as_ref())

@@ -1,8 +1,7 @@
 //! `stack`: replaces fields of one shape with one field that has a dimension more.
 
 use forebay_columns::{Column, Dense, RowError, Table, Values};
-use forebay_plan::{DType, Result, Shape, Stage};
-use serde::Deserialize;
+use forebay_plan::{DType, Result, Shape, stages};
 
 use crate::{
     args::ensure,
@@ -13,15 +12,8 @@ use crate::{
     scope::{Scope, Type, distinct},
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    fields: Vec<String>,
-    into: String,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let Args { fields, into } = stage.args()?;
+pub(super) fn plan(stage: stages::Stack, scope: &mut Scope) -> Result<Op> {
+    let stages::Stack { fields, into } = stage;
     ensure(!fields.is_empty(), "name at least one field")?;
     distinct(&fields)?;
     let types = fields.iter().map(|name| scope.numbers(name)).collect::<Result<Vec<_>>>()?;
@@ -37,7 +29,9 @@ pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
         dims.insert(0, Some(fields.len()));
     }
     let dtypes: Option<Vec<_>> = types.iter().map(|known| Some(known.as_ref()?.dtype)).collect();
-    fields.iter().for_each(|name| scope.remove(name));
+    for name in &fields {
+        scope.remove(name);
+    }
     scope.add(&into, dtypes.map(|dtypes| Type::new(promote(&dtypes), shape)))?;
     Ok(Op::table(Stack { fields, into }))
 }
@@ -76,7 +70,9 @@ struct Stack {
 impl TableOp for Stack {
     fn prune(&mut self, live: &mut Live) -> bool {
         let needed = live.remove(&self.into);
-        live.extend(self.fields.iter().filter(|_| needed).cloned());
+        if needed {
+            live.extend(self.fields.iter().cloned());
+        }
         needed
     }
 
@@ -92,8 +88,12 @@ impl TableOp for Stack {
         let columns = self.fields.iter().map(|name| take_column(table, name));
         let columns = columns.collect::<Result<Vec<_>, _>>()?;
         let dtype = promote(&columns.iter().map(Column::dtype).collect::<Vec<_>>());
-        for (name, column) in self.fields.iter().zip(&columns).filter(|_| !dtype.is_float()) {
-            rows::first_null(column).map_or(Ok(()), |row| Err(rows::missing(row, name)))?;
+        for (name, column) in self.fields.iter().zip(&columns) {
+            if !dtype.is_float()
+                && let Some(row) = rows::first_null(column)
+            {
+                return Err(rows::missing(row, name));
+            }
         }
         let scalars = columns.iter().map(|column| match &column.values {
             Values::Dense(dense) if dense.shape.len() == 1 => Some((dense, column)),
@@ -122,8 +122,8 @@ impl Stack {
             let out = writer.next(row, &[&[columns.len()], first].concat());
             let out = out.map_err(|why| fault(row, &self.into, why))?;
             let len = out.len() / columns.len();
-            for (place, (name, column)) in self.fields.iter().zip(columns).enumerate() {
-                let slot = &mut out[place * len..][..len];
+            for (index, (name, column)) in self.fields.iter().zip(columns).enumerate() {
+                let slot = &mut out[index * len..][..len];
                 match column.array(row) {
                     _ if column.is_null(row) => rows::repeat_into(slot, &nan),
                     Some((data, shape)) if shape == first => {
@@ -159,7 +159,7 @@ fn stack_scalars(columns: &[(&Dense, &Column)], dtype: DType, count: usize) -> D
     let (mut out, mut scratch) = (Dense::stale(dtype, vec![count, width]), [0; ROWS * 8]);
     for (tile, out) in out.data.chunks_mut(ROWS * width * size).enumerate() {
         let (start, count) = (tile * ROWS, out.len() / (width * size));
-        for (place, (dense, column)) in columns.iter().enumerate() {
+        for (index, (dense, column)) in columns.iter().enumerate() {
             let data = &dense.data[start * dense.row_bytes()..][..count * dense.row_bytes()];
             let values = &mut scratch[..count * size];
             widen(&same, data, dense.dtype, values, dtype);
@@ -167,7 +167,7 @@ fn stack_scalars(columns: &[(&Dense, &Column)], dtype: DType, count: usize) -> D
             for (_, slot) in nulls.zip(values.chunks_exact_mut(size)).filter(|(null, _)| **null) {
                 slot.copy_from_slice(&nan);
             }
-            scatter(values, &mut out[place * size..], width);
+            scatter(values, &mut out[index * size..], width);
         }
     }
     out

@@ -1,22 +1,15 @@
 //! `with_index`: adds each record's number in source order.
 
 use forebay_columns::{Dense, RowError, Table};
-use forebay_plan::{DType, Result, Shape, Stage};
-use serde::Deserialize;
+use forebay_plan::{DType, Result, Shape, stages};
 
 use crate::{
     op::{Context, Live, Op, TableOp},
     scope::{Scope, Type},
 };
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Args {
-    name: Option<String>,
-}
-
-pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
-    let name = stage.args::<Args>()?.name.unwrap_or_else(|| "index".to_owned());
+pub(super) fn plan(stage: stages::WithIndex, scope: &mut Scope) -> Result<Op> {
+    let name = stage.name;
     scope.add(&name, Some(Type::new(DType::I64, Shape::SCALAR)))?;
     Ok(Op::table(WithIndex(name)))
 }

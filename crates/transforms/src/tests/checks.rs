@@ -56,14 +56,16 @@ fn mistakes_name_their_stage_and_a_remedy() {
         ("skip_errors\nskip_errors", "remove this"),
     ];
     for (stages, words) in cases {
-        let error = check(&pipeline(stages), Some(&source())).expect_err(stages);
+        let error = parse(stages).and_then(|plan| check(&plan, Some(&source()))).expect_err(stages);
         assert!(error.kind() == ErrorKind::Pipeline && error.message().contains(words), "{error}");
     }
 }
 
 #[test]
 fn without_a_source_fields_are_checked_as_far_as_they_are_known() {
-    let problem = |stages| check(&pipeline(stages), None).err().map(|error| error.to_string());
+    let problem = |stages| {
+        parse(stages).and_then(|plan| check(&plan, None)).err().map(|error| error.to_string())
+    };
     assert_eq!(problem("resize field='a', size=4\nstack fields=['a', 'b'], into='c'"), None);
     assert_eq!(problem("select fields=['record']\nparse_example\ndecode_image field='a'"), None);
     assert!(problem("select fields=['a']\nrandom_flip field='b'").unwrap().contains("no field"));
@@ -104,7 +106,7 @@ fn the_plan_fuses_prunes_and_defers() {
     assert_eq!(program.schema().fields[0].to_string(), "image: float16[3, 224, 224]");
     assert_eq!(program.row_bytes(), Some((150_528 + 16, 301_056 + 17)));
     assert_eq!(program.error_limit(), Some(5));
-    assert!(program.is_heavy() && !program.finish_is_free());
+    assert!(program.is_heavy() && program.has_closing_stages());
 
     let empty = run_program(&program, &Table::new(0), 1).unwrap();
     assert_eq!(dense(&empty, "image").shape, [64, 3, 224, 224]);

@@ -6,7 +6,7 @@ use forebay_plan::Draws;
 use prost::Message;
 
 use super::*;
-use crate::{needs_sample, resolve};
+use crate::infer_features;
 
 #[derive(Clone, PartialEq, Message)]
 struct Example {
@@ -188,12 +188,12 @@ fn a_damaged_record_reads_the_same_on_every_path_and_spoils_no_other() {
     for _ in 0..4000 {
         let good = random_record(&mut draws);
         let mut bad = good.clone();
-        let place = draws.below(bad.len() as u64) as usize;
+        let index = draws.below(bad.len() as u64) as usize;
         match draws.below(5) {
-            0 => bad.truncate(place),
-            1 => bad[place] = draws.bits() as u8,
-            2 => bad[place] = bad[place].wrapping_add(1),
-            _ => bad[place] ^= 1 << draws.below(8),
+            0 => bad.truncate(index),
+            1 => bad[index] = draws.bits() as u8,
+            2 => bad[index] = bad[index].wrapping_add(1),
+            _ => bad[index] ^= 1 << draws.below(8),
         }
         // Between good records it is predicted. Alone, its end at least is read the general way.
         let records = [good.clone(), bad.clone(), good];
@@ -274,14 +274,16 @@ fn features_are_inferred_from_the_good_records() {
     let too_long = field(3, &field(1, &[&[0x80; 10][..], &[1]].concat()));
     let sample = Table::concat(vec![bad.clone(), records(&[&[("z", too_long)]]), good]).unwrap();
     let open = pipeline("parse_example");
-    let resolved = resolve(&open, &sample).unwrap();
-    assert!(needs_sample(&open) && !needs_sample(&resolved));
+    let resolved = open.with_features(infer_features(&open, &sample).unwrap()).unwrap();
+    assert_eq!((open.stage_to_infer(), resolved.stage_to_infer()), (Some(0), None));
     let program = Program::compile(&resolved, &schema_of(&sample)).unwrap();
     let fields: Vec<_> = program.schema().fields.iter().map(Field::to_string).collect();
     assert_eq!(
         fields,
         ["box: float32[2]", "ids: int64[ragged]", "n: int64", "some: bytes[ragged]"]
     );
-    assert!(resolve(&open, &bad).unwrap_err().message.contains("not a valid tf.train.Example"));
+    assert!(
+        infer_features(&open, &bad).unwrap_err().message.contains("not a valid tf.train.Example")
+    );
     assert!(Program::compile(&open, &schema_of(&sample)).is_err());
 }

@@ -93,7 +93,7 @@ fn a_padded_crop_starts_at_every_place_equally_often() {
     {
         *counts.entry(corner).or_insert(0) += 1;
     }
-    // Two of the six places are padding.
+    // Two of the six offsets are padding.
     assert!((340..460).contains(&counts.remove(&[0, 0]).unwrap()));
     assert!(
         counts.len() == 4 && counts.values().all(|count| (155..245).contains(count)),
@@ -104,7 +104,7 @@ fn a_padded_crop_starts_at_every_place_equally_often() {
 #[test]
 fn masks_move_with_their_image_and_are_never_blended() {
     let mut source = grid(8, 20, 30);
-    let labels: Vec<i64> = (0..8 * 20 * 30).map(|place| 1000 * (place % 30 + 1)).collect();
+    let labels: Vec<i64> = (0..8 * 20 * 30).map(|index| 1000 * (index % 30 + 1)).collect();
     source.set("mask", array(&[8, 20, 30], &labels));
     let stages = "
         random_resized_crop field='image', size=40, masks=['mask']

@@ -8,18 +8,22 @@ mod tables;
 use std::sync::atomic::AtomicUsize;
 
 use forebay_columns::{Column, Dense, Element, RowError, Strings, Table, Values, Views};
-use forebay_plan::{DType, Field, Pipeline, RecordId, Schema, Shape};
+use forebay_plan::{DType, Field, Plan, RecordId, Schema, Shape};
 
 use crate::{Context, Program};
 
 /// A pipeline from one line for each stage: its kind, then its arguments as in an inline table.
-fn pipeline(stages: &str) -> Pipeline {
+fn pipeline(stages: &str) -> Plan {
+    parse(stages).unwrap()
+}
+
+fn parse(stages: &str) -> forebay_plan::Result<Plan> {
     let stages = stages.lines().map(str::trim).filter(|line| !line.is_empty()).map(|line| {
         let (kind, args) = line.split_once(' ').unwrap_or((line, ""));
         format!("{{ kind = {kind:?}, {args} }}")
     });
     let stages = stages.collect::<Vec<_>>().join(",\n");
-    Pipeline::from_toml(&format!("source.kind = 'test'\nstage = [{stages}]")).unwrap()
+    Plan::from_toml(&format!("source.kind = 'read_files'\nstage = [{stages}]"))
 }
 
 fn table<const N: usize>(columns: [(&str, Column); N]) -> Table {
@@ -67,8 +71,7 @@ fn schema_of(table: &Table) -> Schema {
 fn run_program(program: &Program, source: &Table, part_rows: usize) -> Result<Table, RowError> {
     let mut source = source.clone();
     source.columns.retain(|(name, _)| program.source_fields().contains(&name.to_string()));
-    let all: Vec<_> =
-        (0..source.rows as u64).map(|number| RecordId { number, repeat: 0 }).collect();
+    let all: Vec<_> = (0..source.rows as u64).map(RecordId::new).collect();
     let progress = &AtomicUsize::new(0);
     let context = Context { seed: 7, epoch: 1, records: &all, progress };
     let mut parts = vec![program.run(Table::new(0), &Context { records: &[], ..context })?];
@@ -79,13 +82,13 @@ fn run_program(program: &Program, source: &Table, part_rows: usize) -> Result<Ta
         let start = records[0].number as usize;
         parts.push(part.map_err(|error| RowError { row: start + error.row, ..error })?);
     }
-    Ok(program.finish(program.collate(parts, &context)?).unwrap())
+    Ok(program.finish(program.collate(parts)?).unwrap())
 }
 
 /// Makes one batch, and checks that neither the planner nor the cut into parts changes a byte, and
 /// that the schema describes it.
 fn run(stages: &str, source: &Table) -> Result<Table, RowError> {
-    let plan = |optimize| Program::plan(&pipeline(stages), &schema_of(source), optimize).unwrap();
+    let plan = |optimize| Program::build(&pipeline(stages), &schema_of(source), optimize).unwrap();
     let (planned, plain) = (plan(true), plan(false));
     let batch = run_program(&planned, source, usize::MAX)?;
     for (program, part_rows) in [(&planned, 1), (&planned, 3), (&plain, 2)] {
@@ -109,12 +112,12 @@ pub(crate) fn assert_spread(
     deviations: [f64; 4],
 ) {
     let drawn: Vec<_> = (0..40_000).map(|_| draw()).collect();
-    for place in 0..4 {
+    for index in 0..4 {
         let moment =
-            |power| drawn.iter().map(|all| (all[place] as f64).powi(power)).sum::<f64>() / 40_000.0;
+            |power| drawn.iter().map(|all| (all[index] as f64).powi(power)).sum::<f64>() / 40_000.0;
         let (mean, deviation) = (moment(1), (moment(2) - moment(1).powi(2)).sqrt());
-        let error = (mean - means[place]).abs().max((deviation - deviations[place]).abs());
-        assert!(error < 0.025 * deviations[place], "{place}: {mean} {deviation}");
+        let error = (mean - means[index]).abs().max((deviation - deviations[index]).abs());
+        assert!(error < 0.025 * deviations[index], "{index}: {mean} {deviation}");
     }
 }
 

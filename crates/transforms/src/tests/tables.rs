@@ -40,10 +40,10 @@ fn an_empty_batch_keeps_the_shapes_that_a_record_has_shown() {
         batch size=4, mask='valid'";
     let source = table([("x", strings(&[[1; 30]]))]);
     let program = Program::compile(&pipeline(stages), &schema_of(&source)).unwrap();
-    let records = &[RecordId { number: 0, repeat: 0 }];
+    let records = &[RecordId::new(0)];
     let context = Context { seed: 0, epoch: 0, records, progress: &AtomicUsize::new(0) };
     let none = Table::gather(&[&program.run(source, &context).unwrap()], &[]).unwrap();
-    let batch = program.collate(vec![none], &Context { records: &[], ..context }).unwrap();
+    let batch = program.collate(vec![none]).unwrap();
     assert_eq!(program.finish(batch).unwrap().get("x"), Some(&array(&[4, 3, 5, 2], &[0f32; 120])));
 }
 
@@ -113,8 +113,8 @@ fn normalizing_and_moving_channels_commute() {
         let batch = run(&format!("{normalize}{planes}{widen}"), &source).unwrap();
         assert_eq!(run(&format!("{planes}{normalize}{widen}"), &source).as_ref(), Ok(&batch));
         assert_eq!(dense(&batch, "x").shape, [4, 3, 9, 11]);
-        for (place, value) in dense(&batch, "x").values::<f64>().unwrap().iter().enumerate() {
-            let (row, channel, pixel) = (place / 297, place / 99 % 3, place % 99);
+        for (index, value) in dense(&batch, "x").values::<f64>().unwrap().iter().enumerate() {
+            let (row, channel, pixel) = (index / 297, index / 99 % 3, index % 99);
             let byte = f64::from(bytes[row * 297 + pixel * 3 + channel]);
             assert!((value - (byte / 255.0 - mean[channel]) / std[channel]).abs() < tolerance);
         }
@@ -178,12 +178,12 @@ fn long_rows_in_their_own_records_are_collated_without_a_copy() {
         let views = Views { buffers: vec![vec![7; 150_100].into()], views };
         (views.get(0).as_ptr(), table([("x", Strings { dtype: DType::Bytes, views }.into())]))
     };
-    let (places, parts): (Vec<_>, Vec<_>) = [record(), record()].into_iter().unzip();
+    let (indices, parts): (Vec<_>, Vec<_>) = [record(), record()].into_iter().unzip();
     let program = Program::compile(&stages, &schema_of(&parts[0])).unwrap();
-    let records = &[RecordId { number: 0, repeat: 0 }];
+    let records = &[RecordId::new(0)];
     let context = Context { seed: 0, epoch: 0, records, progress: &AtomicUsize::new(0) };
     let parts = parts.into_iter().map(|part| program.run(part, &context).unwrap()).collect();
-    let batch = program.collate(parts, &context).unwrap();
+    let batch = program.collate(parts).unwrap();
     let start = |row| batch.get("x").unwrap().array(row).unwrap().0.as_ptr();
-    assert_eq!(places, [start(0), start(1)]);
+    assert_eq!(indices, [start(0), start(1)]);
 }

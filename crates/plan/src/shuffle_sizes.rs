@@ -1,7 +1,7 @@
 //! How finely a data set is shuffled. The defaults depend on the manifest alone, and can never
 //! change: they decide the order.
 
-use crate::{Manifest, sequence::Shuffle};
+use crate::{Manifest, stages::Shuffle};
 
 /// Blocks grow with the data set between these sizes, to spare object stores.
 const BLOCK_BYTES: (u64, u64) = (16 << 10, 256 << 10);
@@ -17,14 +17,14 @@ const WINDOW_RECORDS: u64 = 1 << 20;
 
 /// The sizes of blocks and windows, in records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grain {
+pub struct ShuffleSizes {
     /// The records in a block, except at a shard's end and where the file imposes blocks.
     pub block: u64,
     /// The records in a window, about.
     pub window: u64,
 }
 
-impl Grain {
+impl ShuffleSizes {
     pub(crate) fn new(manifest: &Manifest, shuffle: Option<Shuffle>) -> Self {
         let records = manifest.records().max(1);
         let records_in = |bytes: u64| (bytes / (manifest.bytes() / records).max(1)).max(1);

@@ -8,7 +8,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
 };
 
-use forebay_engine::Profile;
+use forebay_compile::Profile;
 use forebay_plan::{Error, JobId, Result, Span};
 
 /// The most batches that one reader may want at a time.

@@ -1,0 +1,194 @@
+//! Every source's name, arguments and defaults. The `formats` crate reads their files.
+
+use serde::{Deserialize, Serialize};
+use toml::Value;
+
+use crate::{
+    Args, Arguments, DType, Error, Pipeline, Result, Signature, SourceCall,
+    arguments::arguments,
+    stages::{SkipErrors, Stage},
+};
+
+/// Where a pipeline's records come from: all that reading its files depends on.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Source {
+    /// Paths, URLs, folders, globs or brace ranges.
+    pub paths: Vec<String>,
+    /// How the records are stored.
+    pub format: Format,
+    /// The pipeline's `skip_errors`, which covers reading too.
+    pub skip_errors: Option<SkipErrors>,
+}
+
+impl Source {
+    /// Whether to read the start of a file that is cut short.
+    pub fn accepts_truncated(&self) -> bool {
+        self.skip_errors.is_some_and(|skip_errors| skip_errors.truncated)
+    }
+
+    /// The source as a call, in the one spelling that all equal sources share.
+    pub fn normalized(&self) -> SourceCall {
+        let kind = self.format.kind().to_owned();
+        SourceCall { kind, paths: self.paths.clone(), args: self.format.normalized_args() }
+    }
+
+    /// The shortest pipeline that has this source.
+    pub fn to_pipeline(&self) -> Pipeline {
+        let skip_errors = self.skip_errors.map(|stage| Stage::SkipErrors(stage).normalized());
+        Pipeline { source: self.normalized(), stages: Vec::from_iter(skip_errors) }
+    }
+}
+
+macro_rules! formats {
+    ($($kind:literal => $name:ident($arguments:ident),)*) => {
+        /// How a source's records are stored, with its arguments parsed.
+        #[derive(Clone, Debug, PartialEq)]
+        pub enum Format {$(
+            #[doc = concat!("`", $kind, "`.")]
+            $name($arguments),
+        )*}
+
+        impl Format {
+            const KINDS: &[&str] = &[$($kind),*];
+
+            /// The name and the arguments of every source, besides its paths.
+            pub fn signatures() -> Vec<Signature> {
+                vec![$(Signature { kind: $kind, arguments: $arguments::declared() }),*]
+            }
+
+            pub(crate) fn parse(call: &SourceCall) -> Result<Self> {
+                let format = match call.kind.as_str() {
+                    $($kind => $arguments::parse(&call.args).map(Self::$name),)*
+                    other => return Err(unknown_source(other)),
+                };
+                format.map_err(|error| error.context(&call.kind))
+            }
+
+            /// The name of the function that makes such a source.
+            pub fn kind(&self) -> &'static str {
+                match self {
+                    $(Self::$name(_) => $kind,)*
+                }
+            }
+
+            /// Its arguments, in the one spelling that all equal ones share.
+            pub fn normalized_args(&self) -> Args {
+                match self {
+                    $(Self::$name(arguments) => arguments.normalized(),)*
+                }
+            }
+        }
+    };
+}
+
+formats! {
+    "read_csv" => Csv(CsvOptions),
+    "read_files" => Files(NoOptions),
+    "read_image_folder" => ImageFolder(NoOptions),
+    "read_jsonl" => Jsonl(TableOptions),
+    "read_numpy" => Numpy(TableOptions),
+    "read_parquet" => Parquet(TableOptions),
+    "read_tfrecord" => TfRecord(NoOptions),
+    "read_webdataset" => WebDataset(NoOptions),
+    "from_arrays" => Arrays(NoOptions),
+}
+
+impl Format {
+    /// Whether each file is one record. Such files are never scanned, and have no index.
+    pub fn has_one_record_per_file(&self) -> bool {
+        matches!(self, Self::Files(_) | Self::ImageFolder(_))
+    }
+
+    /// Whether it stores tables in groups of rows, so that blocks are no sign of compression.
+    pub fn has_row_groups(&self) -> bool {
+        matches!(self, Self::Parquet(_) | Self::Numpy(_))
+    }
+}
+
+fn unknown_source(kind: &str) -> Error {
+    Error::pipeline(format!("unknown source {kind:?}; use one of {}", Format::KINDS.join(", ")))
+}
+
+arguments! {
+    /// The arguments of a source that takes only paths.
+    #[derive(Default)]
+    pub struct NoOptions {}
+}
+
+arguments! {
+    /// The arguments of a source of tables.
+    #[derive(Default)]
+    pub struct TableOptions {
+        /// What to read. With `None`, everything.
+        columns: Option<Columns> = None,
+    }
+}
+
+arguments! {
+    /// The arguments of `read_csv`.
+    pub struct CsvOptions {
+        /// What to read. With `None`, everything.
+        columns: Option<Columns> = None,
+        /// What stands between cells. With `None` it is found in the file.
+        separator: Option<char> = None,
+        /// Whether the first row is the header. With `None` the header is searched for.
+        header: Option<bool> = None,
+        /// Whether double quotes enclose cells, or are plain text.
+        quotes: bool = true,
+    }
+}
+
+impl Default for CsvOptions {
+    fn default() -> Self {
+        Self::parse(&Args::new()).expect("no argument is required")
+    }
+}
+
+/// Columns by name, in order, each with its dtype if that is given.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Value", into = "Value")]
+pub struct Columns(pub Vec<(String, Option<DType>)>);
+
+/// Stands for a dtype that is left to be inferred.
+const AUTO: &str = "auto";
+
+impl TryFrom<Value> for Columns {
+    type Error = Error;
+
+    fn try_from(value: Value) -> Result<Self> {
+        let wrong =
+            || Error::pipeline("columns must be a list of names, or a table of names and dtypes");
+        let mut columns = Vec::new();
+        match &value {
+            Value::Array(names) => {
+                for name in names {
+                    columns.push((name.as_str().ok_or_else(wrong)?.to_owned(), None));
+                }
+            }
+            Value::Table(dtypes) => {
+                for (name, dtype) in dtypes {
+                    let dtype = match dtype.as_str().ok_or_else(wrong)? {
+                        AUTO => None,
+                        dtype => Some(dtype.parse()?),
+                    };
+                    columns.push((name.clone(), dtype));
+                }
+            }
+            _ => return Err(wrong()),
+        }
+        if columns.is_empty() {
+            return Err(Error::pipeline("columns is empty"));
+        }
+        Ok(Self(columns))
+    }
+}
+
+impl From<Columns> for Value {
+    fn from(Columns(columns): Columns) -> Self {
+        if columns.iter().all(|(_, dtype)| dtype.is_none()) {
+            return Self::Array(columns.into_iter().map(|(name, _)| name.into()).collect());
+        }
+        let name_of = |dtype: Option<DType>| dtype.map_or(AUTO, DType::name).into();
+        Self::Table(columns.into_iter().map(|(name, dtype)| (name, name_of(dtype))).collect())
+    }
+}

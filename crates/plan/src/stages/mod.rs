@@ -1,0 +1,216 @@
+//! Every stage's name, arguments, defaults and properties.
+//!
+//! This is the only code that knows a stage by its name. Other code matches on [`Stage`], or asks
+//! for a property of its [`Declaration`]. The `transforms` crate holds what the stages do.
+
+mod augment;
+mod cache;
+mod decode;
+mod fields;
+mod geometry;
+mod map;
+mod numbers;
+mod order;
+mod values;
+
+pub use self::{
+    augment::{ColorJitter, RandAugment, RandomErasing},
+    cache::{Cache, Version},
+    decode::{DecodeImage, DecodeRaw, Feature, Features, ImageMode, ParseExample},
+    fields::{FillNull, Rename, Select, SkipErrors, Stack, WithIndex},
+    geometry::{CenterCrop, RandomCrop, RandomFlip, RandomResizedCrop, Resize},
+    map::Map,
+    numbers::{Cast, ChannelsFirst, Normalize},
+    order::{Batch, Repeat, Shuffle, Skip, Take},
+    values::{FieldValues, ImageSize, List, OneOrMany, Padding, Sides},
+};
+use crate::{Args, Arguments, Error, Result, Signature, StageCall};
+
+/// What a stage does to the stream of records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It chooses which records come and in what order, and changes none of them.
+    Choose,
+    /// It groups records into batches, or multiplies them.
+    Regroup,
+    /// It turns each record into one other record.
+    Transform,
+    /// It changes no record, and tells the engine how to treat them.
+    Setting,
+}
+
+/// A stage's properties. The defaults describe a cheap, repeatable change of each record.
+pub trait Declaration {
+    /// What it does to the stream of records.
+    fn role(&self) -> Role {
+        Role::Transform
+    }
+
+    /// Whether it draws random numbers for each record, which `cache` and `pack` would freeze.
+    fn is_random(&self) -> bool {
+        false
+    }
+
+    /// Whether its result costs enough, and is small enough, that a `cache` after it pays.
+    fn is_worth_caching(&self) -> bool {
+        false
+    }
+
+    /// The fields that it treats as an image's masks.
+    fn masks(&self) -> &[String] {
+        &[]
+    }
+
+    /// The longest side that it resizes images to.
+    fn resized_side(&self) -> Option<usize> {
+        None
+    }
+
+    /// The folder that it reads and writes, with the name of the argument that gives it.
+    fn folder(&self) -> Option<(&'static str, &str)> {
+        None
+    }
+
+    /// The Python function that it calls.
+    fn function(&self) -> Option<&Map> {
+        None
+    }
+}
+
+macro_rules! stages {
+    ($($kind:literal => $name:ident,)*) => {
+        /// A stage, with its arguments parsed. It dereferences to its [`Declaration`].
+        #[derive(Clone, Debug, PartialEq)]
+        pub enum Stage {$(
+            #[doc = concat!("`", $kind, "`.")]
+            $name($name),
+        )*}
+
+        $(impl $name {
+            /// The stage's name.
+            pub const KIND: &str = $kind;
+        })*
+
+        impl Stage {
+            const KINDS: &[&str] = &[$($kind),*];
+
+            /// The name and the arguments of every stage.
+            pub fn signatures() -> Vec<Signature> {
+                vec![$(Signature { kind: $kind, arguments: $name::declared() }),*]
+            }
+
+            pub(crate) fn parse(call: &StageCall) -> Result<Self> {
+                match call.kind.as_str() {
+                    $($kind => $name::parse(&call.args).map(Self::$name),)*
+                    other => Err(unknown_stage(other)),
+                }
+            }
+
+            /// Its name, for messages, metrics and the keys of its draws.
+            pub fn kind(&self) -> &'static str {
+                match self {
+                    $(Self::$name(_) => $kind,)*
+                }
+            }
+
+            fn normalized_args(&self) -> Args {
+                match self {
+                    $(Self::$name(stage) => stage.normalized(),)*
+                }
+            }
+        }
+
+        impl std::ops::Deref for Stage {
+            type Target = dyn Declaration;
+
+            fn deref(&self) -> &Self::Target {
+                match self {
+                    $(Self::$name(stage) => stage,)*
+                }
+            }
+        }
+    };
+}
+
+stages! {
+    "shuffle" => Shuffle,
+    "take" => Take,
+    "skip" => Skip,
+    "repeat" => Repeat,
+    "batch" => Batch,
+    "cache" => Cache,
+    "cast" => Cast,
+    "center_crop" => CenterCrop,
+    "channels_first" => ChannelsFirst,
+    "color_jitter" => ColorJitter,
+    "decode_image" => DecodeImage,
+    "decode_raw" => DecodeRaw,
+    "fill_null" => FillNull,
+    "map" => Map,
+    "normalize" => Normalize,
+    "parse_example" => ParseExample,
+    "rand_augment" => RandAugment,
+    "random_crop" => RandomCrop,
+    "random_erasing" => RandomErasing,
+    "random_flip" => RandomFlip,
+    "random_resized_crop" => RandomResizedCrop,
+    "rename" => Rename,
+    "resize" => Resize,
+    "select" => Select,
+    "skip_errors" => SkipErrors,
+    "stack" => Stack,
+    "with_index" => WithIndex,
+}
+
+impl Stage {
+    /// The stage as a call, in the one spelling that all equal stages share.
+    pub fn normalized(&self) -> StageCall {
+        let args = match self {
+            // `rng` only passes on what Python has seen of the function. It changes no result.
+            Self::Map(map) => Map { takes_rng: false, ..map.clone() }.normalized(),
+            _ => self.normalized_args(),
+        };
+        StageCall { kind: self.kind().to_owned(), args }
+    }
+
+    /// Whether it only decides which records come together, and so belongs to the
+    /// [`Sequence`](crate::Sequence).
+    pub fn is_ordering(&self) -> bool {
+        matches!(self.role(), Role::Choose | Role::Regroup)
+    }
+
+    /// Whether timings list it. Of the ordering stages, only `batch` touches records.
+    pub fn takes_time(&self) -> bool {
+        !self.is_ordering() || matches!(self, Self::Batch(_))
+    }
+}
+
+/// Names that people bring from other loaders, and what to do instead.
+const FOREIGN: &[(&str, &str)] = &[
+    ("prefetch", "prefetching is automatic; remove this stage, or pass prefetch= to the loader"),
+    ("interleave", "interleaving is automatic, and shuffle mixes the files; remove this stage"),
+    ("shard", "sharding is automatic; remove this stage, and give the loader its rank"),
+    ("distribute", "distribution is automatic; remove this stage, and pass service= to the loader"),
+    ("with_options", "tuning is automatic; remove this stage"),
+    ("padded_batch", "use batch(size, pad={field: value})"),
+    ("ignore_errors", "use skip_errors"),
+    ("enumerate", "use with_index"),
+];
+
+/// From this sum of two similarities, each from 0 to 1, a name counts as a misspelling.
+const MIN_LIKENESS: f64 = 1.1;
+
+fn unknown_stage(kind: &str) -> Error {
+    if let Some((_, advice)) = FOREIGN.iter().find(|(foreign, _)| *foreign == kind) {
+        return Error::pipeline(*advice);
+    }
+    let typed: String = kind.chars().take(64).flat_map(char::to_lowercase).collect();
+    let likeness = |kind: &str| strsim::sorensen_dice(&typed, kind) + strsim::jaro(&typed, kind);
+    let nearest = Stage::KINDS.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    Error::pipeline(match nearest {
+        Some(nearest) if likeness(nearest) > MIN_LIKENESS => {
+            format!("there is no such stage; did you mean {nearest}?")
+        }
+        _ => format!("there is no such stage; the stages are {}", Stage::KINDS.join(", ")),
+    })
+}

@@ -1,0 +1,90 @@
+//! The stages that decide which records come, and in what order.
+
+use super::{Declaration, FieldValues, Role};
+use crate::arguments::arguments;
+
+arguments! {
+    /// Puts the records in a new order each epoch. The sizes' defaults follow from the data.
+    #[derive(Copy, Default)]
+    pub struct Shuffle {
+        /// The records in a window.
+        buffer_size: Option<u64> = None,
+        /// The records in a block.
+        block_size: Option<u64> = None,
+    }
+}
+
+impl Declaration for Shuffle {
+    fn role(&self) -> Role {
+        Role::Choose
+    }
+}
+
+arguments! {
+    /// Keeps the first records, or steps after `batch`.
+    pub struct Take {
+        /// How many.
+        n: u64,
+    }
+}
+
+impl Declaration for Take {
+    fn role(&self) -> Role {
+        Role::Choose
+    }
+}
+
+arguments! {
+    /// Leaves out the first records, or steps after `batch`.
+    pub struct Skip {
+        /// How many.
+        n: u64,
+    }
+}
+
+impl Declaration for Skip {
+    fn role(&self) -> Role {
+        Role::Choose
+    }
+}
+
+arguments! {
+    /// Goes over the records again, shuffled and augmented afresh.
+    pub struct Repeat {
+        /// How many times in all. With `None` there is no end.
+        count: Option<u64> = None,
+    }
+}
+
+impl Declaration for Repeat {
+    fn role(&self) -> Role {
+        Role::Regroup
+    }
+}
+
+arguments! {
+    /// Groups records into batches.
+    pub struct Batch {
+        /// The records in one rank's batch.
+        size: u64,
+        /// Whether to keep whole steps only.
+        drop_remainder: bool = false,
+        /// The ragged fields to pad, each with its filler.
+        pad: FieldValues = FieldValues::default(),
+        /// The name of the field that tells records from the filler of a short batch.
+        mask: Option<String> = None,
+    }
+}
+
+impl Batch {
+    /// Batches of `size` records, with no options.
+    pub fn of(size: u64) -> Self {
+        Self { size, drop_remainder: false, pad: FieldValues::default(), mask: None }
+    }
+}
+
+impl Declaration for Batch {
+    fn role(&self) -> Role {
+        Role::Regroup
+    }
+}
