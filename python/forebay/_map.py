@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -92,9 +93,9 @@ class Functions:
         except Unusable as error:
             about = {"pipeline": _text(str(error))}
         except Unfit as error:
-            about = {"record": [error.row, _text(f"{request['function']} returned {error}")]}
+            about = _bad_record(error.row, f"{request['function']} returned {error}", [])
         except BaseException as error:  # noqa: BLE001 - even SystemExit must not end the process
-            about = {"record": [row, _text(f"{request['function']} raised {report(error)}")]}
+            about = _bad_record(row, f"{request['function']} raised {report(error)}", _frames(error))
         return Writer({}).finish(about)
 
     def _find(self, request: Mapping[str, Any]) -> tuple[Function, bool]:
@@ -186,11 +187,27 @@ def _seed(seed: int) -> None:
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
 
 
-def report(error: BaseException) -> str:
-    """An exception, and then its traceback from the user's first frame on."""
+def _bad_record(row: int, message: str, frames: list[str]) -> dict[str, Any]:
+    return {"record": {"row": row, "message": _text(message), "frames": frames}}
+
+
+def _users_traceback(error: BaseException) -> TracebackType | None:
+    """An exception's traceback from the user's first frame on."""
     trace = error.__traceback__
     while trace and trace.tb_frame.f_globals.get("__package__") in ("forebay", "importlib"):
         trace = trace.tb_next
+    return trace
+
+
+def _frames(error: BaseException) -> list[str]:
+    """Where an exception was raised, so that the engine can tell one failure from another."""
+    frames = traceback.walk_tb(_users_traceback(error))
+    return [_text(f"{frame.f_code.co_filename}:{line}") for frame, line in frames]
+
+
+def report(error: BaseException) -> str:
+    """An exception, and then its traceback from the user's first frame on."""
+    trace = _users_traceback(error)
     summary = f"{type(error).__name__}: {error}".splitlines()[0][:200].removesuffix(": ")
     if trace is None:
         return summary

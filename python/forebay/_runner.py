@@ -17,7 +17,7 @@ from forebay import __version__
 from forebay._map import Functions, report
 from forebay._packet import Piece
 
-PROTOCOL = "1"
+PROTOCOL = "2"
 
 
 def main(protocol: str, *modules: str) -> None:

@@ -171,7 +171,7 @@ impl Shared {
                     (Arc::downgrade(self), BatchRequest { span, urgent: false, finish: true });
                 state.making.insert(
                     id,
-                    executor.make(request, move |made| Self::arrive(&shared, id, made)),
+                    executor.start(request, move |made| Self::arrive(&shared, id, made)),
                 );
             }
         }

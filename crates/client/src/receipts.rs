@@ -72,5 +72,11 @@ pub(crate) fn made(header: &v1::BatchHeader, table: Table) -> BatchOutput {
     });
     let (now, took) = (Instant::now(), Duration::try_from_secs_f64(header.make_seconds));
     let start = now.checked_sub(took.unwrap_or_default()).unwrap_or(now);
-    BatchOutput { table, skipped, cost: cost.unwrap_or_default(), making: start..now }
+    BatchOutput {
+        table,
+        skipped,
+        cost: cost.unwrap_or_default(),
+        making: start..now,
+        reservation: None,
+    }
 }

@@ -6,7 +6,7 @@ mod runner;
 use std::path::PathBuf;
 
 pub use self::runner::Host;
-pub(crate) use self::runner::{Outcome, Runner};
+pub(crate) use self::runner::{CallFailure, Runner};
 
 /// The Python that a worker may run for `map`.
 #[derive(Clone, Debug, Default)]

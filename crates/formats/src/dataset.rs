@@ -2,13 +2,14 @@
 
 use std::{collections::HashSet, ops::Range, sync::Arc};
 
-use forebay_columns::{Buffer, RowError, Table};
+use forebay_columns::{Buffer, Table};
+use forebay_memory::MemoryPool;
 use forebay_plan::{Block, Error, Job, Manifest, Result, Shard, Source};
 use forebay_storage::{Request, Storage};
 use futures::{StreamExt, stream};
 
 use crate::{
-    IndexSource,
+    IndexSource, Rows,
     builder::missing,
     format::{self, Format, Selected, Wanted},
     index::Index,
@@ -18,23 +19,8 @@ use crate::{
 
 /// The indexes that one call loads at a time.
 const MAX_LOADS: usize = 64;
-
-/// The records of one block.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Rows {
-    /// A row for every record. A bad record's row is a placeholder.
-    pub table: Table,
-    /// The bad records, in order, each once.
-    pub faults: Vec<RowError>,
-}
-
-impl Rows {
-    /// The rows whose records are not bad.
-    pub fn valid_rows(&self) -> impl Iterator<Item = usize> {
-        let is_bad = |row: &usize| self.faults.binary_search_by_key(row, |bad| bad.row).is_ok();
-        (0..self.table.rows).filter(move |row| !is_bad(row))
-    }
-}
+/// The pool of a data set outside an engine. Only indexes are charged, and keep to their share.
+const STANDALONE_MEMORY: u64 = 2 << 30;
 
 /// A job's data, ready to be read in any order by any number of callers.
 pub struct Dataset {
@@ -52,9 +38,9 @@ pub struct Dataset {
 /// A block that is being read.
 struct Pending<'a> {
     wanted: Wanted<'a>,
-    /// Its place among the results.
-    place: usize,
-    /// The places of its ranges, and of their buffers.
+    /// Its index among the results.
+    position: usize,
+    /// The indices of its ranges, and of their buffers.
     parts: Range<usize>,
     awaited: usize,
 }
@@ -68,25 +54,26 @@ enum Purpose {
 }
 
 impl Dataset {
-    /// Reads `fields` of the job's source, keeping up to `index_budget` bytes of indexes in memory.
+    /// Reads `fields` of a source. The indexes that it loads are charged to `memory`.
     pub fn new(
         source: &Source,
         manifest: Arc<Manifest>,
         fields: &[String],
         storage: Storage,
         indexes: Arc<dyn IndexSource>,
-        index_budget: usize,
+        memory: &Arc<MemoryPool>,
     ) -> Result<Self> {
         let (format, schema) = (format::of(source)?, &manifest.schema);
         let known: HashSet<_> = schema.fields.iter().map(|field| &field.name).collect();
-        let mut unknown = fields.iter().filter(|name| !known.contains(name));
-        unknown.try_for_each(|name| schema.field(name).map(drop))?;
+        if let Some(unknown) = fields.iter().find(|name| !known.contains(name)) {
+            schema.field(unknown)?;
+        }
         let names: HashSet<_> = fields.iter().collect();
         let fields = (schema.fields.iter())
             .filter(|field| names.contains(&field.name))
             .map(|field| Selected { name: field.name.as_str().into(), field: field.clone() })
             .collect();
-        let (cache, bytes) = (IndexCache::new(index_budget), manifest.bytes());
+        let (cache, bytes) = (IndexCache::new(memory), manifest.bytes());
         Ok(Self {
             source: source.clone(),
             manifest,
@@ -105,10 +92,30 @@ impl Dataset {
         storage: Storage,
         indexes: Arc<dyn IndexSource>,
     ) -> Result<Self> {
-        const INDEX_MEMORY: usize = 256 << 20;
+        let memory = MemoryPool::new(STANDALONE_MEMORY);
         let fields: Vec<_> = job.manifest.schema.fields.iter().map(|f| f.name.clone()).collect();
         let manifest = Arc::clone(&job.manifest);
-        Self::new(job.plan.source(), manifest, &fields, storage, indexes, INDEX_MEMORY)
+        Self::new(job.plan.source(), manifest, &fields, storage, indexes, &memory)
+    }
+
+    /// The most memory that reading each block takes: its bytes as stored, and as decoded.
+    pub async fn read_sizes(&self, blocks: &[Block]) -> Result<Vec<u64>> {
+        let runs: Vec<_> = blocks.chunk_by(|a, b| a.shard == b.shard).collect();
+        let indexes = self.indexes_of(runs.iter().map(|run| run[0].shard).collect()).await?;
+        let mut sizes = Vec::with_capacity(blocks.len());
+        for (run, index) in runs.iter().zip(indexes) {
+            let Shard { file, summary } = &self.manifest.shards[run[0].shard];
+            let packed_bytes = if index.packing.is_plain() { 0 } else { file.size };
+            for block in *run {
+                // Formats without offsets have records of one size, or of no known size.
+                let bytes = match index.offsets.span(&block.records) {
+                    Some(span) => span.end - span.start,
+                    None => block.len() * (summary.bytes / summary.records.max(1)),
+                };
+                sizes.push(packed_bytes + 2 * bytes);
+            }
+        }
+        Ok(sizes)
     }
 
     /// The rows of each block, all with the same columns in schema order.
@@ -123,9 +130,13 @@ impl Dataset {
         }
         let mut out = vec![Rows::default(); blocks.len()];
         let (mut order, empty): (Vec<_>, Vec<_>) =
-            (0..blocks.len()).partition(|&place| !blocks[place].records.is_empty());
-        empty.into_iter().for_each(|place| out[place].table = self.no_rows());
-        order.sort_unstable_by_key(|&place| (blocks[place].shard, blocks[place].records.start));
+            (0..blocks.len()).partition(|&position| !blocks[position].records.is_empty());
+        for position in empty {
+            out[position].table = self.no_rows();
+        }
+        order.sort_unstable_by_key(|&position| {
+            (blocks[position].shard, blocks[position].records.start)
+        });
         let runs: Vec<_> = order.chunk_by(|&a, &b| blocks[a].shard == blocks[b].shard).collect();
         let indexes =
             self.indexes_of(runs.iter().map(|run| blocks[run[0]].shard).collect()).await?;
@@ -137,20 +148,22 @@ impl Dataset {
         for (run, index) in runs.iter().zip(&indexes) {
             let (manifest, file) = (&self.manifest, &shards[blocks[run[0]].shard].file);
             let first = pending.len();
-            for &place in *run {
-                let (records, start) = (blocks[place].records.clone(), ranges.len());
+            for &position in *run {
+                let (records, start) = (blocks[position].records.clone(), ranges.len());
                 let wanted = Wanted { manifest, file, index, records, fields, skip_limit };
                 self.format.locate(&wanted, &mut ranges).map_err(|e| e.in_file(&file.url))?;
                 let parts = start..ranges.len();
                 if parts.is_empty() {
-                    out[place] = self.decode(&wanted, &mut [])?;
+                    out[position] = self.decode(&wanted, &mut [])?;
                     continue;
                 }
-                for part in parts.clone().filter(|_| index.packing.is_plain()) {
-                    requests.push(Request { file, range: ranges[part].clone() });
-                    purposes.push(Purpose::Part { block: pending.len(), part });
+                if index.packing.is_plain() {
+                    for part in parts.clone() {
+                        requests.push(Request { file, range: ranges[part].clone() });
+                        purposes.push(Purpose::Part { block: pending.len(), part });
+                    }
                 }
-                pending.push(Pending { wanted, place, awaited: parts.len(), parts });
+                pending.push(Pending { wanted, position, awaited: parts.len(), parts });
             }
             if !index.packing.is_plain() && pending.len() > first {
                 requests.push(Request { file, range: 0..file.size });
@@ -173,9 +186,9 @@ impl Dataset {
                     blocks
                 }
             };
-            for Pending { wanted, place, parts, .. } in ready {
+            for Pending { wanted, position, parts, .. } in ready {
                 let buffers = &mut buffers[parts.clone()];
-                out[*place] = self.decode(wanted, buffers)?;
+                out[*position] = self.decode(wanted, buffers)?;
                 buffers.fill_with(Buffer::default);
             }
             Ok(())
@@ -192,16 +205,17 @@ impl Dataset {
         if self.source.format.has_one_record_per_file() {
             return Ok(vec![Arc::default(); shards.len()]);
         }
-        let mut indexes = self.cache.get(shards.iter().copied());
-        let absent: Vec<_> = (0..shards.len()).filter(|&place| indexes[place].is_none()).collect();
+        let mut indexes: Vec<_> = shards.iter().map(|&shard| self.cache.get(shard)).collect();
+        let absent: Vec<_> =
+            (0..shards.len()).filter(|&position| indexes[position].is_none()).collect();
         if !absent.is_empty() {
-            let load = |place: usize| {
-                let shard = shards[place];
-                async move { (place, self.cache.get_or_load(shard, self.load(shard)).await) }
+            let load = |position: usize| {
+                let shard = shards[position];
+                async move { (position, self.cache.get_or_load(shard, self.load(shard)).await) }
             };
             let mut loads = stream::iter(absent).map(load).buffer_unordered(MAX_LOADS);
-            while let Some((place, index)) = loads.next().await {
-                indexes[place] = Some(index?);
+            while let Some((position, index)) = loads.next().await {
+                indexes[position] = Some(index?);
             }
         }
         Ok(indexes.into_iter().flatten().collect())

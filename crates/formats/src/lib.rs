@@ -21,6 +21,7 @@ mod numpy;
 mod open;
 mod packing;
 mod parquet;
+mod rows;
 mod selection;
 mod store;
 #[cfg(test)]
@@ -31,7 +32,8 @@ mod webdataset;
 
 pub mod write;
 
-pub use dataset::{Dataset, Rows};
+pub use dataset::Dataset;
 pub use format::{MAX_BLOCK_BYTES, MAX_RECORD_BYTES};
 pub use open::{Listing, Scanner, check, folder_url, index_key, list, manifest, scan};
+pub use rows::Rows;
 pub use store::{IndexSource, IndexStore};

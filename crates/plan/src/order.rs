@@ -68,6 +68,12 @@ impl Window {
         RecordId { number: first.number + u64::from(slot.row), ..first }
     }
 
+    /// The number of records.
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> u64 {
+        self.slots.len() as u64
+    }
+
     /// The bytes of memory that it takes.
     pub fn held_bytes(&self) -> usize {
         size_of_val(&self.blocks[..]) + size_of_val(&self.slots[..]) + size_of_val(&self.firsts[..])
@@ -158,6 +164,21 @@ impl Order {
         (shard, record.number - self.shard_starts[shard])
     }
 
+    /// Blocks that hold exactly these records, in this order. Neighbours share a block.
+    pub fn blocks_of(&self, records: &[RecordId]) -> Vec<Block> {
+        let mut blocks: Vec<Block> = Vec::new();
+        for &record in records {
+            let (shard, number) = self.origin(record);
+            match blocks.last_mut() {
+                Some(last) if last.shard == shard && last.records.end == number => {
+                    last.records.end += 1;
+                }
+                _ => blocks.push(Block { shard, records: number..number + 1 }),
+            }
+        }
+        blocks
+    }
+
     /// A span's positions, window by window. The order must not be empty.
     pub fn pieces(&self, span: Span) -> Vec<Piece> {
         let (mut pieces, mut position) = (Vec::new(), span.start);
@@ -175,14 +196,9 @@ impl Order {
         self.seek(epoch, position).2
     }
 
-    /// A window's blocks, in source order.
-    pub fn window_blocks(&self, id: WindowId) -> Vec<Block> {
-        self.group(id.epoch, id.repeat, id.group).blocks(id.number)
-    }
-
     /// A window's blocks and the order of their records.
     pub fn window(&self, id: WindowId) -> Window {
-        let blocks = self.window_blocks(id);
+        let blocks = self.group(id.epoch, id.repeat, id.group).blocks(id.number);
         let mut slots = Vec::with_capacity(blocks.iter().map(Block::len).sum::<u64>() as usize);
         for (index, block) in (0..).zip(&blocks) {
             slots.extend((0..block.len() as u32).map(|row| Slot { block: index, row }));

@@ -167,7 +167,7 @@ impl Program {
     ) -> Result<Table, Fault> {
         assert_eq!(part.rows, context.records.len(), "the context names one record for each row");
         if part.rows == 0 {
-            return Ok(self.part.as_ref().map(rows::empty_table).unwrap_or_default());
+            return Ok(self.empty_part());
         }
         let sections = match phase {
             Phase::All => 0..self.record_sections,
@@ -188,6 +188,11 @@ impl Program {
             }
         }
         Ok(part)
+    }
+
+    /// What [`Self::run`] gives for no records. After a `map`, it has no fields.
+    pub fn empty_part(&self) -> Table {
+        self.part.as_ref().map(rows::empty_table).unwrap_or_default()
     }
 
     /// Joins the results of [`Self::run`] into what crosses the wire. Arrays in it have one shape

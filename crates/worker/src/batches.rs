@@ -8,6 +8,7 @@ use std::{
 
 use forebay_cores::worker::{Action, ReaderId, Scheduler, Ticket};
 use forebay_engine::{BatchOutput, BatchRequest, BatchTask, Resources};
+use forebay_memory::Reservation;
 use forebay_plan::{Error, Result, Span, human_bytes};
 use forebay_proto::{batch::Outgoing, v1};
 use forebay_telemetry::{
@@ -17,23 +18,31 @@ use forebay_telemetry::{
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use crate::jobs::Running;
+use crate::jobs::LoadedJob;
 
 /// A batch or its failure, with the reader's id for it. A reader has at most one outstanding.
 pub(crate) type Delivery = (u64, Result<Outgoing>);
 
+/// A batch or its failure, waiting to be sent.
+struct ReadyBatch {
+    outgoing: Result<Outgoing>,
+    reservation: Option<Reservation>,
+}
+
 struct Reader {
-    job: Arc<Running>,
+    job: Arc<LoadedJob>,
     finish: bool,
     /// What goes with its first batch.
     advice: Vec<String>,
     deliveries: mpsc::UnboundedSender<Delivery>,
     /// What the metrics and traces need to know of each want that is not yet sent.
-    wants: BTreeMap<u64, Noted>,
+    wants: BTreeMap<u64, WantInfo>,
+    /// The memory of the batch that is on its way.
+    sending: Option<Reservation>,
 }
 
 #[derive(Default)]
-struct Noted {
+struct WantInfo {
     credit: bool,
     parent: Option<Parent>,
 }
@@ -49,10 +58,10 @@ pub(crate) struct Counts {
     pub making: Duration,
 }
 
-struct State {
-    scheduler: Scheduler<Result<Outgoing>>,
+struct Driver {
+    scheduler: Scheduler<ReadyBatch>,
     readers: BTreeMap<ReaderId, Reader>,
-    making: BTreeMap<Ticket, BatchTask>,
+    tasks: BTreeMap<Ticket, BatchTask>,
     last_reader: u64,
     counts: Counts,
     /// Set while any batch is in the making.
@@ -60,8 +69,9 @@ struct State {
     make_times: Durations,
 }
 
-/// Every event runs the scheduler on the thread where it happens, which spares a hop.
-pub(crate) struct Batches(Mutex<State>);
+/// The scheduler's driver. Each event runs it on the thread where the event happens, which is
+/// quicker than passing a message to a thread of its own.
+pub(crate) struct Batches(Mutex<Driver>);
 
 /// One reader's hold on the scheduler. Dropping it revokes all that the reader wants.
 pub(crate) struct Subscription {
@@ -73,129 +83,155 @@ pub(crate) struct Subscription {
 impl Batches {
     pub fn new(resources: Resources) -> Arc<Self> {
         let scheduler = Scheduler::new(resources.threads, resources.batch_memory());
-        let (readers, making, counts, making_since) = Default::default();
         let make_times = Durations::new(
             "forebay.worker.batch_duration",
             "Time from starting a batch to finishing it",
         );
-        Arc::new(Self(Mutex::new(State {
+        Arc::new(Self(Mutex::new(Driver {
             scheduler,
-            readers,
-            making,
+            readers: BTreeMap::new(),
+            tasks: BTreeMap::new(),
             last_reader: 0,
-            counts,
-            making_since,
+            counts: Counts::default(),
+            making_since: None,
             make_times,
         })))
     }
 
     /// The totals, and the bytes that batches hold now.
     pub fn counts(&self) -> (Counts, u64) {
-        let state = self.0.lock();
-        let making = state.counts.making
-            + state.making_since.map_or(Duration::ZERO, |since| since.elapsed());
-        (Counts { making, ..state.counts }, state.scheduler.used())
+        let driver = self.0.lock();
+        let making = driver.counts.making
+            + driver.making_since.map_or(Duration::ZERO, |since| since.elapsed());
+        (Counts { making, ..driver.counts }, driver.scheduler.used())
     }
 
-    pub fn subscribe(self: &Arc<Self>, job: Arc<Running>, finish: bool) -> Subscription {
+    pub fn subscribe(self: &Arc<Self>, job: Arc<LoadedJob>, finish: bool) -> Subscription {
         let (sender, deliveries) = mpsc::unbounded_channel();
         let advice = job.executor.advice().to_vec();
-        let reader = self.update(|state| {
-            state.last_reader += 1;
-            let reader = ReaderId(state.last_reader);
-            state.scheduler.handle_hello(reader, job.id.clone(), job.executor.plan().profile);
+        let reader = self.update(|driver| {
+            driver.last_reader += 1;
+            let reader = ReaderId(driver.last_reader);
+            driver.scheduler.handle_hello(reader, job.id.clone(), job.executor.plan().profile);
             let wants = BTreeMap::new();
-            state.readers.insert(reader, Reader { job, finish, advice, deliveries: sender, wants });
+            driver.readers.insert(
+                reader,
+                Reader { job, finish, advice, deliveries: sender, wants, sending: None },
+            );
             reader
         });
         Subscription { batches: Arc::clone(self), reader, deliveries }
     }
 
-    fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut State) -> T) -> T {
-        let state = &mut *self.0.lock();
-        let result = event(state);
-        while let Some(action) = state.scheduler.poll_action() {
+    fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut Driver) -> T) -> T {
+        let driver = &mut *self.0.lock();
+        let result = event(driver);
+        while let Some(action) = driver.scheduler.poll_action() {
             match action {
                 Action::Make { ticket, span, urgent } => {
-                    let Reader { job, finish, .. } = &state.readers[&ticket.reader];
+                    let Reader { job, finish, .. } = &driver.readers[&ticket.reader];
                     let (batches, start) = (Arc::downgrade(self), Instant::now());
-                    let done = move |made| Self::made(&batches, ticket, span, start, made);
-                    state.making.insert(
+                    let done =
+                        move |output| Self::handle_output(&batches, ticket, span, start, output);
+                    driver.tasks.insert(
                         ticket,
-                        job.executor.make(BatchRequest { span, urgent, finish: *finish }, done),
+                        job.executor.start(BatchRequest { span, urgent, finish: *finish }, done),
                     );
                 }
-                Action::Cancel(ticket) => drop(state.making.remove(&ticket)),
-                Action::Send { reader, id, mut batch } => {
-                    let segments = batch.iter().flat_map(|batch| &batch.segments);
-                    state.counts.sent_bytes +=
-                        segments.map(|bytes| bytes.len() as u64).sum::<u64>();
-                    if let Some(reader) = state.readers.get_mut(&reader) {
-                        reader.wants.remove(&id);
-                        if let Ok(batch) = &mut batch {
-                            batch.header.advice = std::mem::take(&mut reader.advice);
-                        }
-                        let _ = reader.deliveries.send((id, batch));
-                    }
-                }
+                Action::Cancel(ticket) => drop(driver.tasks.remove(&ticket)),
+                Action::Send { reader, id, batch } => driver.send(reader, id, batch),
             }
         }
-        if !state.making.is_empty() {
-            state.making_since.get_or_insert_with(Instant::now);
-        } else if let Some(since) = state.making_since.take() {
-            state.counts.making += since.elapsed();
+        if !driver.tasks.is_empty() {
+            driver.making_since.get_or_insert_with(Instant::now);
+        } else if let Some(since) = driver.making_since.take() {
+            driver.counts.making += since.elapsed();
         }
         result
     }
 
-    fn made(
+    fn handle_output(
         batches: &Weak<Self>,
         ticket: Ticket,
         span: Span,
         start: Instant,
-        made: Result<BatchOutput>,
+        mut output: Result<BatchOutput>,
     ) {
         let Some(batches) = batches.upgrade() else { return };
         let duration = start.elapsed();
-        let bytes = made.as_ref().map_or(0, |made| made.table.held_bytes() as u64);
-        let batch = made.and_then(|BatchOutput { table, skipped, cost, .. }| {
-            let mut batch = Outgoing::new(table)?;
-            batch.header.id = ticket.id;
-            batch.header.skipped = skipped.iter().map(Into::into).collect();
-            batch.header.make_seconds = duration.as_secs_f64();
-            batch.header.cost = Some(v1::Cost {
-                stage_nanos: cost.stages.iter().map(|time| time.as_nanos() as u64).collect(),
-                busy_nanos: cost.busy.as_nanos() as u64,
-                stalled_nanos: cost.stalled.as_nanos() as u64,
-                threads: cost.threads as u32,
-            });
-            Ok(batch)
+        let reservation = output.as_mut().ok().and_then(|output| output.reservation.take());
+        let bytes = reservation.as_ref().map_or(0, Reservation::bytes);
+        let outgoing = output.and_then(|output| to_outgoing(output, ticket.id, duration));
+        batches.update(|driver| {
+            driver.count_made(ticket, span, duration, &outgoing);
+            driver.tasks.remove(&ticket);
+            driver.scheduler.handle_made(ticket, ReadyBatch { outgoing, reservation }, bytes);
         });
-        batches.update(|state| {
-            if let Some(reader) = state.readers.get(&ticket.reader) {
-                reader.job.records.fetch_add(span.len(), Relaxed);
-                let noted = reader.wants.get(&ticket.id);
-                state.counts.credit_stalls += u64::from(noted.is_some_and(|noted| !noted.credit));
-                if let parent @ Some(_) = noted.and_then(|noted| noted.parent.as_ref()) {
-                    let attributes = positions(span.epoch, span.start, span.end);
-                    let error = batch.as_ref().err().map(Error::to_string);
-                    traces::Span {
-                        name: "make batch",
-                        duration,
-                        parent,
-                        link: None,
-                        attributes,
-                        error,
-                    }
-                    .record();
-                }
-            }
-            state.counts.records += batch.as_ref().map_or(0, |batch| batch.header.rows);
-            state.counts.failures += u64::from(batch.is_err());
-            state.make_times.record(duration);
-            state.making.remove(&ticket);
-            state.scheduler.handle_made(ticket, batch, bytes);
-        });
+    }
+}
+
+fn to_outgoing(output: BatchOutput, id: u64, duration: Duration) -> Result<Outgoing> {
+    let BatchOutput { table, skipped, cost, .. } = output;
+    let mut batch = Outgoing::new(table)?;
+    batch.header.id = id;
+    batch.header.skipped = skipped.iter().map(Into::into).collect();
+    batch.header.make_seconds = duration.as_secs_f64();
+    batch.header.cost = Some(v1::Cost {
+        stage_nanos: cost.stages.iter().map(|time| time.as_nanos() as u64).collect(),
+        busy_nanos: cost.busy.as_nanos() as u64,
+        stalled_nanos: cost.stalled.as_nanos() as u64,
+        threads: cost.threads as u32,
+    });
+    Ok(batch)
+}
+
+impl Driver {
+    /// Hands a batch to its reader's call.
+    fn send(&mut self, reader: ReaderId, id: u64, batch: ReadyBatch) {
+        let Some(reader) = self.readers.get_mut(&reader) else { return };
+        let ReadyBatch { mut outgoing, reservation } = batch;
+        if let Ok(batch) = &mut outgoing {
+            let lens = batch.segments.iter().map(|segment| segment.len() as u64);
+            self.counts.sent_bytes += lens.sum::<u64>();
+            batch.header.advice = std::mem::take(&mut reader.advice);
+        }
+        reader.wants.remove(&id);
+        reader.sending = reservation;
+        // If the call has just ended, its subscription is about to be dropped.
+        let _ = reader.deliveries.send((id, outgoing));
+    }
+
+    /// Adds a batch to the metrics, the traces and the next heartbeat.
+    fn count_made(
+        &mut self,
+        ticket: Ticket,
+        span: Span,
+        duration: Duration,
+        made: &Result<Outgoing>,
+    ) {
+        self.make_times.record(duration);
+        match made {
+            Ok(batch) => self.counts.records += batch.header.rows,
+            Err(_) => self.counts.failures += 1,
+        }
+        let Some(reader) = self.readers.get(&ticket.reader) else { return };
+        reader.job.records.fetch_add(span.len(), Relaxed);
+        if let Err(error) = made {
+            reader.job.note_failure(error);
+        }
+        let Some(want) = reader.wants.get(&ticket.id) else { return };
+        self.counts.credit_stalls += u64::from(!want.credit);
+        if want.parent.is_some() {
+            let trace = traces::Span {
+                name: "make batch",
+                duration,
+                parent: want.parent.as_ref(),
+                link: None,
+                attributes: positions(span.epoch, span.start, span.end),
+                error: made.as_ref().err().map(Error::to_string),
+            };
+            trace.record();
+        }
     }
 }
 
@@ -207,8 +243,8 @@ impl Subscription {
         traceparents: &HashMap<u64, String>,
         max_bytes: u64,
     ) -> Result<()> {
-        self.batches.update(|state| {
-            let Some(reader) = state.readers.get_mut(&self.reader) else { return Ok(()) };
+        self.batches.update(|driver| {
+            let Some(reader) = driver.readers.get_mut(&self.reader) else { return Ok(()) };
             let profile = reader.job.executor.plan().profile;
             let row_bytes = profile.output_row_bytes.unwrap_or(profile.input_row_bytes);
             for v1::Want { id, span, credit } in wants {
@@ -222,35 +258,42 @@ impl Subscription {
                         human_bytes(max_bytes)
                     )));
                 }
-                state.scheduler.handle_want(self.reader, id, span, credit)?;
-                let noted = reader.wants.entry(id).or_default();
-                noted.credit |= credit;
-                noted.parent = traceparents.get(&id).and_then(|parent| Parent::parse(parent));
+                driver.scheduler.handle_want(self.reader, id, span, credit)?;
+                let info = reader.wants.entry(id).or_default();
+                info.credit |= credit;
+                info.parent = traceparents.get(&id).and_then(|parent| Parent::parse(parent));
             }
             Ok(())
         })
     }
 
     pub fn revoke(&self, ids: Vec<u64>) {
-        self.batches.update(|state| {
+        self.batches.update(|driver| {
             for id in ids {
-                state.scheduler.handle_revoke(self.reader, id);
-                state.readers.get_mut(&self.reader).map(|reader| reader.wants.remove(&id));
+                driver.scheduler.handle_revoke(self.reader, id);
+                if let Some(reader) = driver.readers.get_mut(&self.reader) {
+                    reader.wants.remove(&id);
+                }
             }
         });
     }
 
     /// The batch that was being sent has left.
     pub fn sent(&self) {
-        self.batches.update(|state| state.scheduler.handle_sent(self.reader));
+        self.batches.update(|driver| {
+            if let Some(reader) = driver.readers.get_mut(&self.reader) {
+                reader.sending = None;
+            }
+            driver.scheduler.handle_sent(self.reader);
+        });
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.batches.update(|state| {
-            state.scheduler.handle_gone(self.reader);
-            state.readers.remove(&self.reader);
+        self.batches.update(|driver| {
+            driver.scheduler.handle_gone(self.reader);
+            driver.readers.remove(&self.reader);
         });
     }
 }

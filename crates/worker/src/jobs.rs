@@ -10,7 +10,7 @@ use std::{
 };
 
 use forebay_compile::JobPlan;
-use forebay_engine::{BatchExecutor, BatchOutput, BatchRequest, BatchTask, Engine, JobData};
+use forebay_engine::{BatchExecutor, Engine, JobData};
 use forebay_plan::{Error, Job, JobId, Result};
 use forebay_proto::v1;
 use forebay_storage::Storage;
@@ -26,45 +26,23 @@ const MAX_ID_BYTES: usize = 128;
 const MAX_ERROR_CHARS: usize = 2000;
 
 /// A job that is ready to run.
-pub(crate) struct Running {
+pub(crate) struct LoadedJob {
     pub id: JobId,
-    pub executor: Watched,
+    pub executor: Arc<BatchExecutor>,
     /// The records made since the last heartbeat.
     pub records: AtomicU64,
+    latest_error: Arc<Mutex<Option<Error>>>,
 }
 
-/// A executor whose failures the dispatcher hears of.
-pub(crate) struct Watched {
-    inner: Arc<BatchExecutor>,
-    error: Arc<Mutex<Option<Error>>>,
-}
-
-impl Watched {
-    pub fn plan(&self) -> &Arc<JobPlan> {
-        self.inner.plan()
-    }
-
-    pub fn advice(&self) -> &[String] {
-        self.inner.advice()
-    }
-
-    pub fn make(
-        &self,
-        request: BatchRequest,
-        done: impl FnOnce(Result<BatchOutput>) + Send + 'static,
-    ) -> BatchTask {
-        let latest = Arc::clone(&self.error);
-        self.inner.make(request, move |made| {
-            if let Err(error) = &made {
-                *latest.lock() = Some(error.clone());
-            }
-            done(made);
-        })
+impl LoadedJob {
+    /// Keeps a batch's failure for the next heartbeat.
+    pub fn note_failure(&self, error: &Error) {
+        *self.latest_error.lock() = Some(error.clone());
     }
 }
 
 struct Entry {
-    job: Arc<OnceCell<Arc<Running>>>,
+    job: Arc<OnceCell<Arc<LoadedJob>>>,
     used: Instant,
     /// The job's busy time as of the last heartbeat.
     reported: Duration,
@@ -80,7 +58,7 @@ pub(crate) struct Times {
 impl Times {
     fn add(&mut self, entry: &Entry) {
         let Some(job) = entry.job.get() else { return };
-        self.busy += job.executor.inner.busy().as_secs_f64();
+        self.busy += job.executor.busy().as_secs_f64();
         for (stage, time) in job.executor.plan().program.timings() {
             *self.stages.entry(stage).or_default() += time.as_secs_f64();
         }
@@ -100,12 +78,23 @@ pub(crate) struct Jobs {
 
 impl Jobs {
     pub fn new(engine: Engine, storage: Storage, dispatcher: Arc<Dispatcher>) -> Self {
-        let (entries, past, error) = Default::default();
-        Self { engine, storage, dispatcher, entries, past, error }
+        Self {
+            engine,
+            storage,
+            dispatcher,
+            entries: Mutex::default(),
+            past: Mutex::default(),
+            error: Arc::default(),
+        }
+    }
+
+    /// The engine that they run on.
+    pub fn engine(&self) -> &Engine {
+        &self.engine
     }
 
     /// A job, fetched once however many readers ask together.
-    pub async fn get(&self, id: &str) -> Result<Arc<Running>> {
+    pub async fn get(&self, id: &str) -> Result<Arc<LoadedJob>> {
         if id.len() > MAX_ID_BYTES {
             return Err(Error::pipeline("that is no job's id"));
         }
@@ -117,12 +106,18 @@ impl Jobs {
             let definition = self.dispatcher.job(&id).await?;
             let plan =
                 tokio::task::spawn_blocking(move || JobPlan::new(Job::decode(&definition)?, 1));
-            let plan = plan.await.map_err(|error| Error::internal(error.to_string()))??;
-            let input = JobData::Files(self.storage.clone(), self.dispatcher.clone());
-            let inner = BatchExecutor::new(&self.engine, Arc::new(plan), input)
+            let plan = plan
+                .await
+                .map_err(|error| Error::internal(error.to_string()).caused_by(error))??;
+            let data = JobData::Files(self.storage.clone(), self.dispatcher.clone());
+            let executor = BatchExecutor::new(&self.engine, Arc::new(plan), data)
                 .inspect_err(|error| *self.error.lock() = Some(error.clone()))?;
-            let executor = Watched { inner, error: Arc::clone(&self.error) };
-            Ok(Arc::new(Running { id: id.clone(), executor, records: AtomicU64::new(0) }))
+            Ok(Arc::new(LoadedJob {
+                id: id.clone(),
+                executor,
+                records: AtomicU64::new(0),
+                latest_error: Arc::clone(&self.error),
+            }))
         };
         cell.get_or_try_init(fetch).await.cloned()
     }
@@ -131,7 +126,7 @@ impl Jobs {
     pub fn take_loads(&self) -> Vec<v1::JobLoad> {
         let load = |entry: &mut Entry| {
             let job = entry.job.get()?;
-            let before = std::mem::replace(&mut entry.reported, job.executor.inner.busy());
+            let before = std::mem::replace(&mut entry.reported, job.executor.busy());
             let busy_seconds = (entry.reported - before).as_secs_f64();
             let records = job.records.swap(0, Relaxed);
             let load = v1::JobLoad { job_id: job.id.to_string(), records, busy_seconds };
@@ -150,7 +145,9 @@ impl Jobs {
     pub fn times(&self) -> Times {
         let entries = self.entries.lock();
         let mut times = self.past.lock().clone();
-        entries.values().for_each(|entry| times.add(entry));
+        for entry in entries.values() {
+            times.add(entry);
+        }
         times
     }
 

@@ -92,8 +92,8 @@ pub async fn run(
         Storage::new(Handle::current()),
         Dispatcher::new(config.dispatcher, server.credentials().clone())?,
     );
-    let mut engine = Engine::new(resources, &Handle::current());
-    engine.allow_python(config.python)?;
+    let engine = Engine::new(resources, &Handle::current());
+    engine.start_python(config.python)?;
     let (drain, draining) = watch::channel(false);
     let shared = Arc::new(Shared {
         jobs: Jobs::new(engine, storage.clone(), Arc::clone(&dispatcher)),

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use forebay_engine::Resources;
+use forebay_memory::Consumer;
 use forebay_storage::{Stats, Storage};
 use forebay_telemetry::metrics::{Observer, by, one};
 
@@ -12,6 +13,7 @@ struct Snapshot {
     resources: Resources,
     counts: Counts,
     batch_bytes: u64,
+    reserved: [(&'static str, f64); Consumer::ALL.len()],
     busy_seconds: f64,
     stage_seconds: BTreeMap<String, f64>,
     storage: Stats,
@@ -24,10 +26,12 @@ pub(crate) fn observe(shared: &Arc<Shared>, storage: Storage, resources: Resourc
     let all = Observer::new(move || {
         let shared = shared.upgrade()?;
         let ((counts, batch_bytes), times) = (shared.batches.counts(), shared.jobs.times());
+        let memory = shared.jobs.engine().memory();
         Some(Snapshot {
             resources,
             counts,
             batch_bytes,
+            reserved: Consumer::ALL.map(|own| (own.name(), memory.used_by(own) as f64)),
             busy_seconds: times.busy,
             stage_seconds: times.stages,
             storage: storage.stats(),
@@ -73,12 +77,18 @@ pub(crate) fn observe(shared: &Arc<Shared>, storage: Storage, resources: Resourc
     all.gauge(
         "forebay.worker.memory_budget",
         "By",
-        "The budget for batches, windows and indexes",
+        "The budget for batches, windows, caches and indexes",
         |now| one(now.resources.memory as f64),
     );
-    all.gauge("forebay.worker.batch_budget", "By", "The part of the budget for batches", |now| {
-        one(now.resources.batch_memory() as f64)
+    all.gauge("forebay.worker.memory_reserved", "By", "The part of the budget in use", |now| {
+        by("consumer", now.reserved)
     });
+    all.gauge(
+        "forebay.worker.batch_budget",
+        "By",
+        "The most that batches may take of the budget",
+        |now| one(now.resources.batch_memory() as f64),
+    );
     all.gauge(
         "forebay.worker.batch_memory",
         "By",

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::packet::{Packet, unpack};
 
 /// The version of this format and of the sizes of blocks. It is part of every key.
-pub(super) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 struct About {

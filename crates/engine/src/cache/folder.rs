@@ -1,4 +1,4 @@
-//! Blocks kept in a folder or a bucket, one to a file.
+//! Records cached in a folder or a bucket, a block to a file.
 //!
 //! Whoever first needs a record makes its whole block and writes it. Writers need no lock, since
 //! they all write the same bytes, and a write is atomic.
@@ -12,18 +12,26 @@ use std::{
     time::Duration,
 };
 
-use forebay_columns::{RowError, Table};
+use forebay_columns::Table;
+use forebay_compile::InputPlan;
 use forebay_formats::Rows;
+use forebay_memory::{Consumer, LruMap, MemoryPool, Reservation, Tier};
 use forebay_plan::{Block, Error, ErrorKind, RecordId, Result};
 use forebay_storage::{BestEffort, OWN_SUFFIX, Storage};
 use forebay_transforms::{Phase, harmonize};
 use tokio::sync::OnceCell;
 
-use super::{Cache, Hit, entry, recent::Recent, shareable};
-use crate::{BatchExecutor, JobPlan, maker::Spawner, part::yield_now};
+use super::{Hit, entry, make_shareable};
+use crate::{
+    blocks::{BlockReader, SharedRows},
+    picks::MAX_IDLE_TIME,
+    stages::{Fetched, StageRunner},
+    task::{SharedLoad, TaskContext, yield_now},
+};
 
 /// Blocks are sized as the default shuffle's are, so that a window needs whole ones.
-const BLOCK_BYTES: (u64, u64) = (16 << 10, 256 << 10);
+const MIN_BLOCK_BYTES: u64 = 16 << 10;
+const MAX_BLOCK_BYTES: u64 = 256 << 10;
 const BLOCKS_IN_DATA_SET: u64 = 16_384;
 /// Where stages enlarge records more than this, blocks are shorter, so that a window's still fit.
 const MAX_GROWTH: u64 = 2;
@@ -31,218 +39,293 @@ const SAMPLE_RECORDS: u64 = 8;
 /// No subfolder gets more entries than this.
 const ENTRIES_IN_FOLDER: u64 = 4096;
 /// A store that takes longer than this is done without.
-const PATIENCE: Duration = Duration::from_secs(10);
+const STORE_TIMEOUT: Duration = Duration::from_secs(10);
+/// What a loaded block takes besides its values.
+const BLOCK_OVERHEAD: u64 = 1024;
 
-/// A block's sound records, and the places of the others.
-struct Loaded {
+/// One input's cache folder, and the blocks of it that the job is working through.
+pub(crate) struct FolderCache {
+    folder: Arc<Folder>,
+    /// The records in a block.
+    block_len: OnceCell<u64>,
+    /// The blocks of which some records are yet to be served, by the number of their first.
+    blocks: Arc<LruMap<u64, SharedLoad<LoadedBlock>>>,
+}
+
+/// A block's valid records, and the offsets of its bad ones.
+struct LoadedBlock {
     table: Arc<Table>,
     holes: Vec<u32>,
+    /// `None` if there is no room to keep it for later parts.
+    reservation: Option<Reservation>,
 }
 
-pub(crate) struct Folder {
-    place: BestEffort,
-    root: String,
-    subfolder: String,
-    block_len: OnceCell<u64>,
-    /// The blocks of which some records are yet to be served.
-    blocks: Recent<Loaded>,
-    /// The same for the source's own blocks, in formats that can only read those whole.
-    sources: Recent<Rows>,
-    warned: AtomicBool,
+/// A block, and the number in the input of its first record.
+#[derive(Clone)]
+struct NumberedBlock {
+    first: u64,
+    block: Block,
 }
 
-impl Folder {
+impl FolderCache {
+    /// The cache of this `key` in the folder `path`.
     pub fn new(
-        plan: &JobPlan,
         path: &str,
         key: &str,
+        input: Arc<InputPlan>,
+        reader: Arc<dyn BlockReader>,
+        stages: StageRunner,
         storage: &Storage,
-        budget: u64,
+        memory: &MemoryPool,
     ) -> Result<Self> {
-        Ok(Self {
-            place: BestEffort::new(storage.clone(), PATIENCE),
+        let folder = Folder {
+            store: BestEffort::new(storage.clone(), STORE_TIMEOUT),
             root: forebay_formats::folder_url(path)?,
             subfolder: format!("{key}{OWN_SUFFIX}"),
-            block_len: OnceCell::new(),
-            blocks: Recent::new(budget.saturating_sub(plan.profile.window_bytes).max(budget / 4)),
-            sources: Recent::new(2 * plan.profile.window_bytes),
-            warned: AtomicBool::new(false),
-        })
-    }
-
-    /// The records in a block. Stages may enlarge them, so the first run measures a few.
-    async fn find_block_len(&self, maker: &Arc<BatchExecutor>, spawner: &Spawner) -> Result<u64> {
-        let (manifest, profile) = (&maker.plan().job.manifest, &maker.plan().profile);
-        let block_bytes =
-            (manifest.bytes() / BLOCKS_IN_DATA_SET).clamp(BLOCK_BYTES.0, BLOCK_BYTES.1);
-        let most = (block_bytes / profile.input_row_bytes).max(1);
-        let url = format!("{}/{}/block-length", self.root, self.subfolder);
-        let stored = self.tolerate(self.place.get(&url).await).flatten();
-        let stored = stored.and_then(|text| str::from_utf8(&text).ok()?.parse().ok());
-        if let Some(len) = stored.filter(|len| (1..=most).contains(len)) {
-            return Ok(len);
-        }
-        let counts = manifest.shards.iter().map(|shard| shard.summary.records);
-        let (shard, count) = counts.enumerate().find(|&(_, count)| count > 0).unwrap_or_default();
-        let sample = Block { shard, records: 0..count.min(most).min(SAMPLE_RECORDS) };
-        let table = shareable(self.make(maker, 0, sample, spawner).await?.0);
-        // After a bad record there may be nothing to measure, and the next run tries again.
-        let Some(row_bytes) = table.held_bytes().checked_div(table.rows) else { return Ok(1) };
-        let row_bytes = row_bytes.max(1) as u64;
-        let len = (MAX_GROWTH * block_bytes / row_bytes).clamp(1, most);
-        self.tolerate(self.place.put(&url, len.to_string().into()).await);
-        Ok(len)
-    }
-
-    pub(super) async fn get(
-        &self,
-        maker: &Arc<BatchExecutor>,
-        ids: &[RecordId],
-        spawner: &Spawner,
-    ) -> Result<Vec<Option<Hit>>> {
-        let len = *self.block_len.get_or_try_init(|| self.find_block_len(maker, spawner)).await?;
-        // For the first record of each block: the block, and the places in `ids` of its records.
-        let mut wanted = BTreeMap::<u64, (Block, Vec<usize>)>::new();
-        for (place, &id) in ids.iter().enumerate() {
-            let (shard, record) = maker.plan().inputs[0].order.origin(id);
-            let offset = record % len;
-            let count = maker.plan().job.manifest.shards[shard].summary.records;
-            let records = record - offset..(record - offset + len).min(count);
-            let block = || (Block { shard, records }, Vec::new());
-            wanted.entry(id.number - offset).or_insert_with(block).1.push(place);
-        }
-        let start = |(&first, (block, _)): (&u64, &(Block, _))| {
-            let (maker, block) = (Arc::downgrade(maker), block.clone());
-            self.blocks.get(first, spawner, move |own| async move {
-                // Held weakly until now, as the maker owns this task.
-                let maker = maker.upgrade().ok_or_else(|| Error::unavailable("the job ended"))?;
-                match &maker.cache {
-                    Some(Cache::Folder(folder)) => {
-                        folder.load(&maker, first, len, block, &own).await
-                    }
-                    _ => Err(Error::internal("the job has no cache folder")),
-                }
-            })
+            input,
+            reader,
+            stages,
+            imposed_blocks: LruMap::new(memory, Tier::Window, Some(MAX_IDLE_TIME)),
+            has_warned: AtomicBool::new(false),
         };
-        let loads: Vec<_> = wanted.iter().map(start).collect();
-        let mut hits = vec![None; ids.len()];
-        for ((first, (block, places)), load) in wanted.into_iter().zip(loads) {
+        let blocks = LruMap::new(memory, Tier::Window, None);
+        Ok(Self { folder: Arc::new(folder), block_len: OnceCell::new(), blocks })
+    }
+
+    /// Where each record is, unless it is bad. Blocks that the folder lacks are made first.
+    pub async fn get(&self, records: &[RecordId], task: &TaskContext) -> Result<Vec<Option<Hit>>> {
+        let block_len = self.block_len.get_or_try_init(|| self.folder.find_block_len(task));
+        let block_len = *block_len.await?;
+        // The loads wait for room of their own.
+        task.end_read();
+
+        // For each block: its load, and the indices in `records` of those that it holds.
+        let mut wanted = BTreeMap::<u64, (NumberedBlock, Arc<_>, Vec<usize>)>::new();
+        for (index, &record) in records.iter().enumerate() {
+            let block = self.folder.block_around(record, block_len);
+            let (_, _, indices) = wanted.entry(block.first).or_insert_with(|| {
+                let load = self.load(&block, block_len, task);
+                (block, load, Vec::new())
+            });
+            indices.push(index);
+        }
+
+        let mut hits = vec![None; records.len()];
+        for (NumberedBlock { first, block }, load, indices) in wanted.into_values() {
             let loaded = load.wait().await.inspect_err(|_| self.blocks.remove(first))?;
-            let share = (places.len() as u64, block.records.end - block.records.start);
-            self.blocks.served(first, share, || loaded.table.held_bytes());
-            for place in places {
-                let offset = (ids[place].number - first) as u32;
-                let holes_before = loaded.holes.binary_search(&offset).err();
-                hits[place] = holes_before.map(|n| (Arc::clone(&loaded.table), offset - n as u32));
+            match loaded.reservation {
+                Some(_) => self.blocks.mark_served(first, indices.len() as u64, block.len()),
+                None => self.blocks.remove(first),
+            }
+            for index in indices {
+                let offset = (records[index].number - first) as u32;
+                if let Err(holes_before) = loaded.holes.binary_search(&offset) {
+                    let table = Arc::clone(&loaded.table);
+                    hits[index] = Some(Hit { table, row: offset - holes_before as u32 });
+                }
             }
         }
         Ok(hits)
     }
 
-    /// Reads the block whose first record has the number `first`, or else makes and writes it.
-    async fn load(
+    /// Joins the loading of a block, or starts it.
+    fn load(
         &self,
-        maker: &Arc<BatchExecutor>,
-        first: u64,
+        block: &NumberedBlock,
         block_len: u64,
-        block: Block,
-        spawner: &Spawner,
-    ) -> Result<Loaded> {
-        let group = first / block_len / ENTRIES_IN_FOLDER;
-        let name = format!("{}/{group}/{first}-{block_len}", self.subfolder);
+        task: &TaskContext,
+    ) -> Arc<SharedLoad<LoadedBlock>> {
+        self.blocks.get_or_insert_with(block.first, || {
+            let (folder, block) = (Arc::clone(&self.folder), block.clone());
+            task.spawn_shared(|task| async move {
+                let (table, holes) = folder.read_or_make(block, block_len, &task).await?;
+                let bytes = table.held_bytes() as u64 + BLOCK_OVERHEAD;
+                let reservation = task.job.memory.try_reserve(Consumer::Windows, bytes);
+                Ok(LoadedBlock { table: Arc::new(table), holes, reservation })
+            })
+        })
+    }
+}
+
+/// The files of a cache, and what it takes to make them.
+struct Folder {
+    store: BestEffort,
+    root: String,
+    subfolder: String,
+    input: Arc<InputPlan>,
+    reader: Arc<dyn BlockReader>,
+    stages: StageRunner,
+    /// The source's blocks that can only be read whole, by the number of their first record. Each
+    /// fills many of the cache's blocks.
+    imposed_blocks: Arc<LruMap<u64, SharedLoad<SharedRows>>>,
+    has_warned: AtomicBool,
+}
+
+impl Folder {
+    /// The records in a block. Stages may enlarge them, so the first run measures a few.
+    async fn find_block_len(&self, task: &TaskContext) -> Result<u64> {
+        let manifest = &self.input.manifest;
+        let block_bytes =
+            (manifest.bytes() / BLOCKS_IN_DATA_SET).clamp(MIN_BLOCK_BYTES, MAX_BLOCK_BYTES);
+        let max_len = (block_bytes / self.input.read.row_bytes).max(1);
+        let url = format!("{}/{}/block-length", self.root, self.subfolder);
+        let stored = self.tolerate(self.store.get(&url).await).flatten();
+        let stored = stored.and_then(|text| str::from_utf8(&text).ok()?.parse().ok());
+        if let Some(len) = stored.filter(|len| (1..=max_len).contains(len)) {
+            return Ok(len);
+        }
+        let sample = self.block_around(RecordId::new(0), max_len.min(SAMPLE_RECORDS));
+        let table = make_shareable(self.make(sample, task).await?.0);
+        // After a bad record there may be nothing to measure, and the next run tries again.
+        let Some(row_bytes) = table.held_bytes().checked_div(table.rows) else { return Ok(1) };
+        let len = (MAX_GROWTH * block_bytes / row_bytes.max(1) as u64).clamp(1, max_len);
+        self.tolerate(self.store.put(&url, len.to_string().into()).await);
+        Ok(len)
+    }
+
+    /// The block that holds `record`, when each shard is cut into blocks of `block_len` records.
+    fn block_around(&self, record: RecordId, block_len: u64) -> NumberedBlock {
+        let (shard, number) = self.input.order.origin(record);
+        let offset = number % block_len;
+        let start = number - offset;
+        let end = (start + block_len).min(self.input.manifest.shards[shard].summary.records);
+        NumberedBlock { first: record.number - offset, block: Block { shard, records: start..end } }
+    }
+
+    /// A block's table and holes: from its entry, or else made and written there.
+    async fn read_or_make(
+        &self,
+        block: NumberedBlock,
+        block_len: u64,
+        task: &TaskContext,
+    ) -> Result<(Table, Vec<u32>)> {
+        let group = block.first / block_len / ENTRIES_IN_FOLDER;
+        let name = format!("{}/{group}/{}-{block_len}", self.subfolder, block.first);
         let url = format!("{}/{name}", self.root);
-        let len = (block.records.end - block.records.start) as usize;
-        if let Some(Some(bytes)) = self.tolerate(self.place.get(&url).await) {
-            match entry::decode(&name, len, &bytes) {
-                Some((table, holes)) => return Ok(Loaded { table: table.into(), holes }),
+        if let Some(Some(bytes)) = self.tolerate(self.store.get(&url).await) {
+            match entry::decode(&name, block.block.len() as usize, &bytes) {
+                Some(stored) => return Ok(stored),
                 None => self.warn(&Error::data("the entry is damaged").in_file(&url)),
             }
         }
-        let (table, holes) = self.make(maker, first, block, spawner).await?;
-        if table.rows > 0 && self.place.takes_writes() {
-            self.tolerate(self.place.put(&url, entry::encode(&name, &table, &holes)).await);
+        let (table, holes) = self.make(block, task).await?;
+        if table.rows > 0 && self.store.takes_writes() {
+            self.tolerate(self.store.put(&url, entry::encode(&name, &table, &holes)).await);
         }
-        Ok(Loaded { table: Arc::new(shareable(table)), holes })
+        Ok((make_shareable(table), holes))
     }
 
-    /// Bad records leave holes. Each is reported when a batch asks for it and it fails again.
-    async fn make(
-        &self,
-        maker: &Arc<BatchExecutor>,
-        first: u64,
-        block: Block,
-        spawner: &Spawner,
-    ) -> Result<(Table, Vec<u32>)> {
-        let rows = self.read(maker, first, block, spawner).await?;
-        let (len, step) = (rows.table.rows as u32, maker.plan().profile.part_rows as u32);
+    /// Takes a block through the stages before the cache. Bad records leave holes, and each is
+    /// reported when a batch asks for it and it fails again.
+    async fn make(&self, block: NumberedBlock, task: &TaskContext) -> Result<(Table, Vec<u32>)> {
+        let rows = self.read_source(&block, task).await?;
+        let len = rows.table.rows as u32;
+        let part_rows = self.stages.plan.profile.part_rows as u32;
+        let record_at = |row: u32| RecordId::new(block.first + u64::from(row));
         let (mut tables, mut holes) = (Vec::new(), Vec::new());
-        let stages = maker.stages(0, maker.plan().program.error_limit(), spawner);
-        for start in (0..len).step_by(step as usize) {
-            let range = start..(start + step).min(len);
-            let id = |row: u32| RecordId::new(first + u64::from(row));
-            let ids = range.clone().map(id).collect();
-            match stages.run(Phase::BeforeCache, slice(&rows, range.clone())?, ids).await {
-                Ok(part) => {
-                    let mut sound = part.records.iter().peekable();
-                    holes.extend(range.filter(|&row| sound.next_if_eq(&&id(row)).is_none()));
-                    tables.push(part.table);
-                }
+        for start in (0..len).step_by(part_rows as usize) {
+            let range = start..len.min(start + part_rows);
+            let records = range.clone().map(record_at).collect();
+            let fetched = Fetched::new(rows.slice(range.clone())?, records);
+            let part = match self.stages.run(Phase::BeforeCache, fetched, 0, task).await {
+                Ok(part) => part,
                 Err(error) if error.kind() == ErrorKind::Data => {
                     return Ok((Table::default(), (0..len).collect()));
                 }
                 Err(error) => return Err(error),
-            }
+            };
+            let mut valid = part.records.iter().peekable();
+            holes.extend(range.filter(|&row| valid.next_if_eq(&&record_at(row)).is_none()));
+            tables.push(part.table);
             yield_now().await;
         }
         harmonize(&mut tables);
         Ok((Table::concat(tables)?, holes))
     }
 
-    async fn read(
-        &self,
-        maker: &Arc<BatchExecutor>,
-        first: u64,
-        Block { shard, records }: Block,
-        spawner: &Spawner,
-    ) -> Result<Rows> {
-        let imposed = &maker.plan().job.manifest.shards[shard].summary.blocks;
-        if imposed.is_empty() {
-            return maker.records.read(Block { shard, records }, first).await;
+    /// A block's records as the source has them.
+    async fn read_source(&self, wanted: &NumberedBlock, task: &TaskContext) -> Result<Rows> {
+        let Block { shard, ref records } = wanted.block;
+        let imposed_lens = &self.input.manifest.shards[shard].summary.blocks;
+        if imposed_lens.is_empty() {
+            return self.reader.reserve_and_read(std::slice::from_ref(&wanted.block), task).await;
         }
-        let (mut parts, mut end) = (Vec::new(), 0);
-        for &len in imposed {
+        let mut overlaps = Vec::new();
+        let mut end = 0;
+        for &len in imposed_lens {
             let start = end;
             end += len;
-            let (from, to) = (records.start.max(start), records.end.min(end));
-            if from >= to {
+            let overlap = records.start.max(start)..records.end.min(end);
+            if overlap.is_empty() {
                 continue;
             }
-            let number = first - records.start + start;
-            let read = |_| maker.records.read(Block { shard, records: start..end }, number);
-            let whole = self.sources.get(number, spawner, read).wait().await;
-            let whole = whole.inspect_err(|_| self.sources.remove(number))?;
-            self.sources.served(number, (to - from, len), || whole.table.held_bytes());
-            parts.push(slice(&whole, (from - start) as u32..(to - start) as u32)?);
+            let first = wanted.first - records.start + start;
+            let load = self.load_imposed(first, Block { shard, records: start..end }, task);
+            let whole = load.wait().await.inspect_err(|_| self.imposed_blocks.remove(first))?;
+            self.imposed_blocks.mark_served(first, overlap.end - overlap.start, len);
+            let rows = (overlap.start - start) as u32..(overlap.end - start) as u32;
+            overlaps.push(whole.rows.slice(rows)?);
         }
-        crate::records::join(parts)
+        Rows::concat(overlaps)
     }
 
-    /// Trouble with the place only ever costs time.
+    fn load_imposed(
+        &self,
+        first: u64,
+        block: Block,
+        task: &TaskContext,
+    ) -> Arc<SharedLoad<SharedRows>> {
+        self.imposed_blocks.get_or_insert_with(first, || {
+            let reader = Arc::clone(&self.reader);
+            task.spawn_shared(|task| async move {
+                let rows = reader.reserve_and_read(&[block], &task).await?;
+                task.end_read();
+                Ok(SharedRows::new(rows, task.job.memory.charge(Consumer::Windows, 0)))
+            })
+        })
+    }
+
+    /// Trouble with the folder only ever costs time.
     fn tolerate<T>(&self, outcome: Result<T>) -> Option<T> {
         outcome.inspect_err(|error| self.warn(error)).ok()
     }
 
     fn warn(&self, error: &Error) {
-        if !self.warned.swap(true, Relaxed) {
+        if !self.has_warned.swap(true, Relaxed) {
             tracing::warn!("cache: {error}; what cannot be had from the cache is made anew");
         }
     }
 }
 
-fn slice(rows: &Rows, range: std::ops::Range<u32>) -> Result<Rows> {
-    let faults = rows.faults.iter().filter(|fault| range.contains(&(fault.row as u32)));
-    let faults =
-        faults.map(|fault| RowError::new(fault.row - range.start as usize, &fault.message));
-    let picks: Vec<_> = range.clone().map(|row| (0, row)).collect();
-    Ok(Rows { faults: faults.collect(), table: Table::gather(&[&rows.table], &picks)? })
+#[cfg(test)]
+mod tests {
+    use futures::executor::block_on;
+
+    use super::*;
+    use crate::testing::{FakeReader, Harness, numbers, plan};
+
+    #[test]
+    fn a_second_run_reads_nothing_and_a_bad_record_stays_a_miss() {
+        for (imposed, memory) in [(false, 1 << 20), (true, 1 << 20), (true, 10)] {
+            let folder = tempfile::tempdir().unwrap();
+            let plan = plan("{ kind = 'skip_errors' }, { kind = 'cache' }", &[0, 30, 9], imposed);
+            let run = || {
+                let (input, harness) = (Arc::clone(&plan.inputs[0]), Harness::new(memory));
+                let reader = FakeReader::new(&input);
+                reader.bad_record.store(5, Relaxed);
+                let (path, stages) = (folder.path().to_str().unwrap(), harness.stages(&plan));
+                let (storage, pool) = (&harness.storage, &harness.memory);
+                let cache =
+                    FolderCache::new(path, "key", input, reader.clone(), stages, storage, pool);
+                let records = [38, 5, 6, 0].map(RecordId::new);
+                let hits = block_on(cache.unwrap().get(&records, &harness.task)).unwrap();
+                let number = |hit: Hit| numbers(&hit.table).nth(hit.row as usize).unwrap();
+                let found: Vec<_> = hits.into_iter().map(|hit| hit.map(number)).collect();
+                assert_eq!(found, [Some(38), None, Some(6), Some(0)]);
+                reader.reads.lock().len()
+            };
+            assert!(run() > 0);
+            assert_eq!(run(), 0);
+        }
+    }
 }

@@ -25,11 +25,11 @@ use super::Python;
 use crate::packet::Packet;
 
 /// The version of the frames and packets. `forebay._runner` refuses any other.
-const PROTOCOL: &str = "1";
+const PROTOCOL: &str = "2";
 /// Importing a framework and loading a model can take minutes.
-const START_PATIENCE: Duration = Duration::from_secs(600);
+const START_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long a process that has closed its socket gets to say how it ended.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_FRAME_BYTES: u64 = 16 << 30;
 /// The pool is what runs in parallel, so libraries should not start threads for every core too.
 const THREAD_LIMITS: [&str; 4] =
@@ -84,7 +84,7 @@ impl Processes {
         self.idle_count.add_permits(1);
     }
 
-    /// Starts a process in the place of one that is gone, without waiting for it.
+    /// Starts a process to replace one that is gone, without waiting for it.
     pub(super) fn replace(self: &Arc<Self>) {
         let pool = Arc::clone(self);
         let start = move || pool.give_back(pool.spawn().and_then(|new| pool.await_start(new)));
@@ -104,12 +104,12 @@ impl Processes {
             let child = command.stdin(OwnedFd::from(theirs)).process_group(0).spawn()?;
             Ok(Process { child, socket: BufReader::new(ours) })
         };
-        spawn().map_err(|error: io::Error| self.unusable(&error.to_string()))
+        spawn().map_err(|error: io::Error| self.unusable(&error.to_string()).caused_by(error))
     }
 
     /// A process first sends `ready`, or why it is not.
     fn await_start(&self, mut process: Process) -> Result<Process> {
-        match process.receive(Instant::now() + START_PATIENCE) {
+        match process.receive(Instant::now() + START_TIMEOUT) {
             Ok(frame) if frame == "ready" => Ok(process),
             Ok(frame) => Err(Error::pipeline(String::from_utf8_lossy(&frame))),
             Err(error) => Err(match process.loss(&error) {
@@ -177,7 +177,7 @@ impl Process {
     }
 
     fn loss(&mut self, error: &io::Error) -> Loss {
-        let deadline = Instant::now() + EXIT_PATIENCE;
+        let deadline = Instant::now() + EXIT_TIMEOUT;
         loop {
             match (self.child.try_wait(), error.kind()) {
                 (Ok(Some(status)), _) => return Loss::Crashed(status.to_string()),

@@ -21,9 +21,9 @@ use super::{
 };
 use crate::packet::{Packet, unpack};
 
-/// The share of the stage timeout after which a process is ended. The rest lets the thread that
-/// waits for it report that before it is given up itself.
-const PATIENCE: f32 = 0.75;
+/// The share of the stage timeout after which a process is ended. That leaves the thread that waits
+/// for the process time to report this, before it counts as stuck itself.
+const TIMEOUT_SHARE: f32 = 0.75;
 
 /// The Python that this process runs in, as the Python package provides it.
 pub trait Host: Send + Sync {
@@ -39,7 +39,7 @@ pub(crate) enum Runner {
 }
 
 #[derive(Serialize)]
-struct Request<'a> {
+struct CallRequest<'a> {
     function: &'a str,
     stage: usize,
     batched: bool,
@@ -53,8 +53,12 @@ struct Request<'a> {
 #[serde(rename_all = "snake_case")]
 enum Answer {
     Done,
-    /// The function failed on this row.
-    Record(usize, String),
+    /// The function failed on one row.
+    Record {
+        row: usize,
+        message: String,
+        frames: Vec<String>,
+    },
     /// It cannot be used as it is.
     Pipeline(String),
 }
@@ -73,46 +77,57 @@ impl Runner {
     }
 
     /// Waits for an interpreter, which only takes time while one is being replaced.
-    pub async fn lease<'a>(
+    pub async fn borrow_interpreter<'a>(
         &'a self,
         timeout: Duration,
         progress: &'a Arc<AtomicUsize>,
-    ) -> Result<Lease<'a>> {
+    ) -> Result<Interpreter<'a>> {
         let process = match self {
             Self::Host(_) => None,
             Self::Processes(pool) => Some(pool.take().await?),
         };
-        Ok(Lease {
+        Ok(Interpreter {
             runner: self,
             progress,
             process: RefCell::new(process),
             timeout,
-            deadline: Instant::now() + timeout.mul_f32(PATIENCE),
-            outcome: Cell::new(Outcome::Sound),
+            deadline: Instant::now() + timeout.mul_f32(TIMEOUT_SHARE),
+            failure: Cell::new(None),
         })
     }
 }
 
-/// What became of a lease's interpreter.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Outcome {
-    Sound,
+/// How a call of a function failed.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum CallFailure {
+    /// It raised an exception, or returned something unusable.
+    Raised {
+        /// The files and lines of its traceback.
+        frames: Vec<String>,
+    },
+    /// Its process died.
     Crashed,
-    Hung,
+    /// Its process was ended for taking too long.
+    TimedOut,
 }
 
 /// An interpreter, for one attempt at a part or a batch.
-pub(crate) struct Lease<'a> {
+pub(crate) struct Interpreter<'a> {
     runner: &'a Runner,
     /// The row in hand.
     progress: &'a Arc<AtomicUsize>,
     process: RefCell<Option<Process>>,
     timeout: Duration,
     deadline: Instant,
-    pub outcome: Cell<Outcome>,
+    failure: Cell<Option<CallFailure>>,
 }
 
-impl Lease<'_> {
+impl Interpreter<'_> {
+    /// How its last call failed, if it did.
+    pub fn take_failure(&self) -> Option<CallFailure> {
+        self.failure.take()
+    }
+
     fn exchange(&self, map: &Map, request: &Packet) -> Result<Bytes, Fault> {
         let progress = self.progress;
         progress.store(0, Relaxed);
@@ -120,43 +135,47 @@ impl Lease<'_> {
             return Ok(host.answer(&request.pieces().collect::<Vec<_>>(), progress)?);
         }
         let mut process = self.process.take().ok_or_else(|| Error::internal("Python is gone"))?;
-        let (outcome, problem) = match process.exchange(request, self.deadline, progress) {
+        let (failure, problem) = match process.exchange(request, self.deadline, progress) {
             Ok(answer) => {
                 self.process.replace(Some(process));
                 return Ok(answer);
             }
             Err(Loss::Crashed(how)) => {
-                (Outcome::Crashed, format!("crashed its Python process ({how})"))
+                (CallFailure::Crashed, format!("crashed its Python process ({how})"))
             }
             Err(Loss::Hung) => {
-                let time = self.timeout.mul_f32(PATIENCE);
+                let time = self.timeout.mul_f32(TIMEOUT_SHARE);
                 let remedy = "if it is only slow, raise the worker's --stage-timeout";
-                (Outcome::Hung, format!("did not finish in {time:.1?} ({remedy})"))
+                (CallFailure::TimedOut, format!("did not finish in {time:.1?} ({remedy})"))
             }
         };
-        self.outcome.set(outcome);
+        self.failure.set(Some(failure));
         let message = format!("{} {problem}, so the process was replaced", map.function);
         tracing::warn!("{message}");
         Err(RowError::new(progress.load(Relaxed), message).into())
     }
 }
 
-impl Functions for Lease<'_> {
+impl Functions for Interpreter<'_> {
     fn call(&self, map: &Map, table: Table, seeds: &[u64]) -> Result<Table, Fault> {
         let &Map { ref function, batched, seed_globals, cached, .. } = map;
         let (stage, timeout) = (map.stage(), self.timeout.as_secs_f64());
-        let request = Request { function, stage, batched, seed_globals, cached, seeds, timeout };
+        let request =
+            CallRequest { function, stage, batched, seed_globals, cached, seeds, timeout };
         let answer = self.exchange(map, &Packet::new(request, &table))?;
         match unpack(&answer) {
             Some((Answer::Done, made)) if batched || made.rows == table.rows => Ok(made),
-            Some((Answer::Record(row, message), _)) => Err(RowError::new(row, message).into()),
+            Some((Answer::Record { row, message, frames }, _)) => {
+                self.failure.set(Some(CallFailure::Raised { frames }));
+                Err(RowError::new(row, message).into())
+            }
             Some((Answer::Pipeline(message), _)) => Err(Error::pipeline(message).into()),
             _ => Err(Error::internal("Python's answer is malformed").into()),
         }
     }
 }
 
-impl Drop for Lease<'_> {
+impl Drop for Interpreter<'_> {
     fn drop(&mut self) {
         if let Runner::Processes(pool) = self.runner {
             match self.process.take() {

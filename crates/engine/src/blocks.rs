@@ -1,0 +1,133 @@
+//! Reading blocks of one input's records.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use forebay_columns::{Arrays, Column, Strings, Table, Values};
+use forebay_formats::{Dataset, Rows};
+use forebay_memory::Reservation;
+use forebay_plan::{Block, Result};
+use futures::{FutureExt, future::BoxFuture};
+
+use crate::{meter::Wait, task::TaskContext};
+
+/// Where an input's blocks come from.
+///
+/// The order knows only each shard's number of records. So a view, whose records are chosen or
+/// joined from stored ones, is a `BlockReader` around another, under a manifest with its own counts.
+pub(crate) trait BlockReader: Send + Sync {
+    /// The most memory that reading each block takes.
+    fn read_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>>;
+
+    /// The rows of each block.
+    fn read<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<Rows>>>;
+}
+
+impl dyn BlockReader {
+    /// The rows of `blocks` as one table, read in room that `task` waits for and then holds.
+    pub async fn reserve_and_read(&self, blocks: &[Block], task: &TaskContext) -> Result<Rows> {
+        let sizes = task.job.meter.measure(Wait::Storage, self.read_sizes(blocks)).await?;
+        task.begin_read(sizes.iter().sum()).await;
+        self.read_joined(blocks, task).await
+    }
+
+    /// The rows of `blocks` as one table. The caller has reserved the room.
+    pub async fn read_joined(&self, blocks: &[Block], task: &TaskContext) -> Result<Rows> {
+        Rows::concat(task.job.meter.measure(Wait::Storage, self.read(blocks)).await?)
+    }
+}
+
+impl BlockReader for Dataset {
+    fn read_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>> {
+        Dataset::read_sizes(self, blocks).boxed()
+    }
+
+    fn read<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<Rows>>> {
+        Dataset::read(self, blocks).boxed()
+    }
+}
+
+/// Rows that several batches take their records from, with the memory that they are charged as.
+pub(crate) struct SharedRows {
+    pub rows: Rows,
+    _reservation: Arc<Reservation>,
+}
+
+impl SharedRows {
+    /// Corrects `reservation` to the real size of `rows`. It then lasts as long as their buffers,
+    /// which parts go on pointing into after the rows themselves are evicted.
+    pub fn new(mut rows: Rows, mut reservation: Reservation) -> Self {
+        reservation.resize(rows.table.held_bytes() as u64);
+        let reservation = Arc::new(reservation);
+        for (_, column) in &mut rows.table.columns {
+            attach(column, &reservation);
+        }
+        Self { rows, _reservation: reservation }
+    }
+}
+
+struct ChargedBuffer {
+    bytes: Bytes,
+    _reservation: Arc<Reservation>,
+}
+
+impl AsRef<[u8]> for ChargedBuffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+fn attach(column: &mut Column, reservation: &Arc<Reservation>) {
+    match &mut column.values {
+        // Dense rows are always copied out.
+        Values::Dense(_) => {}
+        Values::Arrays(Arrays { views, .. }) | Values::Strings(Strings { views, .. }) => {
+            for buffer in &mut views.buffers {
+                let bytes = std::mem::take(buffer);
+                let _reservation = Arc::clone(reservation);
+                *buffer = Bytes::from_owner(ChargedBuffer { bytes, _reservation });
+            }
+        }
+        Values::Ragged(ragged) => attach(&mut ragged.items, reservation),
+    }
+}
+
+/// The bytes of a table's values, without the rest of any buffer that they point into.
+pub(crate) fn value_bytes(table: &Table) -> u64 {
+    fn of_column(column: &Column) -> usize {
+        match &column.values {
+            Values::Dense(dense) => dense.data.capacity(),
+            Values::Arrays(Arrays { views, .. }) | Values::Strings(Strings { views, .. }) => {
+                views.value_bytes()
+            }
+            Values::Ragged(ragged) => of_column(&ragged.items),
+        }
+    }
+    table.columns.iter().map(|(_, column)| of_column(column) as u64).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_columns::Views;
+    use forebay_memory::{Consumer, MemoryPool};
+    use forebay_plan::DType;
+
+    use super::*;
+
+    #[test]
+    fn shared_rows_stay_charged_while_a_part_points_into_them() {
+        let pool = MemoryPool::new(1 << 20);
+        let mut table = Table::new(2);
+        let views = Views::copy_of([&[7; 5000][..]; 2].into_iter());
+        table.set("long", Strings { dtype: DType::Bytes, views });
+        let real_size = table.held_bytes() as u64;
+        let estimate = pool.charge(Consumer::Windows, 99);
+        let shared = SharedRows::new(Rows::valid(table), estimate);
+
+        let part = Table::gather(&[&shared.rows.table], &[(0, 1)]).unwrap();
+        drop(shared);
+        assert_eq!((pool.used(), value_bytes(&part)), (real_size, 5000));
+        drop(part);
+        assert_eq!(pool.used(), 0);
+    }
+}

@@ -1,0 +1,116 @@
+//! The threads and the memory that all jobs of a process share.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
+
+use forebay_memory::MemoryPool;
+use forebay_plan::Result;
+use tokio::{runtime::Handle, task::AbortHandle};
+
+use crate::{
+    cache::MemoryCaches,
+    python::{Host, Python, Runner},
+    threads::ThreadPool,
+};
+
+/// How often stuck threads, idle windows and idle buffers are looked for.
+const TICK: Duration = Duration::from_millis(250);
+/// The most of the memory that the batches may plan to take, and likewise one window. These limit
+/// what is admitted, so that both fit together. They set nothing aside.
+const ADMISSION_PERCENT: u64 = 45;
+
+/// What an engine may use.
+#[derive(Clone, Copy, Debug)]
+pub struct Resources {
+    /// Threads for CPU work.
+    pub threads: usize,
+    /// Bytes for batches, windows, caches and indexes together.
+    pub memory: u64,
+    /// How long one task may hold a thread before its job fails.
+    pub stage_timeout: Duration,
+}
+
+impl Resources {
+    /// No further batch should be started while those that are not yet handed on take this much.
+    pub fn batch_memory(&self) -> u64 {
+        self.memory / 100 * ADMISSION_PERCENT
+    }
+
+    /// The least memory in which a job with windows of this size is admitted.
+    pub(crate) fn needed_for_window(window_bytes: u64) -> u64 {
+        window_bytes.div_ceil(ADMISSION_PERCENT).saturating_mul(100)
+    }
+}
+
+/// The threads and the memory that all jobs of a process share. Dropping it stops the threads.
+pub struct Engine {
+    resources: Resources,
+    pub(crate) threads: Arc<ThreadPool>,
+    memory: Arc<MemoryPool>,
+    pub(crate) caches: MemoryCaches,
+    pub(crate) python: OnceLock<Runner>,
+    pub(crate) io: Handle,
+    upkeep: AbortHandle,
+}
+
+impl Engine {
+    /// Starts the threads, and a task on `io` that looks after them.
+    pub fn new(resources: Resources, io: &Handle) -> Self {
+        let threads = ThreadPool::start(resources.threads);
+        let memory = MemoryPool::new(resources.memory);
+        let upkeep = keep_up(Arc::clone(&threads), Arc::clone(&memory), resources.stage_timeout);
+        Self {
+            resources,
+            threads,
+            caches: MemoryCaches::new(Arc::clone(&memory)),
+            memory,
+            python: OnceLock::new(),
+            io: io.clone(),
+            upkeep: io.spawn(upkeep).abort_handle(),
+        }
+    }
+
+    /// Starts a Python process for each thread and waits for its imports, unless `python` names no
+    /// module. Only the first choice of a Python counts.
+    pub fn start_python(&self, python: Python) -> Result<()> {
+        if !python.modules.is_empty() && self.python.get().is_none() {
+            let _ = self.python.set(Runner::start(python, self.resources.threads)?);
+        }
+        Ok(())
+    }
+
+    /// Runs any function in the Python that this process is part of.
+    pub fn host_python(&self, host: Arc<dyn Host>) {
+        let _ = self.python.set(Runner::Host(host));
+    }
+
+    /// What it may use.
+    pub fn resources(&self) -> Resources {
+        self.resources
+    }
+
+    /// The pool that all its jobs reserve their memory in.
+    pub fn memory(&self) -> &Arc<MemoryPool> {
+        &self.memory
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.upkeep.abort();
+        self.threads.stop();
+    }
+}
+
+async fn keep_up(threads: Arc<ThreadPool>, memory: Arc<MemoryPool>, stage_timeout: Duration) {
+    // Counted in ticks rather than time, so that no task looks stuck after the process was suspended.
+    let max_ticks = stage_timeout.div_duration_f64(TICK).ceil() as u64;
+    loop {
+        tokio::time::sleep(TICK).await;
+        threads.replace_stuck_threads(max_ticks);
+        memory.expire(Instant::now());
+        forebay_columns::trim_pool(false);
+    }
+}

@@ -1,0 +1,463 @@
+//! Makes one job's batches.
+//!
+//! A batch is cut into parts that fit the CPU's cache. Each part is a task that picks its records,
+//! fetches them and runs the per-record stages. The batch's own task then collates the parts.
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use async_task::Task;
+use forebay_columns::Table;
+use forebay_compile::{InputPlan, JobPlan, Reading, Selection};
+use forebay_formats::{Dataset, IndexSource};
+use forebay_memory::{Consumer, Reservation};
+use forebay_plan::{Error, ErrorKind, RecordId, Result, Span, human_bytes};
+use forebay_storage::Storage;
+use forebay_transforms::{Cost, Phase};
+use parking_lot::Mutex;
+
+use crate::{
+    blocks::{BlockReader, value_bytes},
+    cache::{self, FolderCache},
+    engine::{Engine, Resources},
+    meter::{Meter, Wait},
+    picks::Picker,
+    python::Runner,
+    source::{CacheStore, Cached, Direct, InMemory, RecordSource, Windowed},
+    stages::{Part, StageRunner},
+    task::{JobContext, TaskContext, catch_panic},
+    threads::Lane,
+};
+
+/// How many records are tried for the fields of a batch whose own were all skipped.
+const MAX_SAMPLES: u64 = 1000;
+
+/// Where a job's records are.
+pub enum JobData {
+    /// In its shards, whose indexes come from the given source.
+    Files(Storage, Arc<dyn IndexSource>),
+    /// In this table.
+    Memory(Arc<Table>),
+}
+
+/// A batch to make.
+#[derive(Clone, Copy, Debug)]
+pub struct BatchRequest {
+    /// Its positions.
+    pub span: Span,
+    /// Whether a trainer needs it next, so that it goes before the job's other batches.
+    pub urgent: bool,
+    /// Whether to run the closing stages too.
+    pub finish: bool,
+}
+
+/// A batch, and what it took to make.
+#[derive(Debug)]
+pub struct BatchOutput {
+    /// Its records.
+    pub table: Table,
+    /// The records that `skip_errors` left out.
+    pub skipped: Vec<Error>,
+    /// The threads' time that goes with it.
+    pub cost: Cost,
+    /// From when it was asked for until it was ready.
+    pub making: Range<Instant>,
+    /// Its room in the engine's memory, if this process made it. Drop this when it is handed on.
+    pub reservation: Option<Reservation>,
+}
+
+/// A batch that is being made. Dropping this cancels the work.
+pub struct BatchTask {
+    _task: Task<()>,
+}
+
+/// Makes one job's batches.
+pub struct BatchExecutor {
+    stages: StageRunner,
+    /// One for each of the plan's inputs.
+    inputs: Vec<Input>,
+    context: Arc<JobContext>,
+    advice: Vec<String>,
+    batches_started: AtomicU64,
+    /// Set once a stage has never given its thread back. The job then gets no more threads.
+    stuck: OnceLock<Error>,
+}
+
+struct Input {
+    picker: Picker,
+    source: Box<dyn RecordSource>,
+}
+
+impl BatchExecutor {
+    /// Refuses a job whose windows cannot fit the engine's memory, or whose Python it may not run.
+    pub fn new(engine: &Engine, plan: Arc<JobPlan>, data: JobData) -> Result<Arc<Self>> {
+        let resources = engine.resources();
+        check_window_fits(&plan, resources)?;
+        let python = python_for(engine, &plan)?;
+        let stages = StageRunner { plan, python, timeout: resources.stage_timeout };
+        let mut inputs = Vec::new();
+        for input in &stages.plan.inputs {
+            let picker = Picker::new(Arc::clone(input), engine.memory());
+            inputs.push(Input { picker, source: source_for(engine, input, &stages, &data)? });
+        }
+        let context = JobContext {
+            threads: Arc::clone(&engine.threads),
+            lane: Lane::new(!stages.plan.profile.is_local),
+            memory: Arc::clone(engine.memory()),
+            meter: Meter::new(resources.threads),
+        };
+        Ok(Arc::new(Self {
+            advice: stages.plan.advice(resources.threads),
+            stages,
+            inputs,
+            context: Arc::new(context),
+            batches_started: AtomicU64::new(0),
+            stuck: OnceLock::new(),
+        }))
+    }
+
+    /// The job's plan.
+    pub fn plan(&self) -> &Arc<JobPlan> {
+        &self.stages.plan
+    }
+
+    /// The plan's [advice](JobPlan::advice).
+    pub fn advice(&self) -> &[String] {
+        &self.advice
+    }
+
+    /// The time that threads have spent on this job.
+    pub fn busy(&self) -> Duration {
+        self.context.lane.busy()
+    }
+
+    /// Starts on a batch. `done` is called once, from another thread, unless the work is cancelled.
+    pub fn start(
+        self: &Arc<Self>,
+        request: BatchRequest,
+        done: impl FnOnce(Result<BatchOutput>) + Send + 'static,
+    ) -> BatchTask {
+        let started = Instant::now();
+        // A batch ends with its result or with a stuck task, whichever comes first.
+        let done = Mutex::new(Some(done));
+        let finish = Arc::new(move |result| {
+            let done = done.lock().take();
+            if let Some(done) = done {
+                done(result);
+            }
+        });
+        let on_stuck = {
+            // Weak, as the executor owns tasks that outlive this batch.
+            let (executor, finish) = (Arc::downgrade(self), Arc::clone(&finish));
+            move |record| {
+                if let Some(executor) = executor.upgrade() {
+                    finish(Err(executor.give_up(record)));
+                }
+            }
+        };
+        // Urgent batches come before all others. Within each kind the older goes first, so that the
+        // parts of one batch finish together.
+        let age = self.batches_started.fetch_add(1, Relaxed) + 1;
+        let priority = if request.urgent { age } else { age | 1 << 63 };
+        let executor = Arc::clone(self);
+        let task = TaskContext::new(Arc::clone(&self.context), priority, Arc::new(on_stuck));
+        let task = task.start(|task| async move {
+            let result = catch_panic(executor.make_batch(request, started, &task)).await;
+            task.end_read();
+            finish(result);
+        });
+        BatchTask { _task: task }
+    }
+
+    async fn make_batch(
+        self: &Arc<Self>,
+        request: BatchRequest,
+        started: Instant,
+        task: &TaskContext,
+    ) -> Result<BatchOutput> {
+        let (span, program) = (request.span, &self.plan().program);
+        if !self.plan().is_batch(span) {
+            let positions = span.start..span.end;
+            return Err(Error::pipeline(format!(
+                "positions {positions:?} are no batch of this job"
+            )));
+        }
+        let (mut parts, parts_memory) = self.make_parts(span, task).await?;
+        let has_fields = parts.iter().any(|part| !part.table.columns.is_empty());
+        if !has_fields && program.maps().next().is_some() {
+            parts.insert(0, self.fields_of_later_record(span, task).await?);
+        }
+        let Part { mut table, skipped, .. } = self.stages.collate(parts, span.epoch, task).await?;
+        if request.finish {
+            table = program.finish(table)?;
+        }
+        drop(parts_memory);
+        task.end_read();
+        let reservation = self.context.memory.charge(Consumer::Batches, table.held_bytes() as u64);
+        Ok(BatchOutput {
+            table,
+            skipped,
+            cost: self.context.meter.take_cost(program.times(), self.busy()),
+            making: started..Instant::now(),
+            reservation: Some(reservation),
+        })
+    }
+
+    /// The parts of a batch, in order, and the memory that they take while they wait for each other.
+    async fn make_parts(
+        self: &Arc<Self>,
+        span: Span,
+        task: &TaskContext,
+    ) -> Result<(Vec<Part>, Vec<Reservation>)> {
+        let selections = self.cut_into_parts(span);
+        match selections[..] {
+            [] => return Ok((vec![self.empty_part(span, task).await?], Vec::new())),
+            [only] => return Ok((vec![self.make_part(only, task).await?], Vec::new())),
+            _ => {}
+        }
+        let mut part_tasks = Vec::with_capacity(selections.len());
+        for selection in selections {
+            let executor = Arc::clone(self);
+            part_tasks.push(task.spawn(|task| async move {
+                let part = executor.make_part(selection, &task).await?;
+                task.end_read();
+                let memory = task.job.memory.charge(Consumer::Batches, value_bytes(&part.table));
+                Ok::<_, Error>((part, memory))
+            }));
+        }
+        let (mut parts, mut reservations) = (Vec::new(), Vec::new());
+        for part_task in part_tasks {
+            let (part, reservation) = part_task.await?;
+            parts.push(part);
+            reservations.push(reservation);
+        }
+        Ok((parts, reservations))
+    }
+
+    /// Cuts a batch into parts of nearly equal size. No part has records of two inputs.
+    fn cut_into_parts(&self, batch: Span) -> Vec<Selection> {
+        let mut parts = Vec::new();
+        for Selection { input, span } in self.plan().select(batch) {
+            let count = span.len().div_ceil(self.plan().profile.part_rows);
+            let bound = |part: u64| span.start + part * span.len() / count;
+            for part in 0..count {
+                let span = Span { start: bound(part), end: bound(part + 1), ..span };
+                parts.push(Selection { input, span });
+            }
+        }
+        parts
+    }
+
+    async fn make_part(&self, selection: Selection, task: &TaskContext) -> Result<Part> {
+        self.check_not_stuck()?;
+        task.end_read();
+        let Input { picker, source } = &self.inputs[selection.input];
+        let fetching = source.fetch(picker.pick(selection.span), task);
+        let fetched = self.context.meter.measure(Wait::Records, fetching).await?;
+        self.check_not_stuck()?;
+        let has_cache = self.plan().job.plan.cache().is_some();
+        let phase = if has_cache { Phase::AfterCache } else { Phase::All };
+        self.stages.run(phase, fetched, selection.span.epoch, task).await
+    }
+
+    /// A batch with no records still has shapes, which only a real record can show. This is the one
+    /// before the span. If it is bad, the shapes are those that the plan knows.
+    async fn empty_part(&self, span: Span, task: &TaskContext) -> Result<Part> {
+        let start = span.start.saturating_sub(1);
+        let sample = self.plan().select(Span { start, end: start + 1, ..span })[0];
+        let table = match self.make_part(sample, task).await {
+            Ok(part) => Table::gather(&[&part.table], &[])?,
+            // The record belongs to another batch, which reports it.
+            Err(error) if error.kind() == ErrorKind::Data && error.record().is_some() => {
+                self.check_not_stuck()?;
+                self.plan().program.empty_part()
+            }
+            Err(error) => return Err(error),
+        };
+        Ok(Part { table, ..Part::default() })
+    }
+
+    /// After a `map`, even the fields are unknown until a record has come through.
+    async fn fields_of_later_record(&self, span: Span, task: &TaskContext) -> Result<Part> {
+        let samples = self.plan().program.error_limit().unwrap_or(0).min(MAX_SAMPLES) + 1;
+        for start in span.end + 1..=span.end + samples {
+            let part = self.empty_part(Span { start, end: start, ..span }, task).await?;
+            if !part.table.columns.is_empty() {
+                return Ok(part);
+            }
+        }
+        Ok(Part::default())
+    }
+
+    fn check_not_stuck(&self) -> Result<()> {
+        match self.stuck.get() {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
+        }
+    }
+
+    /// Fails the job for a task that has held its thread past the timeout.
+    fn give_up(&self, record: Option<RecordId>) -> Error {
+        let mut error = Error::data(format!(
+            "a stage did not finish in {:?}, so its thread was given up; remove the record, or \
+             raise the worker's --stage-timeout or the embedded loader's timeout",
+            self.stages.timeout
+        ));
+        if let Some(record) = record {
+            error = self.plan().record_error(record, error);
+        }
+        tracing::error!("{error}");
+        self.stuck.get_or_init(|| error).clone()
+    }
+}
+
+fn check_window_fits(plan: &JobPlan, resources: Resources) -> Result<()> {
+    let needed = Resources::needed_for_window(plan.profile.window_bytes);
+    if needed <= resources.memory {
+        return Ok(());
+    }
+    let remedy = if plan.inputs.iter().any(|input| input.read.has_imposed_blocks) {
+        "compressed shards and row groups are read whole, so rewrite them smaller"
+    } else {
+        "lower shuffle's buffer_size"
+    };
+    Err(Error::pipeline(format!(
+        "one window of this data takes {}, which needs a memory budget of {} and has {}; {remedy}, \
+         or raise the worker's --memory or the embedded loader's memory",
+        human_bytes(plan.profile.window_bytes),
+        human_bytes(needed),
+        human_bytes(resources.memory),
+    )))
+}
+
+/// Where a plan's functions run. The dispatcher is not trusted to have checked their modules.
+fn python_for(engine: &Engine, plan: &JobPlan) -> Result<Option<Runner>> {
+    let python = engine.python.get();
+    for (_, map) in plan.job.plan.functions() {
+        let module = map.module().unwrap_or(&map.function);
+        if !python.is_some_and(|python| python.allows(module)) {
+            return Err(Error::access(format!(
+                "map: this process may not run Python from {module}; name it in the worker's \
+                 --allow-python"
+            )));
+        }
+    }
+    Ok(python.filter(|_| plan.program.maps().next().is_some()).cloned())
+}
+
+/// The way to fetch an input's records that its plan has chosen, behind the job's cache if it has one.
+fn source_for(
+    engine: &Engine,
+    input: &Arc<InputPlan>,
+    stages: &StageRunner,
+    data: &JobData,
+) -> Result<Box<dyn RecordSource>> {
+    let memory = engine.memory();
+    let (reader, storage): (Arc<dyn BlockReader>, _) = match data {
+        JobData::Memory(table) => {
+            (Arc::new(InMemory::new(Arc::clone(table))), Storage::new(engine.io.clone()))
+        }
+        JobData::Files(storage, indexes) => {
+            let InputPlan { source, manifest, fields, .. } = &**input;
+            let (manifest, indexes) = (Arc::clone(manifest), Arc::clone(indexes));
+            let dataset = Dataset::new(source, manifest, fields, storage.clone(), indexes, memory)?;
+            (Arc::new(dataset), storage.clone())
+        }
+    };
+    let source: Box<dyn RecordSource> = match (data, input.read.reading) {
+        (JobData::Memory(table), _) => Box::new(InMemory::new(Arc::clone(table))),
+        (_, Reading::Direct) => Box::new(Direct::new(Arc::clone(input), Arc::clone(&reader))),
+        (_, Reading::Windows) => {
+            Box::new(Windowed::new(Arc::clone(input), Arc::clone(&reader), memory))
+        }
+    };
+    let plan = &stages.plan;
+    let (Some((_, cache)), Some(key)) =
+        (plan.job.plan.cache(), plan.cache_key(input, cache::VERSION))
+    else {
+        return Ok(source);
+    };
+    let store = match &cache.path {
+        None => CacheStore::Memory(engine.caches.open(&key)),
+        Some(path) => {
+            let (input, stages) = (Arc::clone(input), stages.clone());
+            CacheStore::Folder(FolderCache::new(
+                path, &key, input, reader, stages, &storage, memory,
+            )?)
+        }
+    };
+    Ok(Box::new(Cached::new(source, store, stages.clone())))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::testing::{IO, numbers, plan, span, table_of};
+
+    struct Fixture {
+        executor: Arc<BatchExecutor>,
+        engine: Engine,
+    }
+
+    impl Fixture {
+        fn new(stages: &str, memory: u64) -> Result<Self> {
+            let resources =
+                Resources { threads: 2, memory, stage_timeout: Duration::from_secs(60) };
+            let engine = Engine::new(resources, IO.handle());
+            let mut plan = Arc::into_inner(plan(stages, &[300], false)).unwrap();
+            plan.profile.part_rows = 7;
+            let data = JobData::Memory(Arc::new(table_of(0..300)));
+            Ok(Self { executor: BatchExecutor::new(&engine, Arc::new(plan), data)?, engine })
+        }
+
+        fn make(&self, positions: Range<u64>) -> Result<BatchOutput> {
+            let (sender, receiver) = mpsc::channel();
+            let request = BatchRequest { span: span(positions), urgent: false, finish: true };
+            let _task = self.executor.start(request, move |result| sender.send(result).unwrap());
+            receiver.recv().unwrap()
+        }
+    }
+
+    #[test]
+    fn parts_join_in_order_and_the_batch_is_charged_until_it_is_handed_on() {
+        let fixture = Fixture::new("{ kind = 'shuffle' }, { kind = 'batch', size = 50 }", 1 << 20);
+        let fixture = fixture.unwrap();
+        let batch = fixture.make(100..150).unwrap();
+        let expected = fixture.executor.plan().records(span(100..150));
+        assert!(numbers(&batch.table).eq(expected.iter().map(|record| record.number)));
+
+        let charged = || fixture.engine.memory().used_by(Consumer::Batches);
+        assert_eq!(charged(), batch.table.held_bytes() as u64);
+        drop(batch);
+        assert_eq!(charged(), 0);
+    }
+
+    #[test]
+    fn an_empty_batch_has_its_fields_even_after_a_bad_record() {
+        let stages =
+            "{ kind = 'cast', field = 'number', dtype = 'uint8' }, { kind = 'batch', size = 4 }";
+        let fixture = Fixture::new(stages, 1 << 20).unwrap();
+        assert_eq!(fixture.make(299..300).unwrap_err().record(), Some(299));
+        for position in [5, 300] {
+            let batch = fixture.make(position..position).unwrap();
+            assert_eq!(batch.table.values::<u8>("number"), Ok(&[][..]));
+        }
+    }
+
+    #[test]
+    fn a_span_longer_than_a_batch_and_a_window_larger_than_memory_are_refused() {
+        let stages = "{ kind = 'shuffle' }, { kind = 'batch', size = 4 }";
+        let error = Fixture::new(stages, 1 << 20).unwrap().make(0..5).unwrap_err();
+        assert_eq!(error.message(), "positions 0..5 are no batch of this job");
+        let error = Fixture::new(stages, 1000).err().unwrap();
+        assert!(error.message().contains("lower shuffle's buffer_size"), "{error}");
+    }
+}

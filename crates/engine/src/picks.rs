@@ -1,0 +1,137 @@
+//! Which records are at given positions of one input.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use forebay_compile::InputPlan;
+use forebay_memory::{Consumer, LruMap, MemoryPool, Reservation, Tier};
+use forebay_plan::{Piece, RecordId, Slot, Span, Window, WindowId};
+
+/// The windows of one input that stay in memory between uses: the present one, and the one before
+/// for ranks that lag.
+pub(crate) const MAX_IDLE_WINDOWS: usize = 2;
+/// How long a window stays in memory without being used.
+pub(crate) const MAX_IDLE_TIME: Duration = Duration::from_secs(20);
+
+/// Some records of one input, in order.
+pub(crate) struct Picks {
+    /// The epoch that they are wanted for.
+    pub epoch: u64,
+    /// The records.
+    pub records: Vec<RecordId>,
+    /// The same records, window by window.
+    pub windows: Vec<WindowPicks>,
+}
+
+/// Some records of one window, in order.
+pub(crate) struct WindowPicks {
+    pub id: WindowId,
+    pub window: Arc<Window>,
+    pub slots: Vec<Slot>,
+    /// How many of the window's positions these stand for. That is more than `slots` if a cache
+    /// has served the others.
+    pub positions: u64,
+}
+
+impl Picks {
+    /// The picks whose index among these meets `is_wanted`.
+    pub fn filter(&self, is_wanted: impl Fn(usize) -> bool) -> Self {
+        let mut wanted = Self { epoch: self.epoch, records: Vec::new(), windows: Vec::new() };
+        let mut index = 0;
+        for picks in &self.windows {
+            let mut slots = Vec::new();
+            for &slot in &picks.slots {
+                if is_wanted(index) {
+                    slots.push(slot);
+                    wanted.records.push(self.records[index]);
+                }
+                index += 1;
+            }
+            if !slots.is_empty() {
+                let window = Arc::clone(&picks.window);
+                wanted.windows.push(WindowPicks { window, slots, ..*picks });
+            }
+        }
+        wanted
+    }
+}
+
+/// Finds the records at an input's positions. It keeps the order of the windows in use, which takes
+/// milliseconds to work out.
+pub(crate) struct Picker {
+    input: Arc<InputPlan>,
+    memory: Arc<MemoryPool>,
+    windows: Arc<LruMap<WindowId, OnceLock<(Arc<Window>, Reservation)>>>,
+}
+
+impl Picker {
+    pub fn new(input: Arc<InputPlan>, memory: &Arc<MemoryPool>) -> Self {
+        let windows = LruMap::new(memory, Tier::Order, Some(MAX_IDLE_TIME));
+        Self { input, memory: Arc::clone(memory), windows }
+    }
+
+    /// The records at the positions of `span`.
+    pub fn pick(&self, span: Span) -> Picks {
+        let records = Vec::with_capacity(span.len() as usize);
+        let mut picks = Picks { epoch: span.epoch, records, windows: Vec::new() };
+        for Piece { window: id, slots } in self.input.order.pieces(span) {
+            let window = self.window(id);
+            let slots = window.slots[slots].to_vec();
+            let positions = slots.len() as u64;
+            self.windows.mark_served(id, positions, window.len());
+            picks.records.extend(slots.iter().map(|&slot| window.record(slot)));
+            picks.windows.push(WindowPicks { id, window, slots, positions });
+        }
+        picks
+    }
+
+    fn window(&self, id: WindowId) -> Arc<Window> {
+        let cell = self.windows.get_or_insert_with(id, OnceLock::new);
+        let (window, _) = cell.get_or_init(|| {
+            self.windows.shrink_to(MAX_IDLE_WINDOWS);
+            let window = self.input.order.window(id);
+            let reservation = self.memory.charge(Consumer::Windows, window.held_bytes() as u64);
+            (Arc::new(window), reservation)
+        });
+        Arc::clone(window)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{plan, span};
+
+    const SHUFFLE: &str = "{ kind = 'shuffle', buffer_size = 20, block_size = 5 }";
+
+    #[test]
+    fn picks_follow_the_order_across_windows_and_leave_no_finished_window_behind() {
+        let (plan, memory) = (plan(SHUFFLE, &[60, 40], false), MemoryPool::new(1 << 20));
+        let picker = Picker::new(Arc::clone(&plan.inputs[0]), &memory);
+        let picks = picker.pick(span(0..45));
+        assert_eq!(picks.records, plan.records(span(0..45)));
+        assert_eq!(
+            picks.windows.iter().map(|own| own.slots.len()).collect::<Vec<_>>(),
+            [20, 20, 5]
+        );
+        assert_eq!(memory.used(), picks.windows[2].window.held_bytes() as u64);
+        picker.pick(span(45..60));
+        assert_eq!(memory.used(), 0);
+    }
+
+    #[test]
+    fn a_filter_keeps_records_and_slots_in_step() {
+        let plan = plan(SHUFFLE, &[100], false);
+        let picker = Picker::new(Arc::clone(&plan.inputs[0]), &MemoryPool::new(1 << 20));
+        let picks = picker.pick(span(10..50));
+        let some = picks.filter(|index| [3, 4, 35].contains(&index));
+        assert_eq!(some.records, [3, 4, 35].map(|index| picks.records[index]));
+        let of_slots = |own: &WindowPicks| -> Vec<_> {
+            own.slots.iter().map(|&slot| own.window.record(slot)).collect()
+        };
+        assert_eq!(some.windows.iter().flat_map(of_slots).collect::<Vec<_>>(), some.records);
+        assert_eq!(some.windows.len(), 2);
+    }
+}

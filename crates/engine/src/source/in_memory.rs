@@ -1,0 +1,47 @@
+//! Takes records from a table in the trainer's memory.
+
+use std::sync::Arc;
+
+use forebay_columns::Table;
+use forebay_formats::Rows;
+use forebay_plan::{Block, Result};
+use futures::{FutureExt, future, future::BoxFuture};
+
+use super::RecordSource;
+use crate::{blocks::BlockReader, picks::Picks, stages::Fetched, task::TaskContext};
+
+/// An input of one shard, whose records are the rows of a table.
+pub(crate) struct InMemory {
+    table: Arc<Table>,
+}
+
+impl InMemory {
+    pub fn new(table: Arc<Table>) -> Self {
+        Self { table }
+    }
+
+    fn gather(&self, numbers: impl Iterator<Item = u64>) -> Result<Rows> {
+        let rows: Vec<_> = numbers.map(|number| (0, number as u32)).collect();
+        Table::gather(&[&self.table], &rows).map(Rows::valid)
+    }
+}
+
+impl RecordSource for InMemory {
+    fn fetch<'a>(&'a self, picks: Picks, _: &'a TaskContext) -> BoxFuture<'a, Result<Fetched>> {
+        let rows = self.gather(picks.records.iter().map(|record| record.number));
+        future::ready(rows.map(|rows| Fetched::new(rows, picks.records))).boxed()
+    }
+}
+
+/// A cache folder is filled block by block.
+impl BlockReader for InMemory {
+    fn read_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>> {
+        let row_bytes = (self.table.held_bytes() / self.table.rows.max(1)) as u64;
+        future::ok(blocks.iter().map(|block| block.len() * row_bytes).collect()).boxed()
+    }
+
+    fn read<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<Rows>>> {
+        let rows = blocks.iter().map(|block| self.gather(block.records.clone()));
+        future::ready(rows.collect()).boxed()
+    }
+}

@@ -1,0 +1,164 @@
+//! What the unit tests share: a job whose records hold their own number, and a reader of it.
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use forebay_columns::{Dense, RowError, Table};
+use forebay_compile::{InputPlan, JobPlan, KERNEL_VERSION};
+use forebay_formats::Rows;
+use forebay_memory::MemoryPool;
+use forebay_plan::{
+    Block, DType, Error, Field, File, Job, Manifest, Plan, Result, Schema, Shard, Span, Summary,
+};
+use forebay_storage::Storage;
+use futures::{FutureExt, executor::block_on, future, future::BoxFuture};
+use parking_lot::Mutex;
+use tokio::runtime::Runtime;
+
+use crate::{
+    blocks::BlockReader,
+    meter::Meter,
+    picks::Picker,
+    source::RecordSource,
+    stages::{Fetched, StageRunner},
+    task::{JobContext, TaskContext},
+    threads::{Lane, ThreadPool},
+};
+
+const RECORD_BYTES: u64 = 8;
+
+pub(crate) static IO: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+
+/// A job over shards in a bucket, with these record counts. If `imposed`, each is one block.
+pub(crate) fn plan(stages: &str, counts: &[u64], imposed: bool) -> Arc<JobPlan> {
+    let mut manifest = Manifest {
+        schema: Schema::new(vec![Field::scalar("number", DType::U64)]),
+        ..Manifest::default()
+    };
+    for (index, &records) in counts.iter().enumerate() {
+        let bytes = records * RECORD_BYTES;
+        let file = File { url: format!("s3://bucket/{index}"), size: bytes, version: "1".into() };
+        let blocks = if imposed && records > 0 { vec![records] } else { Vec::new() };
+        let summary = Summary { records, bytes, blocks, lost_bytes: 0 };
+        manifest.shards.push(Shard { file, summary });
+    }
+    let text = format!("source.kind = 'read_parquet'\nstage = [{stages}]");
+    let plan = Plan::from_toml(&text).unwrap();
+    let job = Job { plan, manifest: Arc::new(manifest), seed: 1, kernel_version: KERNEL_VERSION };
+    Arc::new(JobPlan::new(job, 1).unwrap())
+}
+
+pub(crate) fn span(positions: Range<u64>) -> Span {
+    Span { epoch: 0, start: positions.start, end: positions.end }
+}
+
+pub(crate) fn table_of(numbers: Range<u64>) -> Table {
+    let numbers: Vec<_> = numbers.collect();
+    let mut table = Table::new(numbers.len());
+    table.set("number", Dense::copy_of(&numbers));
+    table
+}
+
+pub(crate) fn numbers(table: &Table) -> impl Iterator<Item = u64> {
+    table.values::<u64>("number").unwrap().iter().copied()
+}
+
+/// Makes up the blocks that it is asked for, and lists them.
+pub(crate) struct FakeReader {
+    manifest: Arc<Manifest>,
+    pub reads: Mutex<Vec<Block>>,
+    pub is_down: AtomicBool,
+    /// The number of a record that is bad.
+    pub bad_record: AtomicU64,
+    /// The index of a shard whose records take a megabyte each to read.
+    pub large_shard: AtomicUsize,
+}
+
+impl FakeReader {
+    pub fn new(input: &InputPlan) -> Arc<Self> {
+        Arc::new(Self {
+            manifest: Arc::clone(&input.manifest),
+            reads: Mutex::default(),
+            is_down: AtomicBool::new(false),
+            bad_record: AtomicU64::new(u64::MAX),
+            large_shard: AtomicUsize::new(usize::MAX),
+        })
+    }
+
+    fn read_block(&self, block: &Block) -> Result<Rows> {
+        if self.is_down.load(Relaxed) {
+            return Err(Error::unavailable("the store is down"));
+        }
+        self.reads.lock().push(block.clone());
+        let earlier_shards = self.manifest.shards[..block.shard].iter();
+        let first = earlier_shards.map(|shard| shard.summary.records).sum::<u64>();
+        let numbers = first + block.records.start..first + block.records.end;
+        let bad_row = numbers.clone().position(|number| number == self.bad_record.load(Relaxed));
+        let faults = Vec::from_iter(bad_row.map(|row| RowError::new(row, "damaged")));
+        Ok(Rows { table: table_of(numbers), faults })
+    }
+}
+
+impl BlockReader for FakeReader {
+    fn read_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>> {
+        let size = |block: &Block| {
+            let is_large = block.shard == self.large_shard.load(Relaxed);
+            block.len() * if is_large { 1 << 20 } else { 2 * RECORD_BYTES }
+        };
+        future::ok(blocks.iter().map(size).collect()).boxed()
+    }
+
+    fn read<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<Rows>>> {
+        future::ready(blocks.iter().map(|block| self.read_block(block)).collect()).boxed()
+    }
+}
+
+/// A thread, a memory pool and a task to fetch records in.
+pub(crate) struct Harness {
+    pub memory: Arc<MemoryPool>,
+    pub storage: Storage,
+    pub task: Arc<TaskContext>,
+}
+
+impl Harness {
+    pub fn new(memory: u64) -> Self {
+        let memory = MemoryPool::new(memory);
+        let job = JobContext {
+            threads: ThreadPool::start(1),
+            lane: Lane::new(false),
+            memory: Arc::clone(&memory),
+            meter: Meter::new(1),
+        };
+        let task = TaskContext::new(Arc::new(job), 1, Arc::new(|_| ()));
+        Self { memory, storage: Storage::new(IO.handle().clone()), task }
+    }
+
+    pub fn stages(&self, plan: &Arc<JobPlan>) -> StageRunner {
+        StageRunner { plan: Arc::clone(plan), python: None, timeout: Duration::from_secs(60) }
+    }
+
+    /// Fetches some positions as a part would. Their order is charged to another pool.
+    pub fn fetch(
+        &self,
+        source: &dyn RecordSource,
+        input: &Arc<InputPlan>,
+        positions: Range<u64>,
+    ) -> Result<Fetched> {
+        let picker = Picker::new(Arc::clone(input), &MemoryPool::new(u64::MAX));
+        let fetched = block_on(source.fetch(picker.pick(span(positions)), &self.task));
+        self.task.end_read();
+        fetched
+    }
+}
+
+impl Drop for Harness {
+    fn drop(&mut self) {
+        self.task.job.threads.stop();
+    }
+}
