@@ -1,4 +1,4 @@
-//! An owned, aligned run of bytes from the pool.
+//! An owned, aligned run of bytes from the buffer pool.
 
 use std::{
     fmt,
@@ -8,9 +8,14 @@ use std::{
 use bytemuck::Pod;
 use bytes::Bytes;
 
-use crate::pool::{self, LINE, Lines};
+use crate::buffer_pool::{self, LINE, Lines};
 
-/// Bytes aligned to 64, which return to the pool when dropped.
+/// What debug builds put in stale bytes. As any type of number it is far from 0, and is not NaN.
+const POISON: u8 = 0xcd;
+/// Poisoning stops here, so that a huge size that bad input announces stays untouched memory.
+const MAX_POISONED: usize = 64 << 20;
+
+/// Bytes aligned to 64, which return to the buffer pool when dropped.
 #[derive(Default)]
 pub struct Buffer {
     lines: Lines,
@@ -19,20 +24,24 @@ pub struct Buffer {
 
 impl Buffer {
     /// `len` bytes that may hold earlier data: the caller must write every one.
+    ///
+    /// Debug builds poison them, so that a missed write shows as a wrong value.
     pub fn stale(len: usize) -> Self {
-        Self { lines: pool::take(len), len }
+        let mut buffer = Self::with_capacity(len);
+        buffer.extend_stale(len);
+        buffer
     }
 
     /// `len` zeros.
     pub fn zeroed(len: usize) -> Self {
-        let mut buffer = Self::stale(len);
-        buffer.fill(0);
+        let mut buffer = Self::with_capacity(len);
+        buffer.lengthen(len).fill(0);
         buffer
     }
 
     /// An empty buffer with room for `capacity` bytes.
     pub fn with_capacity(capacity: usize) -> Self {
-        Self { lines: pool::take(capacity), len: 0 }
+        Self { lines: buffer_pool::take(capacity), len: 0 }
     }
 
     /// A copy of `values`.
@@ -47,21 +56,20 @@ impl Buffer {
         self.lines.len() * LINE
     }
 
-    /// Adds `count` stale bytes and returns them, to be written.
+    /// Adds `count` stale bytes and returns them, to be written. Debug builds poison them.
     #[inline]
     pub fn extend_stale(&mut self, count: usize) -> &mut [u8] {
-        let start = self.len;
-        if start + count > self.capacity() {
-            self.grow(start + count);
+        let stale = self.lengthen(count);
+        if cfg!(debug_assertions) {
+            stale[..count.min(MAX_POISONED)].fill(POISON);
         }
-        self.len += count;
-        &mut self[start..]
+        stale
     }
 
     /// Appends `bytes`.
     #[inline]
     pub fn extend_from_slice(&mut self, bytes: &[u8]) {
-        self.extend_stale(bytes.len()).copy_from_slice(bytes);
+        self.lengthen(bytes.len()).copy_from_slice(bytes);
     }
 
     /// Keeps at most the first `len` bytes.
@@ -79,9 +87,20 @@ impl Buffer {
         bytemuck::cast_slice_mut(self)
     }
 
-    /// Shares the buffer without a copy. It returns to the pool with the last reference.
+    /// Shares the buffer without a copy. It returns to the buffer pool with the last reference.
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self)
+    }
+
+    /// Adds `count` bytes, whatever they hold, and returns them.
+    #[inline]
+    fn lengthen(&mut self, count: usize) -> &mut [u8] {
+        let start = self.len;
+        if start + count > self.capacity() {
+            self.grow(start + count);
+        }
+        self.len += count;
+        &mut self[start..]
     }
 
     #[cold]
@@ -94,7 +113,7 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        pool::give_back(std::mem::take(&mut self.lines));
+        buffer_pool::give_back(std::mem::take(&mut self.lines));
     }
 }
 
@@ -145,7 +164,9 @@ mod tests {
     #[test]
     fn growing_keeps_contents_and_alignment() {
         let mut buffer = Buffer::default();
-        (0..20_000u32).for_each(|value| buffer.extend_from_slice(&value.to_ne_bytes()));
+        for value in 0..20_000u32 {
+            buffer.extend_from_slice(&value.to_ne_bytes());
+        }
         assert!(buffer.typed::<u32>().iter().copied().eq(0..20_000));
         assert_eq!(buffer.as_ptr() as usize % 64, 0);
     }
@@ -155,6 +176,18 @@ mod tests {
         let mut buffer = Buffer::stale(3_000_000);
         buffer[7] = 42;
         drop(buffer.freeze());
-        assert_eq!(Buffer::stale(2_999_000)[7], 42);
+        assert_eq!(Buffer::with_capacity(2_999_000).lengthen(8)[7], 42);
+    }
+
+    #[test]
+    #[cfg(debug_assertions)]
+    fn debug_builds_poison_stale_bytes() {
+        drop(Buffer::zeroed(100_000));
+        assert_eq!(*Buffer::stale(100_000), [POISON; 100_000]);
+
+        let mut buffer = Buffer::copy_of(&[1_u8, 2, 3]);
+        buffer.truncate(1);
+        buffer.extend_stale(2);
+        assert_eq!(*buffer, [1, POISON, POISON]);
     }
 }
