@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from contextvars import ContextVar
 from itertools import pairwise
@@ -68,8 +69,6 @@ def map_arrays(batch: Batch, change: Callable[[str, Any], Any]) -> Batch:
 
 def bfloat16(bits: NDArray[np.uint16]) -> NDArray[Any]:
     """View raw bits as bfloat16, which NumPy gets from the package that JAX and TensorFlow use."""
-    import importlib
-
     if keep_bfloat16_bits.get():
         return bits.view([(BFLOAT16_BITS, "u2")])
     try:

@@ -2,7 +2,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self, final
 
-from forebay._arrays import Packed
+from forebay._arrays import Description
 from forebay._batch import Batch
 from forebay._errors import DataError
 from forebay._functions import Hosted
@@ -19,7 +19,7 @@ def load(path: str | os.PathLike[str]) -> tuple[Call, list[str], list[Call]]: ..
 
 @final
 class Arrays:
-    def __new__(cls, columns: Sequence[Packed], data: Sequence[Any]) -> Self: ...
+    def __new__(cls, columns: Sequence[Description], data: Sequence[Any]) -> Self: ...
     def data(self) -> list[bytes]: ...
 
 @final

@@ -72,6 +72,18 @@ impl Shapes {
     }
 }
 
+/// The shape that all rows share, or the first row that has another.
+pub fn common_shape(shapes: &[Vec<usize>]) -> Result<&[usize], RowError> {
+    let Some(first) = shapes.first() else { return Ok(&[]) };
+    for (row, shape) in shapes.iter().enumerate() {
+        if shape != first {
+            let problem = format!("its shape is {shape:?}, but its batch began with {first:?}");
+            return Err(RowError::new(row, problem));
+        }
+    }
+    Ok(first)
+}
+
 /// One array for each row, wherever it lies and however it is aligned.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Arrays {
@@ -88,16 +100,7 @@ impl Arrays {
     pub fn common_shape(&self) -> Result<&[usize], RowError> {
         match &self.shapes {
             Shapes::Same(shape) => Ok(shape),
-            Shapes::Each(shapes) => match shapes.iter().position(|shape| *shape != shapes[0]) {
-                None => Ok(shapes.first().map_or(&[], Vec::as_slice)),
-                Some(row) => Err(RowError::new(
-                    row,
-                    format!(
-                        "its shape is {:?}, but its batch began with {:?}",
-                        shapes[row], shapes[0]
-                    ),
-                )),
-            },
+            Shapes::Each(shapes) => common_shape(shapes),
         }
     }
 
@@ -105,7 +108,9 @@ impl Arrays {
     pub fn stack(&self) -> Result<Dense, RowError> {
         let shape = [&[self.views.len()], self.common_shape()?].concat();
         let mut data = Buffer::with_capacity(self.views.value_bytes());
-        self.views.iter().for_each(|row| data.extend_from_slice(row));
+        for row in self.views.iter() {
+            data.extend_from_slice(row);
+        }
         Ok(Dense { dtype: self.dtype, shape, data })
     }
 }

@@ -5,13 +5,14 @@ use forebay_plan::{Error, Result};
 use crate::{Arrays, Buffer, Column, Dense, Ragged, Shapes, Strings, Values, Views};
 
 impl Column {
-    /// Picks rows, each given as a place in `sources` and a row there. `sources` is not empty.
+    /// Picks rows, each given as an index into `sources` and a row there. `sources` is not empty.
     pub fn gather(sources: &[&Self], picks: &[(u32, u32)]) -> Result<Self> {
         let dtype = sources[0].dtype();
         if let Some(other) = sources.iter().find(|source| source.dtype() != dtype) {
             let other = other.dtype();
             return Err(Error::data(format!("some records hold {dtype} and others {other}")));
         }
+        // The values of every source, if all are of this variant.
         macro_rules! all {
             ($variant:ident) => {
                 (sources.iter())
@@ -22,7 +23,7 @@ impl Column {
                     .collect::<Option<Vec<_>>>()
             };
         }
-        let values = if let Some(dense) = all!(Dense).filter(|dense| same_rows(dense)) {
+        let values = if let Some(dense) = all!(Dense).filter(|dense| have_one_row_type(dense)) {
             Values::Dense(gather_dense(&dense, picks))
         } else if let Some(strings) = all!(Strings) {
             let views: Vec<_> = strings.iter().map(|strings| &strings.views).collect();
@@ -34,10 +35,7 @@ impl Column {
         } else {
             Values::Arrays(gather_mixed(sources, picks)?)
         };
-        let is_null = |&(source, row): &(u32, u32)| sources[source as usize].is_null(row as usize);
-        let nulls = sources.iter().any(|source| source.nulls.is_some());
-        let nulls = nulls.then(|| picks.iter().map(is_null).collect::<Vec<_>>());
-        Ok(Self { values, nulls: nulls.filter(|nulls| nulls.contains(&true)) })
+        Ok(Self { values, nulls: gather_nulls(sources, picks) })
     }
 
     /// Joins columns end to end. `sources` is not empty.
@@ -46,9 +44,13 @@ impl Column {
             Values::Dense(dense) if source.nulls.is_none() => Some(dense),
             _ => None,
         });
-        if let Some(dense) = dense.collect::<Option<Vec<_>>>().filter(|dense| same_rows(dense)) {
+        if let Some(dense) =
+            dense.collect::<Option<Vec<_>>>().filter(|dense| have_one_row_type(dense))
+        {
             let mut data = Buffer::with_capacity(dense.iter().map(|part| part.data.len()).sum());
-            dense.iter().for_each(|part| data.extend_from_slice(&part.data));
+            for part in &dense {
+                data.extend_from_slice(&part.data);
+            }
             let mut shape = dense[0].shape.clone();
             shape[0] = dense.iter().map(|part| part.shape[0]).sum();
             return Ok(Dense { dtype: dense[0].dtype, shape, data }.into());
@@ -63,16 +65,26 @@ impl Column {
         if let Some(views) = strings.collect::<Option<Vec<_>>>() {
             return Ok(Strings { dtype, views: Views::concat(&views) }.into());
         }
-        let rows = |(place, source): (usize, &&Self)| {
-            (0..source.rows() as u32).map(move |row| (place as u32, row))
-        };
-        Self::gather(sources, &sources.iter().enumerate().flat_map(rows).collect::<Vec<_>>())
+        let mut picks = Vec::new();
+        for (index, source) in sources.iter().enumerate() {
+            picks.extend((0..source.rows() as u32).map(|row| (index as u32, row)));
+        }
+        Self::gather(sources, &picks)
     }
 }
 
-fn same_rows(sources: &[&Dense]) -> bool {
+fn have_one_row_type(sources: &[&Dense]) -> bool {
     let first = sources[0];
     sources.iter().all(|dense| dense.dtype == first.dtype && dense.shape[1..] == first.shape[1..])
+}
+
+fn gather_nulls(sources: &[&Column], picks: &[(u32, u32)]) -> Option<Vec<bool>> {
+    if sources.iter().all(|source| source.nulls.is_none()) {
+        return None;
+    }
+    let is_null = |&(source, row): &(u32, u32)| sources[source as usize].is_null(row as usize);
+    let nulls: Vec<bool> = picks.iter().map(is_null).collect();
+    nulls.contains(&true).then_some(nulls)
 }
 
 fn gather_dense(sources: &[&Dense], picks: &[(u32, u32)]) -> Dense {
@@ -134,8 +146,8 @@ fn gather_mixed(sources: &[&Column], picks: &[(u32, u32)]) -> Result<Arrays> {
         .ok_or_else(|| Error::data("some records hold lists and others do not"))?;
     Ok(Arrays {
         dtype: sources[0].dtype(),
-        shapes: Shapes::Each(rows.iter().map(|row| row.1.to_vec()).collect()),
-        views: Views::copy_of(rows.iter().map(|row| row.0)),
+        shapes: Shapes::Each(rows.iter().map(|(_, shape)| shape.to_vec()).collect()),
+        views: Views::copy_of(rows.iter().map(|&(bytes, _)| bytes)),
     })
 }
 

@@ -65,8 +65,8 @@ impl Table {
 
     /// Takes out the column of this name.
     pub fn remove(&mut self, name: &str) -> Option<Column> {
-        let place = self.columns.iter().position(|(key, _)| **key == *name)?;
-        Some(self.columns.remove(place).1)
+        let index = self.columns.iter().position(|(key, _)| **key == *name)?;
+        Some(self.columns.remove(index).1)
     }
 
     /// The bytes of memory that it keeps alive.
@@ -74,8 +74,8 @@ impl Table {
         self.columns.iter().map(|(_, column)| column.held_bytes()).sum()
     }
 
-    /// Picks rows, each given as a place in `sources` and a row there. `sources` is not empty, and
-    /// all have the same fields in the same order.
+    /// Picks rows, each given as an index into `sources` and a row there. `sources` is not empty,
+    /// and all have the same fields in the same order.
     pub fn gather(sources: &[&Self], picks: &[(u32, u32)]) -> Result<Self> {
         Self::combine(sources, picks.len(), |columns| Column::gather(columns, picks))
     }
@@ -106,13 +106,17 @@ impl Table {
             return Err(uneven());
         }
         let mut table = Self::new(rows);
-        for (place, (name, _)) in first.columns.iter().enumerate() {
-            let columns = sources.iter().map(|source| {
-                let (key, column) = &source.columns[place];
-                (Arc::ptr_eq(key, name) || key == name).then_some(column)
-            });
-            let column = combine(&columns.collect::<Option<Vec<_>>>().ok_or_else(uneven)?)
-                .map_err(|error| error.context(format_args!("field {name:?}")))?;
+        for (index, (name, _)) in first.columns.iter().enumerate() {
+            let mut columns = Vec::with_capacity(sources.len());
+            for source in sources {
+                let (key, column) = &source.columns[index];
+                if !Arc::ptr_eq(key, name) && key != name {
+                    return Err(uneven());
+                }
+                columns.push(column);
+            }
+            let column =
+                combine(&columns).map_err(|error| error.context(format_args!("field {name:?}")))?;
             table.columns.push((name.clone(), column));
         }
         Ok(table)

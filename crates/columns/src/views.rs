@@ -19,7 +19,7 @@ pub struct View {
     pub start: u64,
     /// Its length.
     pub len: u32,
-    /// The buffer's place in [`Views::buffers`].
+    /// The buffer's index in [`Views::buffers`].
     pub buffer: u32,
 }
 
@@ -43,7 +43,7 @@ impl View {
 pub struct Views {
     /// The buffers pointed into. Keep them whole, not sliced, so that memory is counted right.
     pub buffers: Vec<Bytes>,
-    /// Each row's place in them.
+    /// Where each row's value lies in them.
     pub views: Vec<View>,
 }
 
@@ -61,7 +61,9 @@ impl Views {
     /// A copy of `values`, in one buffer.
     pub fn copy_of<'a>(values: impl Iterator<Item = &'a [u8]> + Clone) -> Self {
         let mut buffer = Buffer::with_capacity(values.clone().map(<[u8]>::len).sum());
-        values.clone().for_each(|value| buffer.extend_from_slice(value));
+        for value in values.clone() {
+            buffer.extend_from_slice(value);
+        }
         Self::packed(buffer.freeze(), values.map(<[u8]>::len))
     }
 
@@ -124,7 +126,7 @@ impl Views {
         all
     }
 
-    /// Picks rows, each given as a place in `sources` and a row there.
+    /// Picks rows, each given as an index into `sources` and a row there.
     pub(crate) fn gather(sources: &[&Self], picks: &[(u32, u32)]) -> Self {
         let picked = picks.iter().map(|&(source, row)| {
             let source = sources[source as usize];
@@ -134,6 +136,7 @@ impl Views {
         let picked: Vec<(&Bytes, View)> = picked.collect();
         let lens = picked.iter().map(|(_, view)| view.len as usize);
         let mut copies = Buffer::with_capacity(lens.filter(|&len| len < MIN_SHARED).sum());
+        // The first buffer will be `copies`, once it is full.
         let mut buffers = vec![Bytes::new()];
         let mut views = Vec::with_capacity(picks.len());
         for (row, &(buffer, view)) in picked.iter().enumerate() {

@@ -1,7 +1,13 @@
-//! A table as a header and a run of buffers.
+//! A table on the wire: a header that spells each column's [`Layout`], and then the buffers.
+//!
+//! Unlike a packet, the wire keeps whatever has a size for each row out of the header: nulls and
+//! offsets travel as buffers, in the order that `v1::Column` gives.
 
 use bytes::Bytes;
-use forebay_columns::{Buffer, Column, Dense, Ragged, Strings, Table, Values, Views};
+use forebay_columns::{
+    Buffer, Column, Table, Views, common_shape,
+    layout::{Data, Form, Layout, Nulls, Source, put_together, take_apart},
+};
 use forebay_plan::{DType, Error, Result};
 
 use crate::v1;
@@ -23,71 +29,100 @@ pub struct Outgoing {
 impl Outgoing {
     /// Takes a table apart, without copying its large buffers.
     pub fn new(table: Table) -> Result<Self> {
+        let mut header = v1::BatchHeader { rows: table.rows as u64, ..Default::default() };
         let mut pieces = Vec::new();
-        let describe = |(name, column): (std::sync::Arc<str>, Column)| {
-            Ok(v1::Column { name: name.to_string(), ..take_apart(column, &mut pieces)? })
-        };
-        let columns = table.columns.into_iter().map(describe).collect::<Result<_>>()?;
-        let header = v1::BatchHeader { rows: table.rows as u64, columns, ..Default::default() };
-        let join = |run: &[Bytes]| match run {
-            [alone] => alone.clone(),
-            _ => {
-                let mut joined = Buffer::with_capacity(run.iter().map(Bytes::len).sum());
-                run.iter().for_each(|piece| joined.extend_from_slice(piece));
-                joined.freeze()
+        for (name, column) in table.columns {
+            let (layout, data) = take_apart(&column);
+            let mut message = write_layout(layout, column.rows(), &mut pieces)?;
+            message.name = name.to_string();
+
+            let values_start = pieces.len();
+            match data {
+                Data::Contiguous(_) => pieces.push(Bytes::from_owner(ContiguousColumn(column))),
+                Data::Scattered(views) => add_rows(views, &mut pieces),
             }
-        };
-        let runs = pieces.chunk_by(|a, b| a.len().max(b.len()) < MIN_SEGMENT);
+            let values_size: usize = pieces[values_start..].iter().map(Bytes::len).sum();
+            innermost(&mut message).values_size = values_size as u64;
+            header.columns.push(message);
+        }
+        let runs = pieces.chunk_by(|a, b| a.len() < MIN_SEGMENT && b.len() < MIN_SEGMENT);
         Ok(Self { header, segments: runs.map(join).collect() })
     }
 }
 
-fn take_apart(column: Column, pieces: &mut Vec<Bytes>) -> Result<v1::Column> {
+/// Spells a layout as a message, and adds its nulls and offsets to `pieces`.
+fn write_layout(layout: Layout<'_>, rows: usize, pieces: &mut Vec<Bytes>) -> Result<v1::Column> {
     let mut message = v1::Column {
-        dtype: column.dtype().name().into(),
-        shape: vec![column.rows() as u64],
+        dtype: layout.dtype.name().into(),
+        shape: vec![rows as u64],
         ..Default::default()
     };
-    let mut add = |piece: Bytes| {
-        let size = piece.len() as u64;
-        pieces.push(piece);
-        size
+    let mut add = |bytes: &[u8]| {
+        pieces.push(Buffer::copy_of(bytes).freeze());
+        bytes.len() as u64
     };
-    if let Some(nulls) = column.nulls {
-        message.nulls_size = add(nulls.into_iter().map(u8::from).collect());
+    if !matches!(layout.nulls, Nulls::None) {
+        let flags = layout.nulls.into_flags(rows).expect("a column has a null flag for each row");
+        message.nulls_size = add(bytemuck::cast_slice(&flags));
     }
-    match column.values {
-        Values::Dense(Dense { shape, data, .. }) => {
-            message.shape = shape.iter().map(|&dim| dim as u64).collect();
-            message.values_size = add(data.freeze());
-        }
-        Values::Arrays(arrays) => {
-            let shape = arrays.common_shape().map_err(|fault| Error::data(fault.message))?;
+    match layout.form {
+        Form::Same(shape) => message.shape.extend(shape.iter().map(|&dim| dim as u64)),
+        Form::Each(shapes) => {
+            let shape = common_shape(&shapes).map_err(|fault| Error::data(fault.message))?;
             message.shape.extend(shape.iter().map(|&dim| dim as u64));
-            message.values_size = add_views(&arrays.views, add);
         }
-        Values::Strings(Strings { views, .. }) => {
-            let ends = views.iter().scan(0, |end, value| {
-                *end += value.len() as i64;
-                Some(*end)
-            });
-            let offsets: Vec<i64> = [0].into_iter().chain(ends).collect();
-            message.offsets_size = add(Buffer::copy_of(&offsets).freeze());
-            message.values_size = add_views(&views, add);
-        }
-        Values::Ragged(Ragged { offsets, items }) => {
-            message.offsets_size = add(Buffer::copy_of(&offsets).freeze());
-            message.items = Some(Box::new(take_apart(*items, pieces)?));
+        Form::Strings(offsets) => message.offsets_size = add(bytemuck::cast_slice(&offsets)),
+        Form::Ragged(offsets, items) => {
+            message.offsets_size = add(bytemuck::cast_slice(&offsets));
+            message.items = Some(Box::new(write_layout(*items, offsets[rows] as usize, pieces)?));
         }
     }
     Ok(message)
 }
 
-fn add_views(views: &Views, mut add: impl FnMut(Bytes) -> u64) -> u64 {
-    if views.value_bytes() < views.len() * MIN_SEGMENT {
-        return add(Views::copy_of(views.iter()).buffers.remove(0));
+/// The message that describes a column's values: its own, or for lists that of the items.
+fn innermost(message: &mut v1::Column) -> &mut v1::Column {
+    match message {
+        v1::Column { items: Some(items), .. } => innermost(items),
+        _ => message,
     }
-    (0..views.len()).map(|row| add(views.share(row))).sum()
+}
+
+/// Keeps a column alive while its values are sent from where they are.
+struct ContiguousColumn(Column);
+
+impl AsRef<[u8]> for ContiguousColumn {
+    fn as_ref(&self) -> &[u8] {
+        match take_apart(&self.0).1 {
+            Data::Contiguous(bytes) => bytes,
+            Data::Scattered(_) => unreachable!("only contiguous columns are wrapped"),
+        }
+    }
+}
+
+/// Adds long rows where they are, and short ones as one copy.
+fn add_rows(views: &Views, pieces: &mut Vec<Bytes>) {
+    let value_bytes = views.value_bytes();
+    if value_bytes >= views.len() * MIN_SEGMENT {
+        pieces.extend((0..views.len()).map(|row| views.share(row)));
+        return;
+    }
+    let mut copy = Buffer::with_capacity(value_bytes);
+    for row in views.iter() {
+        copy.extend_from_slice(row);
+    }
+    pieces.push(copy.freeze());
+}
+
+fn join(pieces: &[Bytes]) -> Bytes {
+    if let [only] = pieces {
+        return only.clone();
+    }
+    let mut joined = Buffer::with_capacity(pieces.iter().map(Bytes::len).sum());
+    for piece in pieces {
+        joined.extend_from_slice(piece);
+    }
+    joined.freeze()
 }
 
 /// A batch whose bytes are arriving. Each column gets buffers of its own, so that a trainer who
@@ -95,9 +130,11 @@ fn add_views(views: &Views, mut add: impl FnMut(Bytes) -> u64) -> u64 {
 #[derive(Debug)]
 pub struct Incoming {
     header: v1::BatchHeader,
+    /// Three for each column message, in order: its nulls, offsets and values.
     buffers: Vec<Buffer>,
-    /// The buffer being filled, and how far.
+    /// The index of the buffer being filled.
     current: usize,
+    /// The bytes written to that buffer.
     filled: usize,
     missing: usize,
 }
@@ -105,34 +142,34 @@ pub struct Incoming {
 impl Incoming {
     /// Allocates the buffers that `header` announces.
     pub fn new(header: v1::BatchHeader) -> Result<Self> {
-        let nested =
-            |column| std::iter::successors(Some(column), |c: &&v1::Column| c.items.as_deref());
-        let sizes = header.columns.iter().flat_map(nested);
-        let sizes =
-            sizes.flat_map(|column| [column.nulls_size, column.offsets_size, column.values_size]);
-        if sizes.clone().fold(0, u64::saturating_add) > MAX_BATCH_BYTES {
+        let mut sizes = Vec::with_capacity(3 * header.columns.len());
+        for message in header.columns.iter().flat_map(with_items) {
+            sizes.extend([message.nulls_size, message.offsets_size, message.values_size]);
+        }
+        let total = sizes.iter().copied().fold(0, u64::saturating_add);
+        if total > MAX_BATCH_BYTES {
             return Err(Error::pipeline(
                 "a batch is over the limit of 64 GiB; lower the batch size",
             ));
         }
-        let buffers: Vec<_> = sizes.map(|size| Buffer::stale(size as usize)).collect();
-        let missing = buffers.iter().map(|buffer| buffer.len()).sum();
-        let mut incoming = Self { header, buffers, current: 0, filled: 0, missing };
-        incoming.write(&[])?;
-        Ok(incoming)
+        let buffers = sizes.into_iter().map(|size| Buffer::stale(size as usize)).collect();
+        Ok(Self { header, buffers, current: 0, filled: 0, missing: total as usize })
     }
 
-    /// Copies the next bytes into their final place.
+    /// Copies the next bytes into the buffers that the table will own.
     pub fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
         self.missing = self.missing.checked_sub(bytes.len()).ok_or_else(malformed)?;
-        while let Some(buffer) = self.buffers.get_mut(self.current) {
-            let (head, rest) = bytes.split_at(bytes.len().min(buffer.len() - self.filled));
-            buffer[self.filled..][..head.len()].copy_from_slice(head);
-            (bytes, self.filled) = (rest, self.filled + head.len());
-            if self.filled < buffer.len() {
-                break;
+        while !bytes.is_empty() {
+            let room = &mut self.buffers[self.current][self.filled..];
+            let count = room.len().min(bytes.len());
+            room[..count].copy_from_slice(&bytes[..count]);
+            bytes = &bytes[count..];
+            if count == room.len() {
+                self.current += 1;
+                self.filled = 0;
+            } else {
+                self.filled += count;
             }
-            (self.current, self.filled) = (self.current + 1, 0);
         }
         Ok(())
     }
@@ -142,47 +179,108 @@ impl Incoming {
         self.missing
     }
 
-    /// The table, once complete. Sizes are checked, because NumPy will trust them.
-    pub fn finish(self) -> Result<(v1::BatchHeader, Table)> {
+    /// The table, once no bytes are missing.
+    pub fn finish(mut self) -> Result<(v1::BatchHeader, Table)> {
+        assert_eq!(self.missing, 0, "a batch is finished before all of it has arrived");
         let mut table = Table::new(self.header.rows as usize);
-        let mut buffers = self.buffers.into_iter();
+        let mut rest = &mut self.buffers[..];
         for message in &self.header.columns {
-            let column = put_together(message, &mut buffers).filter(|c| c.rows() == table.rows);
+            let (buffers, later) = rest.split_at_mut(3 * with_items(message).count());
+            rest = later;
+            let values = std::mem::take(buffers.last_mut().expect("a column has three buffers"));
+            let layout = read_layout(message, table.rows, buffers).ok_or_else(malformed)?;
+            let column = put_together(layout, table.rows, Source::Owned(values));
             table.columns.push((message.name.as_str().into(), column.ok_or_else(malformed)?));
         }
         Ok((self.header, table))
     }
 }
 
-fn put_together(
-    message: &v1::Column,
-    buffers: &mut impl Iterator<Item = Buffer>,
-) -> Option<Column> {
-    let (nulls, offsets, data) = (buffers.next()?, buffers.next()?, buffers.next()?);
+/// A column's message, and then that of its items, if it has any.
+fn with_items(message: &v1::Column) -> impl Iterator<Item = &v1::Column> {
+    std::iter::successors(Some(message), |message| message.items.as_deref())
+}
+
+/// The layout that a message of `rows` rows spells, given its buffers and those of its items.
+fn read_layout<'a>(message: &v1::Column, rows: usize, buffers: &'a [Buffer]) -> Option<Layout<'a>> {
+    let ([nulls, offsets, _values], item_buffers) = buffers.split_first_chunk()?;
     let dtype: DType = message.dtype.parse().ok()?;
-    let shape: Vec<usize> = message.shape.iter().map(|&dim| dim as usize).collect();
-    let rows = *shape.first()?;
-    let offsets_to = |end: usize| {
-        let offsets: &[i64] = bytemuck::try_cast_slice(&offsets).ok()?;
-        let bounded = offsets.first() == Some(&0) && offsets.last() == Some(&(end as i64));
-        (bounded && offsets.len() - 1 == rows && offsets.is_sorted()).then_some(offsets)
-    };
-    let values = if let Some(items) = &message.items {
-        let items = Box::new(put_together(items, buffers)?);
-        Values::Ragged(Ragged { offsets: offsets_to(items.rows())?.to_vec(), items })
-    } else if let Some(size) = dtype.size() {
-        let bytes = shape.iter().try_fold(size, |bytes, &dim| bytes.checked_mul(dim))?;
-        Values::Dense((bytes == data.len()).then_some(Dense { dtype, shape, data })?)
+    let (&stated_rows, row_shape) = message.shape.split_first()?;
+    if stated_rows != rows as u64 {
+        return None;
+    }
+    let offsets = || bytemuck::try_cast_slice::<u8, i64>(offsets).ok();
+    let form = if let Some(items) = &message.items {
+        let offsets = offsets()?;
+        let items = read_layout(items, usize::try_from(*offsets.last()?).ok()?, item_buffers)?;
+        Form::Ragged(offsets.into(), Box::new(items))
+    } else if dtype.size().is_some() {
+        Form::Same(row_shape.iter().map(|&dim| dim as usize).collect())
     } else {
-        let lens = offsets_to(data.len())?.windows(2).map(|pair| (pair[1] - pair[0]) as usize);
-        lens.clone().all(|len| u32::try_from(len).is_ok()).then_some(())?;
-        Values::Strings(Strings { dtype, views: Views::packed(data.freeze(), lens) })
+        Form::Strings(offsets()?.into())
     };
-    let nulls =
-        (!nulls.is_empty()).then(|| nulls.iter().map(|&null| null != 0).collect::<Vec<_>>());
-    nulls.as_ref().is_none_or(|nulls| nulls.len() == rows).then_some(Column { values, nulls })
+    let nulls = if nulls.is_empty() {
+        Nulls::None
+    } else {
+        Nulls::Flags(nulls.iter().map(|&flag| flag != 0).collect())
+    };
+    Some(Layout { dtype, nulls, form })
 }
 
 pub(crate) fn malformed() -> Error {
     Error::unavailable("the peer sent a malformed message")
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_columns::{Dense, Ragged, Strings};
+
+    use super::*;
+
+    #[test]
+    fn buffers_follow_in_the_order_that_the_protocol_gives() {
+        let views = Views::copy_of([&b"ab"[..], b"", b"c"].into_iter());
+        let words = Strings { dtype: DType::Str, views };
+        let words = Column { nulls: Some(vec![false, true, false]), ..words.into() };
+        let mut table = Table::new(2);
+        table.set("words", Ragged { offsets: vec![0, 1, 3], items: Box::new(words) });
+        let label = Dense::copy_of(&[7_u8, 8]);
+        table.set("label", Column { nulls: Some(vec![false, false]), ..label.into() });
+
+        let batch = Outgoing::new(table.clone()).unwrap();
+        let column = |name: &str, dtype: &str, rows, sizes: [u64; 3]| v1::Column {
+            name: name.into(),
+            dtype: dtype.into(),
+            shape: vec![rows],
+            nulls_size: sizes[0],
+            offsets_size: sizes[1],
+            values_size: sizes[2],
+            items: None,
+        };
+        let items = Some(Box::new(column("", "str", 3, [3, 32, 3])));
+        let words = v1::Column { items, ..column("words", "str", 2, [0, 24, 0]) };
+        assert_eq!(batch.header.columns, [words, column("label", "uint8", 2, [2, 0, 2])]);
+        let list_offsets = bytemuck::cast_slice(&[0_i64, 1, 3]);
+        let word_offsets = bytemuck::cast_slice(&[0_i64, 2, 2, 3]);
+        let bytes = [list_offsets, &[0, 1, 0], word_offsets, b"abc", &[0, 0], &[7, 8]].concat();
+        assert_eq!(batch.segments.concat(), bytes);
+
+        let mut incoming = Incoming::new(batch.header).unwrap();
+        incoming.write(&bytes).unwrap();
+        assert_eq!(incoming.write(&[0]), Err(malformed()));
+        assert_eq!(incoming.finish().unwrap().1, table);
+    }
+
+    #[test]
+    fn large_values_are_sent_from_where_they_are() {
+        let pixels = Dense::copy_of(&vec![1_u8; MIN_SEGMENT]);
+        let views = Views::copy_of([&pixels.data[..]].into_iter());
+        let addresses = [pixels.data.as_ptr(), views.get(0).as_ptr()];
+        let mut table = Table::new(1);
+        table.set("pixels", Dense { shape: vec![1, MIN_SEGMENT], ..pixels });
+        table.set("file", Strings { dtype: DType::Bytes, views });
+
+        let segments = Outgoing::new(table).unwrap().segments;
+        assert_eq!([segments[0].as_ptr(), segments[2].as_ptr()], addresses);
+    }
 }

@@ -48,15 +48,21 @@ impl Pieces {
             let Some(frame) = self.body.frame().await else { return Ok(None) };
             match frame.map_err(from_status)?.into_data() {
                 Ok(data) => self.deframer.push(data),
-                Err(frame) => frame.trailers_ref().map_or(Ok(()), check_status)?,
+                Err(frame) => {
+                    if let Some(trailers) = frame.trailers_ref() {
+                        check_status(trailers)?;
+                    }
+                }
             }
         }
     }
 }
 
 fn check_status(headers: &HeaderMap) -> Result<()> {
-    let failed = Status::from_header_map(headers).filter(|status| status.code() != Code::Ok);
-    failed.map_or(Ok(()), |status| Err(from_status(status)))
+    match Status::from_header_map(headers) {
+        Some(status) if status.code() != Code::Ok => Err(from_status(status)),
+        _ => Ok(()),
+    }
 }
 
 /// What a reader sends, as a worker receives it.
@@ -107,6 +113,7 @@ where
         let (head, requests) = request.into_parts();
         let pieces = Pieces { body: requests, deframer: Deframer::new(MAX_REQUEST, false) };
         let requests = Requests { pieces, extensions: head.extensions };
+        // The responses, and then the trailers with the status, after which the stream ends.
         let frames = futures::stream::unfold(Some(self.0(requests)), async |frames| {
             let mut frames = frames?;
             let status = match frames.next().await {
@@ -142,6 +149,7 @@ pub enum Response {
 /// The reader's end of a call.
 pub struct Responses {
     pieces: Pieces,
+    /// The batch that is arriving.
     batch: Option<Incoming>,
     watermark: Arc<OnceLock<Watermark>>,
 }
@@ -180,6 +188,7 @@ impl Responses {
             (Some(Kind::Batch(header)), None) => self.batch = Some(Incoming::new(header)?),
             (Some(Kind::Chunk(_) | Kind::Batch(_)), _) => return Err(malformed()),
             (Some(kind), _) => return Ok(Response::Message(kind)),
+            // A kind from a later release decodes as none, and is ignored.
             (None, _) => {}
         }
         if let Some(watermark) = self.watermark.get() {
@@ -204,7 +213,9 @@ mod tests {
         let mut table = Table::new(3);
         let len = [0, 1, 70_000, 500_000][draws.below(4) as usize];
         let mut pixels = Dense::stale(DType::U8, vec![3, len]);
-        pixels.data.iter_mut().enumerate().for_each(|(place, byte)| *byte = (place % 251) as u8);
+        for (index, byte) in pixels.data.iter_mut().enumerate() {
+            *byte = (index % 251) as u8;
+        }
         let values = [&pixels.data[..len], b"", b"abc"];
         let strings = Strings { dtype: DType::Bytes, views: Views::copy_of(values.into_iter()) };
         table.set("pixels", pixels);

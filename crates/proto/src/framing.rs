@@ -13,6 +13,8 @@ use crate::{CHUNK_BYTES, batch::Outgoing, batch::malformed, v1};
 const PREFIX: usize = 5;
 /// The key of `FetchResponse.chunk`: field 3, length-delimited.
 const CHUNK_KEY: u8 = 3 << 3 | 2;
+/// The most bytes that a chunk's key and length take.
+const CHUNK_HEAD: usize = 5;
 
 /// One message with its prefix.
 pub fn frame(message: &impl Message) -> Bytes {
@@ -34,16 +36,21 @@ pub fn batch_frames(batch: Outgoing) -> impl Iterator<Item = Bytes> + Send {
     // Several segments share a chunk, so that each costs one HTTP/2 frame and not two.
     let mut pieces = batch.segments.into_iter().flat_map(crate::chunks).peekable();
     let chunks = std::iter::from_fn(move || {
-        let (mut frames, mut len) = (vec![Bytes::new()], 0);
+        // The first frame will be the chunk's head, once its length is known.
+        let mut frames = vec![Bytes::new()];
+        let mut len = 0;
         while let Some(piece) = pieces.next_if(|piece| len + piece.len() <= CHUNK_BYTES) {
             len += piece.len();
             frames.push(piece);
         }
-        let mut head = prefix(1 + encoding::encoded_len_varint(len as u64) + len, 4);
+        if len == 0 {
+            return None;
+        }
+        let mut head = prefix(1 + encoding::encoded_len_varint(len as u64) + len, CHUNK_HEAD);
         head.put_u8(CHUNK_KEY);
         encoding::encode_varint(len as u64, &mut head);
         frames[0] = head.freeze();
-        (len > 0).then_some(frames)
+        Some(frames)
     });
     std::iter::once(header).chain(chunks.flatten())
 }
@@ -65,43 +72,53 @@ pub struct Deframer {
     input: Bytes,
     /// The current message so far, with its prefix.
     partial: BytesMut,
+    /// The bytes of the current chunk's payload that have yet to come out.
     payload_left: usize,
 }
 
 impl Deframer {
     /// With `streams_chunks`, a `FetchResponse` that is a chunk comes out as its payload.
     pub fn new(max_message: usize, streams_chunks: bool) -> Self {
-        let (input, partial) = Default::default();
-        Self { max_message, streams_chunks, input, partial, payload_left: 0 }
+        Self {
+            max_message,
+            streams_chunks,
+            input: Bytes::new(),
+            partial: BytesMut::new(),
+            payload_left: 0,
+        }
     }
 
     /// Adds the next bytes, once [`Self::pop`] has returned `None`.
     pub fn push(&mut self, bytes: Bytes) {
+        debug_assert!(self.input.is_empty(), "earlier bytes would be lost");
         self.input = bytes;
     }
 
     /// The next piece, or `None` if more bytes are needed.
     pub fn pop(&mut self) -> Result<Option<Piece>> {
-        if self.payload_left == 0 {
-            let Some(len) = self.message_len()? else { return Ok(None) };
-            // A chunk's key and length take at most 5 bytes.
-            if self.streams_chunks && len > 5 {
-                if !self.fill(PREFIX + 5) {
-                    return Ok(None);
-                }
-                if let Some(start) = self.chunk_start(len) {
-                    self.payload_left = len - 5;
-                    return Ok(Some(Piece::Payload(self.partial.split().freeze().slice(start..))));
-                }
-            }
-            let message = self.fill(PREFIX + len).then(|| self.partial.split().freeze());
-            return Ok(message.map(|message| Piece::Message(message.slice(PREFIX..))));
+        if self.payload_left > 0 {
+            let payload = self.input.split_to(self.payload_left.min(self.input.len()));
+            self.payload_left -= payload.len();
+            return Ok((!payload.is_empty()).then_some(Piece::Payload(payload)));
         }
-        let payload = self.input.split_to(self.payload_left.min(self.input.len()));
-        self.payload_left -= payload.len();
-        Ok((!payload.is_empty()).then_some(Piece::Payload(payload)))
+        let Some(len) = self.message_len()? else { return Ok(None) };
+        if self.streams_chunks && len > CHUNK_HEAD {
+            if !self.fill(PREFIX + CHUNK_HEAD) {
+                return Ok(None);
+            }
+            if let Some(start) = self.chunk_start(len) {
+                // After a shorter head, the bytes just taken end with the first of the payload.
+                self.payload_left = len - CHUNK_HEAD;
+                return Ok(Some(Piece::Payload(self.partial.split().freeze().slice(start..))));
+            }
+        }
+        if !self.fill(PREFIX + len) {
+            return Ok(None);
+        }
+        Ok(Some(Piece::Message(self.partial.split().freeze().slice(PREFIX..))))
     }
 
+    /// The length of the current message, once its prefix has arrived.
     fn message_len(&mut self) -> Result<Option<usize>> {
         if !self.fill(PREFIX) {
             return Ok(None);
@@ -113,16 +130,19 @@ impl Deframer {
                 "a message of {len} bytes is over the limit of {limit}"
             )));
         }
-        if self.partial[0] == 0 { Ok(Some(len)) } else { Err(malformed()) }
+        let is_compressed = self.partial[0] != 0;
+        if is_compressed { Err(malformed()) } else { Ok(Some(len)) }
     }
 
     /// Where the payload starts, if the message of `len` bytes is a chunk and nothing else.
     fn chunk_start(&self, len: usize) -> Option<usize> {
-        let mut rest = self.partial[PREFIX..PREFIX + 5].strip_prefix(&[CHUNK_KEY])?;
-        let payload = encoding::decode_varint(&mut rest).ok()? as usize;
-        (payload + 5 - rest.len() == len).then_some(PREFIX + 5 - rest.len())
+        let mut rest = self.partial[PREFIX..PREFIX + CHUNK_HEAD].strip_prefix(&[CHUNK_KEY])?;
+        let payload_len = encoding::decode_varint(&mut rest).ok()? as usize;
+        let head_len = CHUNK_HEAD - rest.len();
+        (head_len + payload_len == len).then_some(PREFIX + head_len)
     }
 
+    /// Moves input to the current message until that has `len` bytes, and tells whether it has.
     fn fill(&mut self, len: usize) -> bool {
         let count = len.saturating_sub(self.partial.len()).min(self.input.len());
         self.partial.extend_from_slice(&self.input[..count]);

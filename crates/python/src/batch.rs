@@ -10,7 +10,7 @@ use pyo3::{
 
 use crate::errors::raise;
 
-/// Keeps an array's memory until NumPy lets go, and then returns it to the pool.
+/// Keeps an array's memory until NumPy lets go, and then returns it to the buffer pool.
 #[pyclass(frozen, module = "forebay._native")]
 struct Owner {
     _buffer: Buffer,
