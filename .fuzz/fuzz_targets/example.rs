@@ -1,13 +1,13 @@
 //! Any bytes are refused as an Example, or read the same whether or not their keys are predicted.
 //!
 //! Run `cargo +nightly fuzz run --fuzz-dir .fuzz example`.
-#![no_main]
+#![cfg_attr(fuzzing, no_main)]
 
 use std::sync::{LazyLock, atomic::AtomicUsize};
 
 use forebay_columns::{RowError, Strings, Table, Views};
-use forebay_plan::{DType, Field, Pipeline, RecordId, Schema};
-use forebay_transforms::{Context, Program, resolve};
+use forebay_plan::{DType, Field, Plan, RecordId, Schema};
+use forebay_transforms::{Context, Program, infer_features};
 
 const INFERRED: &str = "source.kind = 'read_tfrecord'\n[[stage]]\nkind = 'parse_example'\n";
 const FEATURES: &str = "
@@ -22,11 +22,11 @@ const FEATURES: &str = "
 
 /// Kept between inputs as a worker keeps it, so that its predictions come from other records.
 static PROGRAM: LazyLock<Program> =
-    LazyLock::new(|| compile(&Pipeline::from_toml(&[INFERRED, FEATURES].concat()).unwrap()));
-static OPEN: LazyLock<Pipeline> = LazyLock::new(|| Pipeline::from_toml(INFERRED).unwrap());
+    LazyLock::new(|| compile(&Plan::from_toml(&[INFERRED, FEATURES].concat()).unwrap()));
+static TO_INFER: LazyLock<Plan> = LazyLock::new(|| Plan::from_toml(INFERRED).unwrap());
 
-fn compile(pipeline: &Pipeline) -> Program {
-    Program::compile(pipeline, &Schema::new(vec![Field::scalar("record", DType::Bytes)])).unwrap()
+fn compile(plan: &Plan) -> Program {
+    Program::compile(plan, &Schema::new(vec![Field::scalar("record", DType::Bytes)])).unwrap()
 }
 
 /// One record, with `slack` bytes after it. The fast paths need some to read ahead.
@@ -39,17 +39,20 @@ fn table(record: &[u8], slack: usize) -> Table {
 }
 
 fn parse(program: &Program, table: Table) -> Result<Table, RowError> {
-    let records = &[RecordId { number: 0, repeat: 0 }];
+    let records = &[RecordId { input: 0, number: 0, repeat: 0 }];
     program.run(table, &Context { seed: 0, epoch: 0, records, progress: &AtomicUsize::new(0) })
 }
 
-libfuzzer_sys::fuzz_target!(|record: &[u8]| {
+fn check(record: &[u8]) {
     let general = parse(&PROGRAM, table(record, 0));
     for _ in 0..2 {
         assert_eq!(parse(&PROGRAM, table(record, 200)), general);
     }
     // Features inferred from a record must fit that record.
-    if let Ok(resolved) = resolve(&OPEN, &table(record, 0)) {
-        parse(&compile(&resolved), table(record, 200)).unwrap();
+    if let Ok(features) = infer_features(&TO_INFER, &table(record, 0)) {
+        let plan = TO_INFER.with_features(features).unwrap();
+        parse(&compile(&plan), table(record, 200)).unwrap();
     }
-});
+}
+
+forebay_fuzz::main!(check);

@@ -2,7 +2,7 @@
 //!
 //! Run `cargo +nightly fuzz run --fuzz-dir .fuzz jpeg` with a few small JPEG files in
 //! `.fuzz/corpus/jpeg`.
-#![no_main]
+#![cfg_attr(fuzzing, no_main)]
 
 #[path = "../../crates/jpeg/src/tests/oracle.rs"]
 mod oracle;
@@ -16,9 +16,11 @@ thread_local! {
     static DECODER: RefCell<Decoder> = RefCell::default();
 }
 
-libfuzzer_sys::fuzz_target!(|jpeg: &[u8]| {
+fn check(jpeg: &[u8]) {
     // The last bytes choose the crop, so a plain JPEG file is a valid input.
     if let Some(choice) = jpeg.last_chunk::<4>() {
         DECODER.with_borrow_mut(|decoder| oracle::check(decoder, jpeg, choice.map(usize::from)));
     }
-});
+}
+
+forebay_fuzz::main!(check);

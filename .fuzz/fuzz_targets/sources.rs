@@ -1,11 +1,11 @@
 //! Scans and reads a file in each format whose parser is our own. The first byte picks the format.
 
-#![no_main]
+#![cfg_attr(fuzzing, no_main)]
 
 use std::sync::{Arc, LazyLock};
 
 use forebay_formats::{Dataset, IndexStore};
-use forebay_plan::{Block, ErrorKind, Job, Pipeline, Result};
+use forebay_plan::{Block, ErrorKind, Plan, Result};
 use forebay_storage::{Allow, Storage};
 use tokio::runtime::Runtime;
 
@@ -17,7 +17,7 @@ async fn read(choice: usize, bytes: &[u8]) -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let root = folder.path().to_str().unwrap();
     std::fs::write(folder.path().join("shard"), bytes).unwrap();
-    let pipeline = Pipeline::from_toml(&format!(
+    let plan = Plan::from_toml(&format!(
         "[source]\nkind = 'read_{}'\npaths = '{root}/shard'\n\
          [[stage]]\nkind = 'skip_errors'\ntruncated = {}",
         KINDS[choice % KINDS.len()],
@@ -25,13 +25,13 @@ async fn read(choice: usize, bytes: &[u8]) -> Result<()> {
     ))?;
     let storage = Storage::new(IO.handle().clone());
     let store = IndexStore::new(storage.clone(), Some(root))?;
-    let files = forebay_formats::list(&storage, &pipeline.source, &Allow::all()).await?;
+    let files = forebay_formats::list(&storage, plan.source(), &Allow::all()).await?;
     let manifest =
-        forebay_formats::manifest(&pipeline, files, &store, &storage, &|_, _| ()).await?;
+        forebay_formats::manifest(plan.source(), files, &store, &storage, &|_, _| ()).await?;
     let records = manifest.records().min(1000);
     let names: Vec<_> = manifest.schema.fields.iter().map(|field| field.name.clone()).collect();
-    let job = Arc::new(Job { pipeline, manifest, seed: 0, kernel_version: 1 });
-    let dataset = Dataset::new(job, &names, storage, Arc::new(store), 1 << 20)?;
+    let dataset =
+        Dataset::new(plan.source(), Arc::new(manifest), &names, storage, Arc::new(store), 1 << 20)?;
 
     let blocks = [0..records, 0..records / 2, records / 2..records];
     let blocks = blocks.map(|records| Block { shard: 0, records });
@@ -47,10 +47,12 @@ async fn read(choice: usize, bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+fn check(input: &[u8]) {
     if let [choice, bytes @ ..] = input
         && let Err(error) = IO.block_on(read((*choice).into(), bytes))
     {
         assert_eq!(error.kind(), ErrorKind::Data, "{error}");
     }
-});
+}
+
+forebay_fuzz::main!(check);
