@@ -1,4 +1,7 @@
-"""Run the whole comparison and draw its chart: `suite.py --data DIR [--chart FILE.svg]`."""
+"""Run the whole comparison and draw its chart: `suite.py --data DIR [--chart FILE.svg]`.
+
+With `--release PYTHON`, the only peer is the Forebay of that interpreter, and nothing is drawn.
+"""
 
 import argparse
 from pathlib import Path
@@ -48,20 +51,26 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, default=Path("cpu-per-record.svg"))
     parser.add_argument("--seconds", type=float, default=5.0)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--release", metavar="PYTHON", help="compare with its Forebay instead")
     args = parser.parse_args()
     bars: list[Bar] = []
     print(f"{'':38}", *(f"{key:>14}" for key in (*COLUMNS, "cpu_ratio", "rate_ratio")))
     for workload, ours, peers in ROWS:
+        if args.release:
+            peers = [f"{ours}@{args.release}"]
         results = compare(workload, [ours, *peers], args.data, args.seconds, args.rounds)
         own: Figures = results[ours]
         for name, figures in results.items():
             cpu = figures["cpu_s_per_1k"] / own["cpu_s_per_1k"]
             row = (*figures.values(), cpu, own["records_per_s"] / figures["records_per_s"])
             print(f"{workload:13} {name:24}", *(f"{value:14.6g}" for value in row), flush=True)
+        if args.release:
+            continue
         cost, best = min((results[peer]["cpu_s_per_1k"], peer) for peer in peers)
         title = f"{workload}, {'embedded' if ours == 'forebay' else 'service'}"
         bars.append((title, NAMES[best], own["cpu_s_per_1k"] * 1000, cost * 1000))
-    args.chart.write_text(draw(bars))
+    if bars:
+        args.chart.write_text(draw(bars))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Each stage and source is declared once, in `crates/plan`. All that repeats a declaration agrees."""
+"""Each stage and source is declared in `crates/plan`. Python, Rust and the docs follow it."""
 
 import inspect
 import re
@@ -76,11 +76,10 @@ def test_rust_sends_the_required_arguments_and_only_declared_ones(kind):
 @pytest.mark.parametrize("kind", DECLARED)
 def test_the_reference_gives_the_signature_that_python_has(kind):
     page = (ROOT / "docs" / ("sources.md" if kind in SOURCES else "stages.md")).read_text()
-    written = re.search(rf"^(?:\| \[?|### )?(?:`\w+\(n\)`, )?`{kind}\(([^`]*)\)`", page, re.M)
+    line_start = r"^(?:\| \[?|### )?(?:`take\(n\)`, )?"
+    written = re.search(rf"{line_start}`{kind}\(([^`]*)\)`", page, re.MULTILINE)
     assert written, f"no table row, heading or line begins with the signature of {kind}"
-    namespace = {}
-    exec(f"def documented({written[1]}): ...", namespace)
-    documented = list(inspect.signature(namespace["documented"]).parameters.values())
+    documented = list(inspect.signature(eval(f"lambda {written[1]}: None")).parameters.values())
     documented = documented[1:] if kind in SOURCES else documented
     assert [(p.name, p.kind, p.default) for p in documented] == [
         (p.name, p.kind, p.default) for p in python_signature(kind)

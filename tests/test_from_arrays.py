@@ -82,7 +82,7 @@ def test_a_pipeline_shows_the_types_of_its_arrays():
         (fb.Ragged([1, 2], [0, 1]), "'x': its offsets must rise from 0"),
         (fb.Ragged([1, 2], [0, 2, 1, 2]), "'x': its offsets must rise from 0"),
         (fb.Ragged([1, 2], []), "'x': its offsets must rise from 0"),
-        (fb.Ragged(fb.Ragged([1, 2, 3], [0, 1, 3]), [0, 2]), "'x': its offsets must rise from 0"),
+        (fb.Ragged(fb.Ragged([1, 2], [0, 0, 2]), [0, 2]), "'x': a field has one level of lists"),
     ],
 )
 def test_values_with_no_column_form_are_refused(values, words):

@@ -79,18 +79,15 @@ def _describe(name: str, parts: Parts) -> Description:
 
 def _take_apart(values: Any) -> Parts:
     """A user's column, with its bytes in one run."""
-    levels = []
-    while isinstance(values, Ragged):
-        levels.append(values.offsets)
-        values = values.values
-    parts = items = _take_apart_flat(values)
-    # A field has one level of lists, so of a Ragged within a Ragged only the outer one counts.
-    for level in reversed(levels):
-        offsets = _layout.valid_offsets(level, items.rows)
-        if offsets is None:
-            raise ValueError("its offsets must rise from 0 to the number of values")
-        parts = _layout.ragged(offsets, items)
-    return parts
+    if not isinstance(values, Ragged):
+        return _take_apart_flat(values)
+    if isinstance(values.values, Ragged):
+        raise TypeError("a field has one level of lists; flatten the inner Ragged, or pad it")
+    items = _take_apart_flat(values.values)
+    offsets = _layout.valid_offsets(values.offsets, items.rows)
+    if offsets is None:
+        raise ValueError("its offsets must rise from 0 to the number of values")
+    return _layout.ragged(offsets, items)
 
 
 def _take_apart_flat(values: Any) -> Parts:

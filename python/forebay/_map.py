@@ -95,7 +95,9 @@ class Functions:
         except Unfit as error:
             about = _bad_record(error.row, f"{request['function']} returned {error}", [])
         except BaseException as error:  # noqa: BLE001 - even SystemExit must not end the process
-            about = _bad_record(row, f"{request['function']} raised {report(error)}", _frames(error))
+            about = _bad_record(
+                row, f"{request['function']} raised {report(error)}", _frames(error)
+            )
         return Writer({}).finish(about)
 
     def _find(self, request: Mapping[str, Any]) -> tuple[Function, bool]:

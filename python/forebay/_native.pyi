@@ -9,7 +9,16 @@ from forebay._functions import Hosted
 from forebay._loader import Settings
 from forebay._plain import Call
 
-__all__ = ["Arrays", "Loader", "Pipeline", "__version__", "declarations", "load", "main", "stop_calls"]
+__all__ = [
+    "Arrays",
+    "Loader",
+    "Pipeline",
+    "__version__",
+    "declarations",
+    "load",
+    "main",
+    "stop_calls",
+]
 __version__: str
 
 def main(interpreter: str, arguments: Sequence[str]) -> int: ...

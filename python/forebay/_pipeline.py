@@ -215,7 +215,7 @@ class Pipeline:
         pad_if_needed: bool = False,
         masks: Masks = None,
     ) -> Pipeline:
-        """Pad each side with zeros, then crop at a random place."""
+        """Pad each side with zeros, then crop at a random position."""
         pads = {"padding": padding, "pad_if_needed": pad_if_needed or None}
         return self._add("random_crop", field=field, size=size, **pads, masks=masks)
 

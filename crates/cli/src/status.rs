@@ -37,13 +37,19 @@ pub(crate) async fn run(arguments: Arguments) -> Result<()> {
         return Ok(());
     }
     say(format_args!("workers: {} (desired: {})", status.workers.len(), status.desired_workers));
-    status.workers.iter().for_each(show_worker);
+    for worker in &status.workers {
+        show_worker(worker);
+    }
     say(format_args!("jobs: {}", status.jobs.len()));
-    status.jobs.iter().for_each(|job| show_job(job, &report::verdict(job, &status.workers)));
+    for job in &status.jobs {
+        show_job(job, &report::verdict(job, &status.workers));
+    }
     if !status.errors.is_empty() {
         say("recent errors:");
     }
-    status.errors.iter().take(MAX_ERRORS).for_each(show_error);
+    for error in status.errors.iter().take(MAX_ERRORS) {
+        show_error(error);
+    }
     Ok(())
 }
 

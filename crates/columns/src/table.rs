@@ -13,12 +13,25 @@ pub struct RowError {
     pub row: usize,
     /// What is wrong with it, and the remedy.
     pub message: String,
+    /// The index of the stage that found it, unless it was found on reading.
+    pub stage: Option<usize>,
 }
 
 impl RowError {
     /// A fault in `row`.
     pub fn new(row: usize, message: impl Into<String>) -> Self {
-        Self { row, message: message.into() }
+        Self { row, message: message.into(), stage: None }
+    }
+}
+
+/// The error has no file or record yet.
+impl From<RowError> for Error {
+    fn from(fault: RowError) -> Self {
+        let error = Self::data(fault.message);
+        match fault.stage {
+            Some(stage) => error.with_stage(stage),
+            None => error,
+        }
     }
 }
 

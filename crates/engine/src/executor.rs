@@ -338,6 +338,9 @@ fn check_window_fits(plan: &JobPlan, resources: Resources) -> Result<()> {
 
 /// Where a plan's functions run. The dispatcher is not trusted to have checked their modules.
 fn python_for(engine: &Engine, plan: &JobPlan) -> Result<Option<Runner>> {
+    if plan.job.plan.functions().next().is_none() {
+        return Ok(None);
+    }
     let python = engine.python.get();
     for (_, map) in plan.job.plan.functions() {
         let module = map.module().unwrap_or(&map.function);
@@ -348,7 +351,7 @@ fn python_for(engine: &Engine, plan: &JobPlan) -> Result<Option<Runner>> {
             )));
         }
     }
-    Ok(python.filter(|_| plan.program.maps().next().is_some()).cloned())
+    Ok(python.cloned())
 }
 
 /// The way to fetch an input's records that its plan has chosen, behind the job's cache if it has one.

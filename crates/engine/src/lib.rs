@@ -21,7 +21,6 @@ mod executor;
 mod faults;
 mod machine;
 mod meter;
-mod packet;
 mod picks;
 mod python;
 mod source;

@@ -70,7 +70,8 @@ impl StageRunner {
         task: &TaskContext,
     ) -> Result<Part> {
         let program = &self.plan.program;
-        let python = self.python.as_ref().filter(|_| program.maps().any(|map| !map.batched));
+        let maps_records = program.maps().any(|map| !map.batched);
+        let python = if maps_records { self.python.as_ref() } else { None };
         let may_run_again = program.error_limit().is_some() || python.is_some();
         let Fetched { mut rows, mut records, mut skipped } = fetched;
         let mut has_crashed = false;
@@ -119,9 +120,9 @@ impl StageRunner {
             batch.table = self.join(tables, &batch.records)?;
             return Ok(batch);
         }
-        forebay_transforms::harmonize(&mut tables);
+        forebay_columns::unify_fields(&mut tables);
         for (_, column) in tables.iter_mut().flat_map(|table| &mut table.columns) {
-            forebay_transforms::share_rows(column);
+            forebay_columns::share_long_rows(column);
         }
         batch.table = Table::concat(tables)?;
         self.map_batch(batch, epoch, task).await
@@ -226,7 +227,7 @@ impl StageRunner {
 
     /// Names the file and record of a bad row.
     fn row_error(&self, records: &[RecordId], fault: &RowError) -> Error {
-        let error = Error::data(&fault.message);
+        let error = Error::from(fault.clone());
         match records.get(fault.row) {
             Some(&record) => self.plan.record_error(record, error),
             None => error,
@@ -287,6 +288,7 @@ mod tests {
         assert_eq!(part.records, [250, 252, 253, 254, 255].map(RecordId::new));
         let skipped: Vec<_> = part.skipped.iter().filter_map(Error::record).collect();
         assert_eq!(skipped, [51, 56, 57, 58]);
+        assert_eq!([part.skipped[0].stage(), part.skipped[1].stage()], [None, Some(1)]);
     }
 
     #[test]

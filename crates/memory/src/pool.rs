@@ -12,10 +12,11 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-/// Caches and windows stop growing when the pool is this full. The gaps let batches come and go,
-/// and windows follow one another, without evicting what would only be loaded again.
-const CACHES_FILL_PERCENT: u64 = 75;
-const WINDOWS_FILL_PERCENT: u64 = 85;
+/// Caches and windows stop growing when the pool is this full, so that a batch seldom has to evict
+/// what would only be loaded again.
+const FILL_PERCENT: u64 = 90;
+/// Caches stop at what batches and indexes leave at their largest, so that their contents settle.
+const CACHES_PERCENT: u64 = 45;
 /// Past this share, an index takes the room of older indexes and not of other consumers.
 const INDEXES_PERCENT: u64 = 10;
 
@@ -155,24 +156,25 @@ impl MemoryPool {
     /// Room for a cache's records or a window's blocks, unless that would crowd out something that
     /// is worth as much.
     pub fn try_reserve(self: &Arc<Self>, consumer: Consumer, bytes: u64) -> Option<Reservation> {
-        let (percent, highest_tier) = match consumer {
-            Consumer::Caches => (CACHES_FILL_PERCENT, Tier::EndedCache),
-            _ => (WINDOWS_FILL_PERCENT, Tier::StaleWindow),
-        };
         // Something this large would evict much, and probably still not fit.
         if bytes > self.limit / 2 {
             return None;
         }
-        self.make_room(bytes, self.percent(percent), highest_tier)
+        let mut highest_tier = Tier::StaleWindow;
+        if consumer == Consumer::Caches {
+            highest_tier = Tier::EndedCache;
+            if !self.keep_to_share(consumer, bytes, CACHES_PERCENT, Tier::EndedCache) {
+                return None;
+            }
+        }
+        self.make_room(bytes, self.percent(FILL_PERCENT), highest_tier)
             .then(|| self.reservation(consumer, bytes))
     }
 
     /// Accounts for memory that exists already, or that cannot be done without.
     pub fn charge(self: &Arc<Self>, consumer: Consumer, bytes: u64) -> Reservation {
         if consumer == Consumer::Indexes {
-            while self.used_by(consumer) + bytes > self.percent(INDEXES_PERCENT)
-                && self.evict(|tier| tier == Tier::Index)
-            {}
+            self.keep_to_share(consumer, bytes, INDEXES_PERCENT, Tier::Index);
         }
         if !self.make_room(bytes, self.limit, Tier::Index) {
             self.used.fetch_add(bytes, SeqCst);
@@ -206,6 +208,17 @@ impl MemoryPool {
             }
             released.await;
         }
+    }
+
+    /// Evicts from `tier` until a consumer has at most `percent` of the pool, even with `bytes` more.
+    /// Returns whether that was possible.
+    fn keep_to_share(&self, consumer: Consumer, bytes: u64, percent: u64, tier: Tier) -> bool {
+        while self.used_by(consumer) + bytes > self.percent(percent) {
+            if !self.evict(|own| own == tier) {
+                return false;
+            }
+        }
+        true
     }
 
     /// Adds `bytes` to the total if that stays within `ceiling`, evicting up to `highest_tier`.
@@ -375,8 +388,8 @@ mod tests {
     fn each_consumer_evicts_only_what_is_worth_less() {
         let pool = MemoryPool::new(1000);
         let window = hold(&pool, Tier::Window, Consumer::Windows, 250);
-        let cache = hold(&pool, Tier::Cache, Consumer::Caches, 250);
-        let ended = hold(&pool, Tier::EndedCache, Consumer::Caches, 250);
+        let cache = hold(&pool, Tier::Cache, Consumer::Caches, 200);
+        let ended = hold(&pool, Tier::EndedCache, Consumer::Caches, 200);
         let all = [&ended, &cache, &window];
 
         let _more_cache = pool.try_reserve(Consumer::Caches, 200).unwrap();

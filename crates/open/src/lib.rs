@@ -1,7 +1,7 @@
 //! From a plan to a job: [`check`] it, [`list`] its files, and [`open`] them.
 
 mod infer;
-mod packed;
+pub mod ledger;
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use forebay_plan::{Error, Job, Plan, Result, Stage, sources::Format};
 use forebay_storage::{Allow, Storage};
 use forebay_transforms::KERNEL_VERSION;
 
-pub use crate::{infer::infer_features, packed::PACK_LEDGER};
+pub use crate::infer::infer_features;
 
 /// Reports the mistakes that can be found without touching the data.
 pub fn check(plan: &Plan) -> Result<()> {
@@ -58,7 +58,7 @@ pub async fn open(
     let source = plan.source();
     let mut manifest = forebay_formats::manifest(source, files, indexes, scanner, progress).await?;
     if matches!(source.format, Format::TfRecord(_)) {
-        packed::annotate(&mut manifest, storage).await;
+        ledger::annotate(&mut manifest, storage).await;
     }
     let mut job = Job { plan, manifest: Arc::new(manifest), seed, kernel_version: KERNEL_VERSION };
     if job.plan.stage_to_infer().is_some() {

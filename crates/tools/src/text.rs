@@ -40,8 +40,8 @@ pub(crate) fn quoted(text: &str) -> String {
 /// A number with its noun, such as `1,024 records`.
 pub(crate) fn count(number: u64, noun: &str) -> String {
     let mut digits = number.to_string();
-    for place in (1..digits.len()).rev().skip(2).step_by(3) {
-        digits.insert(place, ',');
+    for index in (1..digits.len()).rev().skip(2).step_by(3) {
+        digits.insert(index, ',');
     }
     format!("{digits} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -1,7 +1,7 @@
 //! Joining parts into a batch, and the `pad` and `mask` arguments of `batch`.
 
 use forebay_columns::{
-    Arrays, Buffer, Column, Dense, RowError, Shapes, Table, Values, View, Views,
+    Arrays, Buffer, Column, Dense, RowError, Shapes, Table, Values, View, Views, share_long_rows,
 };
 use forebay_plan::{Args, DType, Plan, Result, Shape};
 
@@ -12,8 +12,6 @@ use crate::{
     scope::{Scope, Type},
 };
 
-/// Rows this long are left where they are when parts are joined.
-const MIN_SHARED_ROW: usize = 16 << 10;
 /// The most bytes that padding may make of one field of one batch.
 const MAX_PADDED_BYTES: usize = 4 << 30;
 
@@ -86,7 +84,7 @@ impl Batcher {
     pub fn collate(&self, mut parts: Vec<Table>) -> Result<Table, RowError> {
         if parts.len() > 1 {
             for (_, column) in parts.iter_mut().flat_map(|part| &mut part.columns) {
-                share_rows(column);
+                share_long_rows(column);
             }
         }
         let mut batch = Table::concat(parts).map_err(|error| RowError::new(0, error.message()))?;
@@ -133,18 +131,6 @@ pub(crate) fn stack(batch: &mut Table) -> Result<(), RowError> {
         }
     }
     Ok(())
-}
-
-/// Turns long dense rows into views, which are joined without a copy.
-pub fn share_rows(column: &mut Column) {
-    if let Values::Dense(dense) = &mut column.values
-        && (MIN_SHARED_ROW..=crate::MAX_VALUE_BYTES).contains(&dense.row_bytes())
-    {
-        let lens = std::iter::repeat_n(dense.row_bytes(), dense.shape[0]);
-        let views = Views::packed(std::mem::take(&mut dense.data).freeze(), lens);
-        let shapes = Shapes::Same(dense.shape[1..].to_vec());
-        column.values = Values::Arrays(Arrays { dtype: dense.dtype, shapes, views });
-    }
 }
 
 /// A missing float is NaN and a missing list is empty, as their placeholders are. Only strings
@@ -216,7 +202,9 @@ fn pad(column: &mut Column, name: &str, filler: &[u8]) -> Result<(), RowError> {
             let problem = format!("its shape is {shape:?}, but others have {rank} dimensions");
             return Err(fault(row, name, problem));
         }
-        largest.iter_mut().zip(shape).for_each(|(most, &dim)| *most = dim.max(*most));
+        for (most, &dim) in largest.iter_mut().zip(shape) {
+            *most = dim.max(*most);
+        }
     }
     let longest = (0..count).max_by_key(|&row| rows[row].0.len()).unwrap_or(0);
     let mut out = padded(dtype, [&[count], &largest[..]].concat(), name, longest)?;

@@ -24,14 +24,12 @@ mod stages;
 #[cfg(test)]
 mod tests;
 
-pub use batch::share_rows;
 pub use checker::check;
 pub use cost::Cost;
 pub use example::infer_features;
 pub use forebay_image::KERNEL_VERSION;
 pub use op::Context;
 pub use program::{Phase, Program};
-pub use section::harmonize;
 pub use stages::map::{Fault, Functions, Map};
 
 /// The most bytes that a stage may make of one field of one record.

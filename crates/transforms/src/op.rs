@@ -84,7 +84,7 @@ impl StageRef {
     #[cold]
     pub fn annotate(&self, error: RowError) -> RowError {
         let message = format!("{} (stage {}): {}", self.kind, self.index + 1, error.message);
-        RowError { message, ..error }
+        RowError { message, stage: Some(self.index), ..error }
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use forebay_columns::{RowError, Table};
+use forebay_columns::{RowError, Table, unify_fields};
 use forebay_plan::{DType, Error, Field, Plan, RecordId, Result, Schema, Stage, stages};
 
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
     planner::{self, Pass},
     rows,
     scope::Type,
-    section::{Passes, Section, Work, harmonize},
+    section::{Passes, Section, Work},
 };
 
 /// Stands for a row that `batch`'s mask added. As an index it reads -1.
@@ -207,7 +207,7 @@ impl Program {
                 parts = vec![rows::empty_like(part, parts.first())];
             }
             Some(_) => {}
-            None => harmonize(&mut parts),
+            None => unify_fields(&mut parts),
         }
         let batch = self.batcher.collate(parts);
         stopwatch.lap(self.batch_stage());

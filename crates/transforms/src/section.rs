@@ -5,14 +5,13 @@
 
 use std::{ops::Range, sync::Arc};
 
-use forebay_columns::{Buffer, Column, Dense, Ragged, RowError, Table, Values};
+use forebay_columns::{Column, RowError, Table, Values};
 use forebay_plan::{Error, Field, Plan, Result, Schema, Shape};
 use parking_lot::Mutex;
 
 use crate::{
     batch::Batcher,
     checker::{self, End},
-    convert::number::nan,
     op::{Context, Live, Stopwatch, take_column},
     planner::{self, Pass},
     scope::Scope,
@@ -106,46 +105,4 @@ fn field_of((name, column): &(Arc<str>, Column)) -> Field {
         },
     };
     Field::new(&**name, column.dtype(), shape)
-}
-
-/// Makes tables from a `map` agree where their records left it open: in the order of the fields,
-/// and in the type of a column that holds only empty lists or missing values.
-pub fn harmonize(tables: &mut [Table]) {
-    let Some(first) = tables.iter().find(|table| table.rows > 0) else { return };
-    let names: Vec<_> = first.columns.iter().map(|(name, _)| name.clone()).collect();
-    for table in tables.iter_mut() {
-        if !table.columns.iter().map(|(name, _)| name).eq(&names) {
-            table.columns.sort_by_cached_key(|(name, _)| names.iter().position(|n| n == name));
-        }
-    }
-    let is_blank = |column: &Column| match &column.values {
-        Values::Ragged(ragged) => ragged.items.rows() == 0,
-        Values::Strings(_) => (0..column.rows()).all(|row| column.is_null(row)),
-        _ => false,
-    };
-    for name in &names {
-        let mut columns = tables.iter().filter_map(|table| table.get(name));
-        if !columns.clone().any(is_blank) {
-            continue;
-        }
-        let model = columns.find(|column| !is_blank(column));
-        let Some(Ok(model)) = model.map(|model| Column::gather(&[model], &[])) else { continue };
-        let columns = tables.iter_mut().flat_map(|table| &mut table.columns);
-        for (_, column) in columns.filter(|(key, column)| key == name && is_blank(column)) {
-            match (&mut column.values, &model.values) {
-                (Values::Ragged(own), Values::Ragged(model)) => own.items.clone_from(&model.items),
-                (Values::Strings(own), Values::Strings(model)) => own.dtype = model.dtype,
-                (Values::Strings(own), Values::Dense(model)) => {
-                    let shape = [&[own.views.len()], &model.shape[1..]].concat();
-                    let data = Buffer::copy_of(&nan(model.dtype).repeat(shape.iter().product()));
-                    column.values = Values::Dense(Dense { dtype: model.dtype, shape, data });
-                }
-                (Values::Strings(own), Values::Ragged(model)) => {
-                    let offsets = vec![0; own.views.len() + 1];
-                    *column = Ragged { offsets, items: model.items.clone() }.into();
-                }
-                _ => {}
-            }
-        }
-    }
 }

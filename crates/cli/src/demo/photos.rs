@@ -26,7 +26,9 @@ pub(super) fn find(folder: &Path) -> Result<Photos> {
         Error::data(format!("cannot read it: {error}")).in_file(path.to_string_lossy())
     };
     let (mut folders, mut found) = (vec![folder.to_owned()], Vec::<PathBuf>::new());
-    while let Some(folder) = folders.pop().filter(|_| found.len() < MOST_PHOTOS) {
+    while found.len() < MOST_PHOTOS
+        && let Some(folder) = folders.pop()
+    {
         for entry in fs::read_dir(&folder).map_err(|error| unreadable(&folder, error))?.flatten() {
             let (path, name) = (entry.path(), entry.file_name().to_string_lossy().to_lowercase());
             if name.starts_with('.') {

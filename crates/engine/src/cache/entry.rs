@@ -1,10 +1,11 @@
 //! One block of records as it is stored: a packet, and then its CRC-32C.
 
 use bytes::Bytes;
-use forebay_columns::{Buffer, Table};
+use forebay_columns::{
+    Buffer, Table,
+    packet::{Packet, unpack},
+};
 use serde::{Deserialize, Serialize};
-
-use crate::packet::{Packet, unpack};
 
 /// The version of this format and of the sizes of blocks. It is part of every key.
 pub(crate) const VERSION: u32 = 1;
@@ -22,7 +23,9 @@ pub(super) fn encode(name: &str, table: &Table, holes: &[u32]) -> Bytes {
     let about = About { version: VERSION, name: name.into(), holes: holes.into() };
     let packet = Packet::new(about, table);
     let mut bytes = Buffer::with_capacity(packet.len() + 4);
-    packet.pieces().for_each(|piece| bytes.extend_from_slice(piece));
+    for piece in packet.pieces() {
+        bytes.extend_from_slice(piece);
+    }
     let checksum = crc_fast::crc32_iscsi(&bytes);
     bytes.extend_from_slice(&checksum.to_le_bytes());
     bytes.freeze()
@@ -31,7 +34,9 @@ pub(super) fn encode(name: &str, table: &Table, holes: &[u32]) -> Bytes {
 /// The table and the holes of a block of `records` records, unless the entry is damaged.
 pub(super) fn decode(name: &str, records: usize, bytes: &Bytes) -> Option<(Table, Vec<u32>)> {
     let (packet, checksum) = bytes.split_last_chunk()?;
-    (crc_fast::crc32_iscsi(packet) == u32::from_le_bytes(*checksum)).then_some(())?;
+    if crc_fast::crc32_iscsi(packet) != u32::from_le_bytes(*checksum) {
+        return None;
+    }
     let (About { version, name: own, holes }, table) = unpack(bytes)?;
     let in_order = holes.is_sorted_by(|a, b| a < b) && holes.last() < Some(&(records as u32));
     let whole = in_order && table.rows + holes.len() == records;

@@ -12,13 +12,13 @@ use std::{
     time::Duration,
 };
 
-use forebay_columns::Table;
+use forebay_columns::{Table, unify_fields};
 use forebay_compile::InputPlan;
 use forebay_formats::Rows;
 use forebay_memory::{Consumer, LruMap, MemoryPool, Reservation, Tier};
 use forebay_plan::{Block, Error, ErrorKind, RecordId, Result};
 use forebay_storage::{BestEffort, OWN_SUFFIX, Storage};
-use forebay_transforms::{Phase, harmonize};
+use forebay_transforms::Phase;
 use tokio::sync::OnceCell;
 
 use super::{Hit, entry, make_shareable};
@@ -239,7 +239,7 @@ impl Folder {
             tables.push(part.table);
             yield_now().await;
         }
-        harmonize(&mut tables);
+        unify_fields(&mut tables);
         Ok((Table::concat(tables)?, holes))
     }
 

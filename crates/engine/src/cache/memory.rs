@@ -160,10 +160,10 @@ mod tests {
 
     use super::*;
 
-    /// Offers the cache a record that takes 30% of the pool. Returns whether it was kept.
+    /// Offers the cache a record that takes a fifth of the pool. Returns whether it was kept.
     fn insert(cache: &MemoryCacheUser, number: u64) -> bool {
         let mut table = Table::new(1);
-        table.set("x", Dense::stale(DType::U8, vec![1, 2700]));
+        table.set("x", Dense::stale(DType::U8, vec![1, 1700]));
         cache.insert(&Arc::new(table), &[RecordId::new(number)]);
         has(cache, number)
     }
@@ -189,7 +189,8 @@ mod tests {
         let memory = MemoryPool::new(10_000);
         let cache = MemoryCaches::new(Arc::clone(&memory)).open("a");
         assert!(insert(&cache, 0) && insert(&cache, 1));
-        let window = memory.try_reserve(Consumer::Windows, 5000);
+        let _batch = memory.charge(Consumer::Batches, 2000);
+        let window = memory.try_reserve(Consumer::Windows, 4000);
         assert!(window.is_some() && has(&cache, 0) && !has(&cache, 1));
     }
 }

@@ -25,7 +25,7 @@ pub(crate) struct Hit {
 pub(crate) fn make_shareable(mut table: Table) -> Table {
     for (_, column) in &mut table.columns {
         column.compact();
-        forebay_transforms::share_rows(column);
+        forebay_columns::share_long_rows(column);
     }
     table
 }

@@ -16,13 +16,12 @@ use std::{
 };
 
 use bytes::Bytes;
-use forebay_columns::Buffer;
+use forebay_columns::{Buffer, packet::Packet};
 use forebay_plan::{Error, Result};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::Python;
-use crate::packet::Packet;
 
 /// The version of the frames and packets. `forebay._runner` refuses any other.
 const PROTOCOL: &str = "2";

@@ -10,7 +10,10 @@ use std::{
 };
 
 use bytes::Bytes;
-use forebay_columns::{RowError, Table};
+use forebay_columns::{
+    RowError, Table,
+    packet::{Packet, unpack},
+};
 use forebay_plan::{Error, Result};
 use forebay_transforms::{Fault, Functions, Map};
 use serde::{Deserialize, Serialize};
@@ -19,7 +22,6 @@ use super::{
     Python,
     process::{Loss, Process, Processes},
 };
-use crate::packet::{Packet, unpack};
 
 /// The share of the stage timeout after which a process is ended. That leaves the thread that waits
 /// for the process time to report this, before it counts as stuck itself.

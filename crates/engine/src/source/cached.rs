@@ -5,10 +5,10 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use forebay_columns::Table;
+use forebay_columns::{Table, unify_fields};
 use forebay_formats::Rows;
 use forebay_plan::Result;
-use forebay_transforms::{Phase, harmonize};
+use forebay_transforms::Phase;
 use futures::{FutureExt, future::BoxFuture};
 
 use super::RecordSource;
@@ -101,7 +101,7 @@ fn gather(hits: &[Hit]) -> Result<Table> {
     }
     // Tables from a `map` may differ in ways that can be settled, but that takes copies.
     let mut tables: Vec<Table> = tables.into_iter().cloned().collect();
-    harmonize(&mut tables);
+    unify_fields(&mut tables);
     Table::gather(&tables.iter().collect::<Vec<_>>(), &rows)
 }
 

@@ -70,7 +70,9 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
         pipeline = inspect::suggest(pipeline, storage, &indexes).await?;
     }
     let mut options = LoaderOptions::new().service(service.as_deref().unwrap_or("")).rank(0, 1);
-    options = index.iter().fold(options, LoaderOptions::index);
+    if let Some(index) = &index {
+        options = options.index(index);
+    }
     options = threads.iter().copied().fold(options, LoaderOptions::threads);
     options = memory.iter().copied().fold(options, LoaderOptions::memory);
     let pipeline = forebay_client::Pipeline::from_parts(pipeline, None);
@@ -94,7 +96,9 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     } else {
         let records = count((run.records as f64 / run.seconds).round() as u64, "record");
         say(format_args!("rate: {records}/s, {:.1} batches/s", run.batches as f64 / run.seconds));
-        stats.to_string().lines().for_each(|line| say(visible(line)));
+        for line in stats.to_string().lines() {
+            say(visible(line));
+        }
     }
     Ok(())
 }

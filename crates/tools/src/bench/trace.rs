@@ -49,13 +49,13 @@ impl Trace {
         }
         if let Some(making) = loader.last_making() {
             let free = self.tracks.iter().position(|free| *free <= making.start);
-            let place = free.unwrap_or(self.tracks.len());
-            let track = TRAINER_TRACK + 1 + place;
+            let index = free.unwrap_or(self.tracks.len());
+            let track = TRAINER_TRACK + 1 + index;
             if free.is_none() {
                 self.tracks.push(making.end);
                 self.events.push(track_name(track, "batches"));
             }
-            self.tracks[place] = making.end;
+            self.tracks[index] = making.end;
             self.slice("make batch", track, making);
         }
         if let Some(stepped) = stepped {

@@ -1,5 +1,6 @@
 //! `forebay inspect`: what is in a data set.
 
+mod packed;
 mod python;
 mod sample;
 mod starter;
@@ -8,12 +9,12 @@ use std::{io::Write, path::PathBuf, sync::Arc};
 
 use forebay_columns::Table;
 use forebay_formats::IndexStore;
+use forebay_open::ledger::Ledger;
 use forebay_plan::{Job, Manifest, Pipeline, Result, human_bytes};
 use forebay_storage::Storage;
 
 use self::sample::Sample;
 use crate::{
-    pack::Ledger,
     source::{self, Data, unwritable},
     text::{count, quoted, say, some_of, visible},
 };
@@ -40,7 +41,7 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     let given = arguments.data.pipeline(storage).await?;
     let indexes = IndexStore::new(storage.clone(), arguments.index.as_deref())?;
     let (job, ledger) = open(&given, storage, &indexes).await?;
-    summarise(&job, ledger.as_ref());
+    summarise(&job);
     let sample = Sample::read(&job, ledger.as_ref(), storage, &indexes).await?;
     list_fields(&sample.table, &sample.types());
     for (name, reason) in &job.manifest.schema.left_out {
@@ -81,11 +82,11 @@ async fn open(
 ) -> Result<(Arc<Job>, Option<Ledger>)> {
     let pipeline = source::source_only(given)?;
     let job = source::open(pipeline, 0, storage, indexes).await?;
-    let ledger = Ledger::beside(&job.manifest.shards, storage).await;
+    let ledger = Ledger::of(&job.manifest, storage).await.ok().flatten();
     Ok((Arc::new(job), ledger))
 }
 
-fn summarise(job: &Job, ledger: Option<&Ledger>) {
+fn summarise(job: &Job) {
     let (manifest, row) = (&*job.manifest, |name, text: &str| say(format_args!("{name:<9}{text}")));
     let Manifest { shards, classes, .. } = manifest;
     let sizes = || shards.iter().map(|shard| shard.file.size);
@@ -97,7 +98,6 @@ fn summarise(job: &Job, ledger: Option<&Ledger>) {
     row("format", job.plan.source().format.kind().trim_start_matches("read_"));
     row("files", &format!("{}, {total}{each}", count(shards.len() as u64, "file")));
     row("records", &format!("{}, {average} on average", count(records, "record")));
-    let classes = ledger.map_or(classes, |ledger| &ledger.classes);
     if !classes.is_empty() {
         let names = some_of(classes.iter().map(|name| quoted(name)), classes.len());
         row("classes", &format!("{}: {names}", classes.len()));
@@ -114,7 +114,9 @@ fn summarise(job: &Job, ledger: Option<&Ledger>) {
     if job.plan.source().format.has_one_record_per_file() && shards.len() >= MANY_FILES {
         row("note", "each record is a file; `forebay pack` makes shards, which open faster");
     }
-    manifest.warnings.iter().for_each(|warning| row("note", &visible(warning)));
+    for warning in &manifest.warnings {
+        row("note", &visible(warning));
+    }
 }
 
 fn list_fields(table: &Table, types: &[(String, String)]) {

@@ -5,6 +5,7 @@ use std::sync::{Arc, atomic::AtomicUsize};
 use forebay_columns::{Column, Table, Values};
 use forebay_formats::{Dataset, IndexStore};
 use forebay_image::{DecodeOptions, Size, probe};
+use forebay_open::ledger::Ledger;
 use forebay_plan::{
     Block, Error, Job, Pipeline, Plan, RecordId, Result, Schema, StageCall, human_bytes,
     sources::Format, stages,
@@ -14,7 +15,6 @@ use forebay_transforms::{Context, Program};
 
 use crate::{
     cell::Cell,
-    pack::Ledger,
     source::stage,
     text::{quoted, some_of},
 };
@@ -43,21 +43,23 @@ impl Sample {
         let average = (manifest.bytes() / manifest.records().max(1)).max(1);
         let mut left = (MAX_BYTES / average).clamp(1, MAX_RECORDS);
         let mut blocks = Vec::new();
-        for (place, shard) in manifest.shards.iter().enumerate() {
+        for (index, shard) in manifest.shards.iter().enumerate() {
             let taken = shard.summary.records.min(left);
-            blocks.extend((taken > 0).then_some(Block { shard: place, records: 0..taken }));
+            if taken > 0 {
+                blocks.push(Block { shard: index, records: 0..taken });
+            }
             left -= taken;
         }
         let rows = Dataset::of_all_fields(job, storage.clone(), Arc::new(indexes.clone()))?
             .read(&blocks)
             .await?;
         let mut valid = Vec::new();
-        for (place, (block, rows)) in blocks.iter().zip(&rows).enumerate() {
+        for (index, (block, rows)) in blocks.iter().zip(&rows).enumerate() {
             if let Some(fault) = rows.faults.first() {
                 let error = Error::data(&fault.message).at_record(fault.row as u64);
                 tracing::warn!("{}", error.in_file(&manifest.shards[block.shard].file.url));
             }
-            valid.extend(rows.valid_rows().map(|row| (place as u32, row as u32)));
+            valid.extend(rows.valid_rows().map(|row| (index as u32, row as u32)));
         }
         let tables: Vec<_> = rows.iter().map(|rows| &rows.table).collect();
         let table = if valid.is_empty() { Table::new(0) } else { Table::gather(&tables, &valid)? };
@@ -66,7 +68,8 @@ impl Sample {
         if !matches!(job.plan.source().format, Format::TfRecord(_)) || raw.table.rows == 0 {
             return Ok(raw);
         }
-        let noted = ledger.and_then(|ledger| raw.parsed(job, ledger.parsing()?));
+        let noted =
+            ledger.and_then(|ledger| raw.parsed(job, super::packed::parsing_stages(ledger)?));
         Ok(noted
             .or_else(|| raw.parsed(job, vec![stage(stages::ParseExample::KIND, [])]))
             .unwrap_or(raw))

@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use bytes::Bytes;
 use forebay_columns::Table;
 use forebay_image::Renderer;
+use forebay_open::ledger::StoredField;
 use forebay_plan::{DType, Error, Field, Result, Schema, Shape};
 use prost::Message;
 
-use super::{Settings, ledger::Stored, shrink::shrink};
+use super::{Settings, shrink::shrink};
 use crate::{
     cell::{Cell, Number, Numbers},
     example::{self, BytesList, Example, FloatList, Int64List, Values},
@@ -17,7 +18,7 @@ use crate::{
 /// Shared by all threads.
 pub(super) struct Encoder {
     /// Empty if records are copied as they are.
-    fields: Vec<Stored>,
+    fields: Vec<StoredField>,
     missing: Vec<AtomicBool>,
     rounded: Vec<AtomicBool>,
     settings: Settings,
@@ -28,16 +29,18 @@ pub(super) struct Encoder {
 impl Encoder {
     pub fn new(schema: &Schema, is_tfrecord: bool, settings: &Settings) -> Result<Self> {
         let copies = is_tfrecord && schema.fields == [Field::scalar("record", DType::Bytes)];
-        for name in settings.raw.iter().chain(settings.masks.iter().filter(|_| !copies)) {
+        let masks = if copies { &[][..] } else { &settings.masks };
+        for name in settings.raw.iter().chain(masks) {
             schema.field(name)?;
         }
         let store = |field: &Field| {
             let is_pixels = field.dtype == DType::U8 && field.shape != Shape::SCALAR;
             let raw = field.dtype.size().is_some() && settings.raw.contains(&field.name);
-            Stored { field: field.clone(), raw: raw || is_pixels, missing: false }
+            StoredField { field: field.clone(), raw: raw || is_pixels, missing: false }
         };
-        let fields: Vec<_> = schema.fields.iter().filter(|_| !copies).map(store).collect();
-        let mut added = fields.iter().filter_map(Stored::shape_feature);
+        let fields: Vec<_> =
+            if copies { Vec::new() } else { schema.fields.iter().map(store).collect() };
+        let mut added = fields.iter().filter_map(StoredField::shape_feature);
         if let Some(name) = added.find(|name| schema.field(name).is_ok()) {
             return Err(Error::pipeline(format!(
                 "pack needs the name {name:?} for dimensions; rename that field in a pipeline file"
@@ -48,13 +51,15 @@ impl Encoder {
         Ok(Self { fields, missing, rounded, settings, resized: 0.into(), skipped: 0.into() })
     }
 
-    pub fn fields(&self) -> Vec<Stored> {
+    pub fn fields(&self) -> Vec<StoredField> {
         self.fields.clone()
     }
 
     /// Notes the fields that records have lacked so far.
-    pub fn note_missing(&self, fields: &mut [Stored]) {
-        fields.iter_mut().zip(&self.missing).for_each(|(f, seen)| f.missing |= seen.load(Relaxed));
+    pub fn note_missing(&self, fields: &mut [StoredField]) {
+        for (field, was_missing) in fields.iter_mut().zip(&self.missing) {
+            field.missing |= was_missing.load(Relaxed);
+        }
     }
 
     /// One record, framed. `locate` names the record in an error.
@@ -105,10 +110,10 @@ impl Encoder {
             }
             _ => {
                 let mut features = Vec::with_capacity(self.fields.len());
-                for (place, stored) in self.fields.iter().enumerate() {
+                for (index, stored) in self.fields.iter().enumerate() {
                     let (name, start) = (&stored.field.name, features.len());
                     let context = |error: Error| error.context(format_args!("field {name:?}"));
-                    self.add(place, table, row, &mut features).map_err(|e| locate(context(e)))?;
+                    self.add(index, table, row, &mut features).map_err(|e| locate(context(e)))?;
                     if let (DType::Bytes, Some((_, values))) =
                         (stored.field.dtype, features.get_mut(start))
                     {
@@ -138,28 +143,28 @@ impl Encoder {
     /// Adds the features of one field.
     fn add(
         &self,
-        place: usize,
+        index: usize,
         table: &Table,
         row: usize,
         features: &mut Vec<(String, Values)>,
     ) -> Result<()> {
-        let stored = &self.fields[place];
+        let stored = &self.fields[index];
         let name = stored.field.name.clone();
         // Columns come in the schema's order, and searching for each would be quadratic.
-        let column = table.columns.get(place).filter(|(key, _)| **key == *name);
+        let column = table.columns.get(index).filter(|(key, _)| **key == *name);
         let column = column.map(|(_, column)| column).or_else(|| table.get(&name));
         let column = column.ok_or_else(|| Error::internal("it was not read"))?;
         if Cell::has_gap(column, row) {
             return Err(Error::data("a list lacks an item; add fill_null in a pipeline file"));
         }
         match Cell::of(column, row) {
-            Cell::Missing => self.missing[place].store(true, Relaxed),
+            Cell::Missing => self.missing[index].store(true, Relaxed),
             Cell::Strings(views, rows) => {
                 let value = rows.map(|row| views.share(row)).collect();
                 features.push((name, Values::Bytes(BytesList { value })));
             }
             Cell::Numbers(numbers) => {
-                features.push((name, self.numbers(place, &numbers)?));
+                features.push((name, self.numbers(index, &numbers)?));
                 features.extend(stored.shape_feature().map(|name| {
                     let value = numbers.shape.iter().map(|&dim| dim as i64).collect();
                     (name, Values::Int64(Int64List { value }))
@@ -169,15 +174,15 @@ impl Encoder {
         Ok(())
     }
 
-    fn numbers(&self, place: usize, numbers: &Numbers) -> Result<Values> {
-        let Stored { field, raw, .. } = &self.fields[place];
+    fn numbers(&self, index: usize, numbers: &Numbers) -> Result<Values> {
+        let StoredField { field, raw, .. } = &self.fields[index];
         if *raw {
             return Ok(Values::Bytes(BytesList { value: vec![numbers.bytes.to_vec().into()] }));
         }
         if numbers.dtype.is_float() {
             let floats = || numbers.iter().map(Number::float);
             let rounds = |wide: f64| f64::from(wide as f32) != wide && !wide.is_nan();
-            let seen = &self.rounded[place];
+            let seen = &self.rounded[index];
             if !seen.load(Relaxed) && floats().any(rounds) && !seen.swap(true, Relaxed) {
                 let name = &field.name;
                 tracing::warn!("{name:?} is rounded to float32; --raw {name:?} keeps it exact");

@@ -3,10 +3,10 @@
 use std::{collections::HashMap, fs};
 
 use bytes::Bytes;
+use forebay_open::ledger::{self, Ledger};
 use forebay_plan::{Error, ErrorKind, File, Manifest, Result, Source, sources::Format};
 use forebay_storage::{Allow, Filter, Storage, absolute, is_local, roots, unescape};
 
-use super::ledger::{self, Ledger};
 use crate::source::unwritable;
 
 #[derive(Clone)]
@@ -19,7 +19,7 @@ pub(super) fn shard_name(number: usize, suffix: &str) -> String {
     format!("part-{number:06}.tfrecord{suffix}")
 }
 
-pub(super) fn is_shard_name(name: &str) -> bool {
+fn is_shard_name(name: &str) -> bool {
     let parts = name.strip_prefix("part-").and_then(|rest| rest.split_once(".tfrecord"));
     parts.is_some_and(|(number, suffix)| {
         number.parse::<u64>().is_ok() && ["", ".gz", ".zst"].contains(&suffix)
@@ -32,7 +32,7 @@ impl Folder {
         Ok(Self { url, storage: storage.clone() })
     }
 
-    /// Refuses a place where the source would find the shards among its own files.
+    /// Refuses a folder where the source would find the shards among its own files.
     pub fn check_apart_from(&self, source: &Source) -> Result<()> {
         if matches!(source.format, Format::TfRecord(_)) || source.format.has_one_record_per_file() {
             for path in &source.paths {

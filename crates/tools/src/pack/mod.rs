@@ -5,7 +5,6 @@
 
 mod encode;
 mod folder;
-mod ledger;
 mod read;
 mod shrink;
 mod write;
@@ -16,6 +15,7 @@ use clap::builder::RangedU64ValueParser;
 use forebay_client::LoaderOptions;
 use forebay_compile::JobPlan;
 use forebay_formats::{Dataset, IndexStore};
+use forebay_open::ledger::{self, Ledger, ResumePoint};
 use forebay_plan::{
     Error, Layout, Pipeline, Plan, Result, Stage, human_bytes, parse_bytes,
     sources::Format,
@@ -24,11 +24,9 @@ use forebay_plan::{
 use forebay_storage::Storage;
 use futures::{StreamExt, TryStreamExt};
 
-pub(crate) use self::ledger::Ledger;
 use self::{
     encode::Encoder,
     folder::Folder,
-    ledger::Place,
     read::{Chunk, Chunks},
     write::Writer,
 };
@@ -117,21 +115,20 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     let pipeline = once_through(data.pipeline(storage).await?, shuffle)?;
     let indexes = IndexStore::new(storage.clone(), index.as_deref())?;
     let plan = Arc::new(JobPlan::new(source::open(pipeline, seed, storage, &indexes).await?, 1)?);
-    plan.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    for warning in plan.warnings() {
+        tracing::warn!("{warning}");
+    }
     let (job, manifest) = (&plan.job, &plan.job.manifest);
     let schedule = plan.schedule(Layout::new(0, 1)?);
     let total = schedule.len().expect("there is no repeat");
     let is_tfrecord = matches!(job.plan.source().format, Format::TfRecord(_));
     let encoder = Arc::new(Encoder::new(plan.program.schema(), is_tfrecord, &settings)?);
 
-    let classes = match Ledger::beside(&manifest.shards, storage).await {
-        Some(earlier) if !earlier.complete => {
-            let message = "packing this is unfinished; run that `forebay pack` again first";
-            return Err(Error::pipeline(message).in_file(manifest.root()));
-        }
-        Some(earlier) => earlier.classes,
-        None => manifest.classes.clone(),
-    };
+    if Ledger::of(manifest, storage).await.is_ok_and(|found| found.is_some_and(|l| !l.complete)) {
+        let message = "packing this is unfinished; run that `forebay pack` again first";
+        return Err(Error::pipeline(message).in_file(manifest.root()));
+    }
+    let classes = manifest.classes.clone();
     let chosen = serde_json::to_string(&settings).expect("settings have only string keys");
     let fresh = Ledger::new(format!("{} {chosen}", job.legacy_id()), classes, encoder.fields());
     let folder = Folder::new(&output, storage)?;
@@ -206,8 +203,8 @@ async fn copy(chunks: Chunks, mut writer: Writer, total: u64) -> Result<Ledger> 
     while let Some((positions, records)) = encoded.try_next().await? {
         let position = positions.start;
         let written = if position == resumed.position { resumed.taken } else { 0 };
-        for (place, record) in records.iter().enumerate().skip(written) {
-            writer.push(record, Place { position, taken: place + 1 }).await?;
+        for (index, record) in records.iter().enumerate().skip(written) {
+            writer.push(record, ResumePoint { position, taken: index + 1 }).await?;
         }
         writer.settle(usize::MAX).await?;
         progress.set(positions.end, total);

@@ -83,12 +83,13 @@ fn encode_slots(
     read: impl Fn(&[Block]) -> Result<Vec<Rows>>,
     encoder: &Encoder,
 ) -> Result<Vec<Vec<u8>>> {
-    let origin = |slot| plan.inputs[0].order.origin(window.record(slot));
+    let order = &plan.inputs[0].order;
+    let origin = |slot| order.origin(window.record(slot));
     let (mut renderer, mut records) = (Renderer::default(), Vec::with_capacity(slots.len()));
     let mut encode = |rows: &Rows, row: usize, (shard, record): (usize, u64)| {
         let url = &plan.job.manifest.shards[shard].file.url;
         let locate = |error: Error| error.in_file(url).at_record(record);
-        if let Some(fault) = rows.faults.iter().find(|fault| fault.row == row) {
+        if let Some(fault) = rows.fault(row) {
             let Some(limit) = plan.program.error_limit() else {
                 let remedy = "to leave it out, pack a pipeline file with skip_errors";
                 return Err(locate(Error::data(format!("{}; {remedy}", fault.message))));
@@ -104,15 +105,8 @@ fn encode_slots(
         Ok(())
     };
     if whole.is_empty() {
-        let mut blocks: Vec<Block> = Vec::new();
-        for (shard, record) in slots.iter().map(|&slot| origin(slot)) {
-            match blocks.last_mut() {
-                Some(last) if (last.shard, last.records.end) == (shard, record) => {
-                    last.records.end += 1;
-                }
-                _ => blocks.push(Block { shard, records: record..record + 1 }),
-            }
-        }
+        let ids: Vec<_> = slots.iter().map(|&slot| window.record(slot)).collect();
+        let blocks = order.blocks_of(&ids);
         for (block, rows) in blocks.iter().zip(read(&blocks)?) {
             for (row, record) in block.records.clone().enumerate() {
                 encode(&rows, row, (block.shard, record))?;

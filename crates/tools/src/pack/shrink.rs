@@ -70,7 +70,7 @@ fn shrink_png_mask(file: &[u8], size: Size) -> Result<Vec<u8>, String> {
     let mut stored = vec![0; reader.output_buffer_size().ok_or("the mask is too large")?];
     let frame = reader.next_frame(&mut stored).map_err(text)?;
     let bits = reader.info().bits_per_pixel();
-    let nearest = |place: usize, new: usize, old: u32| (2 * place + 1) * old as usize / (2 * new);
+    let nearest = |index: usize, new: usize, old: u32| (2 * index + 1) * old as usize / (2 * new);
     let line_size = (size.width * bits).div_ceil(8);
     let mut samples = vec![0; size.height * line_size];
     for (y, line) in samples.chunks_exact_mut(line_size).enumerate() {

@@ -3,6 +3,7 @@
 use std::{collections::VecDeque, io::Write, sync::Arc};
 
 use forebay_formats::IndexStore;
+use forebay_open::ledger::{Ledger, ResumePoint, WrittenShard};
 use forebay_plan::{Error, Result, Source, sources::Format};
 use forebay_storage::Storage;
 use tokio::task::JoinHandle;
@@ -11,7 +12,6 @@ use super::{
     Compression, Settings,
     encode::Encoder,
     folder::{Folder, shard_name},
-    ledger::{Ledger, Place, Written},
 };
 
 /// The memory for shards that are being compressed and written, beyond the first.
@@ -26,8 +26,8 @@ pub(super) struct Writer {
     pub threads: usize,
     pub ledger: Ledger,
     pub open: Open,
-    /// In order, each with the place after its last record.
-    pub writing: VecDeque<(JoinHandle<Result<Written>>, Place)>,
+    /// In order, each with the point after its last record.
+    pub writing: VecDeque<(JoinHandle<Result<WrittenShard>>, ResumePoint)>,
 }
 
 /// The shard being filled.
@@ -35,12 +35,12 @@ pub(super) struct Writer {
 pub(super) struct Open {
     bytes: Vec<u8>,
     records: u64,
-    next: Place,
+    next: ResumePoint,
 }
 
 impl Writer {
-    /// Adds a framed record. `next` is the place after it.
-    pub async fn push(&mut self, record: &[u8], next: Place) -> Result<()> {
+    /// Adds a framed record. `next` is the point after it.
+    pub async fn push(&mut self, record: &[u8], next: ResumePoint) -> Result<()> {
         let size = (self.open.bytes.len() + record.len()) as u64;
         if self.open.records > 0 && size > self.settings.shard_size {
             self.close().await?;
@@ -82,7 +82,7 @@ impl Writer {
             if read.await?.records() != records {
                 return Err(Error::data("it does not read back as written").in_file(name));
             }
-            Ok(Written { name, records, bytes })
+            Ok(WrittenShard { name, records, bytes })
         };
         self.writing.push_back((tokio::spawn(write), next));
         Ok(())

@@ -38,12 +38,14 @@ pub(super) fn png(tiles: &[Tile]) -> Result<Vec<u8>> {
     let mut paint = |y: usize, x: usize, pixels: &[u8]| {
         canvas[3 * (y * size.width + x)..][..pixels.len()].copy_from_slice(pixels);
     };
-    for (place, Tile { pictures, captions }) in tiles.iter().enumerate() {
-        let top = GAP + place / columns * (tile_height + GAP);
-        let left = GAP + place % columns * (tile_width + GAP);
+    for (index, Tile { pictures, captions }) in tiles.iter().enumerate() {
+        let top = GAP + index / columns * (tile_height + GAP);
+        let left = GAP + index % columns * (tile_width + GAP);
         let mut x = left;
         for Picture { size, pixels } in pictures {
-            pixels.chunks(3 * size.width).zip(top..).for_each(|(row, y)| paint(y, x, row));
+            for (row, y) in pixels.chunks(3 * size.width).zip(top..) {
+                paint(y, x, row);
+            }
             x += size.width;
         }
         for (line, caption) in captions.iter().enumerate() {

@@ -9,15 +9,14 @@ use clap::builder::RangedU64ValueParser;
 use forebay_client::{Loader, LoaderOptions};
 use forebay_columns::{Table, Values};
 use forebay_formats::IndexStore;
-use forebay_plan::{Error, Plan, Result, sources::Format, stages};
+use forebay_plan::{Error, Plan, Result, stages};
 use forebay_storage::Storage;
 
 use self::{grid::Tile, picture::Look};
 use crate::{
     cell::{Cell, Number},
     inspect,
-    pack::Ledger,
-    source::{self, Data, stage, unwritable},
+    source::{Data, stage, unwritable},
     text::{count, quoted, say, visible},
 };
 
@@ -78,15 +77,7 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     }
     let opened = forebay_client::Pipeline::from_parts(pipeline.clone(), None);
     let mut loader = Loader::open(&opened, options.prefetch(1)).await?;
-    let mut classes = loader.classes().to_vec();
-    if classes.is_empty()
-        && service.is_none()
-        && matches!(plan.source().format, Format::TfRecord(_))
-    {
-        let job = source::open(pipeline.clone(), 0, storage, &indexes).await?;
-        let ledger = Ledger::beside(&job.manifest.shards, storage).await;
-        classes = ledger.map_or(classes, |ledger| ledger.classes);
-    }
+    let classes = loader.classes().to_vec();
 
     loader.set_epoch(arguments.epoch);
     let (mut epoch, mut tiles) = (loader.epoch(), Vec::new());

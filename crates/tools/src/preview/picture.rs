@@ -72,7 +72,7 @@ impl Look {
             _ => return None,
         };
         let size = Size { height, width }.checked().ok()?;
-        let place = |pixel: usize, channel: usize| {
+        let index = |pixel: usize, channel: usize| {
             if planar { channel * size.pixels() + pixel } else { pixel * channels + channel }
         };
         let mut values: Vec<_> = numbers.iter().map(|n| Number::float(n) as f32).collect();
@@ -83,7 +83,7 @@ impl Look {
         }
         let (low, high) = self.range(numbers.dtype, &values);
         let colour = |pixel: usize| {
-            let level = |c: usize| (values[place(pixel, c % channels)] - low) / (high - low);
+            let level = |c: usize| (values[index(pixel, c % channels)] - low) / (high - low);
             if self.mask && channels == 1 {
                 return class_colour(values[pixel].round() as i64);
             }
@@ -116,7 +116,7 @@ impl Look {
         let step = if smooth { Step::Resize(new) } else { Step::ResizeNearest(new) };
         let (input, mut out) =
             (Input::Pixels { data: &pixels, size, channels: 3 }, vec![0; 3 * new.pixels()]);
-        Renderer::default().render(input, &[step], &mut out).expect("both sizes are sound");
+        Renderer::default().render(input, &[step], &mut out).expect("both sizes are valid");
         Picture { size: new, pixels: out }
     }
 }

@@ -210,7 +210,7 @@ impl Conversion {
                 .map_err(|(at, why)| step.origin.annotate(fault(at / row_len, &self.field, why)))?;
             dense = out;
         }
-        let nan = number::nan(dense.dtype);
+        let nan = forebay_columns::missing_number(dense.dtype);
         blank(&mut dense, &nan);
         Ok(dense)
     }

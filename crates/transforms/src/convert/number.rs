@@ -30,15 +30,6 @@ pub(crate) fn int_holds(wide: DType, narrow: DType) -> bool {
     wide.0 <= narrow.0 && narrow.1 <= wide.1
 }
 
-/// What stands in for a missing number: NaN, or zero where there is none.
-pub(crate) fn nan(dtype: DType) -> Vec<u8> {
-    let mut bytes = vec![0; dtype.size().unwrap_or(0)];
-    if dtype.is_float() {
-        store_floats(&[f64::NAN], dtype, &mut bytes).expect("floats hold every value");
-    }
-    bytes
-}
-
 fn load<T, const N: usize>(bytes: &[u8], out: &mut [T], read: impl Fn([u8; N]) -> T) {
     out.iter_mut().zip(bytes.as_chunks().0).for_each(|(slot, value)| *slot = read(*value));
 }

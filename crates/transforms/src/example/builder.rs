@@ -75,7 +75,9 @@ impl<'a> Builder<'a> {
             (None, None) => 0,
             (None, Some(count)) => self.push_default(count).map(|()| count)?,
         };
-        self.offsets.iter_mut().for_each(|offsets| offsets.push(self.items as i64));
+        if let Some(offsets) = &mut self.offsets {
+            offsets.push(self.items as i64);
+        }
         Ok(())
     }
 

@@ -83,7 +83,9 @@ impl Chain {
     /// Takes over the stages of a chain on other fields.
     pub fn append(&mut self, other: Self) {
         for mut link in other.links {
-            link.tracks.iter_mut().for_each(|index| *index += self.tracks.len());
+            for index in &mut link.tracks {
+                *index += self.tracks.len();
+            }
             self.links.push(link);
         }
         self.tracks.extend(other.tracks);

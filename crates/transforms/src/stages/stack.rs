@@ -116,7 +116,7 @@ impl Stack {
         count: usize,
     ) -> Result<Column, RowError> {
         let mut writer = RowWriter::new(dtype, count, rows::is_uniform(&columns[0]));
-        let (same, nan) = (Affine::scale(1.0), number::nan(dtype));
+        let (same, nan) = (Affine::scale(1.0), forebay_columns::missing_number(dtype));
         for row in 0..count {
             let first = columns[0].array(row).unwrap_or_default().1;
             let out = writer.next(row, &[&[columns.len()], first].concat());
@@ -155,7 +155,7 @@ fn stack_scalars(columns: &[(&Dense, &Column)], dtype: DType, count: usize) -> D
     }
     let (width, size) = (columns.len(), dtype.size().unwrap_or(1));
     let scatter = [scatter::<1>, scatter::<2>, scatter::<4>, scatter::<8>][size.ilog2() as usize];
-    let (same, nan) = (Affine::scale(1.0), number::nan(dtype));
+    let (same, nan) = (Affine::scale(1.0), forebay_columns::missing_number(dtype));
     let (mut out, mut scratch) = (Dense::stale(dtype, vec![count, width]), [0; ROWS * 8]);
     for (tile, out) in out.data.chunks_mut(ROWS * width * size).enumerate() {
         let (start, count) = (tile * ROWS, out.len() / (width * size));
