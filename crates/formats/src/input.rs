@@ -8,7 +8,7 @@ use forebay_storage::{Cursor, from_io};
 use crate::{
     format::{Options, check_block_size, check_not_pointer},
     index::{Index, Offsets},
-    packing::{Codec, Packing, Transcoder, Utf16, damaged},
+    packing::{Codec, Packing, Utf16, damaged},
 };
 
 const BUFFER_BYTES: usize = 128 << 10;
@@ -84,8 +84,8 @@ impl Input {
         input.packing.utf16 = Utf16::detect(input.fill()?)?;
         if let Some(order) = input.packing.utf16 {
             input.reader = Reader::packed(match input.reader {
-                Reader::Plain(cursor) => Box::new(Transcoder::new(cursor, order)),
-                Reader::Packed(stream) => Box::new(Transcoder::new(stream, order)),
+                Reader::Plain(cursor) => order.decoder(cursor),
+                Reader::Packed(stream) => order.decoder(stream),
             });
         }
         Ok(input)

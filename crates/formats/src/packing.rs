@@ -1,7 +1,9 @@
 //! Compression and text encodings that cover a whole file, which then has to be read from its start.
 
+mod utf16;
+
 use std::{
-    io::{self, BufRead, BufReader, ErrorKind, Read},
+ io::{self, BufRead, BufReader, Read},
     ops::Range,
 };
 
@@ -9,6 +11,8 @@ use flate2::bufread::{GzDecoder, ZlibDecoder};
 use forebay_columns::Buffer;
 use forebay_plan::{Error, Result};
 use serde::{Deserialize, Serialize};
+
+pub(crate) use self::utf16::Utf16;
 
 /// The largest zstd window, which is what `zstd --long=30` writes.
 const MAX_WINDOW_LOG: u32 = 30;
@@ -21,14 +25,7 @@ pub(crate) enum Codec {
     Zstd,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Utf16 {
-    Little,
-    Big,
-}
-
-/// What lies between a file and the bytes that its format reads.
+/// The compression and the text encoding to undo before a format can read a file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Packing {
     pub codec: Option<Codec>,
@@ -87,7 +84,7 @@ impl Packing {
                 None => Box::new(file),
             };
             if let Some(order) = self.utf16 {
-                stream = Box::new(Transcoder::new(BufReader::new(stream), order));
+                stream = order.decoder(BufReader::new(stream));
             }
             let start = ranges.iter().map(|range| range.start).min().unwrap_or(0);
             let end = ranges.iter().map(|range| range.end).max().unwrap_or(0);
@@ -148,72 +145,5 @@ impl<R: BufRead, D: Read> Read for Members<R, D> {
             self.decoder = Some((self.open)(input));
         }
         Ok(0)
-    }
-}
-
-impl Utf16 {
-    /// The byte order of text that begins with `head`, if it is UTF-16.
-    pub fn detect(head: &[u8]) -> Result<Option<Self>> {
-        Ok(match head {
-            [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => {
-                return Err(Error::data("the text is UTF-32; save it as UTF-8"));
-            }
-            [0xff, 0xfe, ..] | [1..=255, 0, 1..=255, 0, ..] => Some(Self::Little),
-            [0xfe, 0xff, ..] | [0, 1..=255, 0, 1..=255, ..] => Some(Self::Big),
-            _ => None,
-        })
-    }
-}
-
-/// Turns UTF-16 into UTF-8. Half a pair becomes a byte that UTF-8 forbids, and so a bad record.
-pub(crate) struct Transcoder<R> {
-    input: R,
-    order: Utf16,
-    /// The first byte of a unit, and the first unit of a pair.
-    byte: Option<u8>,
-    high: Option<u16>,
-    ready: io::Cursor<Vec<u8>>,
-}
-
-impl<R> Transcoder<R> {
-    pub fn new(input: R, order: Utf16) -> Self {
-        Self { input, order, byte: None, high: None, ready: io::Cursor::default() }
-    }
-}
-
-impl<R: BufRead> Read for Transcoder<R> {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        while self.ready.fill_buf()?.is_empty() {
-            let bytes = self.input.fill_buf()?;
-            let bytes = &bytes[..bytes.len().min(1 << 16)];
-            if bytes.is_empty() {
-                let whole = self.byte.is_none() && self.high.is_none();
-                return if whole { Ok(0) } else { Err(ErrorKind::UnexpectedEof.into()) };
-            }
-            self.ready.set_position(0);
-            let text = self.ready.get_mut();
-            text.clear();
-            for &second in bytes {
-                let Some(first) = self.byte.take() else {
-                    self.byte = Some(second);
-                    continue;
-                };
-                let unit = match self.order {
-                    Utf16::Little => u16::from_le_bytes([first, second]),
-                    Utf16::Big => u16::from_be_bytes([first, second]),
-                };
-                let (high, is_high) = (self.high.take(), (0xd800..0xdc00).contains(&unit));
-                self.high = is_high.then_some(unit);
-                for c in char::decode_utf16(high.into_iter().chain((!is_high).then_some(unit))) {
-                    match c {
-                        Ok(c) => text.extend(c.encode_utf8(&mut [0; 4]).as_bytes()),
-                        Err(_) => text.push(0xff),
-                    }
-                }
-            }
-            let count = bytes.len();
-            self.input.consume(count);
-        }
-        self.ready.read(out)
     }
 }

@@ -1,6 +1,6 @@
 //! What CSV and JSON Lines share: a window on the text, and choosing a column's type.
 
-use forebay_plan::{DType, Error, Result, human_bytes};
+use forebay_plan::{DType, Error, Result, human_bytes, strip_byte_order_mark};
 use forebay_storage::Cursor;
 
 use crate::{
@@ -26,9 +26,8 @@ impl Text {
         let mut text =
             Self { input: Input::text(cursor)?, buffer: Vec::new(), start: 0, ended: false };
         text.extend()?;
-        if text.window().starts_with("\u{feff}".as_bytes()) {
-            text.consume(3);
-        }
+        let mark_len = text.window().len() - strip_byte_order_mark(text.window()).len();
+text.consume(mark_len);
         Ok(text)
     }
 

@@ -6,6 +6,7 @@
 
 mod arguments;
 mod draws;
+mod encoding;
 mod error;
 mod group;
 mod job;
@@ -26,6 +27,7 @@ mod text;
 pub use arguments::{Argument, Arguments};
 pub use draws::{Draws, RecordId, StageKey};
 pub use error::{Error, ErrorKind, ErrorOrigin, Result};
+pub use encoding::{DecodedText, decode_text, strip_byte_order_mark};
 pub use job::{Job, JobId};
 pub use manifest::{Block, File, Manifest, Shard, Summary, digest};
 pub use order::{Order, Piece, Slot, Window, WindowId};

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use forebay_plan::{Error, Result};
+use forebay_plan::{Error, Result, decode_text};
 use http::HeaderValue;
 use subtle::ConstantTimeEq;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
@@ -63,16 +63,16 @@ impl Sources {
         let tokens = match (&self.token_file, &self.token) {
             // The error does not name the file, in case the token itself was given as its name.
             (Some(path), _) => {
-                let text = std::fs::read(path).map_err(|error| {
+                let bytes = std::fs::read(path).map_err(|error| {
                     Error::access(format!("cannot read the token file: {error}"))
                 })?;
-                let tokens = parse_tokens(&String::from_utf8_lossy(&text))?;
+                let tokens = parse_tokens(&bytes)?;
                 if tokens.is_empty() {
                     return Err(Error::access("the token file is empty"));
                 }
                 tokens
             }
-            (None, Some(Secret(text))) => match parse_tokens(text)? {
+            (None, Some(Secret(text))) => match parse_tokens(text.as_bytes())? {
                 tokens if tokens.is_empty() && !text.is_empty() => {
                     return Err(Error::access("the token is blank"));
                 }
@@ -97,20 +97,22 @@ impl Sources {
     }
 }
 
-fn parse_tokens(text: &str) -> Result<Vec<HeaderValue>> {
-    let parse = |token: &str| {
-        let sound = token.len() <= MAX_TOKEN_BYTES && token.is_ascii();
-        let header = HeaderValue::try_from(format!("{SCHEME}{token}")).ok().filter(|_| sound);
-        let mut header = header.ok_or_else(|| {
-            Error::access(format!(
-                "a token must be up to {MAX_TOKEN_BYTES} printable ASCII characters"
-            ))
-        })?;
-        header.set_sensitive(true);
-        Ok(header)
-    };
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
-    lines.filter(|line| !line.is_empty()).map(parse).collect()
+/// The `authorization` header for the token on each line.
+fn parse_tokens(bytes: &[u8]) -> Result<Vec<HeaderValue>> {
+    let text = decode_text(bytes).text;
+    text.lines().map(str::trim).filter(|line| !line.is_empty()).map(parse_token).collect()
+}
+
+fn parse_token(token: &str) -> Result<HeaderValue> {
+    match HeaderValue::try_from(format!("{SCHEME}{token}")) {
+        Ok(mut header) if token.len() <= MAX_TOKEN_BYTES && token.is_ascii() => {
+            header.set_sensitive(true);
+            Ok(header)
+        }
+        _ => Err(Error::access(format!(
+            "a token must be up to {MAX_TOKEN_BYTES} printable ASCII characters"
+        ))),
+    }
 }
 
 /// A PEM file that holds a `label`.
@@ -122,14 +124,14 @@ fn pem(path: &Path, label: &str) -> Result<String> {
     }
     let refuse = |problem: String| Error::access(problem).in_file(name.as_ref());
     let bytes = std::fs::read(path).map_err(|error| refuse(format!("cannot read it: {error}")))?;
-    let text = String::from_utf8_lossy(&bytes);
+    let text = decode_text(&bytes).text;
     if text.contains("ENCRYPTED") && label == "PRIVATE KEY" {
         return Err(refuse("the key is encrypted; remove its passphrase".into()));
     }
     if !text.contains(&format!("{label}-----")) {
         return Err(refuse(format!("it holds no {} in PEM form", label.to_lowercase())));
     }
-    Ok(text.trim_start_matches('\u{feff}').into())
+    Ok(text.into_owned())
 }
 
 /// What a process shows its peers, and asks of them. The default is nothing.

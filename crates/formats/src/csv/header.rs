@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use forebay_plan::{Error, Result};
+use forebay_plan::{Error, Result, strip_byte_order_mark};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -42,8 +42,7 @@ pub struct Line(String);
 impl Line {
     #[inline]
     pub fn is(&self, row: &[u8]) -> bool {
-        let row = row.strip_prefix("\u{feff}".as_bytes()).unwrap_or(row);
-        !self.0.is_empty() && row.trim_ascii() == self.0.as_bytes()
+        !self.0.is_empty() && strip_byte_order_mark(row).trim_ascii() == self.0.as_bytes()
     }
 }
 

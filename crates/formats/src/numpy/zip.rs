@@ -1,19 +1,22 @@
-//! The directory of a zip archive, as far as `.npz` files need it.
+//! Finding the arrays in an `.npz` file, which is a zip archive.
 
 use std::{
-    io::{Read, Seek, SeekFrom},
+    cell::RefCell,
+    io::{self, Read, Seek, SeekFrom},
     ops::Range,
 };
 
 use forebay_plan::{Error, Result};
-use forebay_storage::{Cursor, from_io};
+use forebay_storage::Cursor;
+use rawzip::{CompressionMethod, ReaderAt, ZipArchive, ZipArchiveEntryWayfinder, ZipLocator};
 
 const MAX_DIRECTORY_BYTES: u64 = 16 << 20;
 /// The closing records, and the longest comment after them.
 const MAX_TAIL_BYTES: u64 = (64 << 10) + 128;
-/// Stands in for a number that is kept in the zip64 extension.
-const ELSEWHERE: u64 = u32::MAX as u64;
+/// Holds any entry of the directory, whose name, extra fields and comment take up to 64 KiB each.
+const BUFFER_BYTES: usize = 3 * (64 << 10);
 
+/// One array in the archive.
 pub struct Member {
     pub name: String,
     /// Where its bytes lie in the file.
@@ -24,82 +27,89 @@ pub struct Member {
     pub deflated: bool,
 }
 
-fn damaged() -> Error {
-    Error::data("the archive is damaged or cut short; copy the file again")
+/// What the directory says of one array.
+struct Entry {
+    name: String,
+    location: ZipArchiveEntryWayfinder,
+    checksum: u32,
+    deflated: bool,
 }
 
-fn number(bytes: &[u8], place: usize, len: usize) -> Result<u64> {
-    let bytes = bytes.get(place..place + len).ok_or_else(damaged)?;
-    Ok(bytes.iter().rfold(0, |number, &byte| number << 8 | u64::from(byte)))
-}
+struct ArchiveReader<'a>(RefCell<&'a mut Cursor>);
 
-fn read(cursor: &mut Cursor, start: u64, len: u64) -> Result<Vec<u8>> {
-    if start.checked_add(len).is_none_or(|end| end > cursor.size()) {
-        return Err(damaged());
+impl ReaderAt for ArchiveReader<'_> {
+    fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<usize> {
+        let mut cursor = self.0.borrow_mut();
+        cursor.seek(SeekFrom::Start(offset))?;
+        cursor.read(out)
     }
-    let mut bytes = vec![0; len as usize];
-    cursor
-        .seek(SeekFrom::Start(start))
-        .and_then(|_| cursor.read_exact(&mut bytes))
-        .map_err(from_io)?;
-    Ok(bytes)
 }
 
 /// The members whose names end in `.npy`, without that ending.
 pub fn arrays(cursor: &mut Cursor) -> Result<Vec<Member>> {
-    let tail_len = cursor.size().min(MAX_TAIL_BYTES);
-    let tail = read(cursor, cursor.size() - tail_len, tail_len)?;
-    let end = memchr::memmem::rfind(&tail, b"PK\x05\x06").ok_or_else(damaged)?;
-    let (mut len, mut start) = (number(&tail, end + 12, 4)?, number(&tail, end + 16, 4)?);
-    if end >= 20 && tail[end - 20..].starts_with(b"PK\x06\x07") {
-        let record = read(cursor, number(&tail, end - 12, 8)?, 56)?;
-        (len, start) = (number(&record, 40, 8)?, number(&record, 48, 8)?);
-    }
-    if len > MAX_DIRECTORY_BYTES {
-        return Err(Error::data("the archive's directory is over 16 MiB; save fewer arrays in it"));
-    }
-    let (directory, mut members) = (read(cursor, start, len)?, Vec::new());
-    let mut entry = &directory[..];
-    while !entry.is_empty() {
-        let field = |place, len| number(entry, place, len);
-        let name_end = 46 + field(28, 2)? as usize;
-        let extra_end = name_end + field(30, 2)? as usize;
-        let rest = entry.get(extra_end + field(32, 2)? as usize..);
-        let rest = rest.filter(|_| entry.starts_with(b"PK\x01\x02")).ok_or_else(damaged)?;
-        let mut numbers = [field(24, 4)?, field(20, 4)?, field(42, 4)?];
-        let mut extra = &entry[name_end..extra_end];
-        while let [a, b, c, d, data @ ..] = extra {
-            let len = usize::from(u16::from_le_bytes([*c, *d])).min(data.len());
-            if [*a, *b] == [1, 0] {
-                for (place, wide) in numbers.iter_mut().filter(|n| **n == ELSEWHERE).enumerate() {
-                    *wide = number(&data[..len], 8 * place, 8)?;
-                }
-            }
-            extra = &data[len..];
+    let file_size = cursor.size();
+    let mut buffer = vec![0; BUFFER_BYTES];
+    let archive = ZipLocator::new()
+        .max_search_space(MAX_TAIL_BYTES)
+        .locate_in_reader(ArchiveReader(RefCell::new(cursor)), &mut buffer, file_size)
+        .map_err(|(_, error)| from_zip(error))?;
+    let mut members = Vec::new();
+    for Entry { name, location, checksum, deflated } in read_directory(&archive, &mut buffer)? {
+        let (start, end) = archive.get_entry(location).map_err(from_zip)?.compressed_data_range();
+        let size = location.uncompressed_size_hint();
+        if end > file_size || (!deflated && size != end - start) {
+            return Err(damaged());
         }
-        let [size, stored_len, header] = numbers;
-        let name = String::from_utf8_lossy(&entry[46..name_end]);
-        if let Some(name) = name.strip_suffix(".npy").filter(|name| !name.starts_with("__MACOSX/"))
-        {
-            let (encrypted, method) = (field(8, 2)? & 1 == 1, field(10, 2)?);
-            if encrypted || !matches!(method, 0 | 8) {
-                let message =
-                    "the archive is encrypted or oddly compressed; save it with numpy.savez";
-                return Err(Error::data(message));
-            }
-            let local = read(cursor, header, 30)?;
-            let start = header + 30 + number(&local, 26, 2)? + number(&local, 28, 2)?;
-            let end = start.checked_add(stored_len).filter(|&end| end <= cursor.size());
-            let sound = local.starts_with(b"PK\x03\x04") && (method == 8 || size == stored_len);
-            members.push(Member {
-                name: name.to_owned(),
-                stored: start..end.filter(|_| sound).ok_or_else(damaged)?,
-                size,
-                checksum: field(16, 4)? as u32,
-                deflated: method == 8,
-            });
-        }
-        entry = rest;
+        members.push(Member { name, stored: start..end, size, checksum, deflated });
     }
     Ok(members)
+}
+
+/// Reads the whole directory before any member, since each jump in a file in a store is a request.
+fn read_directory(archive: &ZipArchive<ArchiveReader>, buffer: &mut [u8]) -> Result<Vec<Entry>> {
+    let mut records = archive.entries(buffer);
+    let mut arrays = Vec::new();
+    for count in 0.. {
+        let record = match records.next_entry() {
+            Ok(Some(record)) => record,
+            Ok(None) => break,
+            // Other bytes may follow the last entry.
+            Err(_) if count > 0 && count == archive.entries_hint() => break,
+            Err(error) => return Err(from_zip(error)),
+        };
+        if record.central_directory_offset() - archive.directory_offset() > MAX_DIRECTORY_BYTES {
+            return Err(Error::data(
+                "the archive's directory is over 16 MiB; save fewer arrays in it",
+            ));
+        }
+        let path = String::from_utf8_lossy(record.file_path().as_bytes());
+        let Some(name) = path.strip_suffix(".npy") else { continue };
+        if name.starts_with("__MACOSX/") {
+            continue;
+        }
+        let deflated = record.compression_method() == CompressionMethod::DEFLATE;
+        let stored = record.compression_method() == CompressionMethod::STORE;
+        if record.flags().is_encrypted() || !(deflated || stored) {
+            return Err(Error::data(
+                "the archive is encrypted or oddly compressed; save it with numpy.savez",
+            ));
+        }
+        let location = record.wayfinder();
+        arrays.push(Entry { name: name.to_owned(), location, checksum: record.crc32(), deflated });
+    }
+    Ok(arrays)
+}
+
+fn damaged() -> Error {
+    Error::data("the archive is damaged or cut short; copy the file again")
+}
+
+/// The storage fault inside `error`, if there is one. Otherwise the archive is at fault.
+fn from_zip(error: rawzip::Error) -> Error {
+    if let rawzip::ErrorKind::IO(io_error) = error.kind()
+        && let Some(fault) = io_error.get_ref().and_then(|inner| inner.downcast_ref::<Error>())
+    {
+        return fault.clone();
+    }
+    damaged()
 }

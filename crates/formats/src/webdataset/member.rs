@@ -4,7 +4,7 @@ use std::{io::Read, ops::Range};
 
 use bytes::Bytes;
 use forebay_columns::{Arrays, Buffer, Column, Dense, Shapes, Strings, View, Views};
-use forebay_plan::{DType, Field, Result, Shape, human_bytes};
+use forebay_plan::{DType, Field, Result, Shape, human_bytes, strip_byte_order_mark};
 
 use super::tar::Member;
 use crate::{
@@ -139,10 +139,7 @@ impl<'a> MemberColumn<'a> {
 
     /// `end` is where `bytes` end in the block, if they lie there.
     fn push_value(&mut self, bytes: &[u8], end: Option<usize>) -> Result<(), String> {
-        let text = || {
-            let text = str::from_utf8(bytes).map_err(|_| "is not UTF-8")?;
-            Ok::<_, &str>(text.strip_prefix('\u{feff}').unwrap_or(text))
-        };
+        let text = || str::from_utf8(strip_byte_order_mark(bytes)).map_err(|_| "is not UTF-8");
         match self.kind {
             "cls" => {
                 let label: i64 =

@@ -5,7 +5,7 @@
 
 use std::{collections::HashMap, path::Path, sync::Arc};
 
-use forebay_plan::{Error, Result};
+use forebay_plan::{Error, Result, decode_text};
 use object_store::{
     ObjectStore, RetryConfig,
     aws::{AmazonS3Builder, AmazonS3ConfigKey as S3Key},
@@ -200,7 +200,7 @@ fn aws_profile(env: &Env) -> Result<HashMap<String, String>> {
         let path = env.get(variable).or_else(|| env.in_home(usual));
         let bytes = path.and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
         let mut inside = false;
-        for line in String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').lines() {
+        for line in decode_text(&bytes).text.lines() {
             if let Some((section, _)) =
                 line.trim().strip_prefix('[').and_then(|s| s.split_once(']'))
             {
