@@ -113,14 +113,11 @@ fn time(
     mut work: impl FnMut(&[u8], Region) -> Result<(), Box<dyn Error>>,
 ) -> Result<f64, Box<dyn Error>> {
     let start = thread_micros();
-    cases.iter().try_for_each(|&(photo, crop)| work(photo, crop))?;
+    for &(photo, crop) in cases { work(photo, crop)?; }
     Ok((thread_micros() - start) / cases.len() as f64)
 }
 
-#[allow(unsafe_code)]
 fn thread_micros() -> f64 {
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `now` is a valid place for the call to write.
-    assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut now) }, 0);
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
     now.tv_sec as f64 * 1e6 + now.tv_nsec as f64 / 1e3
 }

@@ -28,31 +28,33 @@ impl Watermark {
         Ok(Self { socket: stream.as_fd().try_clone_to_owned()?, bytes: AtomicUsize::new(1) })
     }
 
-    /// The peer owes this many more bytes than the caller has seen. Call it after each read.
+    /// Sets the watermark, given that the peer is sure to send `owed` more bytes than the caller has
+    /// seen. Call it after each read.
     pub fn expect(&self, owed: usize) {
         let bytes = (owed.saturating_sub(UNSEEN) / STEP * STEP).clamp(1, 4 * STEP);
         // Only Linux wakes a reader when the mark is lowered to what has already arrived.
         if cfg!(target_os = "linux") && self.bytes.swap(bytes, Relaxed) != bytes {
-            let value = (bytes as libc::c_int).to_ne_bytes();
-            set_option(&self.socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, &value);
+            set_receive_watermark(&self.socket, bytes as libc::c_int);
         }
     }
 }
 
-/// Within a host there is no congestion to probe for, and BBR's pacing takes a timer a packet.
+/// Sends without delay, and on loopback uses Reno: there is no congestion to probe for, and BBR's
+/// pacing would set a timer for every packet.
 pub(crate) fn tune_accepted(stream: &TcpStream) {
     let _ = stream.set_nodelay(true);
     #[cfg(target_os = "linux")]
     if stream.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback()) {
-        set_option(stream, libc::IPPROTO_TCP, libc::TCP_CONGESTION, b"reno");
+        let _ = socket2::SockRef::from(stream).set_tcp_congestion(b"reno");
     }
 }
 
+/// Sets `SO_RCVLOWAT`, for which neither socket2 nor rustix has a wrapper.
 #[allow(unsafe_code)]
-fn set_option(socket: &impl AsRawFd, level: libc::c_int, name: libc::c_int, value: &[u8]) {
-    let (pointer, len) = (value.as_ptr().cast(), value.len() as libc::socklen_t);
-    // SAFETY: the descriptor is open, and the kernel reads at most `len` bytes at `pointer`.
-    unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, len) };
+fn set_receive_watermark(socket: &OwnedFd, bytes: libc::c_int) {
+    let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
+    // SAFETY: the descriptor is open, and the kernel reads at most `len` bytes at `value`.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
 }
 
 #[cfg(all(test, target_os = "linux"))]
