@@ -43,7 +43,7 @@ impl Secrets {
     }
 }
 
-/// Who may call a server, and how it is watched.
+/// Who may call a server, and how it is monitored.
 #[derive(clap::Args)]
 pub(crate) struct Serving {
     /// Serve /metrics, /healthz and /readyz at this address, with no token, and a dispatcher's status page

@@ -51,7 +51,7 @@ impl Scalars {
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
         self.views.truncate(len);
-        self.missing.truncate(self.missing.partition_point(|&place| place < len));
+        self.missing.truncate(self.missing.partition_point(|&index| index < len));
         let strings = self.views.last().map_or(0, |view| view.range().end);
         self.data.truncate(self.dtype.size().map_or(strings, |size| size * self.len));
     }
@@ -59,8 +59,8 @@ impl Scalars {
     /// A column whose rows have the shape `dims`. A row with any value missing counts as missing.
     pub fn finish(self, dims: &[usize]) -> Column {
         let Self { dtype, data, views, missing, len } = self;
-        let per_row = dims.iter().product::<usize>().max(1);
-        let nulls = nulls(len / per_row, missing.iter().map(|place| place / per_row));
+        let per_row = item_len(dims);
+        let nulls = nulls(len / per_row, missing.iter().map(|index| index / per_row));
         let column: Column = match dtype.size() {
             Some(_) => Dense { dtype, shape: [&[len / per_row], dims].concat(), data }.into(),
             None => Strings { dtype, views: Views { buffers: vec![data.freeze()], views } }.into(),
@@ -69,10 +69,17 @@ impl Scalars {
     }
 }
 
+/// The values in an item of the shape `dims`.
+fn item_len(dims: &[usize]) -> usize {
+    dims.iter().product::<usize>().max(1)
+}
+
 /// A column's `nulls`, given the rows that are missing.
 pub(crate) fn nulls(rows: usize, missing: impl IntoIterator<Item = usize>) -> Option<Vec<bool>> {
     let mut nulls = None;
-    missing.into_iter().for_each(|row| nulls.get_or_insert_with(|| vec![false; rows])[row] = true);
+    for row in missing {
+        nulls.get_or_insert_with(|| vec![false; rows])[row] = true;
+    }
     nulls
 }
 
@@ -105,17 +112,12 @@ impl Builder {
         self.rows
     }
 
-    fn item_len(&self) -> usize {
-        self.dims.iter().product::<usize>().max(1)
-    }
-
     /// Makes a row of the values pushed since the last one.
     #[inline]
     pub fn end_row(&mut self) {
         self.rows += 1;
-        if self.offsets.is_some() {
-            let items = (self.values.len() / self.item_len()) as i64;
-            self.offsets.iter_mut().for_each(|offsets| offsets.push(items));
+        if let Some(offsets) = &mut self.offsets {
+            offsets.push((self.values.len() / item_len(&self.dims)) as i64);
         }
     }
 
@@ -123,20 +125,24 @@ impl Builder {
         if self.is_ragged() {
             self.missing_lists.push(self.rows);
         } else {
-            (0..self.item_len()).for_each(|_| self.values.push_missing());
+            for _ in 0..item_len(&self.dims) {
+                self.values.push_missing();
+            }
         }
         self.end_row();
     }
 
     /// Drops everything after the first `rows` rows, of which there are at least that many.
     pub fn truncate(&mut self, rows: usize) {
+        debug_assert!(rows <= self.rows);
         self.rows = rows;
         self.missing_lists.truncate(self.missing_lists.partition_point(|&row| row < rows));
-        let items = self.offsets.as_mut().map_or(rows, |offsets| {
+        let mut items = rows;
+        if let Some(offsets) = &mut self.offsets {
             offsets.truncate(rows + 1);
-            offsets[rows] as usize
-        });
-        self.values.truncate(items * self.item_len());
+            items = offsets[rows] as usize;
+        }
+        self.values.truncate(items * item_len(&self.dims));
     }
 
     pub fn finish(self) -> Column {
@@ -150,11 +156,13 @@ impl Builder {
 /// `rows` missing values of a field.
 pub(crate) fn missing(field: &Field, rows: usize) -> Column {
     let mut builder = Builder::new(field, rows);
-    (0..rows).for_each(|_| builder.push_missing());
+    for _ in 0..rows {
+        builder.push_missing();
+    }
     builder.finish()
 }
 
-/// Gives every builder a placeholder for `row`, in place of whatever it has of that row.
+/// Gives every builder a placeholder for `row`, replacing whatever it has of that row.
 pub(crate) fn blank_row(builders: &mut [Builder], row: usize) {
     for builder in builders {
         builder.truncate(row);

@@ -18,7 +18,8 @@ pub(crate) const VERSION: u32 = 3;
 /// Small records share an offset, up to about this many bytes of them. A block is read with up to
 /// as many bytes that it does not need.
 const BYTES_PER_OFFSET: u64 = 1024;
-/// In memory, a data set has about this many offsets at most, until each stands for the most bytes.
+/// In memory, offsets are thinned out so that a data set has about this many at most, but they are
+/// never spread further apart than `MAX_BYTES_PER_OFFSET`.
 const OFFSETS_IN_DATA_SET: u64 = 4 << 20;
 const MAX_BYTES_PER_OFFSET: u64 = 16 << 10;
 
@@ -92,6 +93,7 @@ impl Offsets {
         (bytes / OFFSETS_IN_DATA_SET).clamp(BYTES_PER_OFFSET, MAX_BYTES_PER_OFFSET)
     }
 
+    /// Drops every other offset for as long as they stay at most `spacing` bytes apart on average.
     fn thin(&mut self, end: u64, spacing: u64) {
         while self.marks.len() > 1 && end / self.marks.len() as u64 <= spacing / 2 {
             self.marks = self.marks.iter().copied().step_by(2).collect();
@@ -99,9 +101,9 @@ impl Offsets {
         }
     }
 
-    /// Bytes that hold `records`, after [`Offsets::skipped`] others.
+    /// A range of bytes that holds `records`. It begins with [`Offsets::skipped`] earlier ones.
     pub fn span(&self, records: &Range<u64>) -> Option<Range<u64>> {
-        let mark = |place: u64| self.marks.get(place as usize).copied();
+        let mark = |number: u64| self.marks.get(number as usize).copied();
         Some(mark(records.start >> self.shift)?..mark(records.end.div_ceil(1 << self.shift))?)
     }
 
@@ -203,7 +205,9 @@ mod tests {
 
     fn sample() -> Index {
         let mut offsets = Offsets::default();
-        (0..101).for_each(|record| offsets.push(record * 500));
+        for record in 0..101 {
+            offsets.push(record * 500);
+        }
         offsets.finish(50_500);
         let summary = Summary { records: 101, bytes: 50_500, ..Summary::default() };
         Index { summary, offsets, details: b"details".into(), ..Index::default() }
@@ -224,10 +228,10 @@ mod tests {
         let index = Index::decode(bytes).unwrap();
         assert_eq!((index.offsets, index.details), (sample().offsets, sample().details));
         assert!(Index::decode(include_bytes!("../fixtures/index-v2")).is_err());
-        for place in 0..bytes.len() {
+        for position in 0..bytes.len() {
             let mut damaged = bytes.to_vec();
-            damaged[place] ^= 1;
-            assert!(Index::decode(&damaged).is_err() && Index::decode(&bytes[..place]).is_err());
+            damaged[position] ^= 1;
+            assert!(Index::decode(&damaged).is_err() && Index::decode(&bytes[..position]).is_err());
         }
     }
 }

@@ -61,7 +61,8 @@ impl Reader {
 }
 
 impl Input {
-    /// Recognises compression by content. `is_plain` vouches for first bytes that only resemble it.
+    /// Recognises compression by the first bytes, unless `is_plain` holds for them: a format's own
+    /// start may look like a compressor's.
     pub fn new(mut cursor: Cursor, is_plain: fn(&[u8]) -> bool) -> Result<Self> {
         let head = cursor.fill_buf().map_err(from_io)?;
         check_not_pointer(head)?;
@@ -102,10 +103,14 @@ impl Input {
             Reader::Packed(_) if self.cut => Ok(&[]),
             Reader::Packed(stream) => {
                 check_block_size("the shard", self.position)?;
-                stream.fill_buf().or_else(|error| {
-                    self.cut = error.kind() == ErrorKind::UnexpectedEof;
-                    if self.cut { Ok(&[][..]) } else { Err(damaged(error)) }
-                })
+                match stream.fill_buf() {
+                    Ok(bytes) => Ok(bytes),
+                    Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                        self.cut = true;
+                        Ok(&[])
+                    }
+                    Err(error) => Err(damaged(error)),
+                }
             }
         }
     }
@@ -125,7 +130,9 @@ impl Input {
         if lost_bytes > 0 {
             options.accept_cut(records)?;
         }
-        let blocks = Vec::from_iter((records > 0 && !self.packing.is_plain()).then_some(records));
+        // A packed shard can only be read from its start, so all its records are one block.
+        let blocks =
+            if records > 0 && !self.packing.is_plain() { vec![records] } else { Vec::new() };
         let summary = Summary { records, bytes, blocks, lost_bytes };
         Ok(Index { summary, packing: self.packing, ..Index::default() })
     }

@@ -46,13 +46,20 @@ pub(crate) fn widen(a: &Field, b: &Field) -> Option<Field> {
     Some(Field::new(&a.name, dtype, shape))
 }
 
+/// What is known of one field of the merged schema.
+struct SeenField {
+    /// Its index in the schema.
+    index: usize,
+    /// Whether any shard has had values for it.
+    is_typed: bool,
+}
+
 /// The schema of the shards seen so far.
 #[derive(Default)]
 pub(crate) struct Merger<'a> {
     rules: Rules<'a>,
     schema: Schema,
-    /// Each field's place in the schema, and whether any shard has had values for it.
-    places: HashMap<String, (usize, bool)>,
+    seen: HashMap<String, SeenField>,
     units: BTreeMap<String, String>,
     /// The first shard with records.
     first: Option<String>,
@@ -76,7 +83,9 @@ impl<'a> Merger<'a> {
     fn try_add(&mut self, url: &str, index: Index) -> Result<()> {
         let Index { summary, mut schema, untyped, units, warnings, long_integers, .. } = index;
         self.long_integers.extend(long_integers);
-        warnings.into_iter().for_each(|warning| self.warn(url, warning));
+        for warning in warnings {
+            self.warn(url, warning);
+        }
         if summary.records == 0 {
             if self.fallback.fields.is_empty() {
                 self.fallback = schema;
@@ -113,17 +122,22 @@ impl<'a> Merger<'a> {
     }
 
     fn add_field(&mut self, url: &str, field: Field, typed: bool) -> Result<()> {
-        let Some((place, was_typed)) = self.places.get_mut(&field.name) else {
-            self.places.insert(field.name.clone(), (self.schema.fields.len(), typed));
+        let Some(seen) = self.seen.get_mut(&field.name) else {
+            self.seen.insert(
+                field.name.clone(),
+                SeenField { index: self.schema.fields.len(), is_typed: typed },
+            );
             self.schema.fields.push(field);
             return Ok(());
         };
-        let known = &mut self.schema.fields[*place];
-        if !*was_typed && (typed || field.shape != Shape::SCALAR) {
-            (*known, *was_typed) = (field, typed);
+        let known = &mut self.schema.fields[seen.index];
+        if !seen.is_typed && (typed || field.shape != Shape::SCALAR) {
+            *known = field;
+            seen.is_typed = typed;
         } else if !typed || *known == field {
+            // This shard adds nothing to what is known.
         } else if let Some(wider) = widen(known, &field) {
-            // Only a scan of text has seen the values.
+            // A scan of text notes long integers itself. In other formats, any int64 may be one.
             let is_long = |field: &Field| matches!(field.dtype, DType::I64 | DType::U64);
             if !self.rules.text && (is_long(known) || is_long(&field)) {
                 self.long_integers.insert(field.name);
@@ -151,8 +165,7 @@ impl<'a> Merger<'a> {
                 "field {name:?} is {how} {first}; choose the fields that all files have with columns="
             )))
         };
-        if let Some(new) = schema.fields.iter().find(|field| !self.places.contains_key(&field.name))
-        {
+        if let Some(new) = schema.fields.iter().find(|field| !self.seen.contains_key(&field.name)) {
             return differs(&new.name, "here, but not in");
         }
         if schema.fields.len() < self.schema.fields.len()
@@ -182,9 +195,9 @@ impl<'a> Merger<'a> {
             schema = std::mem::take(&mut self.fallback);
         } else if self.rules.sparse {
             // An object that is null throughout one shard is no field of its own.
-            let names: Vec<_> = self.places.keys().collect();
+            let names: Vec<_> = self.seen.keys().collect();
             let hollow =
-                |name: &str| !self.places[name].1 && names.iter().any(|n| is_member(n, name));
+                |name: &str| !self.seen[name].is_typed && names.iter().any(|n| is_member(n, name));
             schema.fields.retain(|field| !hollow(&field.name));
         }
         if (self.first.is_none() || self.rules.sparse) && !schema.fields.is_empty() {

@@ -46,7 +46,7 @@ impl Number {
         } else if let Ok(int) = text.parse() {
             Some(Self::Int(int))
         } else {
-            // Digits that overflow, as in 12e3456, are a name of some kind.
+            // Text such as 12e3456 overflows, and is more likely an id. Only "inf" is infinite.
             let spelled = !text.bytes().any(|c| c.is_ascii_digit());
             (float.is_finite() || spelled).then_some(Self::Float(float))
         }
@@ -129,15 +129,16 @@ pub(crate) fn convert(column: &mut Column, name: &str, to: DType, faults: &mut V
             for row in 0..rows {
                 let bytes = &dense.data[row * len..][..len];
                 if nulls.is_some_and(|nulls| nulls[row]) {
-                    let count = dense.shape[1..].iter().product();
-                    (0..count)
-                        .for_each(|_: usize| _ = Number::placeholder(to).write(to, &mut data));
+                    for _ in 0..dense.shape[1..].iter().product::<usize>() {
+                        Number::placeholder(to).write(to, &mut data);
+                    }
                 } else if let Some(number) = convert_bytes(bytes, from, to, &mut data) {
                     let message = format!("field {name:?} holds {number}, which does not fit {to}");
                     faults.push(RowError::new(row, message));
                 }
             }
-            (dense.dtype, dense.data) = (to, data);
+            dense.dtype = to;
+            dense.data = data;
         }
         Values::Strings(Strings { dtype, views }) => {
             *dtype = to;

@@ -3,7 +3,7 @@
 mod utf16;
 
 use std::{
- io::{self, BufRead, BufReader, Read},
+    io::{self, BufRead, BufReader, Read},
     ops::Range,
 };
 

@@ -37,30 +37,36 @@ pub struct IndexStore {
     url: Option<String>,
     /// The local folder for lock files.
     locks: Option<PathBuf>,
-    place: Arc<BestEffort>,
+    best_effort: Arc<BestEffort>,
 }
 
 impl IndexStore {
     /// The store at `url`, or else in `FOREBAY_CACHE`, or else in the user's cache folder.
     pub fn new(storage: Storage, url: Option<&str>) -> Result<Self> {
-        let place = |url: &str| absolute(url).map(|url| unescape(url.trim_end_matches('/')));
-        let default = cache_folder().and_then(|folder| place(&format!("{folder}/indexes")).ok());
-        let url = url.map(place).transpose()?.or_else(|| default.clone());
+        let normalize = |url: &str| absolute(url).map(|url| unescape(url.trim_end_matches('/')));
+        let default =
+            cache_folder().and_then(|folder| normalize(&format!("{folder}/indexes")).ok());
+        let url = url.map(normalize).transpose()?.or_else(|| default.clone());
         let locks = [&url, &default].into_iter().flatten().find(|url| is_local(url));
-        let place = Arc::new(BestEffort::new(storage.clone(), PATIENCE));
-        Ok(Self { storage, locks: locks.map(PathBuf::from), url, place })
+        let best_effort = Arc::new(BestEffort::new(storage.clone(), PATIENCE));
+        Ok(Self { storage, locks: locks.map(PathBuf::from), url, best_effort })
     }
 
     /// The bytes stored under `key`. They may be damaged.
     pub async fn get(&self, key: &str) -> Option<Bytes> {
-        let got = self.place.get(&self.url_of(key)?).await;
-        got.inspect_err(|error| tracing::debug!("cannot load an index: {error}")).ok()?
+        match self.best_effort.get(&self.url_of(key)?).await {
+            Ok(bytes) => bytes,
+            Err(error) => {
+                tracing::debug!("cannot load an index: {error}");
+                None
+            }
+        }
     }
 
     /// Stores an index, if it can.
     pub async fn put(&self, key: &str, index: Bytes) {
         if let Some(url) = self.url_of(key)
-            && let Err(error) = self.place.put(&url, index).await
+            && let Err(error) = self.best_effort.put(&url, index).await
         {
             static WARNING: std::sync::Once = std::sync::Once::new();
             WARNING.call_once(|| {
@@ -70,8 +76,9 @@ impl IndexStore {
     }
 
     fn url_of(&self, key: &str) -> Option<String> {
-        let sound = (16..=64).contains(&key.len()) && key.bytes().all(|c| c.is_ascii_hexdigit());
-        self.url.as_ref().filter(|_| sound).map(|url| format!("{url}/{key}{OWN_SUFFIX}"))
+        let is_key = (16..=64).contains(&key.len()) && key.bytes().all(|c| c.is_ascii_hexdigit());
+        let url = self.url.as_ref()?;
+        if is_key { Some(format!("{url}/{key}{OWN_SUFFIX}")) } else { None }
     }
 
     /// Runs `work` once no other live process on this host is at work on `key`.

@@ -27,7 +27,7 @@ impl Text {
             Self { input: Input::text(cursor)?, buffer: Vec::new(), start: 0, ended: false };
         text.extend()?;
         let mark_len = text.window().len() - strip_byte_order_mark(text.window()).len();
-text.consume(mark_len);
+        text.consume(mark_len);
         Ok(text)
     }
 
@@ -80,7 +80,7 @@ pub(crate) struct Kinds {
     pub ints: u64,
     pub floats: u64,
     pub texts: u64,
-    /// Integers beyond 64 bits with a sign, which a float would round.
+    /// Integers that do not fit int64.
     huge: u64,
     /// Whether there is an integer that float64 would round.
     pub long: bool,
@@ -131,12 +131,13 @@ impl Kinds {
         let Some((value, record)) = &self.first_text else {
             return self.is_mixed().then(|| mixed_warning(name, "booleans and numbers"));
         };
-        (self.ints + self.floats + self.bools > self.texts).then(|| {
-            format!(
-                "field {name:?} is read as text because record {record} holds {value}; to treat such \
+        if self.texts >= self.ints + self.floats + self.bools {
+            return None;
+        }
+        Some(format!(
+            "field {name:?} is read as text because record {record} holds {value}; to treat such \
                  records as bad instead, give its dtype in columns="
-            )
-        })
+        ))
     }
 }
 

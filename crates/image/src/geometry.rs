@@ -25,10 +25,16 @@ impl Size {
 
     /// The size of an image of this size after `steps`.
     pub fn after(self, steps: &[Step]) -> Size {
-        steps.iter().fold(self, |before, step| match *step {
-            Step::Crop { size, .. } | Step::Resize(size) | Step::ResizeNearest(size) => size,
-            Step::Flip => before,
-        })
+        let mut size = self;
+        for step in steps {
+            match *step {
+                Step::Crop { size: new, .. } | Step::Resize(new) | Step::ResizeNearest(new) => {
+                    size = new
+                }
+                Step::Flip => {}
+            }
+        }
+        size
     }
 
     /// Refuses a size with no pixels or more than [`MAX_PIXELS`].

@@ -41,7 +41,9 @@ impl Picks {
             return (0..0, 0..0);
         };
         let start = first.min(last);
-        self.picks.iter_mut().for_each(|pick| *pick -= start);
+        for pick in &mut self.picks {
+            *pick -= start;
+        }
         (start as usize..first.max(last) as usize + 1, end - self.picks.len()..end)
     }
 }

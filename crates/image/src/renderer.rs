@@ -142,7 +142,9 @@ impl Renderer {
         self.kernels.decoder.trim();
         self.kernels.resizer.trim();
         self.kernels.nearest.trim();
-        self.between.iter_mut().for_each(trim);
+        for buffer in &mut self.between {
+            trim(buffer);
+        }
     }
 }
 
@@ -211,7 +213,7 @@ mod tests {
     fn scratch_is_kept_unless_it_is_oversized() {
         let mut renderer = Renderer::default();
         let pixel = Size { height: 1, width: 1 };
-        for (side, kept) in [(100, 10_000), (3000, 0)] {
+        for (side, capacity) in [(100, 10_000), (3000, 0)] {
             let steps = [
                 Step::ResizeNearest(Size { height: side, width: side }),
                 Step::ResizeNearest(pixel),
@@ -219,7 +221,7 @@ mod tests {
             renderer
                 .render(Input::Pixels { data: &[7], size: pixel, channels: 1 }, &steps, &mut [0])
                 .unwrap();
-            assert_eq!(renderer.between[0].capacity(), kept);
+            assert_eq!(renderer.between[0].capacity(), capacity);
         }
     }
 }

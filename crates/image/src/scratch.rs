@@ -2,7 +2,7 @@
 
 /// A buffer past this size is given back after use, so that one huge image does not pin memory on
 /// every thread.
-pub(crate) const KEPT_BYTES: usize = 8 << 20;
+pub(crate) const MAX_SCRATCH_BYTES: usize = 8 << 20;
 
 /// The first `len` items of `buffer`, which grows if needed. They may hold stale values.
 pub(crate) fn reuse<T: Copy + Default>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
@@ -15,7 +15,7 @@ pub(crate) fn reuse<T: Copy + Default>(buffer: &mut Vec<T>, len: usize) -> &mut 
 
 /// Frees `buffer` if it is oversized.
 pub(crate) fn trim<T>(buffer: &mut Vec<T>) {
-    if buffer.capacity() * size_of::<T>() > KEPT_BYTES {
+    if buffer.capacity() * size_of::<T>() > MAX_SCRATCH_BYTES {
         *buffer = Vec::new();
     }
 }

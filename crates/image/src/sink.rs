@@ -22,7 +22,9 @@ pub(crate) trait Sink {
 pub(crate) fn feed(sink: &mut dyn Sink, pixels: &[u8], stride: usize, channels: usize) {
     let region = sink.region();
     if !region.is_empty() {
-        (0..region.rows.len()).for_each(|y| sink.push(y, &pixels[y * stride..], channels));
+        for y in 0..region.rows.len() {
+            sink.push(y, &pixels[y * stride..], channels);
+        }
     }
 }
 

@@ -113,7 +113,9 @@ fn time(
     mut work: impl FnMut(&[u8], Region) -> Result<(), Box<dyn Error>>,
 ) -> Result<f64, Box<dyn Error>> {
     let start = thread_micros();
-    for &(photo, crop) in cases { work(photo, crop)?; }
+    for &(photo, crop) in cases {
+        work(photo, crop)?;
+    }
     Ok((thread_micros() - start) / cases.len() as f64)
 }
 

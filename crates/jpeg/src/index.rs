@@ -8,7 +8,7 @@ use crate::header::Header;
 use crate::kernels::Kernels;
 use crate::lanes::{self, MAX_READ_STEPS, Reader, Tally};
 use crate::planes::Window;
-use crate::states::State;
+use crate::states::ScanState;
 use crate::stream::{Stream, window};
 use crate::tables::Tables;
 
@@ -59,7 +59,9 @@ impl Index {
 
     /// Moves to the start of a restart interval.
     pub fn restart(&mut self, block: usize, position: usize) {
-        (self.block, self.position, self.predictions) = (block, position, [0; 4]);
+        self.block = block;
+        self.position = position;
+        self.predictions = [0; 4];
     }
 
     /// Takes in the next blocks. Each DC coefficient is coded as a difference, so all are decoded.
@@ -144,7 +146,7 @@ impl Index {
             from_fn(|lane| firsts.get(lane + 1).copied().unwrap_or(found.len()));
         let mut lanes = firsts.map(|block| {
             let (position, state) =
-                (found[block].position as usize, State::start_of(block % mcu_blocks));
+                (found[block].position as usize, ScanState::start_of(block % mcu_blocks));
             Reader { position, block, state }
         });
         let origin = lanes[0];

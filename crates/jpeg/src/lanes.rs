@@ -1,7 +1,7 @@
 //! The inner loops of entropy decoding.
 //!
 //! Each step waits for the table look-up before it, which leaves most of a CPU idle. So several
-//! lanes, each at its own place in the stream, take their steps in turn.
+//! lanes, each at its own position in the stream, take their steps in turn.
 //!
 //! The loops index without checks, which would make them about a quarter slower. No index depends
 //! for its safety on the stream or on the Huffman codes: see the states, and the assertions before
@@ -12,7 +12,7 @@ use std::array::from_fn;
 
 use crate::block::Block;
 use crate::kernels::Kernels;
-use crate::states::{BLOCKS, ERRORS, State};
+use crate::states::{BLOCKS, ERRORS, ScanState};
 use crate::tables::Machines;
 
 /// Steps that each lane takes in a call of [`walk`], and at most in one of [`read`]. A step ends
@@ -48,13 +48,13 @@ impl Tally {
 #[derive(Clone, Copy)]
 pub struct Lane {
     pub tally: Tally,
-    state: State,
+    state: ScanState,
 }
 
 impl Lane {
     /// A lane at the start of an MCU.
     pub fn new(position: usize) -> Self {
-        Self { tally: Tally(position as u64), state: State::start_of(0) }
+        Self { tally: Tally(position as u64), state: ScanState::start_of(0) }
     }
 
     /// The same lane with its count of blocks back at zero.
@@ -126,7 +126,7 @@ pub struct Reader {
     pub position: usize,
     /// The block that its last step wrote to, counted from the first given to [`read`].
     pub block: usize,
-    pub state: State,
+    pub state: ScanState,
 }
 
 /// Moves each lane on by `steps`, an even number, writing the AC coefficients that it passes.

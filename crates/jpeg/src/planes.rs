@@ -89,7 +89,9 @@ impl Planes {
             plane.samples.resize(plane.stride * plane.rows + 2 * PIXELS, 0);
         }
         let width = self.planes[0].stride + 4 * PIXELS;
-        self.chroma.iter_mut().for_each(|row| row.resize(width, 0));
+        for row in &mut self.chroma {
+            row.resize(width, 0);
+        }
         self.blended.resize(width, 0);
         self.rgbx.resize(4 * window.region.width.next_multiple_of(PIXELS), 0);
     }

@@ -54,9 +54,9 @@ pub struct BlockTables {
 
 /// Always below [`STATES`].
 #[derive(Clone, Copy)]
-pub struct State(usize);
+pub struct ScanState(usize);
 
-impl State {
+impl ScanState {
     /// The start of a block of the MCU.
     pub fn start_of(block: usize) -> Self {
         assert!(block < 6);
@@ -129,7 +129,7 @@ impl States {
     #[inline(always)]
     pub unsafe fn entry<'a, E>(
         &self,
-        state: State,
+        state: ScanState,
         window: u64,
         entries: &'a [E; ENTRIES],
     ) -> &'a E {
@@ -139,28 +139,28 @@ impl States {
     }
 
     #[inline(always)]
-    pub fn after(&self, state: State, advance: u8) -> State {
-        State((of(&self.bases, state) + u32::from(advance)) as usize)
+    pub fn after(&self, state: ScanState, advance: u8) -> ScanState {
+        ScanState((of(&self.bases, state) + u32::from(advance)) as usize)
     }
 
     #[inline(always)]
-    pub fn count(&self, state: State) -> u64 {
+    pub fn count(&self, state: ScanState) -> u64 {
         of(&self.counts, state)
     }
 
     #[inline(always)]
-    pub fn skip(&self, state: State) -> usize {
+    pub fn skip(&self, state: ScanState) -> usize {
         of(&self.skips, state)
     }
 
     #[inline(always)]
-    pub fn slot(&self, state: State) -> usize {
+    pub fn slot(&self, state: ScanState) -> usize {
         of(&self.slots, state).into()
     }
 }
 
 #[inline(always)]
-fn of<T: Copy>(values: &[T; STATES], state: State) -> T {
+fn of<T: Copy>(values: &[T; STATES], state: ScanState) -> T {
     // SAFETY: a state is the start of one of six blocks, or a base within them plus a `u8`.
     unsafe { *values.get_unchecked(state.0) }
 }

@@ -176,7 +176,9 @@ impl Tables {
                     self.machines.read.build(set, &dc, &ac)
                 },
             )?;
-            source.iter().for_each(|part| self.sources[set].extend(*part));
+            for part in &source {
+                self.sources[set].extend(*part);
+            }
         }
 
         let sets = (0..header.mcu_blocks()).map(|block| set_of(header.component_of(block)));

@@ -3,7 +3,7 @@
 //! Where a block starts is known only from the one before, but Huffman codes resynchronise: a lane
 //! started at any bit soon falls into step with the true sequence. So all lanes but the first start
 //! at a guess, and a guess is believed from the first block that the true lane ends at the same bit
-//! and at the same place in the MCU. A guess that never agrees costs time and changes nothing.
+//! and at the same position in the MCU. A guess that never agrees costs time and changes nothing.
 
 use std::array::from_fn;
 use std::ops::Range;

@@ -118,7 +118,7 @@ fn parse_token(token: &str) -> Result<HeaderValue> {
 /// A PEM file that holds a `label`.
 fn pem(path: &Path, label: &str) -> Result<String> {
     let name = path.to_string_lossy();
-    // An error about such a "path" would print a key.
+    // If a key was given instead of its path, an error that names the file would print the key.
     if name.contains("-----") || name.len() > 1024 {
         return Err(Error::access("give the path of a PEM file, not its contents"));
     }
@@ -169,8 +169,8 @@ impl Credentials {
         self.tokens.first().cloned()
     }
 
-    /// Whether an `authorization` header holds one of the tokens, in a time that tells nothing of
-    /// how close it came.
+    /// Whether an `authorization` header holds one of the tokens. The comparison takes constant
+    /// time, so that timing does not reveal how much of a guess was right.
     pub(crate) fn accepts(&self, header: &HeaderValue) -> bool {
         header.as_bytes().split_at_checked(SCHEME.len()).is_some_and(|(scheme, token)| {
             let matches = |own: &HeaderValue| own.as_bytes()[SCHEME.len()..].ct_eq(token).into();
@@ -179,16 +179,21 @@ impl Credentials {
     }
 
     pub(crate) fn client_tls(&self) -> Option<ClientTlsConfig> {
-        let config = ClientTlsConfig::new().ca_certificate(self.authorities.clone()?);
-        Some(self.identity.iter().cloned().fold(config, ClientTlsConfig::identity))
+        let mut config = ClientTlsConfig::new().ca_certificate(self.authorities.clone()?);
+        if let Some(identity) = &self.identity {
+            config = config.identity(identity.clone());
+        }
+        Some(config)
     }
 
-    /// A caller with no certificate gets through the handshake, so that the gate can tell it why
-    /// it gets no further.
+    /// A client certificate is optional in the handshake, so that the gate can refuse a caller that
+    /// has none with a message.
     pub(crate) fn server_tls(&self, client_certs: bool) -> Option<ServerTlsConfig> {
-        let config = ServerTlsConfig::new().identity(self.identity.clone()?);
-        let authorities = self.authorities.iter().filter(|_| client_certs).cloned();
-        Some(authorities.fold(config, ServerTlsConfig::client_ca_root).client_auth_optional(true))
+        let mut config = ServerTlsConfig::new().identity(self.identity.clone()?);
+        if client_certs && let Some(authorities) = &self.authorities {
+            config = config.client_ca_root(authorities.clone());
+        }
+        Some(config.client_auth_optional(true))
     }
 }
 
@@ -217,8 +222,8 @@ mod tests {
         let (good, bad) = (sources("hunter2"), sources("hunter2\u{7}"));
         let key = Some("-----BEGIN PRIVATE KEY-----\nhunter2".into());
         let inline = Sources { tls_cert: key.clone(), tls_key: key, ..Sources::default() };
-        let misplaced = Sources { token_file: Some("hunter2".into()), ..Sources::default() };
-        let errors = [bad, inline, misplaced].map(|sources| sources.load().unwrap_err());
+        let as_path = Sources { token_file: Some("hunter2".into()), ..Sources::default() };
+        let errors = [bad, inline, as_path].map(|sources| sources.load().unwrap_err());
         assert!(!format!("{good:?} {:?} {errors:?}", good.load()).contains("hunter2"));
     }
 }

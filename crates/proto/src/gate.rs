@@ -79,7 +79,7 @@ impl Access {
                 None => Some((StatusCode::UNAUTHORIZED, "the service needs its token")),
             };
         }
-        if self.insecure || (is_local && names_no_site(headers)) {
+        if self.insecure || (is_local && host_is_localhost_or_ip(headers)) {
             return None;
         }
         forbid(
@@ -89,7 +89,7 @@ impl Access {
 }
 
 /// A web site can point its own name at 127.0.0.1, and so read through a visitor's browser.
-fn names_no_site(headers: &HeaderMap) -> bool {
+fn host_is_localhost_or_ip(headers: &HeaderMap) -> bool {
     let named =
         headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     named.is_some_and(|named| {
@@ -100,7 +100,10 @@ fn names_no_site(headers: &HeaderMap) -> bool {
 
 /// Refuses a call before any of its body is read.
 #[derive(Clone)]
-pub(crate) struct Gate<S>(pub Arc<Policy>, pub S);
+pub(crate) struct Gate<S> {
+    pub policy: Arc<Policy>,
+    pub inner: S,
+}
 
 impl<S, B> Service<http::Request<B>> for Gate<S>
 where
@@ -111,14 +114,14 @@ where
     type Future = Either<Ready<Result<S::Response, S::Error>>, S::Future>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.1.poll_ready(context)
+        self.inner.poll_ready(context)
     }
 
     fn call(&mut self, request: http::Request<B>) -> Self::Future {
-        let Some(refusal) = self.0.refusal(&request) else {
-            return Either::Right(self.1.call(request));
+        let Some(refusal) = self.policy.refusal(&request) else {
+            return Either::Right(self.inner.call(request));
         };
-        (self.0.refused)();
+        (self.policy.refused)();
         Either::Left(ready(Ok(Status::unauthenticated(refusal).into_http())))
     }
 }

@@ -41,6 +41,6 @@ pub fn check_version(peer: &str, version: u32) -> Result<()> {
 /// Cuts `bytes` into chunks that fit a message.
 pub fn chunks(mut bytes: bytes::Bytes) -> impl Iterator<Item = bytes::Bytes> {
     std::iter::from_fn(move || {
-        (!bytes.is_empty()).then(|| bytes.split_to(bytes.len().min(CHUNK_BYTES)))
+        if bytes.is_empty() { None } else { Some(bytes.split_to(bytes.len().min(CHUNK_BYTES))) }
     })
 }

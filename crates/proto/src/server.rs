@@ -127,7 +127,7 @@ impl Server {
             .add_service(reflection().build_v1alpha().map_err(|error| broken(&error))?);
         let Access { credentials, client_certs, .. } = self.access;
         let policy = Arc::new(Policy { credentials, client_certs, refused });
-        let gate = Gate(policy, routes.prepare());
+        let gate = Gate { policy, inner: routes.prepare() };
         let start = |server: transport::Server| {
             let (sender, streams) = mpsc::unbounded::<TcpStream>();
             (sender, server.serve_with_incoming(gate.clone(), streams.map(std::io::Result::Ok)))
@@ -175,8 +175,8 @@ fn builder() -> transport::Server {
         .http2_keepalive_timeout(Some(KEEPALIVE_TIMEOUT))
 }
 
-/// Hands a connection to the server that speaks its language, so that a caller with the wrong idea
-/// about TLS gets an answer and not a reset, which it would take for an outage.
+/// Hands a connection to the TLS server or the plain one, by its first byte. A caller that is wrong
+/// about TLS thus gets an answer and not a reset, which it would take for an outage.
 async fn greet(
     mut stream: TcpStream,
     plain: mpsc::UnboundedSender<TcpStream>,
@@ -189,7 +189,7 @@ async fn greet(
         (false, _) => drop(plain.unbounded_send(stream)),
         (true, Some(tls)) => {
             // A refused handshake would close the socket, and its reset would overtake the alert.
-            let _held = stream.as_fd().try_clone_to_owned();
+            let _keeps_socket_open = stream.as_fd().try_clone_to_owned();
             drop(tls.unbounded_send(stream));
             tokio::time::sleep(ALERT_GRACE).await;
         }

@@ -54,7 +54,9 @@ pub(crate) fn tune_accepted(stream: &TcpStream) {
 fn set_receive_watermark(socket: &OwnedFd, bytes: libc::c_int) {
     let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
     // SAFETY: the descriptor is open, and the kernel reads at most `len` bytes at `value`.
-    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
+    unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len)
+    };
 }
 
 #[cfg(all(test, target_os = "linux"))]

@@ -75,8 +75,8 @@ pub async fn connect(address: &str, credentials: &Credentials) -> Result<Channel
     connect_as(address, &host(address)?, credentials).await
 }
 
-/// A new connection to a worker. Workers come and go at addresses that no certificate foresees, so
-/// one may also show a certificate for its dispatcher's name.
+/// A new connection to a worker. Its certificate may be for its own name or for its dispatcher's,
+/// since workers' addresses are seldom known when a certificate is issued.
 pub async fn connect_worker(
     address: &str,
     dispatcher: &str,
@@ -130,7 +130,9 @@ async fn connect_as(address: &str, name: &str, credentials: &Credentials) -> Res
             error => error,
         })?;
     let mut headers = HeaderMap::new();
-    headers.extend(credentials.authorization().map(|token| (header::AUTHORIZATION, token)));
+    if let Some(token) = credentials.authorization() {
+        headers.insert(header::AUTHORIZATION, token);
+    }
     // OpenTelemetry's way for a launcher to hand its trace to a process.
     let parent = std::env::var("TRACEPARENT").ok().filter(|parent| parent.len() < 256);
     if let Some(parent) = parent.and_then(|parent| HeaderValue::try_from(parent).ok()) {

@@ -70,7 +70,7 @@ impl Allow {
 
 fn outside(url: &str) -> Error {
     Error::access(
-        "this lies or leads outside the data that the service may read; add its place to the \
+        "this lies or leads outside the data that the service may read; add its location to the \
          dispatcher's --allow",
     )
     .in_file(url)

@@ -12,18 +12,19 @@ use parking_lot::Mutex;
 
 use crate::{Storage, is_local};
 
-/// After an outage, or this many refusals in a row, the place is left alone for a while.
+/// After an outage, or this many refusals in a row, requests to the location pause.
 const MAX_REFUSALS: u32 = 8;
-/// That while doubles each time, so that a place that stays down costs ever less.
-const PAUSES: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(600));
+/// The pause doubles each time, so that a location that stays down costs ever less.
+const FIRST_PAUSE: Duration = Duration::from_secs(30);
+const MAX_PAUSE: Duration = Duration::from_secs(600);
 /// A write gets more time for its size.
 const SLOW_BYTES_PER_SECOND: f64 = 1e6;
 
-/// One place, which fails fast while it is in trouble.
+/// One folder or bucket, whose requests fail at once for a while after it has been in trouble.
 pub struct BestEffort {
     storage: Storage,
     patience: Duration,
-    /// Apart, since a place may be read-only or full.
+    /// Reads and writes are judged apart, since a location may be read-only or full.
     reads: Mutex<Health>,
     writes: Mutex<Health>,
 }
@@ -42,7 +43,7 @@ impl Health {
 
     fn pause(&mut self) {
         if !self.is_paused() {
-            self.pause = (2 * self.pause).clamp(PAUSES.0, PAUSES.1);
+            self.pause = (2 * self.pause).clamp(FIRST_PAUSE, MAX_PAUSE);
             self.paused_until = Some(Instant::now() + self.pause);
         }
     }
@@ -78,7 +79,7 @@ impl BestEffort {
         request: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         if health.lock().is_paused() {
-            return Err(Error::unavailable("the place keeps failing").in_file(url));
+            return Err(Error::unavailable("the location keeps failing").in_file(url));
         }
         let outcome = if is_local(url) {
             request.await

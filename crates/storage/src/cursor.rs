@@ -32,7 +32,9 @@ pub struct Cursor {
     file: File,
     /// `None` for a file in a store.
     descriptor: Option<Arc<Descriptor>>,
+    /// Reads of the ranges after the buffer, started early.
     ahead: VecDeque<(Range<u64>, Task<Result<Buffer>>)>,
+    /// Has no owner once the caller has given up on the scan.
     wanted: Weak<()>,
     position: u64,
     buffer: Buffer,
@@ -84,7 +86,8 @@ impl Cursor {
         descriptor.read(&mut buffer, start)?;
         descriptor.verify()?;
         self.storage.0.counters.read(1, buffer.len() as u64);
-        (self.buffer, self.buffer_start) = (buffer, start);
+        self.buffer = buffer;
+        self.buffer_start = start;
         Ok(())
     }
 
@@ -93,7 +96,9 @@ impl Cursor {
         let shared = &self.storage.0;
         let start =
             |range: Range<u64>| (range.clone(), remote::fetch(&self.storage, &self.file, range));
-        while self.ahead.pop_front_if(|(ahead, _)| !ahead.contains(&range.start)).is_some() {}
+        while self.ahead.front().is_some_and(|(ahead, _)| !ahead.contains(&range.start)) {
+            self.ahead.pop_front();
+        }
         let (range, task) = self.ahead.pop_front().unwrap_or_else(|| start(range));
         if range.end - range.start == REMOTE_READ.end {
             let cursors = MAX_REMOTE - shared.remote_cursors.available_permits();
@@ -105,7 +110,8 @@ impl Cursor {
             }
         }
         let since = Instant::now();
-        (self.buffer, self.buffer_start) = (shared.io.block_on(task)??, range.start);
+        self.buffer = shared.io.block_on(task)??;
+        self.buffer_start = range.start;
         shared.counters.waited(since);
         Ok(())
     }

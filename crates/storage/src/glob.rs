@@ -45,11 +45,11 @@ fn escaped(text: &str) -> Option<char> {
 
 /// Whether `pattern` can match anything but its own unescaped text.
 pub(crate) fn has_wildcard(mut pattern: &str) -> bool {
-    while let Some(place) = pattern.find(['*', '?', '[']) {
-        if escaped(&pattern[place..]).is_none() {
+    while let Some(position) = pattern.find(['*', '?', '[']) {
+        if escaped(&pattern[position..]).is_none() {
             return true;
         }
-        pattern = &pattern[place + 3..];
+        pattern = &pattern[position + 3..];
     }
     false
 }
@@ -109,20 +109,24 @@ pub(crate) fn matches(pattern: &str, name: &str) -> bool {
         return false;
     }
     let (mut pattern, mut name) = (pattern, name);
-    // Going back to the latest star is enough, which keeps this quadratic at worst.
+    // The pattern after the latest star, and the part of the name that it was last tried on. A
+    // mismatch goes back only to that star, which keeps this quadratic at worst.
     let mut star: Option<(&str, &str)> = None;
     loop {
         if let Some(rest) = pattern.strip_prefix('*') {
-            (pattern, star) = (rest, Some((rest, name)));
+            pattern = rest;
+            star = Some((rest, name));
             continue;
         }
         let Some(c) = name.chars().next() else { return pattern.is_empty() };
         if let Some(rest) = match_one(pattern, c) {
-            (pattern, name) = (rest, &name[c.len_utf8()..]);
+            pattern = rest;
+            name = &name[c.len_utf8()..];
         } else if let Some((after, from)) = star {
             let mut from = from.chars();
             from.next();
-            (pattern, name) = (after, from.as_str());
+            pattern = after;
+            name = from.as_str();
             star = Some((pattern, name));
         } else {
             return false;
@@ -143,7 +147,8 @@ fn match_one(pattern: &str, c: char) -> Option<&str> {
                 let high = if is_range { items.nth(1)? } else { low };
                 found |= (low..=high).contains(&c);
             }
-            return (found == (set.len() == rest.len())).then(|| &set[end + 1..]);
+            let is_negated = set.len() < rest.len();
+            return (found != is_negated).then(|| &set[end + 1..]);
         }
     }
     (first == '?' || first == c).then_some(rest)
@@ -161,8 +166,8 @@ pub(crate) fn expand(pattern: &str) -> Result<Vec<String>> {
     };
     let (mut groups, mut count) = (Vec::new(), 1usize);
     let (mut done, mut from) = (0, 0);
-    while let Some(close) = pattern[from..].find('}').map(|place| from + place) {
-        let open = pattern[from..close].rfind('{').map(|place| from + place);
+    while let Some(close) = pattern[from..].find('}').map(|offset| from + offset) {
+        let open = pattern[from..close].rfind('{').map(|offset| from + offset);
         from = close + 1;
         let Some(open) = open else { continue };
         let inside = &pattern[open + 1..close];

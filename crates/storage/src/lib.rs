@@ -70,7 +70,7 @@ struct Shared {
     descriptors: Descriptors,
     local_cursors: Arc<Semaphore>,
     remote_cursors: Arc<Semaphore>,
-    /// Each thread costs megabytes of the allocator's pages, so other blocking work takes turns too.
+    /// Limits other blocking work, since each thread costs megabytes of the allocator's pages.
     blocking: Arc<Semaphore>,
 }
 
@@ -162,7 +162,9 @@ impl Storage {
             if range.start > range.end || range.end > file.size {
                 return Err(Error::data("the file is cut short").in_file(&file.url));
             }
-            remote.extend((!is_local(&file.url)).then_some(number));
+            if !is_local(&file.url) {
+                remote.push(number);
+            }
         }
         if remote.len() < requests.len() {
             local::read_each(self, requests, sink).await?;

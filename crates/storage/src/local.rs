@@ -51,7 +51,7 @@ pub(crate) struct Descriptor {
 }
 
 impl Descriptor {
-    /// It blocks.
+    /// Opens the file and checks its version. It blocks.
     fn open(file: &File) -> Result<Self> {
         let handle = sys::open(&file.url).map_err(|error| match error.kind() {
             ErrorKind::NotFound => Error::unavailable(
@@ -77,15 +77,15 @@ impl Descriptor {
     pub fn verify(&self) -> Result<()> {
         let same = |now: &Metadata| now.len() == self.file.size && version(now) == self.version;
         let now = self.handle.metadata().map_err(|error| fault(&error, &self.file.url))?;
-        // Renaming another file over this one changes nothing here but the count of links.
-        let in_place = || fs::metadata(&self.file.url).is_ok_and(|now| same(&now));
-        if same(&now) && (now.nlink() == self.links || in_place()) {
+        // If another file is renamed over this one, the open file shows only a new count of links.
+        let is_at_its_path = || fs::metadata(&self.file.url).is_ok_and(|now| same(&now));
+        if same(&now) && (now.nlink() == self.links || is_at_its_path()) {
             return Ok(());
         }
         Err(replaced(&self.file.url))
     }
 
-    /// It blocks.
+    /// Fills `bytes` from `offset` on. It blocks.
     pub fn read(&self, bytes: &mut [u8], offset: u64) -> Result<()> {
         self.handle.read_exact_at(bytes, offset).map_err(|error| match error.kind() {
             ErrorKind::UnexpectedEof => replaced(&self.file.url),
@@ -160,7 +160,9 @@ pub(crate) async fn read_each(
     requests: &[Request<'_>],
     sink: Sink<'_>,
 ) -> Result<()> {
-    let (mut misses, mut numbers, mut count, mut bytes) = (Vec::new(), 0.., 0, 0);
+    let mut misses = Vec::new();
+    let mut numbers = 0..;
+    let (mut count, mut bytes) = (0, 0);
     for run in requests.chunk_by(|a, b| std::ptr::eq(a.file, b.file)) {
         let (file, mut owned) = (run[0].file, None);
         if !is_local(&file.url) {
@@ -171,7 +173,8 @@ pub(crate) async fn read_each(
         let mut outcome = Ok(());
         for (Request { range, .. }, number) in run.iter().zip(&mut numbers) {
             let mut buffer = Buffer::stale((range.end - range.start) as usize);
-            (count, bytes) = (count + 1, bytes + buffer.len() as u64);
+            count += 1;
+            bytes += buffer.len() as u64;
             let cached =
                 |open: &Arc<Descriptor>| sys::read_cached(&open.handle, &mut buffer, range.start);
             let filled = open.as_ref().map(cached);
@@ -184,7 +187,10 @@ pub(crate) async fn read_each(
             }
         }
         // A change to the file explains whatever `sink` made of it, so that error comes first.
-        open.map_or(Ok(()), |open| open.verify()).and(outcome)?;
+        if let Some(open) = open {
+            open.verify()?;
+        }
+        outcome?;
     }
     storage.0.counters.read(count, bytes);
     if misses.is_empty() { Ok(()) } else { wait_for(storage, misses, sink).await }
@@ -204,7 +210,9 @@ async fn wait_for(storage: &Storage, misses: Vec<Miss>, sink: Sink<'_>) -> Resul
         }));
     }
     while let Some(lane) = lanes.next().await {
-        lane??.into_iter().try_for_each(|miss| sink(miss.number, miss.buffer))?;
+        for miss in lane?? {
+            sink(miss.number, miss.buffer)?;
+        }
     }
     storage.0.counters.waited(start);
     Ok(())

@@ -38,7 +38,7 @@ enum Service {
 }
 
 /// A URL in its parts.
-struct Place<'a> {
+struct Location<'a> {
     service: Service,
     /// The scheme and the bucket or host.
     root: &'a str,
@@ -48,8 +48,8 @@ struct Place<'a> {
     key: &'a str,
 }
 
-impl<'a> Place<'a> {
-    fn of(url: &'a str) -> Result<Self> {
+impl<'a> Location<'a> {
+    fn parse(url: &'a str) -> Result<Self> {
         let scheme = url::scheme(url).unwrap_or_default();
         let service = match scheme {
             "s3" | "s3a" => Service::S3,
@@ -99,25 +99,27 @@ impl Remote {
     }
 
     fn endpoint(&self, url: &str) -> Result<Arc<Endpoint>> {
-        let place = Place::of(url)?;
-        if let Some(endpoint) = self.endpoints.lock().get(place.root) {
+        let location = Location::parse(url)?;
+        if let Some(endpoint) = self.endpoints.lock().get(location.root) {
             return Ok(endpoint.clone());
         }
-        let patience = self.env.get("FOREBAY_STORAGE_TIMEOUT").map_or(Ok(PATIENCE), |text| {
+        let mut patience = PATIENCE;
+        if let Some(text) = self.env.get("FOREBAY_STORAGE_TIMEOUT") {
             let time = text.parse().ok().and_then(|time| Duration::try_from_secs_f64(time).ok());
-            time.ok_or_else(|| Error::pipeline("FOREBAY_STORAGE_TIMEOUT must be in seconds"))
-        })?;
-        let backend = match place.service {
+            patience =
+                time.ok_or_else(|| Error::pipeline("FOREBAY_STORAGE_TIMEOUT must be in seconds"))?;
+        }
+        let backend = match location.service {
             Service::Web => Backend::Web(Web::new(self.clients.clone())),
-            _ => Backend::Bucket(Bucket::new(&place, self.env.clone(), self.clients.clone())),
+            _ => Backend::Bucket(Bucket::new(&location, self.env.clone(), self.clients.clone())),
         };
         let counters = self.counters.clone();
         let endpoint = Arc::new(Endpoint { backend, pacing: Pacing::new(), patience, counters });
-        Ok(self.endpoints.lock().entry(place.root.to_owned()).or_insert(endpoint).clone())
+        Ok(self.endpoints.lock().entry(location.root.to_owned()).or_insert(endpoint).clone())
     }
 
     pub async fn get(&self, url: &str) -> Result<Option<Bytes>> {
-        let (endpoint, key) = (self.endpoint(url)?, Place::of(url)?.key);
+        let (endpoint, key) = (self.endpoint(url)?, Location::parse(url)?.key);
         match &endpoint.backend {
             Backend::Bucket(bucket) => retry(&endpoint, url, || bucket.get(key)).await,
             Backend::Web(web) => retry(&endpoint, url, || web.get(url)).await,
@@ -125,7 +127,7 @@ impl Remote {
     }
 
     pub async fn put(&self, url: &str, bytes: Bytes) -> Result<()> {
-        let (endpoint, key) = (self.endpoint(url)?, Place::of(url)?.key);
+        let (endpoint, key) = (self.endpoint(url)?, Location::parse(url)?.key);
         let Backend::Bucket(bucket) = &endpoint.backend else {
             return Err(Error::access("a web server can only be read").in_file(url));
         };

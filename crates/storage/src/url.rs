@@ -71,7 +71,7 @@ fn folder(path: Option<PathBuf>, which: &str) -> Result<String> {
 pub(crate) fn percent_decode(text: &str) -> String {
     let (mut bytes, mut rest) = (Vec::new(), text.as_bytes());
     while let [first, tail @ ..] = rest {
-        let digit = |place: usize| char::from(*tail.get(place)?).to_digit(16);
+        let digit = |index: usize| char::from(*tail.get(index)?).to_digit(16);
         rest = if let (b'%', Some(high), Some(low)) = (first, digit(0), digit(1)) {
             bytes.push((high * 16 + low) as u8);
             &tail[2..]

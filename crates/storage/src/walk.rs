@@ -95,7 +95,9 @@ impl Walk<'_> {
             }
         }
         let depth = self.ancestors.len();
-        self.ancestors.extend(deep.then_some(identity));
+        if deep {
+            self.ancestors.push(identity);
+        }
         let fault = |error| local::fault(&error, path);
         for entry in fs::read_dir(path).map_err(fault)? {
             let entry = entry.map_err(fault)?;

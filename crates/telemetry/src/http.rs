@@ -51,7 +51,7 @@ impl Http {
     async fn serve(self, ready: watch::Receiver<bool>, pages: Router) -> Infallible {
         let registry = self.registry;
         let metrics = async move || {
-            // A large fleet's metrics take milliseconds, which the data's sockets should not wait.
+            // Encoding a large fleet's metrics takes milliseconds, too long to block an IO thread.
             let encode = move || TextEncoder::new().encode_to_string(&registry.gather());
             let text = tokio::task::spawn_blocking(encode).await.ok().and_then(Result::ok);
             text.map(|text| ([(header::CONTENT_TYPE, TEXT_FORMAT)], text))
@@ -76,8 +76,10 @@ impl Http {
                 .keep_alive(false)
                 .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
             open.retain(|task| !task.is_finished());
-            if open.len() >= MAX_CONNECTIONS {
-                open.pop_front().inspect(JoinHandle::abort);
+            if open.len() >= MAX_CONNECTIONS
+                && let Some(oldest) = open.pop_front()
+            {
+                oldest.abort();
             }
             open.push_back(tokio::spawn(async move {
                 let _ = tokio::time::timeout(CONNECTION_LIFE, connection).await;

@@ -58,7 +58,9 @@ impl Telemetry {
             }
             tracers.build()
         });
-        tracers.iter().for_each(traces::enable);
+        if let Some(tracers) = &tracers {
+            traces::enable(tracers);
+        }
         metrics::observe_process();
         Ok(Self { registry, meters, tracers })
     }
@@ -67,7 +69,11 @@ impl Telemetry {
     pub async fn stop(self) {
         let Self { meters, tracers, .. } = self;
         let metrics = tokio::task::spawn_blocking(move || drop(meters.shutdown()));
-        let spans = tokio::task::spawn_blocking(|| drop(tracers.map(|tracers| tracers.shutdown())));
+        let spans = tokio::task::spawn_blocking(|| {
+            if let Some(tracers) = tracers {
+                let _ = tracers.shutdown();
+            }
+        });
         let _ = tokio::time::timeout(FLUSH_PATIENCE, async { tokio::join!(metrics, spans) }).await;
     }
 }

@@ -26,10 +26,10 @@ macro_rules! exporter {
     ($exporter:ident, $signal:literal) => {
         match transport($signal)? {
             None => return Ok(None),
-            Some(Transport::Grpc(tls)) => tls
-                .into_iter()
-                .fold($exporter::builder().with_tonic(), WithTonicConfig::with_tls_config)
-                .build(),
+            Some(Transport::Grpc(None)) => $exporter::builder().with_tonic().build(),
+            Some(Transport::Grpc(Some(tls))) => {
+                $exporter::builder().with_tonic().with_tls_config(tls).build()
+            }
             Some(Transport::Http(client)) => {
                 $exporter::builder().with_http().with_http_client(client).build()
             }
@@ -74,7 +74,7 @@ fn transport(signal: &str) -> Result<Option<Transport>> {
     match setting("PROTOCOL").as_deref().unwrap_or("http/protobuf") {
         "grpc" => {
             let system = || SYSTEM_AUTHORITIES.iter().find_map(|path| std::fs::read(path).ok());
-            let authorities = is_tls.then(|| authorities.or_else(system)).flatten();
+            let authorities = if is_tls { authorities.or_else(system) } else { None };
             let tls = |pem| ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem));
             Ok(Some(Transport::Grpc(authorities.map(tls))))
         }

@@ -95,7 +95,9 @@ impl Span<'_> {
             .with_attributes(self.attributes)
             .with_links(links.into_iter().collect())
             .start_with_context(tracer, &self.parent.map(remote).unwrap_or_default());
-        self.error.into_iter().for_each(|error| span.set_status(Status::error(error)));
+        if let Some(error) = self.error {
+            span.set_status(Status::error(error));
+        }
         span.end_with_timestamp(end);
         span.span_context().is_sampled().then(|| Parent(span.span_context().clone()))
     }

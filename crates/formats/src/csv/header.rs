@@ -63,8 +63,24 @@ fn sample(text: &Text, dialect: Dialect) -> Vec<Row> {
 /// How often the commonest value occurs, and that value. The larger one wins a tie.
 fn commonest(values: impl Iterator<Item = usize>) -> (usize, usize) {
     let mut counts = BTreeMap::new();
-    values.for_each(|value| *counts.entry(value).or_insert(0) += 1);
+    for value in values {
+        *counts.entry(value).or_insert(0) += 1;
+    }
     counts.into_iter().map(|(value, count)| (count, value)).max().unwrap_or_default()
+}
+
+/// How well a separator fits the sample. Scores compare field by field, from the first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct SeparatorScore {
+    /// The share of rows that have the usual number of cells.
+    percent_regular: usize,
+    header_is_regular: bool,
+    /// Whether it is a tab that does more than pad another separator.
+    is_tab: bool,
+    /// The share of cells that hold numbers.
+    percent_numbers: usize,
+    /// The usual number of cells in a row.
+    cells: usize,
 }
 
 /// The separator that cuts the most rows into the same number of cells.
@@ -83,23 +99,34 @@ fn guess_separator(text: &Text, quotes: bool) -> u8 {
         let numbers = 100 * all().filter(is_number).count() / all().count().max(1);
         let is_padding = |row: &Row| matches!(row.cells[0].last(), Some(b',' | b';' | b'|'));
         let is_tab = separator == b'\t' && !rows.iter().all(is_padding);
-        let fit = || (100 * count / rows.len(), headed, is_tab, numbers, cells);
-        (2 * count >= rows.len() && count > 0).then(fit)
+        if count == 0 || 2 * count < rows.len() {
+            return None;
+        }
+        Some(SeparatorScore {
+            percent_regular: 100 * count / rows.len(),
+            header_is_regular: headed,
+            is_tab,
+            percent_numbers: numbers,
+            cells,
+        })
     };
     let scores = SEPARATORS.iter().rev().filter_map(|&c| Some((score(c)?, c)));
     scores.max_by_key(|(score, _)| *score).map_or(b',', |(_, separator)| separator)
 }
 
 fn number(cell: &[u8]) -> Option<Number> {
-    cell.iter().any(u8::is_ascii_digit).then(|| Number::parse(str::from_utf8(cell).ok()?))?
+    if !cell.iter().any(u8::is_ascii_digit) {
+        return None;
+    }
+    Number::parse(str::from_utf8(cell).ok()?)
 }
 
 /// Whether this row has numbers, and nothing else about it suggests names.
 fn looks_like_data(row: &Row, next: Option<&Row>) -> bool {
-    let below = |place: usize| next.and_then(|next| number(next.cells.get(place)?));
+    let below = |column: usize| next.and_then(|next| number(next.cells.get(column)?));
     let cells = || row.cells.iter().enumerate().filter(|(_, cell)| !cell.is_empty());
     let names_numbers =
-        cells().any(|(place, cell)| number(cell).is_none() && below(place).is_some());
+        cells().any(|(column, cell)| number(cell).is_none() && below(column).is_some());
     let numbers: Vec<_> = cells().filter_map(|(_, cell)| number(cell)).collect();
     let counts =
         numbers.len() > 2 && numbers.iter().copied().eq((0..).map(Number::Int).take(numbers.len()));
@@ -165,7 +192,7 @@ fn find(rows: &[Row], usual: usize, window: &[u8]) -> usize {
     // The last column may have no name.
     let above = wide.checked_sub(1).map(|above| &rows[above]);
     let is_full = |above: &Row| above.cells.len() >= usual && above.width + 1 == usual;
-    wide - usize::from(above.is_some_and(is_full) && looks_like_data(row, next))
+    if above.is_some_and(is_full) && looks_like_data(row, next) { wide - 1 } else { wide }
 }
 
 /// Reads the header, and leaves `text` at the first record.
@@ -194,8 +221,8 @@ pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
     }
 
     let usual = commonest(rows.iter().map(|row| row.width)).1;
-    let place = if csv.header == Some(true) { 0 } else { find(&rows, usual, text.window()) };
-    let row = &rows[place];
+    let header_row = if csv.header == Some(true) { 0 } else { find(&rows, usual, text.window()) };
+    let row = &rows[header_row];
     let quote = |row: &Row| excerpt(text.window()[row.start..row.end].trim_ascii());
     let bad = |problem: &str| Err(Error::data(format!("the header {} {problem}", quote(row))));
     if row.width.max(usual) > MAX_FIELDS {
@@ -204,24 +231,24 @@ pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
         return bad("is not UTF-8 text; save the file as CSV in UTF-8");
     } else if matches!(&row.cells[0][..], [b'{', b'"', ..]) {
         return bad("looks like JSON; use read_jsonl");
-    } else if csv.header.is_none() && looks_like_data(row, rows.get(place + 1)) {
-        return bad(match place {
+    } else if csv.header.is_none() && looks_like_data(row, rows.get(header_row + 1)) {
+        return bad(match header_row {
             0 => "looks like data; pass header=False if the file has none, or else header=True",
             _ => "looks like data, and the lines above it have too few cells; name every column",
         });
     }
     let (mut names, mut taken) = (Vec::new(), HashSet::new());
-    for (place, cell) in row.cells.iter().take(row.width.max(usual)).enumerate() {
+    for (column, cell) in row.cells.iter().take(row.width.max(usual)).enumerate() {
         let mut name = String::from_utf8_lossy(cell).trim().to_owned();
         if name.is_empty() {
-            name = format!("column_{}", place + 1);
+            name = format!("column_{}", column + 1);
         }
         while !taken.insert(name.clone()) {
-            name = format!("{name}_{}", place + 1);
+            name = format!("{name}_{}", column + 1);
         }
         names.push(name);
     }
-    let warning = comment.or_else(|| (place > 0).then(|| quote(first))).map(|first| {
+    let warning = comment.or_else(|| (header_row > 0).then(|| quote(first))).map(|first| {
         let header = quote(row);
         format!("the header is taken to be {header}, and the lines from {first} up to it are passed over")
     });

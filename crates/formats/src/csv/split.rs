@@ -28,12 +28,12 @@ impl Cell {
         let mut text = &row[self.range.clone()];
         let Some(escape) = self.escape else { return text };
         scratch.clear();
-        while let Some(place) = memchr::memchr(escape, text) {
-            let escapes = text.get(place + 1).is_some_and(|&c| c == b'"' || c == escape);
-            let kept = place + usize::from(escapes);
-            scratch.extend(&text[..place]);
-            scratch.push(text[kept]);
-            text = &text[kept + 1..];
+        while let Some(position) = memchr::memchr(escape, text) {
+            let escapes = text.get(position + 1).is_some_and(|&c| c == b'"' || c == escape);
+            let literal = position + usize::from(escapes);
+            scratch.extend(&text[..position]);
+            scratch.push(text[literal]);
+            text = &text[literal + 1..];
         }
         scratch.extend(text);
         scratch
@@ -48,7 +48,8 @@ impl Cell {
             if bytes.get(end + 1) != Some(&b'"') {
                 return Some(Self { range: start + 1..end, escape });
             }
-            (end, escape) = (end + 2, Some(b'"'));
+            end += 2;
+            escape = Some(b'"');
         }
     }
 
@@ -97,9 +98,9 @@ impl Dialect {
         let pass_spaces =
             |from: usize| from + bytes[from..].iter().take_while(|&&c| is_space(c)).count();
         cells.clear();
-        let mut place = 0;
+        let mut position = 0;
         loop {
-            let (start, mut quoted) = (pass_spaces(place), None);
+            let (start, mut quoted) = (pass_spaces(position), None);
             if self.quotes && bytes.get(start) == Some(&b'"') {
                 let after = |cell: &Cell| pass_spaces(cell.range.end + 1);
                 let is_closed = |cell: &Cell| bytes.get(after(cell)).is_none_or(|&c| ends_cell(c));
@@ -113,16 +114,18 @@ impl Dialect {
                 }
                 let Some(cell) = found else { return Split::Short };
                 if is_closed(&cell) {
-                    (place, quoted) = (after(&cell), Some(cell));
+                    position = after(&cell);
+                    quoted = Some(cell);
                 } else if memchr::memchr2(b'\n', b'\r', &bytes[cell.range]).is_some() {
                     return Split::Stray;
                 }
             }
             // A cell like `"a" and b` was never quoted as a whole, and is taken as it stands.
             let cell = quoted.unwrap_or_else(|| {
-                place = start + bytes[start..].iter().take_while(|&&c| !ends_cell(c)).count();
-                let spaces = bytes[start..place].iter().rev().take_while(|&&c| is_space(c)).count();
-                Cell { range: start..place - spaces, escape: None }
+                position = start + bytes[start..].iter().take_while(|&&c| !ends_cell(c)).count();
+                let spaces =
+                    bytes[start..position].iter().rev().take_while(|&&c| is_space(c)).count();
+                Cell { range: start..position - spaces, escape: None }
             });
             // One cell over the limit is enough to refuse the row, however many separators follow.
             match cells.get_mut(crate::merge::MAX_FIELDS) {
@@ -130,10 +133,10 @@ impl Dialect {
                 Some(_) => {}
                 None => cells.push(cell),
             }
-            match bytes.get(place) {
-                Some(&c) if c == self.separator => place += 1,
-                Some(_) => return Split::Row(place + 1),
-                None if whole && place > 0 => return Split::Row(place),
+            match bytes.get(position) {
+                Some(&c) if c == self.separator => position += 1,
+                Some(_) => return Split::Row(position + 1),
+                None if whole && position > 0 => return Split::Row(position),
                 None => return Split::Short,
             }
         }

@@ -41,15 +41,22 @@ pub struct Survey<'a> {
 
 impl<'a> Survey<'a> {
     pub fn new(selection: &'a Selection) -> Self {
-        let (paths, nodes, path) = Default::default();
-        Self { selection, paths, nodes, path, next: 0, record: 0 }
+        Self {
+            selection,
+            paths: Paths::default(),
+            nodes: Vec::new(),
+            path: String::new(),
+            next: 0,
+            record: 0,
+        }
     }
 
     /// Takes in a line that is known to be an object.
     pub fn add(&mut self, mut json: Jiter, record: u64) -> Result<()> {
-        (self.next, self.record) = (0, record);
+        self.next = 0;
+        self.record = record;
         self.path.clear();
-        // A fault that is left, such as half a surrogate pair, shows when the record is read.
+        // An error here, such as half a surrogate pair, is reported when the record is read.
         let _ = json.peek().map_err(Failure::from).and_then(|_| self.object(&mut json, 0));
         if self.nodes.len() <= MAX_KEYS {
             return Ok(());
@@ -68,18 +75,18 @@ impl<'a> Survey<'a> {
         while let Some(name) = key {
             self.path.truncate(base);
             self.path.push_str(name);
-            let place = self.paths.find(&self.path, &mut self.next).or_else(|| self.add_node());
+            let node = self.paths.find(&self.path, &mut self.next).or_else(|| self.add_node());
             let peek = json.peek()?;
-            match place.filter(|&place| !self.nodes[place].opaque) {
+            match node.filter(|&node| !self.nodes[node].opaque) {
                 None => json.known_skip(peek)?,
-                Some(place)
-                    if peek == Peek::Object && depth < MAX_DEPTH && !self.nodes[place].as_text =>
+                Some(node)
+                    if peek == Peek::Object && depth < MAX_DEPTH && !self.nodes[node].as_text =>
                 {
-                    self.nodes[place].objects = true;
+                    self.nodes[node].objects = true;
                     self.path.push('.');
                     self.object(json, depth + 1)?;
                 }
-                Some(place) => self.nodes[place].add(json, peek, self.record)?,
+                Some(node) => self.nodes[node].add(json, peek, self.record)?,
             }
             key = json.next_key()?;
         }
@@ -120,11 +127,17 @@ impl<'a> Survey<'a> {
                 }
                 _ => (Some(DType::Str), Shape::SCALAR),
             };
-            index.untyped.extend(dtype.is_none().then(|| name.clone()));
-            index.warnings.extend(node.warning(name).filter(|_| given.is_none()));
-            index
-                .long_integers
-                .extend((node.scalars.long || node.items.long).then(|| name.clone()));
+            if dtype.is_none() {
+                index.untyped.push(name.clone());
+            }
+            if given.is_none()
+                && let Some(warning) = node.warning(name)
+            {
+                index.warnings.push(warning);
+            }
+            if node.scalars.long || node.items.long {
+                index.long_integers.push(name.clone());
+            }
             index.schema.fields.push(Field::new(
                 name,
                 given.or(dtype).unwrap_or(DType::F64),
@@ -165,7 +178,8 @@ impl Node {
                 while let Some(peek) = inner {
                     self.irregular |=
                         !scalar(&mut self.items, json, peek, record)? || peek == Peek::Null;
-                    (inner, count) = (json.array_step()?, count + 1);
+                    inner = json.array_step()?;
+                    count += 1;
                 }
                 self.irregular |= count == 0;
                 len = Some(count.max(1));

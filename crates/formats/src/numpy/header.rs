@@ -9,6 +9,7 @@ const MAGIC: &[u8] = b"\x93NUMPY";
 pub const MAX_HEADER_BYTES: u64 = 64 << 10;
 /// The most dimensions, as in NumPy.
 const MAX_RANK: usize = 64;
+const MAX_ELEMENTS: u64 = 1 << 48;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -56,7 +57,7 @@ impl Header {
         // A Python dict. The keys are sorted, so a record's field names come before the true keys.
         let text = String::from_utf8_lossy(rest.get(..len as usize)?);
         let value = |key: &str| {
-            let after = |(place, _)| text[place + key.len()..].strip_prefix(['\'', '"']);
+            let after = |(start, _)| text[start + key.len()..].strip_prefix(['\'', '"']);
             let mut keys = text.rmatch_indices(key).filter_map(after);
             keys.find_map(|rest| rest.trim_start().strip_prefix(':')).map(str::trim_start)
         };
@@ -64,9 +65,10 @@ impl Header {
         let dims = dims.map(|dim| dim.trim().trim_end_matches('L')).filter(|dim| !dim.is_empty());
         let shape = dims.map(|dim| dim.parse().ok()).collect::<Option<Vec<u64>>>()?;
         // Every product of dimensions has to fit, even beside a dimension of 0.
-        shape
-            .iter()
-            .try_fold(1u64, |all, &dim| all.checked_mul(dim.max(1)).filter(|n| n >> 48 == 0))?;
+        let elements = shape.iter().try_fold(1u64, |all, &dim| all.checked_mul(dim.max(1)))?;
+        if elements >= MAX_ELEMENTS || shape.len() > MAX_RANK {
+            return None;
+        }
         let fortran = match value("fortran_order")?.get(..4)? {
             "True" => shape.len() > 1 && shape.iter().filter(|&&dim| dim > 1).count() > 1,
             "Fals" => false,
@@ -75,7 +77,9 @@ impl Header {
         let descr = value("descr")?;
         let descr = match descr.strip_prefix(['\'', '"']) {
             Some(quoted) => quoted.split(['\'', '"']).next()?,
-            None => descr.starts_with('[').then_some("V")?,
+            // A list of fields describes a structured dtype.
+            None if descr.starts_with('[') => "V",
+            None => return None,
         };
         let code = descr.trim_start_matches(['<', '>', '|', '=']);
         let (code, unit) =
@@ -96,7 +100,7 @@ impl Header {
             }
             _ => None,
         };
-        (shape.len() <= MAX_RANK).then(|| Self {
+        Some(Self {
             len: (MAGIC.len() + bytes.len() - rest.len()) as u64 + u64::from(len),
             element: element.unwrap_or_else(|| Element::Other(format!("its dtype is {descr:?}"))),
             size: if kind == "U" { 4 * size } else { size },
@@ -132,26 +136,41 @@ impl Header {
                 let (mut data, len) = (Buffer::stale(rows * row_len * size), rows * size);
                 let pieces = parts.iter().flat_map(|part| part.chunks_exact(len.max(1)));
                 for (number, piece) in pieces.enumerate() {
-                    // Counting with the first index fastest, and then with the last one fastest.
-                    let (_, place) =
-                        self.shape[1..].iter().fold((number, 0), |(rest, place), &dim| {
-                            (rest / dim as usize, place * dim as usize + rest % dim as usize)
-                        });
+                    let index = self.row_major_index(number);
                     for (row, value) in piece.chunks_exact(size).enumerate() {
-                        data[(row * row_len + place) * size..][..size].copy_from_slice(value);
+                        data[(row * row_len + index) * size..][..size].copy_from_slice(value);
                     }
                 }
                 data
             }
         };
         match self.element {
-            Element::Number(DType::Bool) => data.iter_mut().for_each(|byte| *byte = (*byte).min(1)),
-            Element::Number(_) if self.big_endian => {
-                data.chunks_exact_mut(size).for_each(<[u8]>::reverse)
+            Element::Number(DType::Bool) => {
+                for byte in data.iter_mut() {
+                    *byte = (*byte).min(1);
+                }
             }
-            Element::Text if self.big_endian => data.chunks_exact_mut(4).for_each(<[u8]>::reverse),
+            Element::Number(_) if self.big_endian => swap_bytes(&mut data, size),
+            Element::Text if self.big_endian => swap_bytes(&mut data, 4),
             _ => {}
         }
         data
+    }
+
+    /// Turns an element's index within a row from column-major order into row-major order.
+    fn row_major_index(&self, column_major_index: usize) -> usize {
+        let (mut rest, mut index) = (column_major_index, 0);
+        for &dim in &self.shape[1..] {
+            index = index * dim as usize + rest % dim as usize;
+            rest /= dim as usize;
+        }
+        index
+    }
+}
+
+#[inline]
+fn swap_bytes(data: &mut [u8], element_size: usize) {
+    for element in data.chunks_exact_mut(element_size) {
+        element.reverse();
     }
 }

@@ -35,8 +35,12 @@ impl Thrift<'_> {
             // For each open group, the children still to come.
             let mut open: Vec<i64> = Vec::new();
             for _ in 0..count {
-                while open.pop_if(|left| *left == 0).is_some() {}
-                open.last_mut().into_iter().for_each(|left| *left -= 1);
+                while open.last() == Some(&0) {
+                    open.pop();
+                }
+                if let Some(left) = open.last_mut() {
+                    *left -= 1;
+                }
                 open.push(
                     self.children().filter(|children| (0..=count as i64).contains(children))?,
                 );
@@ -88,7 +92,9 @@ impl Thrift<'_> {
                 let (count, kind) = self.list()?;
                 // In a list, a boolean takes a byte of its own.
                 let kind = if matches!(kind, 1 | 2) { 3 } else { kind };
-                (0..count).try_for_each(|_| self.skip(kind, depth + 1))?;
+                for _ in 0..count {
+                    self.skip(kind, depth + 1)?;
+                }
             }
             STRUCT => {
                 let mut id = 0;

@@ -135,7 +135,9 @@ pub fn collect(
 fn note_nulls(array: &dyn Array, per_unit: usize, nulls: &mut Option<Vec<bool>>) {
     if let Some(valid) = array.nulls().filter(|valid| valid.null_count() > 0) {
         let nulls = nulls.get_or_insert_with(|| vec![false; array.len() / per_unit]);
-        valid.iter().enumerate().for_each(|(place, valid)| nulls[place / per_unit] |= !valid);
+        for (index, is_valid) in valid.iter().enumerate() {
+            nulls[index / per_unit] |= !is_valid;
+        }
     }
 }
 
@@ -193,8 +195,8 @@ pub fn column(
             if nulls.is_some() || array.null_count() > 0 {
                 let mut blank = Buffer::default();
                 Number::placeholder(dtype).write(dtype, &mut blank);
-                for (place, value) in data.chunks_exact_mut(size).enumerate() {
-                    if array.is_null(place) || nulls.as_ref().is_some_and(|n| n[place / per_unit]) {
+                for (index, value) in data.chunks_exact_mut(size).enumerate() {
+                    if array.is_null(index) || nulls.as_ref().is_some_and(|n| n[index / per_unit]) {
                         value.copy_from_slice(&blank);
                     }
                 }
@@ -223,10 +225,13 @@ fn strings(array: &ArrayRef, nulls: Option<&[bool]>) -> Result<Views> {
         _ => array.as_fixed_size_binary().value(row),
     });
     // A dictionary can make a few bytes in the file stand for very many here.
-    let lens = values.clone().map(|value| value.len() as u64);
-    let (longest, total) =
-        lens.fold((0, 0), |(longest, total), len| (len.max(longest), total + len));
-    check_record_size(longest).and(check_block_size("a row group", total))?;
+    let (mut longest, mut total) = (0, 0);
+    for value in values.clone() {
+        longest = longest.max(value.len() as u64);
+        total += value.len() as u64;
+    }
+    check_record_size(longest)?;
+    check_block_size("a row group", total)?;
     Ok(Views::copy_of(values))
 }
 
@@ -235,18 +240,17 @@ fn numbers(array: &ArrayRef, dtype: DType) -> Buffer {
         // Parsing gives the nearest power of ten on every platform, which `powi` need not.
         let unit: f64 = format!("1e{scale}").parse().expect("this is a number");
         let mut data = Buffer::stale(8 * array.len());
-        data.typed_mut()
-            .iter_mut()
-            .enumerate()
-            .for_each(|(row, value)| *value = digits(row) / unit);
+        for (row, value) in data.typed_mut::<f64>().iter_mut().enumerate() {
+            *value = digits(row) / unit;
+        }
         data
     };
     match *array.data_type() {
         DataType::Boolean => {
             let mut data = Buffer::stale(array.len());
-            data.iter_mut()
-                .zip(array.as_boolean().values())
-                .for_each(|(byte, bit)| *byte = bit.into());
+            for (byte, bit) in data.iter_mut().zip(array.as_boolean().values()) {
+                *byte = bit.into();
+            }
             data
         }
         DataType::Decimal32(_, scale) => {

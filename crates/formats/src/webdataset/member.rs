@@ -39,7 +39,7 @@ pub fn field(extension: &str) -> (Field, bool) {
     (Field::new(extension, dtype, shape), typed)
 }
 
-/// The field that this member would make, if it is a sound array. `input` is at its data.
+/// The field that this member would make, if it is a valid array. `input` is at its data.
 pub fn array_field(extension: &str, member: &Member, input: &mut Input) -> Result<Option<Field>> {
     let ("npy", compressed) = kind(extension) else { return Ok(None) };
     let mut head = vec![0; (member.data.end - member.data.start).min(HEAD_BYTES) as usize];
@@ -101,7 +101,7 @@ impl<'a> MemberColumn<'a> {
     }
 
     pub fn push_key(&mut self, key: &str) {
-        self.place(key.as_bytes(), None);
+        self.push_view(key.as_bytes(), None);
     }
 
     /// Adds the member of `row`, or says what is wrong with it.
@@ -131,7 +131,7 @@ impl<'a> MemberColumn<'a> {
         let outcome = match Codec::Gzip.decoder(&block[data]).and_then(read) {
             Ok(len) if len as u64 <= MAX_RECORD_BYTES => self.push_value(&inflated, None),
             Ok(_) => Err(format!("decompresses to over {}", human_bytes(MAX_RECORD_BYTES))),
-            Err(error) => Err(format!("is not sound gzip data ({error})")),
+            Err(error) => Err(format!("is not valid gzip data ({error})")),
         };
         self.inflated = inflated;
         outcome
@@ -144,11 +144,11 @@ impl<'a> MemberColumn<'a> {
             "cls" => {
                 let label: i64 =
                     text()?.trim().parse().map_err(|_| "does not hold a whole number")?;
-                self.place(&label.to_le_bytes(), None);
+                self.push_view(&label.to_le_bytes(), None);
             }
-            "txt" | "json" => self.place(text()?.as_bytes(), end),
+            "txt" | "json" => self.push_view(text()?.as_bytes(), end),
             "npy" => return self.push_array(bytes, end),
-            _ => self.place(bytes, end),
+            _ => self.push_view(bytes, end),
         }
         Ok(())
     }
@@ -165,7 +165,10 @@ impl<'a> MemberColumn<'a> {
             return Err(format!("has the shape {shape:?}, unlike the others"));
         }
         if header.is_native() && dtype == self.field.dtype {
-            self.place(data, end.map(|end| end - (bytes.len() - header.len as usize - data.len())));
+            self.push_view(
+                data,
+                end.map(|end| end - (bytes.len() - header.len as usize - data.len())),
+            );
         } else {
             let rows = shape.first().copied().unwrap_or(1);
             let (native, mut out) =
@@ -175,13 +178,15 @@ impl<'a> MemberColumn<'a> {
             } else if out.len() as u64 > MAX_RECORD_BYTES {
                 return Err(format!("takes over {}", human_bytes(MAX_RECORD_BYTES)));
             }
-            self.place(&out, None);
+            self.push_view(&out, None);
         }
-        self.shapes.extend(self.fixed.is_none().then_some(shape));
+        if self.fixed.is_none() {
+            self.shapes.push(shape);
+        }
         Ok(())
     }
 
-    fn place(&mut self, bytes: &[u8], end: Option<usize>) {
+    fn push_view(&mut self, bytes: &[u8], end: Option<usize>) {
         self.views.push(match end {
             Some(end) if bytes.len() >= MIN_SHARED => View::new(1, end - bytes.len()..end),
             _ => {
@@ -222,7 +227,9 @@ impl<'a> MemberColumn<'a> {
             };
         }
         let mut buffers = vec![self.copies.freeze()];
-        buffers.extend(self.views.iter().any(|view| view.buffer == 1).then(|| block.clone()));
+        if self.views.iter().any(|view| view.buffer == 1) {
+            buffers.push(block.clone());
+        }
         let views = Views { buffers, views: self.views };
         let column: Column = if self.kind == "npy" {
             let shapes = self.fixed.map_or(Shapes::Each(self.shapes), Shapes::Same);

@@ -32,6 +32,17 @@ pub enum Step {
     Cut,
 }
 
+/// What extension headers have said about the entry to come.
+#[derive(Default)]
+struct Extensions {
+    /// Where the first of them starts.
+    start: Option<u64>,
+    /// Whether one of them has set [`Tar::name`].
+    named: bool,
+    size: Option<u64>,
+    sparse: bool,
+}
+
 #[derive(Default)]
 pub struct Tar {
     /// The name of the latest member.
@@ -82,27 +93,30 @@ impl Tar {
     /// Moves to the data of the next member, past whatever is left of the one before.
     pub fn next(&mut self, input: &mut impl Stream) -> Result<Step> {
         let (mut header, mut marked) = ([0; BLOCK], false);
-        // What extension headers have said about the entry to come.
-        let (mut start, mut named, mut size, mut sparse) = (None, false, None, false);
+        let mut pending = Extensions::default();
         loop {
             if !input.skip(self.data_end - input.position())? {
                 return Ok(Step::Cut);
             }
             input.skip(self.data_end.wrapping_neg() % BLOCK as u64)?;
-            let (place, count) = (input.position(), input.read(&mut header)?);
+            let (offset, count) = (input.position(), input.read(&mut header)?);
             self.data_end = input.position();
             let blank = header[..count].iter().all(|&byte| byte == 0);
             // Zeros end an archive, but another may have been joined on after them.
             marked |= blank && count > 0;
             if count < BLOCK {
-                return Ok(if blank && start.is_none() { Step::End { marked } } else { Step::Cut });
+                return Ok(if blank && pending.start.is_none() {
+                    Step::End { marked }
+                } else {
+                    Step::Cut
+                });
             } else if blank {
                 continue;
             }
             let damaged = || {
-                Error::data(match place {
+                Error::data(match offset {
                     0 => "this is not a tar file, or its start is damaged; check the paths".into(),
-                    _ => format!("the tar header at byte {place} is damaged; copy the file again"),
+                    _ => format!("the tar header at byte {offset} is damaged; copy the file again"),
                 })
             };
             let own_size = number(&header[124..136]).filter(|_| is_header(&header));
@@ -111,7 +125,7 @@ impl Tar {
             let len = match kind {
                 b'1'..=b'6' => 0,
                 _ if is_extension => own_size,
-                _ => size.unwrap_or(own_size),
+                _ => pending.size.unwrap_or(own_size),
             };
             let data = self.data_end..self.data_end.checked_add(len).ok_or_else(damaged)?;
             self.data_end = data.end;
@@ -123,27 +137,27 @@ impl Tar {
                 if input.read(&mut self.extension)? < len as usize {
                     return Ok(Step::Cut);
                 }
-                start.get_or_insert(place);
+                pending.start.get_or_insert(offset);
                 let mut rest = &self.extension[..];
                 while rest.first().is_some_and(|&c| c != 0) {
                     let long_name = (&b"path"[..], text(rest), &[][..]);
                     let record = if kind == b'L' { Some(long_name) } else { pax_record(rest) };
                     let (key, value, after) = record.ok_or_else(damaged)?;
                     rest = after;
-                    sparse |= key.starts_with(b"GNU.sparse.");
+                    pending.sparse |= key.starts_with(b"GNU.sparse.");
                     if matches!(key, b"path" | b"GNU.sparse.name") {
-                        named = true;
+                        pending.named = true;
                         value.clone_into(&mut self.name);
                     } else if key == b"size" {
                         let number = str::from_utf8(value).ok().and_then(|text| text.parse().ok());
-                        size = Some(number.ok_or_else(damaged)?);
+                        pending.size = Some(number.ok_or_else(damaged)?);
                     }
                 }
             }
             if is_extension {
                 continue;
             }
-            if !named {
+            if !pending.named {
                 self.name.clear();
                 if header[257..263] == *b"ustar\0" && header[345] != 0 {
                     self.name.extend(text(&header[345..500]));
@@ -153,10 +167,11 @@ impl Tar {
             }
             let regular = matches!(kind, 0 | b'0' | b'7');
             if (regular || matches!(kind, b'1' | b'2' | b'S')) && !self.name.ends_with(b"/") {
-                let (start, regular) = (start.unwrap_or(place), regular && !sparse);
+                let (start, regular) =
+                    (pending.start.unwrap_or(offset), regular && !pending.sparse);
                 return Ok(Step::Member(Member { start, data, regular }));
             }
-            (start, named, size, sparse) = (None, false, None, false);
+            pending = Extensions::default();
         }
     }
 }

@@ -1,4 +1,7 @@
 //! BMP: palettes, run lengths, and 16, 24 or 32 bits a pixel.
+//!
+//! Pixels have to equal Pillow's. The `image`, `zune-bmp` and `zenbitmaps` crates each scale 16-bit
+//! colours differently, and refuse or misread other files that Pillow reads, so this is our own.
 
 use super::color::packed_sample;
 use super::{Header, Layout, Orientation};
@@ -13,6 +16,12 @@ const PLAIN: u32 = 0;
 const RUNS_OF_8_BITS: u32 = 1;
 const RUNS_OF_4_BITS: u32 = 2;
 const BIT_FIELDS: u32 = 3;
+
+/// A run of length 0 is followed by one of the next three codes, or by the length of a literal.
+const ESCAPE: usize = 0;
+const END_OF_ROW: usize = 0;
+const END_OF_IMAGE: usize = 1;
+const JUMP: usize = 2;
 
 type Pixel = [u8; 4];
 
@@ -63,10 +72,9 @@ impl<'a> Bitmap<'a> {
         };
         let mut palette = [[0, 0, 0, 255]; 256];
         let entries = self.bytes.get(start..).ok_or_else(truncated)?.chunks_exact(entry_len);
-        palette
-            .iter_mut()
-            .zip(entries.take(count))
-            .for_each(|(color, bgr)| *color = [bgr[2], bgr[1], bgr[0], 255]);
+        for (color, bgr) in palette.iter_mut().zip(entries.take(count)) {
+            *color = [bgr[2], bgr[1], bgr[0], 255];
+        }
         // Some writers leave the offset at zero, or forget the palette in it.
         let offset = field(self.bytes, 10, 4)? as usize;
         let offset = if offset <= start { start + count * entry_len } else { offset };
@@ -108,13 +116,21 @@ impl<'a> Bitmap<'a> {
         for (index, data) in data.chunks(stride).take(self.size.height).enumerate() {
             let row = self.row(pixels, index).iter_mut();
             match self.bits {
-                ..=8 => row.enumerate().for_each(|(x, to)| {
-                    *to = palette[usize::from(packed_sample(data, x, self.bits))]
-                }),
-                24 => row.zip(data.as_chunks().0).for_each(|(to, &[b, g, r])| *to = [r, g, b, 255]),
-                bits => row
-                    .zip(data.chunks_exact(bits / 8))
-                    .for_each(|(to, from)| *to = unmask(little_endian(from), masks)),
+                ..=8 => {
+                    for (x, to) in row.enumerate() {
+                        *to = palette[usize::from(packed_sample(data, x, self.bits))];
+                    }
+                }
+                24 => {
+                    for (to, &[b, g, r]) in row.zip(data.as_chunks().0) {
+                        *to = [r, g, b, 255];
+                    }
+                }
+                bits => {
+                    for (to, from) in row.zip(data.chunks_exact(bits / 8)) {
+                        *to = unmask(little_endian(from), masks);
+                    }
+                }
             }
         }
         Ok(())
@@ -130,17 +146,19 @@ impl<'a> Bitmap<'a> {
             let code = take(2)?;
             // A run repeats the samples in one byte, while a literal has as many bytes as it needs.
             let (count, samples, period) = match (usize::from(code[0]), usize::from(code[1])) {
-                (0, 0) => {
-                    (x, y) = (0, y + 1);
+                (ESCAPE, END_OF_ROW) => {
+                    x = 0;
+                    y += 1;
                     continue;
                 }
-                (0, 1) => break,
-                (0, 2) => {
+                (ESCAPE, END_OF_IMAGE) => break,
+                (ESCAPE, JUMP) => {
                     let jump = take(2)?;
-                    (x, y) = (x + usize::from(jump[0]), y + usize::from(jump[1]));
+                    x += usize::from(jump[0]);
+                    y += usize::from(jump[1]);
                     continue;
                 }
-                (0, count) => (count, take((count * self.bits).div_ceil(16) * 2)?, count),
+                (ESCAPE, count) => (count, take((count * self.bits).div_ceil(16) * 2)?, count),
                 (count, _) => (count, &code[1..], 8 / self.bits),
             };
             for (index, pixel) in self.row(pixels, y).iter_mut().skip(x).take(count).enumerate() {

@@ -50,10 +50,9 @@ pub(super) fn decode(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageE
     canvas.fill(colors[usize::from(first.transparent.unwrap_or(0))]);
     let rows = canvas.chunks_exact_mut(size.width).skip(first.top.into());
     for (row, indices) in rows.zip(indices.chunks_exact(first.width.into())) {
-        row[first.left.into()..]
-            .iter_mut()
-            .zip(indices)
-            .for_each(|(pixel, &index)| *pixel = colors[usize::from(index)]);
+        for (pixel, &index) in row[first.left.into()..].iter_mut().zip(indices) {
+            *pixel = colors[usize::from(index)];
+        }
     }
     Ok(Layout::Rgba)
 }

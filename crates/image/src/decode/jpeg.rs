@@ -12,7 +12,7 @@ use zune_jpeg::{JpegDecoder, ScanlineReadStatus};
 
 use super::{Converter, Header, Layout, Orientation, contain_panic};
 use crate::geometry::Rect;
-use crate::scratch::{KEPT_BYTES, reuse, trim};
+use crate::scratch::{MAX_SCRATCH_BYTES, reuse, trim};
 use crate::{ImageError, Size};
 
 const START_OF_SCAN: u8 = 0xda;
@@ -124,7 +124,7 @@ impl Decoder {
             y += 1;
         };
         let done = closed && self.baseline.decode_rows(bytes, wanted, &mut push).is_ok();
-        if bytes.len() > KEPT_BYTES {
+        if bytes.len() > MAX_SCRATCH_BYTES {
             // Its scratch holds a copy of the compressed data.
             self.baseline = forebay_jpeg::Decoder::default();
         }

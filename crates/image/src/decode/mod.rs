@@ -170,7 +170,9 @@ impl Decoder {
 
     pub fn trim(&mut self) {
         self.jpeg.trim();
-        [&mut self.frame, &mut self.line, &mut self.upright].into_iter().for_each(trim);
+        trim(&mut self.frame);
+        trim(&mut self.line);
+        trim(&mut self.upright);
     }
 }
 

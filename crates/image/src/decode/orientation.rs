@@ -30,7 +30,7 @@ impl Orientation {
         }
     }
 
-    /// Damaged metadata means upright, since the pixels may well be sound.
+    /// Damaged metadata means upright, since the pixels may well be valid.
     pub fn from_exif(exif: &[u8]) -> Self {
         let tiff = exif.strip_prefix(b"Exif\0\0").unwrap_or(exif);
         directory::find(tiff, ORIENTATION_TAG)
@@ -74,16 +74,16 @@ struct UprightSink<'a> {
 }
 
 impl UprightSink<'_> {
-    fn place<const CHANNELS: usize>(&mut self, y: usize, row: &[u8]) {
+    fn write_row<const CHANNELS: usize>(&mut self, y: usize, row: &[u8]) {
         let Size { height, width } = self.region.size();
         let y = if self.orientation.reverse_rows { height - 1 - y } else { y };
         let (start, step) = if self.orientation.transpose { (y, height) } else { (y * width, 1) };
-        let places = self.out.as_chunks_mut::<CHANNELS>().0[start..].iter_mut().step_by(step);
+        let targets = self.out.as_chunks_mut::<CHANNELS>().0[start..].iter_mut().step_by(step);
         let pixels = row.as_chunks().0[..width].iter();
         if self.orientation.reverse_columns {
-            places.zip(pixels.rev()).for_each(|(place, pixel)| *place = *pixel);
+            targets.zip(pixels.rev()).for_each(|(target, pixel)| *target = *pixel);
         } else {
-            places.zip(pixels).for_each(|(place, pixel)| *place = *pixel);
+            targets.zip(pixels).for_each(|(target, pixel)| *target = *pixel);
         }
     }
 }
@@ -95,9 +95,9 @@ impl Sink for UprightSink<'_> {
 
     fn push(&mut self, y: usize, row: &[u8], channels: usize) {
         match channels {
-            1 => self.place::<1>(y, row),
-            3 => self.place::<3>(y, row),
-            _ => self.place::<4>(y, row),
+            1 => self.write_row::<1>(y, row),
+            3 => self.write_row::<3>(y, row),
+            _ => self.write_row::<4>(y, row),
         }
     }
 }

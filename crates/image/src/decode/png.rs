@@ -51,7 +51,7 @@ pub(super) fn decode(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageE
     if chunks(bytes).any(|(kind, _)| kind == b"IEND") {
         return decode_closed(bytes, frame);
     }
-    // Some writers leave out the closing chunk. The image is sound if the whole chunks hold all of
+    // Some writers leave out the closing chunk. The image is valid if the whole chunks hold all of
     // its pixels.
     let whole =
         SIGNATURE_LEN + chunks(bytes).map(|(_, body)| body.len() + END_CHUNK.len()).sum::<usize>();

@@ -27,7 +27,12 @@ fn palette_as_gray(bytes: &[u8]) -> Option<Vec<u8>> {
         return None;
     };
     let mut changed = bytes.to_vec();
-    changed[at].iter_mut().filter(|byte| **byte != 0).for_each(|byte| *byte = PHOTOMETRIC_GRAY);
+    // In either byte order, the value is the one byte that is not zero.
+    for byte in &mut changed[at] {
+        if *byte != 0 {
+            *byte = PHOTOMETRIC_GRAY;
+        }
+    }
     Some(changed)
 }
 

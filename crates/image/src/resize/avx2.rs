@@ -38,7 +38,7 @@ const SHORT_TAPS: usize = 6;
 const PREFETCH_BYTES: usize = 4096;
 
 #[derive(Default)]
-struct State {
+struct Workspace {
     channels: usize,
     pixel_bytes: usize,
     taps: usize,
@@ -65,11 +65,11 @@ struct State {
     compact: Pair,
 }
 
-pub(super) struct Avx2Kernel(State);
+pub(super) struct Avx2Kernel(Workspace);
 
 impl Avx2Kernel {
     pub fn new(_: Avx2) -> Self {
-        Self(State::default())
+        Self(Workspace::default())
     }
 
     pub fn trim(&mut self) {
@@ -83,16 +83,19 @@ impl Avx2Kernel {
 
 impl Kernel for Avx2Kernel {
     fn prepare(&mut self, columns: &Weights, channels: usize, pixel_bytes: usize, slots: usize) {
-        let state = &mut self.0;
+        let workspace = &mut self.0;
         let (taps, pairs) =
             (columns.taps, columns.windows.len().div_ceil(2).next_multiple_of(GROUP));
-        (state.channels, state.pixel_bytes) = (channels, pixel_bytes);
-        (state.taps, state.slots, state.pairs) = (taps, slots, pairs);
+        workspace.channels = channels;
+        workspace.pixel_bytes = pixel_bytes;
+        workspace.taps = taps;
+        workspace.slots = slots;
+        workspace.pairs = pairs;
 
-        let offsets = reuse(&mut state.offsets, pairs);
+        let offsets = reuse(&mut workspace.offsets, pairs);
         let short = taps <= SHORT_TAPS;
         let vectors = if short { taps } else { taps.div_ceil(4) };
-        let weights = reuse(&mut state.weights, pairs * vectors);
+        let weights = reuse(&mut workspace.weights, pairs * vectors);
         offsets.fill([0; 2]);
         weights.fill(Pair::default());
         let mut furthest = 0;
@@ -106,29 +109,29 @@ impl Kernel for Avx2Kernel {
                 lanes.flatten().zip(columns.of(x)).for_each(|(lane, &weight)| *lane = weight);
             }
         }
-        state.reach = (furthest + taps) * pixel_bytes + 16;
-        reuse(&mut state.padded, state.reach);
-        reuse(&mut state.ring, pairs * slots);
-        reuse(&mut state.line, pairs * 2 * channels + 16);
+        workspace.reach = (furthest + taps) * pixel_bytes + 16;
+        reuse(&mut workspace.padded, workspace.reach);
+        reuse(&mut workspace.ring, pairs * slots);
+        reuse(&mut workspace.line, pairs * 2 * channels + 16);
 
         // In a byte shuffle, an index with its top bit set gives zero.
         let pick = |tap: usize, channel: usize| 0x8080_8000 | (tap * pixel_bytes + channel) as u32;
-        state.spread = std::array::from_fn(|mask| {
+        workspace.spread = std::array::from_fn(|mask| {
             Pair(
                 [std::array::from_fn(
                     |lane| if short { pick(mask, lane) } else { pick(lane, mask) },
                 ); 2],
             )
         });
-        let kept = |byte: usize| (byte / channels * 4 + byte % channels) as u8;
+        let source_byte = |byte: usize| (byte / channels * 4 + byte % channels) as u8;
         let compact = std::array::from_fn(|lane| {
-            u32::from_le_bytes(std::array::from_fn(|byte| kept(lane * 4 + byte)))
+            u32::from_le_bytes(std::array::from_fn(|byte| source_byte(lane * 4 + byte)))
         });
-        state.compact = Pair([compact; 2]);
+        workspace.compact = Pair([compact; 2]);
     }
 
     fn horizontal(&mut self, _: &Weights, row: &[u8], slot: usize) {
-        let State { taps, channels, pixel_bytes, pairs, reach, .. } = self.0;
+        let Workspace { taps, channels, pixel_bytes, pairs, reach, .. } = self.0;
         let row = if row.len() < reach {
             self.0.padded[..row.len()].copy_from_slice(row);
             &self.0.padded[..reach]
@@ -175,7 +178,7 @@ impl Kernel for Avx2Kernel {
     }
 }
 
-/// The horizontal filter on one row. Its methods need `row` to be at least [`State::reach`] long.
+/// The horizontal filter on one row. Its methods need `row` to be at least [`Workspace::reach`] long.
 struct Horizontal<'a> {
     row: &'a [u8],
     pixel_bytes: usize,
@@ -257,7 +260,7 @@ impl Horizontal<'_> {
     }
 }
 
-impl State {
+impl Workspace {
     /// Keeps the weights in registers.
     #[target_feature(enable = "avx2")]
     fn vertical_few<const TAPS: usize>(&mut self, first_slot: usize, weights: [u32; TAPS]) {

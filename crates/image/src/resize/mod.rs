@@ -92,7 +92,9 @@ impl Resizer {
         self.source_rows.trim();
         self.portable.trim();
         #[cfg(target_arch = "x86_64")]
-        self.avx2.iter_mut().for_each(avx2::Avx2Kernel::trim);
+        if let Some(kernel) = &mut self.avx2 {
+            kernel.trim();
+        }
     }
 }
 
@@ -127,7 +129,9 @@ impl Sink for ResizeSink<'_> {
         if y == 0 {
             let kernel_slots = if self.source_rows.is_some() { 1 } else { slots };
             self.kernel.prepare(self.columns, self.target.channels, pixel_bytes, kernel_slots);
-            self.source_rows.iter_mut().for_each(|ring| ring.prepare(row_len, slots));
+            if let Some(ring) = &mut self.source_rows {
+                ring.prepare(row_len, slots);
+            }
             self.next = 0;
         }
         match &mut self.source_rows {

@@ -21,7 +21,8 @@ impl Portable {
 
 impl Kernel for Portable {
     fn prepare(&mut self, columns: &Weights, channels: usize, pixel_bytes: usize, slots: usize) {
-        (self.channels, self.pixel_bytes) = (channels, pixel_bytes);
+        self.channels = channels;
+        self.pixel_bytes = pixel_bytes;
         self.ring.prepare(columns.windows.len() * channels, slots);
     }
 

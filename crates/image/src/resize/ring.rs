@@ -20,7 +20,9 @@ pub(super) struct ByteRing {
 
 impl ByteRing {
     pub fn prepare(&mut self, row_len: usize, slots: usize) {
-        (self.row_len, self.slots, self.blocks) = (row_len, slots, row_len.div_ceil(BLOCK));
+        self.row_len = row_len;
+        self.slots = slots;
+        self.blocks = row_len.div_ceil(BLOCK);
         reuse(&mut self.ring, self.blocks * slots);
         // The spare blocks save the horizontal filter a padded copy.
         reuse(&mut self.line, self.blocks + 2);

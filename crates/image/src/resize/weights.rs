@@ -79,10 +79,13 @@ impl Weights {
             let source = before.sources(shown);
             self.windows.push(Window { start: source.start, len: source.len() });
             self.taps = self.taps.max(source.len());
-            (lowest, highest, end) =
-                (lowest.min(source.start), highest.max(source.end), position + 1);
+            lowest = lowest.min(source.start);
+            highest = highest.max(source.end);
+            end = position + 1;
         }
-        self.windows.iter_mut().for_each(|window| window.start -= lowest);
+        for window in &mut self.windows {
+            window.start -= lowest;
+        }
         self.source = lowest.min(highest)..highest;
         self.target = end - self.windows.len()..end;
     }

@@ -129,7 +129,7 @@ fn every_orientation_is_applied_on_request() {
         assert_eq!(stored.size, source.size);
         for (y, x) in (0..height).flat_map(|y| (0..width).map(move |x| (y, x))) {
             let (up, back) = (height - 1 - y, width - 1 - x);
-            let places = [
+            let positions = [
                 (y, x),
                 (y, x),
                 (y, back),
@@ -141,7 +141,7 @@ fn every_orientation_is_applied_on_request() {
                 (back, y),
                 (y, x),
             ];
-            let (row, column) = places[usize::from(turn)];
+            let (row, column) = positions[usize::from(turn)];
             assert_eq!(upright.pixel(row, column), stored.pixel(y, x), "orientation {turn}");
         }
     }

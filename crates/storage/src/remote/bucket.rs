@@ -13,7 +13,7 @@ use object_store::{
 use parking_lot::Mutex;
 
 use super::{
-    Append, Env, Fault, Place, Service,
+    Append, Env, Fault, Location, Service,
     client::{Answer, Clients, observe},
     credentials::{self, Store},
 };
@@ -25,11 +25,12 @@ pub(super) struct Bucket {
     pub root: String,
     env: Env,
     clients: Arc<Clients>,
-    state: Mutex<State>,
+    connection: Mutex<Connection>,
 }
 
+/// How the bucket is reached now.
 #[derive(Default)]
-struct State {
+struct Connection {
     /// `None` until it is first needed, and after it has gone stale.
     store: Option<Arc<Store>>,
     /// The region, if the server has corrected ours.
@@ -37,19 +38,19 @@ struct State {
 }
 
 impl Bucket {
-    pub fn new(place: &Place, env: Env, clients: Arc<Clients>) -> Self {
-        let (name, root) = (place.authority.to_owned(), place.root.to_owned());
-        Self { service: place.service, name, root, env, clients, state: Mutex::default() }
+    pub fn new(location: &Location, env: Env, clients: Arc<Clients>) -> Self {
+        let (name, root) = (location.authority.to_owned(), location.root.to_owned());
+        Self { service: location.service, name, root, env, clients, connection: Mutex::default() }
     }
 
     fn store(&self) -> Result<Arc<Store>> {
-        let state = &mut *self.state.lock();
-        if let Some(store) = &state.store {
+        let connection = &mut *self.connection.lock();
+        if let Some(store) = &connection.store {
             return Ok(store.clone());
         }
-        let region = state.region.clone();
+        let region = connection.region.clone();
         let store = credentials::store(self.service, &self.name, region, &self.env, &self.clients)?;
-        Ok(state.store.insert(Arc::new(store)).clone())
+        Ok(connection.store.insert(Arc::new(store)).clone())
     }
 
     pub fn file(&self, object: &ObjectMeta) -> File {
@@ -162,9 +163,11 @@ impl Bucket {
             return Fault::of_status(status, answer.retry_after);
         };
         // Building the store again also picks up credentials that have been renewed on disk.
-        let mut state = self.state.lock();
-        if state.store.take_if(|current| Arc::ptr_eq(current, store)).is_some() && moved.is_some() {
-            state.region = moved;
+        let mut connection = self.connection.lock();
+        if connection.store.take_if(|current| Arc::ptr_eq(current, store)).is_some()
+            && moved.is_some()
+        {
+            connection.region = moved;
         }
         Fault::Stale(error)
     }

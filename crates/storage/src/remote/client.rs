@@ -15,7 +15,7 @@ use object_store::{
         HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
     },
 };
-use reqwest::{Client, ClientBuilder};
+use reqwest::Client;
 
 use super::fault::{header, retry_after};
 
@@ -26,7 +26,8 @@ const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// The answer to an upload comes only after its last byte, which may arrive as slowly as this.
 const MIN_UPLOAD_BYTES_PER_SECOND: u32 = 128 << 10;
 
-/// Clients that honour `HTTPS_PROXY` and its kin, and ones for this host that do not.
+/// Four clients, each built on first use: with and without the proxy of `HTTPS_PROXY`, which is not
+/// for loopback, and with and without a read timeout, which long uploads cannot have.
 #[derive(Debug, Default)]
 pub(super) struct Clients([[OnceLock<Result<Client>>; 2]; 2]);
 
@@ -41,29 +42,31 @@ impl Clients {
         Ok(Connector { client: self.get(url)?, clients: self.clone(), url: url.into() })
     }
 
-    fn pick(&self, url: &str, silence: Option<Duration>) -> Result<Client> {
+    fn pick(&self, url: &str, read_timeout: Option<Duration>) -> Result<Client> {
         let direct = reqwest::Url::parse(url).is_ok_and(|url| {
             let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
             host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
         });
-        let slot = &self.0[usize::from(direct)][usize::from(silence.is_some())];
-        slot.get_or_init(|| build(direct, silence)).clone()
+        let slot = &self.0[usize::from(direct)][usize::from(read_timeout.is_some())];
+        slot.get_or_init(|| build(direct, read_timeout)).clone()
     }
 }
 
-fn build(direct: bool, silence: Option<Duration>) -> Result<Client> {
+fn build(direct: bool, read_timeout: Option<Duration>) -> Result<Client> {
     // It fails only if the program has installed a provider already.
     #[allow(deprecated, reason = "ring is the provider that needs only a C compiler")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let builder = || {
         // HTTP/2 would put every request on one connection, which stores limit in speed.
-        let builder = Client::builder()
+        let mut builder = Client::builder()
             .http1_only()
             .user_agent(concat!("forebay/", env!("CARGO_PKG_VERSION")))
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(Duration::from_secs(15));
-        let builder = silence.into_iter().fold(builder, ClientBuilder::read_timeout);
+        if let Some(timeout) = read_timeout {
+            builder = builder.read_timeout(timeout);
+        }
         if direct { builder.no_proxy() } else { builder }
     };
     // A host with no root certificates can still use plain HTTP.

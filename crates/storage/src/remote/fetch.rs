@@ -32,8 +32,8 @@ pub(crate) async fn read_each(
     let mut rest = &numbers[..];
     while !rest.is_empty() {
         let (count, span) = merge(rest.iter().map(|&number| &requests[number]));
-        let members;
-        (members, rest) = rest.split_at(count);
+        let members = &rest[..count];
+        rest = &rest[count..];
         let task = fetch(storage, requests[members[0]].file, span.clone());
         fetches.push(async move { (members, span.start, task.await) });
     }
@@ -68,7 +68,8 @@ fn merge<'a>(mut requests: impl Iterator<Item = &'a Request<'a>>) -> (usize, Ran
         {
             break;
         }
-        (count, span.end) = (count + 1, span.start + len);
+        count += 1;
+        span.end = span.start + len;
     }
     (count, span)
 }
@@ -126,7 +127,7 @@ async fn hedged(
 ) -> Result<(), Fault> {
     let (before, len) = (out.len(), range.end - range.start);
     let hedge = async {
-        // A copy may fail or stall too. Each gets longer than the last, in case the link is slow.
+        // A copy may fail or stall too. Each gets more time than the last, in case the link is slow.
         let (start, mut copies) = (Instant::now(), 0);
         loop {
             // The delay is looked up afresh, since the first requests start before any is timed.

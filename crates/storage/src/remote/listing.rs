@@ -1,12 +1,12 @@
 //! Listing buckets, and finding files on web servers.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc};
 
 use forebay_plan::{Error, File, Result};
-use futures::{StreamExt, TryStreamExt, future::BoxFuture, stream};
+use futures::{StreamExt, future::BoxFuture, stream};
 use object_store::ListResult;
 
-use super::{Backend, Endpoint, Place, bucket::Bucket, tries::retry};
+use super::{Backend, Endpoint, Location, bucket::Bucket, tries::retry};
 use crate::{Allow, Filter, Storage, glob};
 
 /// The names or folders looked up at a time.
@@ -29,7 +29,7 @@ pub(crate) async fn list(
 
 /// The names of the folders in a bucket's folder. It runs on the IO runtime.
 pub(crate) async fn subfolders(storage: Storage, url: String) -> Result<Vec<String>> {
-    let (endpoint, place) = (storage.0.remote.endpoint(&url)?, Place::of(&url)?);
+    let (endpoint, location) = (storage.0.remote.endpoint(&url)?, Location::parse(&url)?);
     let Backend::Bucket(bucket) = &endpoint.backend else { return Ok(Vec::new()) };
     let mut names = Vec::new();
     let take = |page: ListResult| {
@@ -37,14 +37,14 @@ pub(crate) async fn subfolders(storage: Storage, url: String) -> Result<Vec<Stri
         names.extend(folders.filter_map(|path| path.filename().map(str::to_owned)));
         glob::check_count(names.len())
     };
-    each_page(&endpoint, bucket, &url, place.key, false, take).await?;
+    each_page(&endpoint, bucket, &url, location.key, false, take).await?;
     Ok(names)
 }
 
 pub(crate) async fn holds_own(storage: Storage, url: String) -> Result<bool> {
-    let (endpoint, place) = (storage.0.remote.endpoint(&url)?, Place::of(&url)?);
+    let (endpoint, location) = (storage.0.remote.endpoint(&url)?, Location::parse(&url)?);
     let Backend::Bucket(bucket) = &endpoint.backend else { return Ok(false) };
-    let page = retry(&endpoint, &url, || bucket.page(place.key, false, None)).await?.result;
+    let page = retry(&endpoint, &url, || bucket.page(location.key, false, None)).await?.result;
     let mut paths = page.objects.iter().map(|object| &object.location).chain(&page.common_prefixes);
     Ok(paths.any(|path| path.as_ref().ends_with(crate::OWN_SUFFIX)))
 }
@@ -73,14 +73,17 @@ async fn each_page(
     }
 }
 
+/// Runs several look-ups at a time, and joins what they find.
 async fn gather(
     lists: impl stream::Stream<Item = impl Future<Output = Result<Vec<File>>>>,
 ) -> Result<Vec<File>> {
-    let add = |mut all: Vec<File>, mut more: Vec<File>| async move {
-        all.append(&mut more);
-        glob::check_count(all.len()).map(|()| all)
-    };
-    lists.buffered(MAX_LOOKUPS).try_fold(Vec::new(), add).await
+    let mut lists = pin!(lists.buffered(MAX_LOOKUPS));
+    let mut all = Vec::new();
+    while let Some(files) = lists.next().await {
+        all.append(&mut files?);
+        glob::check_count(all.len())?;
+    }
+    Ok(all)
 }
 
 async fn list_one(
@@ -89,12 +92,12 @@ async fn list_one(
     allow: &Allow,
     filter: &Filter,
 ) -> Result<Vec<File>> {
-    let place = Place::of(pattern)?;
-    let parts: Vec<&str> = place.key.split('/').filter(|part| !part.is_empty()).collect();
+    let location = Location::parse(pattern)?;
+    let parts: Vec<&str> = location.key.split('/').filter(|part| !part.is_empty()).collect();
     let plain = parts.iter().take_while(|part| !glob::has_wildcard(part)).count();
     let key = glob::unescape(&parts[..plain].join("/"));
-    let start = format!("{}/{key}", place.root);
-    let is_web = place.service == super::Service::Web;
+    let start = format!("{}/{key}", location.root);
+    let is_web = location.service == super::Service::Web;
     allow.check(if is_web { pattern } else { &start })?;
 
     let endpoint: Arc<Endpoint> = storage.0.remote.endpoint(pattern)?;
@@ -137,7 +140,9 @@ async fn list_one(
         Err(error) => return Err(error),
         Ok(None) => walk.visit(folder, &parts[plain..]).await?,
     };
-    files.iter().try_for_each(|file| allow.check(&file.url))?;
+    for file in &files {
+        allow.check(&file.url)?;
+    }
     Ok(files)
 }
 
@@ -196,12 +201,12 @@ impl Walk<'_> {
         let mut matched: Vec<bool> = (0..=names.len()).map(|count| count == 0).collect();
         for part in parts.strip_suffix(&["**"]).unwrap_or(parts) {
             if *part == "**" {
-                for (place, name) in names.iter().enumerate().take(names.len() - 1) {
-                    matched[place + 1] |= matched[place] && !glob::is_litter(name);
+                for (index, name) in names.iter().enumerate().take(names.len() - 1) {
+                    matched[index + 1] |= matched[index] && !glob::is_litter(name);
                 }
             } else {
-                for (place, name) in names.iter().enumerate().rev() {
-                    matched[place + 1] = matched[place] && glob::accepts(part, name);
+                for (index, name) in names.iter().enumerate().rev() {
+                    matched[index + 1] = matched[index] && glob::accepts(part, name);
                 }
                 matched[0] = false;
             }

@@ -8,18 +8,19 @@ use tokio::sync::Semaphore;
 const FIRST_LIMIT: f64 = 64.0;
 const MIN_LIMIT: f64 = 2.0;
 const MAX_LIMIT: usize = 512;
-/// What a success adds to a limit that holds requests back: a half in each round trip.
+/// What each success adds to the limit while requests are waiting for a slot. The limit then grows
+/// by half in each round trip.
 const GROWTH: f64 = 0.5;
 /// Stores throttle a few requests at any rate. Only a larger share of the latest means overload.
 const OVERLOAD_SHARE: f64 = 0.12;
 const LATEST_REQUESTS: f64 = 48.0;
-/// The share of requests that may be sent twice.
+/// The share of requests that may be hedged, which is to be sent again while still in flight.
 const HEDGE_SHARE: f64 = 0.03;
 /// The hedges to start with, and the most that can be saved up. A store that is slow for every
 /// request gets them all, so starting with many would fetch much of a small data set twice.
 const FIRST_HEDGES: f64 = 3.0;
 const MAX_HEDGES: f64 = 32.0;
-/// Callers that wait on stalled requests earn no hedges, so this much quiet grants one.
+/// Only successes earn hedges, so when every request has stalled for this long, one is granted.
 const QUIET: Duration = Duration::from_secs(1);
 pub const MIN_HEDGE_DELAY: Duration = Duration::from_millis(100);
 /// The delay while no request of a like size has been timed.
@@ -27,13 +28,15 @@ const FIRST_HEDGE_DELAY: Duration = Duration::from_secs(3);
 
 pub(super) struct Pacing {
     slots: Semaphore,
-    state: Mutex<State>,
+    congestion: Mutex<Congestion>,
 }
 
-struct State {
+/// What the requests so far have shown about the endpoint.
+struct Congestion {
     limit: f64,
     max_limit: f64,
-    /// The slots in existence. After a cut, those over the limit end as they come back.
+    /// The slots in existence, free or not. When the limit is cut, those over it are removed as
+    /// their requests finish.
     slots: usize,
     last_cut: Option<Instant>,
     /// The share of the latest requests that were throttled.
@@ -61,7 +64,7 @@ impl Pacing {
     pub fn new() -> Self {
         let max_limit = (crate::local::descriptor_limit() / 4).clamp(8, MAX_LIMIT) as f64;
         let limit = FIRST_LIMIT.min(max_limit);
-        let state = State {
+        let congestion = Congestion {
             limit,
             max_limit,
             slots: limit as usize,
@@ -72,7 +75,7 @@ impl Pacing {
             active: Instant::now(),
             times: [None; 8],
         };
-        Self { slots: Semaphore::new(state.slots), state: Mutex::new(state) }
+        Self { slots: Semaphore::new(congestion.slots), congestion: Mutex::new(congestion) }
     }
 
     pub async fn slot(&self) -> Slot<'_> {
@@ -82,31 +85,32 @@ impl Pacing {
 
     /// Whether any request has succeeded.
     pub fn has_answered(&self) -> bool {
-        self.state.lock().answered
+        self.congestion.lock().answered
     }
 
     /// How long to wait for `bytes` before asking for them a second time.
     pub fn hedge_delay(&self, bytes: u64) -> Duration {
         let slow = |(mean, deviation): (f64, f64)| (mean + 4.0 * deviation).max(3.0 * mean);
-        let seconds = self.state.lock().times[size_class(bytes)].map(slow);
+        let seconds = self.congestion.lock().times[size_class(bytes)].map(slow);
         seconds.map_or(FIRST_HEDGE_DELAY, Duration::from_secs_f64).max(MIN_HEDGE_DELAY)
     }
 
     /// Whether a hedge may be sent. None is while the server is asking for less.
     pub fn take_hedge(&self) -> bool {
-        let mut state = self.state.lock();
-        let calm = state.last_cut.is_none_or(|cut| cut.elapsed() > Duration::from_secs(1));
-        let allowed = calm && (state.hedges >= 1.0 || state.active.elapsed() > QUIET);
+        let mut congestion = self.congestion.lock();
+        let calm = congestion.last_cut.is_none_or(|cut| cut.elapsed() > Duration::from_secs(1));
+        let allowed = calm && (congestion.hedges >= 1.0 || congestion.active.elapsed() > QUIET);
         if allowed {
-            (state.hedges, state.active) = ((state.hedges - 1.0).max(0.0), Instant::now());
+            congestion.hedges = (congestion.hedges - 1.0).max(0.0);
+            congestion.active = Instant::now();
         }
         allowed
     }
 
     pub fn timed(&self, bytes: u64, time: Duration) {
-        let (seconds, times) = (time.as_secs_f64(), &mut self.state.lock().times);
+        let (seconds, times) = (time.as_secs_f64(), &mut self.congestion.lock().times);
         let (mean, deviation) = times[size_class(bytes)].get_or_insert((seconds, seconds / 2.0));
-        // Counted in full, one stall would put off the hedges for the next ones.
+        // Uncapped, one stalled request would raise the mean enough to delay the next hedges.
         let seconds = seconds.min(3.0 * *mean);
         *deviation += ((seconds - *mean).abs() - *deviation) / 8.0;
         *mean += (seconds - *mean) / 16.0;
@@ -115,42 +119,45 @@ impl Pacing {
 
 impl Slot<'_> {
     pub fn succeeded(self) {
-        let mut state = self.pacing.state.lock();
-        (state.answered, state.active) = (true, Instant::now());
-        state.throttled -= state.throttled / LATEST_REQUESTS;
-        state.hedges = (state.hedges + HEDGE_SHARE).min(MAX_HEDGES);
-        if self.pacing.slots.available_permits() == 0 && !self.predates_cut(&state) {
-            state.limit = (state.limit + GROWTH).min(state.max_limit);
+        let mut congestion = self.pacing.congestion.lock();
+        congestion.answered = true;
+        congestion.active = Instant::now();
+        congestion.throttled -= congestion.throttled / LATEST_REQUESTS;
+        congestion.hedges = (congestion.hedges + HEDGE_SHARE).min(MAX_HEDGES);
+        if self.pacing.slots.available_permits() == 0 && !self.predates_cut(&congestion) {
+            congestion.limit = (congestion.limit + GROWTH).min(congestion.max_limit);
         }
     }
 
     /// Under overload, halves the limit, once for all the requests that were in flight together.
     pub fn throttled(self) {
-        let mut state = self.pacing.state.lock();
-        if self.predates_cut(&state) {
+        let mut congestion = self.pacing.congestion.lock();
+        if self.predates_cut(&congestion) {
             return;
         }
-        state.throttled += (1.0 - state.throttled) / LATEST_REQUESTS;
-        if state.throttled > OVERLOAD_SHARE {
-            state.throttled = OVERLOAD_SHARE / 2.0;
-            state.limit = (state.limit / 2.0).max(MIN_LIMIT);
-            state.last_cut = Some(Instant::now());
-            state.slots -=
-                self.pacing.slots.forget_permits(state.slots.saturating_sub(state.limit as usize));
+        congestion.throttled += (1.0 - congestion.throttled) / LATEST_REQUESTS;
+        if congestion.throttled > OVERLOAD_SHARE {
+            congestion.throttled = OVERLOAD_SHARE / 2.0;
+            congestion.limit = (congestion.limit / 2.0).max(MIN_LIMIT);
+            congestion.last_cut = Some(Instant::now());
+            congestion.slots -= self
+                .pacing
+                .slots
+                .forget_permits(congestion.slots.saturating_sub(congestion.limit as usize));
         }
     }
 
-    fn predates_cut(&self, state: &State) -> bool {
-        state.last_cut.is_some_and(|cut| self.since <= cut)
+    fn predates_cut(&self, congestion: &Congestion) -> bool {
+        congestion.last_cut.is_some_and(|cut| self.since <= cut)
     }
 }
 
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
-        let mut state = self.pacing.state.lock();
-        state.slots -= 1;
-        let free = (state.limit as usize).saturating_sub(state.slots);
-        state.slots += free;
+        let mut congestion = self.pacing.congestion.lock();
+        congestion.slots -= 1;
+        let free = (congestion.limit as usize).saturating_sub(congestion.slots);
+        congestion.slots += free;
         self.pacing.slots.add_permits(free);
     }
 }
@@ -168,7 +175,11 @@ mod tests {
     #[test]
     fn a_stall_does_not_put_off_later_hedges_but_a_slower_link_does() {
         let pacing = Pacing::new();
-        let time = |count, ms| (0..count).for_each(|_| pacing.timed(1, Duration::from_millis(ms)));
+        let time = |count, ms| {
+            for _ in 0..count {
+                pacing.timed(1, Duration::from_millis(ms));
+            }
+        };
         time(50, 50);
         time(1, 30_000);
         assert!(pacing.hedge_delay(1) < Duration::from_millis(200));
@@ -192,7 +203,9 @@ mod tests {
         let pacing = Pacing::new();
         let slots = take_all(&pacing);
         let first = slots.len();
-        slots.into_iter().for_each(Slot::throttled);
+        for slot in slots {
+            slot.throttled();
+        }
         let mut slots = take_all(&pacing);
         assert_eq!(slots.len(), first / 2);
         assert!(!pacing.take_hedge());

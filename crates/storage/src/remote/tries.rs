@@ -38,7 +38,8 @@ impl<'a> Tries<'a> {
 
     /// Notes that the latest attempt brought some bytes.
     pub fn progressed(&mut self) {
-        (self.failing_since, self.pause) = (Some(Instant::now()), FIRST_PAUSE);
+        self.failing_since = Some(Instant::now());
+        self.pause = FIRST_PAUSE;
     }
 
     /// Waits until the next attempt is due, or gives the error if there is to be none.

@@ -73,12 +73,14 @@ impl Web {
     ) -> Result<(), Fault> {
         let mut lines = file.version.split('\n');
         let version = lines.next().unwrap_or_default();
-        let mut follow = |to: &str| match lines.clone().any(|prefix| covers(prefix, to)) {
-            true => Ok(()),
-            false => Err(Error::access(
-                "the server now redirects to a place that was not checked against --allow when \
-                 the job began; start the job again",
-            )),
+        let mut follow = |to: &str| {
+            if lines.clone().any(|prefix| covers(prefix, to)) {
+                return Ok(());
+            }
+            Err(Error::access(
+                "the server now redirects to a location that was not checked against --allow \
+                 when the job began; start the job again",
+            ))
         };
         let mut response = self.send(&file.url, Some(range.clone()), &mut follow).await?;
         let (start, size) = span(&response)?;
@@ -118,7 +120,7 @@ impl Web {
             match header(response.headers(), "location") {
                 Some(to) if response.status().is_redirection() => {
                     url = url.join(to).map_err(invalid)?;
-                    // The query is no part of the place, and may be a secret.
+                    // --allow does not cover the query, which may be a secret.
                     follow(url.as_str().split(['?', '#']).next().unwrap_or_default())?;
                 }
                 _ => return Ok(response),
