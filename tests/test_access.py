@@ -6,6 +6,7 @@ import http.server
 import queue
 import random
 import socket
+import ssl
 import threading
 
 import grpc
@@ -151,6 +152,32 @@ def test_client_certificates(cluster, pipeline, tmp_path, monkeypatch):
         read(pipeline, cluster.address)
     identify(authority)
     assert read(pipeline, cluster.address) == ALL
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_tokens_and_certificates_as_windows_saves_them(cluster, tmp_path, encoding):
+    authority = certificate(tmp_path, "ca")
+    cert, key = certificate(tmp_path, "service", authority)
+    (token := tmp_path / "token").write_text(TOKEN + "\n")
+    for path in token, cert, key, authority[0]:
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    cluster.start_dispatcher("--token-file", token, "--tls-cert", cert, "--tls-key", key)
+    status = ("status", "--service", cluster.address, "--tls-ca", authority[0])
+    assert "needs a token" in run(*status, check=False).stderr
+    assert run(*status, "--token-file", token).returncode == 0
+
+
+def test_a_web_server_with_an_unknown_authority_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(*certificate(tmp_path, "site", certificate(tmp_path, "ca")))
+    handler = http.server.BaseHTTPRequestHandler
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
+        site.socket = context.wrap_socket(site.socket, server_side=True)
+        threading.Thread(target=site.serve_forever, args=[0.05], daemon=True).start()
+        with pytest.raises(fb.AccessError, match=r"invalid peer certificate.*SSL_CERT_FILE"):
+            list(fb.Loader(fb.read_csv(f"https://127.0.0.1:{site.server_port}/a.csv").batch(1)))
+        site.shutdown()
 
 
 def test_allow_holds_for_files_and_for_urls(cluster, tmp_path):

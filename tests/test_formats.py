@@ -7,6 +7,7 @@ import io
 import os
 import struct
 import tarfile
+import zipfile
 
 import google_crc32c
 import numpy as np
@@ -186,6 +187,66 @@ def test_numpy_samples():
         arrays = {"data": loaded} if path.suffix == ".npy" else dict(loaded)
         expected = {name: array.tolist() for name, array in arrays.items()}
         assert comparable(read_columns(fb.read_numpy(path))) == comparable(expected), path
+
+
+ARRAYS = {"x": [[1, 2], [3, 4]], "é": [0.5, 1.5]}
+
+
+class Pipe(io.BytesIO):
+    """Cannot seek, so that a zip writer has to put each member's sizes after its data."""
+
+    def seek(self, *_):
+        raise OSError
+
+
+def npz(method=zipfile.ZIP_STORED, out=io.BytesIO, comment=b"", others=()):
+    with zipfile.ZipFile(file := out(), "w", method) as archive:
+        archive.comment = comment
+        for name in others:
+            entry = zipfile.ZipInfo(name)
+            entry.comment = comment
+            archive.writestr(entry, b"not an array")
+        for name, values in ARRAYS.items():
+            archive.writestr(f"{name}.npy", saved(np.save, values))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize("zip64", [False, True])
+def test_archives_of_any_zip_writer(method, zip64, write, monkeypatch):
+    if zip64:
+        monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 1)
+    litter = ["notes.txt", "folder/", "__MACOSX/._x.npy", "n" * 65_535]
+    plain = npz(method)
+    assert (b"PK\6\6" in plain) == zip64
+    for variant, content in {
+        "plain": plain,
+        "data descriptors": npz(method, out=Pipe),
+        "long comments and other files": npz(method, comment=b"c" * 65_535, others=litter),
+        "padded": plain + bytes(4096),
+    }.items():
+        assert read_columns(fb.read_numpy(write(f"{variant}.npz", content))) == ARRAYS, variant
+
+
+def test_archives_that_cannot_be_read_name_the_cause(write):
+    whole = npz()
+    entry = whole.index(b"PK\1\2")
+
+    def patched(offset, value):
+        return whole[: entry + offset] + value + whole[entry + offset + len(value) :]
+
+    refused = [(whole[:length], "damaged or cut short") for length in (4, entry, len(whole) - 1)]
+    refused += [
+        (patched(0, b"XX"), "damaged or cut short"),
+        (patched(8, b"\1"), "encrypted"),
+        (patched(20, struct.pack("<2I", 2**31, 2**31)), "damaged or cut short"),
+        (patched(42, struct.pack("<I", 2**31)), "damaged or cut short"),
+        (npz(zipfile.ZIP_BZIP2), "oddly compressed"),
+        (npz(comment=b"c" * 65_535, others=map(str, range(260))), "directory is over 16 MiB"),
+    ]
+    for number, (content, words) in enumerate(refused):
+        with pytest.raises(fb.DataError, match=f"{number}.npz.*{words}"):
+            read_columns(fb.read_numpy(write(f"{number}.npz", content)))
 
 
 def test_pickles_are_never_read(write):

@@ -1,6 +1,7 @@
 """Decoding, resizing and cropping, against Pillow."""
 
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -109,6 +110,46 @@ def test_variants_whatever_their_names(tmp_path, kind, stored, options):
         paths[-1].write_bytes(saved(photo(stored, size), kind, **options, **frames))
     for mode in MODES:
         assert_as_in_pillow(paths, mode)
+
+
+def bmp(bits, data=None, compression=0, masks=(), header_len=40, height=3, offset=None):
+    """A BMP of noise that is 5 pixels wide, of a kind that Pillow reads but cannot write."""
+    noise = np.random.default_rng(bits).bytes
+    data = data or noise((5 * bits + 31) // 32 * 4 * abs(height))
+    if header_len == 12:
+        header = struct.pack("<I4H", 12, 5, height, 1, bits)
+    else:
+        header = struct.pack("<I2i2H2I16x", header_len, 5, height, 1, bits, compression, len(data))
+        header = (header + struct.pack(f"<{len(masks)}I", *masks)).ljust(header_len, b"\0")
+    palette = noise((3 if header_len == 12 else 4) << bits) if bits <= 8 else b""
+    start = 14 + len(header) + len(palette)
+    file_header = struct.pack("<2sI4xI", b"BM", start + len(data), offset or start)
+    return file_header + header + palette + data
+
+
+FULL_ROW = bytes([2, 7, 0, 3, 1, 2, 3, 0, 0, 0])
+BMPS = {
+    **{f"{bits} bits": bmp(bits) for bits in (1, 4, 8, 16, 24, 32)},
+    **{f"{bits} bits, top down": bmp(bits, height=-3) for bits in (4, 24)},
+    **{f"header of {n} bytes": bmp(8, header_len=n) for n in (12, 52, 56, 64, 108, 124)},
+    "5-6-5 masks": bmp(16, compression=3, masks=[0xF800, 0x7E0, 0x1F]),
+    "24-bit masks": bmp(24, compression=3, masks=[0xFF0000, 0xFF00, 0xFF]),
+    "alpha mask": bmp(32, compression=3, masks=[255, 255 << 8, 255 << 16, 255 << 24], header_len=108),
+    "masks of zero": bmp(32, compression=3, masks=[0] * 4, header_len=124),
+    "offset forgets the palette": bmp(8, offset=54),
+    "last row not padded": bmp(24)[:-1],
+    "runs": bmp(8, FULL_ROW * 3 + b"\0\1", compression=1),
+    "runs, top down": bmp(8, FULL_ROW * 2 + b"\5\7\0\1", compression=1, height=-3),
+    "runs with no end mark": bmp(8, (FULL_ROW * 3)[:-2], compression=1),
+    "runs with a short row": bmp(8, b"\2\7\0\0" + FULL_ROW * 2, compression=1),
+    "4-bit runs past the row": bmp(4, b"\6\x12\0\0" * 3 + b"\0\1", compression=2),
+}
+
+
+@pytest.mark.parametrize("variant", BMPS)
+def test_bmps_of_other_writers(tmp_path, variant):
+    (path := tmp_path / "image.bmp").write_bytes(BMPS[variant])
+    assert_as_in_pillow([path], "rgba")
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])

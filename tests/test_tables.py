@@ -141,6 +141,27 @@ def test_what_cannot_be_read_names_the_cause(kind, table):
         read_columns(table(read, content))
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("read", [fb.read_csv, fb.read_jsonl])
+def test_half_a_surrogate_pair_is_one_bad_record(read, encoding, table):
+    words = [f"é😀{number}" for number in range(20_000)]
+    words[7], words[15_000] = "x\ud83d", "\ude00x"
+    head, line = ("word\n", "%s\n") if read is fb.read_csv else ("", '{"word": "%s"}\n')
+    text = head + "".join(line % word for word in words)
+    rows = table(read, text.encode(encoding, "surrogatepass"))
+    with pytest.raises(fb.DataError, match="record 7"):
+        read_columns(rows)
+    assert read_columns(rows.skip_errors())["word"] == words[:7] + words[8:15_000] + words[15_001:]
+
+
+@pytest.mark.parametrize("lost_bytes", [1, 3, 4, 5])
+def test_utf16_that_is_cut_within_a_character_is_cut_short(lost_bytes, table):
+    rows = table(fb.read_csv, "word\nfirst\nx😀\n".encode("utf-16")[:-lost_bytes])
+    with pytest.raises(fb.DataError, match="record 1: .*cut short"):
+        read_columns(rows)
+    assert read_columns(rows.skip_errors(truncated=True)) == {"word": ["first"]}
+
+
 def test_csv_guesses_can_be_overruled(table):
     rows = table(fb.read_csv, '1:"a\n2:b\n', separator=":", header=False, quotes=False)
     assert read_columns(rows) == {"column_1": [1, 2], "column_2": ['"a', "b"]}
