@@ -7,7 +7,7 @@
 use std::{any::Any, collections::BTreeMap, ops::Range, sync::OnceLock};
 
 use bytes::Bytes;
-use forebay_plan::{Error, Result, Schema, Summary};
+use forebay_plan::{Error, ErrorOrigin, Result, Schema, Summary};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::packing::Packing;
@@ -116,6 +116,7 @@ impl Offsets {
 
 fn unreadable() -> Error {
     Error::unavailable("an index is damaged, or comes from another release of Forebay")
+        .with_origin(ErrorOrigin::Storage)
 }
 
 impl Index {
@@ -126,7 +127,7 @@ impl Index {
 
     /// The details from [`Index::with_details`].
     pub fn details<T: DeserializeOwned>(&self) -> Result<T> {
-        serde_json::from_slice(&self.details).map_err(|_| unreadable())
+        serde_json::from_slice(&self.details).map_err(|error| unreadable().caused_by(error))
     }
 
     /// What `prepare` gives, which is worked out for the first block and kept for the rest.

@@ -110,6 +110,7 @@ pub(crate) fn damaged(error: io::Error) -> Error {
     error.downcast().unwrap_or_else(|error| {
         let cause = error.to_string().to_lowercase();
         Error::data(format!("the compressed data is damaged ({cause}); copy the file again"))
+            .caused_by(error)
     })
 }
 

@@ -5,6 +5,7 @@
 //! positions into each rank's batches, and a [`State`] is one of those positions, saved.
 
 mod arguments;
+mod causes;
 mod draws;
 mod encoding;
 mod error;
@@ -25,9 +26,10 @@ mod state;
 mod text;
 
 pub use arguments::{Argument, Arguments};
+pub use causes::causes;
 pub use draws::{Draws, RecordId, StageKey};
-pub use error::{Error, ErrorKind, ErrorOrigin, Result};
 pub use encoding::{DecodedText, decode_text, strip_byte_order_mark};
+pub use error::{Error, ErrorKind, ErrorOrigin, Result};
 pub use job::{Job, JobId};
 pub use manifest::{Block, File, Manifest, Shard, Summary, digest};
 pub use order::{Order, Piece, Slot, Window, WindowId};

@@ -64,7 +64,7 @@ impl Sources {
             // The error does not name the file, in case the token itself was given as its name.
             (Some(path), _) => {
                 let bytes = std::fs::read(path).map_err(|error| {
-                    Error::access(format!("cannot read the token file: {error}"))
+                    Error::access(format!("cannot read the token file: {error}")).caused_by(error)
                 })?;
                 let tokens = parse_tokens(&bytes)?;
                 if tokens.is_empty() {
@@ -123,7 +123,8 @@ fn pem(path: &Path, label: &str) -> Result<String> {
         return Err(Error::access("give the path of a PEM file, not its contents"));
     }
     let refuse = |problem: String| Error::access(problem).in_file(name.as_ref());
-    let bytes = std::fs::read(path).map_err(|error| refuse(format!("cannot read it: {error}")))?;
+    let bytes = std::fs::read(path)
+        .map_err(|error| refuse(format!("cannot read it: {error}")).caused_by(error))?;
     let text = decode_text(&bytes).text;
     if text.contains("ENCRYPTED") && label == "PRIVATE KEY" {
         return Err(refuse("the key is encrypted; remove its passphrase".into()));

@@ -1,10 +1,11 @@
 //! Between Forebay's own types and their messages. Errors become gRPC statuses here and nowhere else.
 
-use forebay_plan::{Error, ErrorKind, Result, Span};
+use forebay_plan::{Error, ErrorKind, ErrorOrigin, Result, Span};
 use prost::Message;
 use tonic::{Code, Status};
 
-use crate::v1::{self, FailureKind, fetch_request, fetch_response};
+use crate::transport::broken;
+use crate::v1::{self, FailureKind, FailureOrigin, fetch_request, fetch_response};
 use crate::v1::{read_request, read_response, work_request, work_response};
 
 const KINDS: [(ErrorKind, FailureKind, Code); 6] = [
@@ -19,26 +20,74 @@ const KINDS: [(ErrorKind, FailureKind, Code); 6] = [
 /// A status travels in HTTP/2 headers, which peers limit to about 8 KiB.
 const MAX_STATUS_MESSAGE: usize = 1500;
 
-fn row(kind: ErrorKind) -> (ErrorKind, FailureKind, Code) {
-    KINDS.into_iter().find(|row| row.0 == kind).unwrap_or(KINDS[0])
+/// The wire's name for `kind`, and the code of a call that fails with it.
+fn encode_kind(kind: ErrorKind) -> (FailureKind, Code) {
+    match KINDS.into_iter().find(|(known, ..)| *known == kind) {
+        Some((_, failure_kind, code)) => (failure_kind, code),
+        None => (FailureKind::Internal, Code::Internal),
+    }
+}
+
+fn decode_kind(failure_kind: FailureKind) -> ErrorKind {
+    match KINDS.into_iter().find(|(_, known, _)| *known == failure_kind) {
+        Some((kind, ..)) => kind,
+        None => ErrorKind::Internal,
+    }
+}
+
+fn encode_origin(origin: Option<ErrorOrigin>) -> FailureOrigin {
+    match origin {
+        Some(ErrorOrigin::Storage) => FailureOrigin::Storage,
+        Some(ErrorOrigin::Network) => FailureOrigin::Network,
+        _ => FailureOrigin::None,
+    }
+}
+
+fn decode_origin(failure: &v1::Failure) -> Option<ErrorOrigin> {
+    match failure.origin() {
+        FailureOrigin::Storage => Some(ErrorOrigin::Storage),
+        FailureOrigin::Network => Some(ErrorOrigin::Network),
+        // The first release sends no origin, and names a file in an outage only if storage failed.
+        FailureOrigin::Unspecified
+            if failure.kind() == FailureKind::Unavailable && failure.path.is_some() =>
+        {
+            Some(ErrorOrigin::Storage)
+        }
+        FailureOrigin::Unspecified | FailureOrigin::None => None,
+    }
 }
 
 impl From<&Error> for v1::Failure {
     fn from(error: &Error) -> Self {
+        let (kind, _) = encode_kind(error.kind());
         Self {
-            kind: row(error.kind()).1.into(),
+            kind: kind.into(),
             message: error.message().into(),
             path: error.path().map(Into::into),
             record: error.record(),
+            origin: encode_origin(error.origin()).into(),
+            stage: error.stage().map(|index| index as u32),
         }
     }
 }
 
 impl From<v1::Failure> for Error {
     fn from(failure: v1::Failure) -> Self {
-        let kind = KINDS.into_iter().find(|row| row.1 == failure.kind()).unwrap_or(KINDS[0]).0;
-        let error = failure.path.into_iter().fold(Self::new(kind, failure.message), Self::in_file);
-        failure.record.into_iter().fold(error, Self::at_record)
+        let origin = decode_origin(&failure);
+        let mut error = Self::new(decode_kind(failure.kind()), failure.message);
+        if let Some(origin) = origin {
+            error = error.with_origin(origin);
+        }
+        if let Some(path) = failure.path {
+            error = error.in_file(path);
+        }
+        if let Some(record) = failure.record {
+            error = error.at_record(record);
+        }
+        if let Some(index) = failure.stage {
+            error = error.with_stage(index as usize);
+        }
+        error
     }
 }
 
@@ -54,7 +103,8 @@ pub fn to_status(error: Error) -> Status {
     let mut failure = v1::Failure::from(&error);
     failure.message = shorten(failure.message);
     let details = failure.encode_to_vec().into();
-    Status::with_details(row(error.kind()).2, shorten(error.to_string()), details)
+    let (_, code) = encode_kind(error.kind());
+    Status::with_details(code, shorten(error.to_string()), details)
 }
 
 /// The error behind a status. One that Forebay did not send is a fault of the connection.
@@ -64,7 +114,7 @@ pub fn from_status(status: Status) -> Error {
     {
         return failure.into();
     }
-    match status.code() {
+    let error = match status.code() {
         Code::Unauthenticated | Code::PermissionDenied => Error::access(status.message()),
         Code::OutOfRange => Error::pipeline(format!(
             "a message is over the size limit ({}); name many files with a pattern, not a list",
@@ -73,9 +123,12 @@ pub fn from_status(status: Status) -> Error {
         Code::Unimplemented => {
             Error::pipeline("that address serves something else; check the host and the port")
         }
-        _ => std::error::Error::source(&status)
-            .map_or_else(|| Error::unavailable(status.message()), crate::transport::broken),
-    }
+        _ => match std::error::Error::source(&status) {
+            Some(cause) => broken(cause),
+            None => Error::unavailable(status.message()),
+        },
+    };
+    error.with_origin(ErrorOrigin::Network).caused_by(status)
 }
 
 impl From<Span> for v1::Span {
@@ -128,6 +181,35 @@ mod tests {
             let error = Error::new(kind, "bad é").in_file("/a b").at_record(0);
             assert_eq!(from_status(to_status(error.clone())), error);
         }
-        assert_eq!(from_status(Status::cancelled("gone")).kind(), ErrorKind::Unavailable);
+    }
+
+    #[test]
+    fn the_origin_and_the_stage_survive_a_status() {
+        for origin in [ErrorOrigin::Storage, ErrorOrigin::Network] {
+            let error = Error::unavailable("down").with_origin(origin).with_stage(0);
+            assert_eq!(from_status(to_status(error.clone())), error);
+        }
+    }
+
+    #[test]
+    fn a_status_that_forebay_did_not_send_is_a_fault_of_the_network() {
+        let error = from_status(Status::cancelled("gone"));
+        assert_eq!(
+            (error.kind(), error.origin()),
+            (ErrorKind::Unavailable, Some(ErrorOrigin::Network))
+        );
+        assert!(forebay_plan::causes(&error).any(|cause| cause.is::<Status>()));
+    }
+
+    #[test]
+    fn an_outage_that_names_a_file_and_no_origin_comes_from_storage() {
+        let origin = |kind: FailureKind, path: Option<&str>| {
+            let failure =
+                v1::Failure { kind: kind.into(), path: path.map(Into::into), ..Default::default() };
+            Error::from(failure).origin()
+        };
+        assert_eq!(origin(FailureKind::Unavailable, Some("/a")), Some(ErrorOrigin::Storage));
+        assert_eq!(origin(FailureKind::Unavailable, None), None);
+        assert_eq!(origin(FailureKind::Data, Some("/a")), None);
     }
 }

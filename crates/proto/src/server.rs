@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, os::fd::AsFd, sync::Arc, time::Duration};
 
-use forebay_plan::{Error, Result};
+use forebay_plan::{Error, ErrorOrigin, Result};
 use futures::{StreamExt, channel::mpsc};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -71,11 +71,14 @@ impl Server {
             Error::access(format!(
                 "cannot use the TLS files ({cause}); check that the key is the certificate's"
             ))
+            .caused_by(error)
         })?;
         let cannot = |error| {
             Error::unavailable(format!(
                 "cannot listen on {address}: {error}; choose another --listen"
             ))
+            .with_origin(ErrorOrigin::Network)
+            .caused_by(error)
         };
         let addresses: Vec<_> = tokio::net::lookup_host(address).await.map_err(cannot)?.collect();
         let local = addresses.iter().all(|address| address.ip().to_canonical().is_loopback());
@@ -123,8 +126,8 @@ impl Server {
         };
         let routes = routes
             .add_service(health)
-            .add_service(reflection().build_v1().map_err(|error| broken(&error))?)
-            .add_service(reflection().build_v1alpha().map_err(|error| broken(&error))?);
+            .add_service(reflection().build_v1().map_err(cannot_reflect)?)
+            .add_service(reflection().build_v1alpha().map_err(cannot_reflect)?);
         let Access { credentials, client_certs, .. } = self.access;
         let policy = Arc::new(Policy { credentials, client_certs, refused });
         let gate = Gate { policy, inner: routes.prepare() };
@@ -164,8 +167,12 @@ impl Server {
             result = serve_plain => result,
             Some(result) = futures::future::OptionFuture::from(serve_tls) => result,
         };
-        result.map_err(|error| broken(&error))
+        result.map_err(|error| broken(&error).caused_by(error))
     }
+}
+
+fn cannot_reflect(error: tonic_reflection::server::Error) -> Error {
+    Error::internal(format!("cannot serve gRPC reflection: {error}")).caused_by(error)
 }
 
 fn builder() -> transport::Server {

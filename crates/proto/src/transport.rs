@@ -7,9 +7,10 @@ use std::{
     time::Duration,
 };
 
-use forebay_plan::{Error, ErrorKind, Result};
+use forebay_plan::{Error, ErrorKind, ErrorOrigin, Result, causes};
 use http::{HeaderMap, HeaderValue, header};
 use hyper_util::{client::legacy::connect::HttpConnector, rt::TokioIo};
+use rustls::{AlertDescription, InvalidMessage};
 use tokio::net::TcpStream;
 use tonic::{
     body::Body,
@@ -111,6 +112,7 @@ async fn connect_as(address: &str, name: &str, credentials: &Credentials) -> Res
                     "cannot use the TLS files for {name}: {}",
                     root_cause(&error)
                 ))
+                .caused_by(error)
             })?,
     };
     let (mut tcp, watermark) = (HttpConnector::new(), Arc::new(OnceLock::new()));
@@ -124,11 +126,12 @@ async fn connect_as(address: &str, name: &str, credentials: &Credentials) -> Res
         }
         stream
     });
-    let inner =
-        endpoint.connect_with_connector(tcp).await.map_err(|error| match broken(&error) {
+    let inner = endpoint.connect_with_connector(tcp).await.map_err(|error| {
+        match broken(&error).caused_by(error) {
             error if error.kind() == ErrorKind::Access => error.context(address),
             error => error,
-        })?;
+        }
+    })?;
     let mut headers = HeaderMap::new();
     if let Some(token) = credentials.authorization() {
         headers.insert(header::AUTHORIZATION, token);
@@ -141,32 +144,47 @@ async fn connect_as(address: &str, name: &str, credentials: &Credentials) -> Res
     Ok(Channel { inner, headers, watermark })
 }
 
-/// Describes a failed connection. One that TLS refused would be refused again.
+/// Describes a failed connection. One that TLS refused would be refused again, so it is no outage.
 pub(crate) fn broken(error: &(dyn std::error::Error + 'static)) -> Error {
     let cause = root_cause(error);
-    // By now rustls's error has been through h2, which keeps only its text.
-    let alert = cause.strip_prefix("received fatal alert: ");
-    if cause.starts_with("invalid peer certificate") {
-        Error::access(format!(
-            "{cause}; check tls_ca or --tls-ca, and the names in the certificate"
-        ))
-    } else if alert == Some("protocolversion") || cause.contains("invalidcontenttype") {
-        Error::access(
-            "it does not speak TLS; give it --tls-cert, or unset tls_ca and FOREBAY_TLS_CA",
-        )
-    } else if let Some(alert) = alert.filter(|alert| *alert != "badrecordmac") {
+    let refused = |alert: AlertDescription| {
+        let alert = format!("{alert:?}").to_lowercase();
         Error::access(format!(
             "the server refused the TLS handshake ({alert}); check FOREBAY_TLS_CERT"
         ))
-    } else {
-        Error::unavailable(cause)
-    }
+    };
+    let described = match tls_error(error) {
+        Some(rustls::Error::InvalidCertificate(_)) => Error::access(format!(
+            "{cause}; check tls_ca or --tls-ca, and the names in the certificate"
+        )),
+        Some(
+            rustls::Error::AlertReceived(AlertDescription::ProtocolVersion)
+            | rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType),
+        ) => Error::access(
+            "it does not speak TLS; give it --tls-cert, or unset tls_ca and FOREBAY_TLS_CA",
+        ),
+        // A record that was damaged on its way says nothing about the next connection.
+        Some(rustls::Error::AlertReceived(alert)) if alert != AlertDescription::BadRecordMac => {
+            refused(alert)
+        }
+        _ => Error::unavailable(cause),
+    };
+    described.with_origin(ErrorOrigin::Network)
 }
 
-/// The outer layers of an error say only "transport error".
-pub(crate) fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
-    while let Some(source) = error.source() {
-        error = source;
+/// The TLS error underneath `error`, if there is one.
+fn tls_error(error: &(dyn std::error::Error + 'static)) -> Option<rustls::Error> {
+    if let Some(found) = causes(error).find_map(|cause| cause.downcast_ref::<rustls::Error>()) {
+        return Some(found.clone());
     }
-    error.to_string().to_lowercase()
+    // In TLS 1.3 a server refuses a client's certificate only once the client has begun to speak
+    // HTTP/2, and h2 keeps nothing of that alert but its text. This turns the text back.
+    let text = causes(error).last()?.to_string();
+    let mut alerts = (0..=u8::MAX).map(|code| rustls::Error::AlertReceived(code.into()));
+    alerts.find(|alert| alert.to_string() == text)
+}
+
+/// The innermost message. The outer layers of an error say only "transport error".
+pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    causes(error).last().unwrap_or(error).to_string().to_lowercase()
 }

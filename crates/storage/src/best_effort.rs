@@ -6,11 +6,11 @@ use std::{
 };
 
 use bytes::Bytes;
-use forebay_plan::{Error, ErrorKind, Result};
+use forebay_plan::{ErrorKind, Result};
 use futures::future::{Either, select};
 use parking_lot::Mutex;
 
-use crate::{Storage, is_local};
+use crate::{Storage, is_local, unavailable};
 
 /// After an outage, or this many refusals in a row, requests to the location pause.
 const MAX_REFUSALS: u32 = 8;
@@ -79,16 +79,14 @@ impl BestEffort {
         request: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         if health.lock().is_paused() {
-            return Err(Error::unavailable("the location keeps failing").in_file(url));
+            return Err(unavailable("the location keeps failing").in_file(url));
         }
         let outcome = if is_local(url) {
             request.await
         } else {
             match select(pin!(request), pin!(self.storage.sleep(patience))).await {
                 Either::Left((outcome, _)) => outcome,
-                Either::Right(_) => {
-                    Err(Error::unavailable("the store does not answer").in_file(url))
-                }
+                Either::Right(_) => Err(unavailable("the store does not answer").in_file(url)),
             }
         };
         match &outcome {

@@ -44,7 +44,7 @@ pub struct Cursor {
 /// The storage fault inside an error from a [`Cursor`]. Any other error is from a decoder on top of
 /// it, and so is the data's fault.
 pub fn from_io(error: io::Error) -> Error {
-    error.downcast().unwrap_or_else(|error| Error::data(error.to_string()))
+    error.downcast().unwrap_or_else(|error| Error::data(error.to_string()).caused_by(error))
 }
 
 impl Cursor {
@@ -73,7 +73,7 @@ impl Cursor {
     #[cold]
     fn refill(&mut self) -> Result<()> {
         if self.wanted.strong_count() == 0 {
-            return Err(Error::unavailable("the scan was cancelled"));
+            return Err(crate::unavailable("the scan was cancelled"));
         }
         let sizes = if self.descriptor.is_some() { LOCAL_READ } else { REMOTE_READ };
         let (last, start) = (self.buffer.len() as u64, self.position);

@@ -19,7 +19,7 @@ use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use forebay_columns::Buffer;
-use forebay_plan::{Error, ErrorKind, File, Result};
+use forebay_plan::{Error, ErrorKind, ErrorOrigin, File, Result};
 use futures::{StreamExt, stream};
 use tokio::{
     runtime::Handle,
@@ -220,7 +220,7 @@ impl Storage {
             return self.spawn(async move { shared.remote.put(&path, bytes).await }).await?;
         }
         let put = move || {
-            local::put(Path::new(&path), &bytes).map_err(|error| local::fault(&error, &path))
+            local::put(Path::new(&path), &bytes).map_err(|error| local::fault(error, &path))
         };
         self.unblock(put).await?
     }
@@ -260,9 +260,15 @@ impl Storage {
     }
 }
 
+/// The error for a disk or a store that may work if it is tried again.
+fn unavailable(message: impl Into<String>) -> Error {
+    Error::unavailable(message).with_origin(ErrorOrigin::Storage)
+}
+
 /// The error for a file that is no longer as it was listed.
 fn replaced(url: &str) -> Error {
     Error::data("the file was changed or removed after the job began; start the job again")
+        .with_origin(ErrorOrigin::Storage)
         .in_file(url)
 }
 

@@ -17,13 +17,13 @@ use std::{
 
 use bytes::Bytes;
 use forebay_columns::Buffer;
-use forebay_plan::{Error, File, Result};
+use forebay_plan::{Error, ErrorOrigin, File, Result};
 use futures::{StreamExt, stream::FuturesUnordered};
 use object_store::{GetResultPayload, ObjectStoreExt, local::LocalFileSystem};
 use parking_lot::Mutex;
 
 pub use self::sys::descriptor_limit;
-use crate::{Request, Sink, Storage, is_local, replaced};
+use crate::{Request, Sink, Storage, is_local, replaced, unavailable};
 
 /// The threads that one call may keep waiting on the disk.
 const LANES: usize = 16;
@@ -34,11 +34,14 @@ pub(crate) fn version(metadata: &Metadata) -> i128 {
     i128::from(metadata.mtime()) * 1_000_000_000 + i128::from(metadata.mtime_nsec())
 }
 
-pub(crate) fn fault(error: &io::Error, path: &str) -> Error {
+/// The error for a failed system call.
+pub(crate) fn fault(error: io::Error, path: &str) -> Error {
     match error.kind() {
         ErrorKind::PermissionDenied => Error::access("permission denied"),
         _ => Error::unavailable(error.to_string().to_lowercase()),
     }
+    .with_origin(ErrorOrigin::Storage)
+    .caused_by(error)
     .in_file(path)
 }
 
@@ -54,18 +57,19 @@ impl Descriptor {
     /// Opens the file and checks its version. It blocks.
     fn open(file: &File) -> Result<Self> {
         let handle = sys::open(&file.url).map_err(|error| match error.kind() {
-            ErrorKind::NotFound => Error::unavailable(
+            ErrorKind::NotFound => unavailable(
                 "the file is gone, or this host does not see it; workers need the data at the \
                  same path as the dispatcher",
             )
+            .caused_by(error)
             .in_file(&file.url),
-            _ => fault(&error, &file.url),
+            _ => fault(error, &file.url),
         })?;
         Self::new(handle, file)
     }
 
     fn new(handle: fs::File, file: &File) -> Result<Self> {
-        let metadata = handle.metadata().map_err(|error| fault(&error, &file.url))?;
+        let metadata = handle.metadata().map_err(|error| fault(error, &file.url))?;
         let version = version(&metadata);
         if metadata.len() != file.size || file.version.parse() != Ok(version) {
             return Err(replaced(&file.url));
@@ -76,7 +80,7 @@ impl Descriptor {
     /// Whether what has been read so far is from the listed version.
     pub fn verify(&self) -> Result<()> {
         let same = |now: &Metadata| now.len() == self.file.size && version(now) == self.version;
-        let now = self.handle.metadata().map_err(|error| fault(&error, &self.file.url))?;
+        let now = self.handle.metadata().map_err(|error| fault(error, &self.file.url))?;
         // If another file is renamed over this one, the open file shows only a new count of links.
         let is_at_its_path = || fs::metadata(&self.file.url).is_ok_and(|now| same(&now));
         if same(&now) && (now.nlink() == self.links || is_at_its_path()) {
@@ -89,7 +93,7 @@ impl Descriptor {
     pub fn read(&self, bytes: &mut [u8], offset: u64) -> Result<()> {
         self.handle.read_exact_at(bytes, offset).map_err(|error| match error.kind() {
             ErrorKind::UnexpectedEof => replaced(&self.file.url),
-            _ => fault(&error, &self.file.url),
+            _ => fault(error, &self.file.url),
         })
     }
 }
@@ -237,7 +241,7 @@ pub(crate) fn get(path: &str) -> Result<Option<Bytes>> {
     match fs::read(path) {
         Ok(bytes) => Ok(Some(bytes.into())),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(fault(&error, path)),
+        Err(error) => Err(fault(error, path)),
     }
 }
 

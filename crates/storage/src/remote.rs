@@ -150,7 +150,9 @@ impl Endpoint {
         };
         match outcome {
             _ if out.len() == end => Ok(()),
-            Ok(()) => Err(Fault::Unreachable("the answer ended early".into())),
+            Ok(()) => {
+                Err(Fault::Unreachable { reason: "the answer ended early".into(), cause: None })
+            }
             Err(fault) => Err(fault),
         }
     }

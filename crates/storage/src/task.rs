@@ -17,9 +17,9 @@ impl<T> Future for Task<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         Pin::new(&mut self.0).poll(context).map_err(|error| {
             if error.is_cancelled() {
-                Error::unavailable("storage has shut down")
+                crate::unavailable("storage has shut down").caused_by(error)
             } else {
-                Error::internal(format!("a read failed unexpectedly: {error}"))
+                Error::internal(format!("a read failed unexpectedly: {error}")).caused_by(error)
             }
         })
     }

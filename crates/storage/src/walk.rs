@@ -68,7 +68,7 @@ impl Walk<'_> {
                 }
                 return Ok(());
             }
-            Err(error) => return Err(local::fault(&error, &path)),
+            Err(error) => return Err(local::fault(error, &path)),
         };
         match parts {
             _ if metadata.is_dir() => self.visit_folder(&path, &metadata, parts),
@@ -98,7 +98,7 @@ impl Walk<'_> {
         if deep {
             self.ancestors.push(identity);
         }
-        let fault = |error| local::fault(&error, path);
+        let fault = |error| local::fault(error, path);
         for entry in fs::read_dir(path).map_err(fault)? {
             let entry = entry.map_err(fault)?;
             let (raw, kind) = (entry.file_name(), entry.file_type().map_err(fault)?);

@@ -7,7 +7,7 @@ use axum::{
     http::{StatusCode, header},
     routing::get,
 };
-use forebay_plan::{Error, Result};
+use forebay_plan::{Error, ErrorOrigin, Result};
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use prometheus::{TEXT_FORMAT, TextEncoder};
 use tokio::{net::TcpListener, sync::watch, task::JoinHandle};
@@ -37,6 +37,8 @@ impl Http {
             Error::unavailable(format!(
                 "cannot listen on {address}: {error}; choose another --http"
             ))
+            .with_origin(ErrorOrigin::Network)
+            .caused_by(error)
         };
         let listener = TcpListener::bind(address).await.map_err(cannot)?;
         let address = listener.local_addr().map_err(cannot)?;

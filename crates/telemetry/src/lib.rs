@@ -41,7 +41,7 @@ impl Telemetry {
             .scope_info_enabled(false)
             .without_target_info()
             .build()
-            .map_err(|error| Error::internal(error.to_string()))?;
+            .map_err(|error| Error::internal(error.to_string()).caused_by(error))?;
         let mut meters =
             SdkMeterProvider::builder().with_resource(resource.clone()).with_reader(scraped);
         if let Some(exporter) = otlp::metrics()? {

@@ -35,7 +35,7 @@ macro_rules! exporter {
             }
         }
         .map(Some)
-        // The exporter's own message could quote a password from the URL or the headers.
+        // The exporter's own error is dropped: it could quote a password from the URL or a header.
         .map_err(|_| {
             Error::pipeline("cannot export telemetry; check the OTEL_EXPORTER_OTLP_* variables")
         })
@@ -68,8 +68,9 @@ fn transport(signal: &str) -> Result<Option<Transport>> {
         Error::pipeline(format!("cannot export telemetry: {error}"))
     };
     let authorities = setting("CERTIFICATE").map(std::fs::read).transpose();
-    let authorities = authorities
-        .map_err(|error| cannot(&format_args!("OTEL_EXPORTER_OTLP_CERTIFICATE: {error}")))?;
+    let authorities = authorities.map_err(|error| {
+        cannot(&format_args!("OTEL_EXPORTER_OTLP_CERTIFICATE: {error}")).caused_by(error)
+    })?;
     let is_tls = setting("ENDPOINT").is_some_and(|url| url.starts_with("https://"));
     match setting("PROTOCOL").as_deref().unwrap_or("http/protobuf") {
         "grpc" => {
@@ -89,9 +90,10 @@ fn transport(signal: &str) -> Result<Option<Transport>> {
             if authorities.is_some() || !is_tls {
                 let authorities =
                     reqwest::Certificate::from_pem_bundle(&authorities.unwrap_or_default());
-                client = client.tls_certs_only(authorities.map_err(|error| cannot(&error))?);
+                client = client
+                    .tls_certs_only(authorities.map_err(|error| cannot(&error).caused_by(error))?);
             }
-            let client = client.build().map_err(|error| cannot(&error))?;
+            let client = client.build().map_err(|error| cannot(&error).caused_by(error))?;
             Ok(Some(Transport::Http(Client { client, io: Handle::current() })))
         }
         _ => Err(cannot(&"OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf")),

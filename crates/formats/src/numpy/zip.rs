@@ -111,5 +111,5 @@ fn from_zip(error: rawzip::Error) -> Error {
     {
         return fault.clone();
     }
-    damaged()
+    damaged().caused_by(error)
 }

@@ -58,11 +58,12 @@ pub(super) fn decode(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageE
 }
 
 fn error(error: DecodingError) -> ImageError {
-    match error {
+    let described = match &error {
         DecodingError::UnexpectedEof => ImageError::truncated("gif"),
         DecodingError::Io(error) if error.kind() == ErrorKind::UnexpectedEof => {
             ImageError::truncated("gif")
         }
         error => ImageError::unreadable("gif", error),
-    }
+    };
+    described.caused_by(error)
 }

@@ -213,9 +213,10 @@ impl Decoder {
 }
 
 fn error(error: DecodeErrors) -> ImageError {
-    if error.is_recoverable_eof() {
+    let described = if error.is_recoverable_eof() {
         ImageError::truncated("jpeg")
     } else {
-        ImageError::unreadable("jpeg", error)
-    }
+        ImageError::unreadable("jpeg", &error)
+    };
+    described.caused_by(error)
 }

@@ -56,7 +56,7 @@ pub(super) fn decode(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageE
     let whole =
         SIGNATURE_LEN + chunks(bytes).map(|(_, body)| body.len() + END_CHUNK.len()).sum::<usize>();
     decode_closed(&[&bytes[..whole], END_CHUNK].concat(), frame)
-        .map_err(|_| ImageError::truncated("png"))
+        .map_err(|error| ImageError::truncated("png").caused_by(error))
 }
 
 fn decode_closed(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageError> {
@@ -76,10 +76,11 @@ fn decode_closed(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageError
 }
 
 fn error(error: DecodingError) -> ImageError {
-    match error {
+    let described = match &error {
         DecodingError::IoError(error) if error.kind() == ErrorKind::UnexpectedEof => {
             ImageError::truncated("png")
         }
         error => ImageError::unreadable("png", error),
-    }
+    };
+    described.caused_by(error)
 }

@@ -236,10 +236,11 @@ fn unsupported(what: impl std::fmt::Display) -> ImageError {
 }
 
 fn error(error: TiffError) -> ImageError {
-    match error {
+    let described = match &error {
         TiffError::IoError(error) if error.kind() == ErrorKind::UnexpectedEof => {
             ImageError::truncated("tiff")
         }
         error => ImageError::unreadable("tiff", error),
-    }
+    };
+    described.caused_by(error)
 }

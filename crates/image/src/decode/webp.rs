@@ -56,5 +56,5 @@ pub(super) fn decode(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageE
 }
 
 fn error(error: DecodingError) -> ImageError {
-    ImageError::unreadable("webp", error)
+    ImageError::unreadable("webp", &error).caused_by(error)
 }

@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
-use forebay_plan::{Error, File, Result};
+use forebay_plan::{Error, File, Result, causes};
 use futures::StreamExt;
 use object_store::{
     GetOptions, ObjectMeta, ObjectStoreExt,
@@ -114,7 +114,7 @@ impl Bucket {
         }
         let mut body = result.into_stream();
         while let Some(bytes) = body.next().await {
-            append(&bytes.map_err(|error| Fault::of_transport(&error))?);
+            append(&bytes.map_err(Fault::of_transport)?);
         }
         Ok(())
     }
@@ -125,21 +125,27 @@ impl Bucket {
         call: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T, Fault> {
         let (outcome, answer) = observe(call).await;
-        outcome.map_err(|error| self.explain(store, &error, answer))
+        outcome.map_err(|error| self.explain(store, error, answer))
     }
 
-    fn explain(&self, store: &Arc<Store>, error: &object_store::Error, answer: Answer) -> Fault {
-        let chain = std::iter::successors(Some(error as &dyn std::error::Error), |e| e.source());
-        let broke = chain.into_iter().any(|cause| cause.is::<object_store::client::HttpError>());
+    /// Sorts a failed call by the answer that it got.
+    fn explain(&self, store: &Arc<Store>, cause: object_store::Error, answer: Answer) -> Fault {
+        let broke = causes(&cause).any(|cause| cause.is::<object_store::client::HttpError>());
         let status = match answer.status {
             Some(status) if !status.is_success() => status,
-            _ if broke => return Fault::of_transport(error),
-            Some(_) => return Error::unavailable(format!("unusable answer: {error}")).into(),
-            None => return Error::access(format!("cannot make the request: {error}")).into(),
+            _ if broke => return Fault::of_transport(cause),
+            Some(_) => {
+                return Error::unavailable(format!("unusable answer: {cause}"))
+                    .caused_by(cause)
+                    .into();
+            }
+            None => {
+                return Error::access(format!("cannot make the request: {cause}"))
+                    .caused_by(cause)
+                    .into();
+            }
         };
-        let text = error.to_string();
-        let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<'));
-        let code = code.map_or(status.as_str(), |(code, _)| code);
+        let code = answer.code.as_deref().unwrap_or(status.as_str());
         let plain = |name: &String| name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-');
         let moved = answer.region.filter(plain).filter(|name| store.region.as_ref() != Some(name));
         let denied = matches!(status.as_u16(), 401 | 403) || code.ends_with("Token");
@@ -169,7 +175,7 @@ impl Bucket {
         {
             connection.region = moved;
         }
-        Fault::Stale(error)
+        Fault::Stale(error.caused_by(cause))
     }
 }
 
@@ -182,8 +188,9 @@ fn version(object: &ObjectMeta) -> String {
 }
 
 fn path(key: &str) -> Result<Path> {
-    Path::parse(key).map_err(|_| {
+    Path::parse(key).map_err(|error| {
         Error::pipeline("a key must not hold //, control characters or the parts . and ..")
+            .caused_by(error)
     })
 }
 

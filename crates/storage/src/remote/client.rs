@@ -70,8 +70,9 @@ fn build(direct: bool, read_timeout: Option<Duration>) -> Result<Client> {
         if direct { builder.no_proxy() } else { builder }
     };
     // A host with no root certificates can still use plain HTTP.
-    (builder().build().or_else(|_| builder().tls_certs_only([]).build()))
-        .map_err(|error| Error::internal(format!("cannot make an HTTP client: {error}")))
+    (builder().build().or_else(|_| builder().tls_certs_only([]).build())).map_err(|error| {
+        Error::internal(format!("cannot make an HTTP client: {error}")).caused_by(error)
+    })
 }
 
 /// What object_store's errors do not tell about the latest answer.
@@ -81,6 +82,8 @@ pub(super) struct Answer {
     pub status: Option<http::StatusCode>,
     pub retry_after: Option<Duration>,
     pub region: Option<String>,
+    /// The code in the body of a refusal, such as `ExpiredToken`.
+    pub code: Option<String>,
 }
 
 tokio::task_local! {
@@ -101,6 +104,25 @@ pub(super) struct Connector {
 }
 
 impl Connector {
+    /// Sends a request, and fills `answer` with as much as comes back.
+    async fn send_and_note(
+        &self,
+        request: HttpRequest,
+        answer: &mut Answer,
+    ) -> Result<HttpResponse, HttpError> {
+        let response = self.send(request).await?;
+        answer.status = Some(response.status());
+        answer.retry_after = retry_after(response.headers());
+        answer.region = header(response.headers(), "x-amz-bucket-region").map(str::to_owned);
+        if !response.status().is_client_error() {
+            return Ok(response);
+        }
+        let (head, body) = response.into_parts();
+        let body = body.bytes().await?;
+        answer.code = error_code(&body);
+        Ok(HttpResponse::from_parts(head, body.into()))
+    }
+
     async fn send(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let bytes = request.body().content_length() as f64;
         let sending = Duration::from_secs_f64(bytes) / MIN_UPLOAD_BYTES_PER_SECOND;
@@ -127,13 +149,17 @@ impl HttpConnector for Connector {
 #[async_trait]
 impl HttpService for Connector {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        let outcome = self.send(request).await;
-        let answer = outcome.as_ref().map(|response| Answer {
-            status: Some(response.status()),
-            retry_after: retry_after(response.headers()),
-            region: header(response.headers(), "x-amz-bucket-region").map(str::to_owned),
-        });
-        let _ = ANSWER.try_with(|slot| slot.replace(answer.unwrap_or_default()));
+        let mut answer = Answer::default();
+        let outcome = self.send_and_note(request, &mut answer).await;
+        let _ = ANSWER.try_with(|slot| slot.replace(answer));
         outcome
     }
+}
+
+/// The `Code` element of an error document, which S3, GCS and Azure write alike.
+fn error_code(body: &[u8]) -> Option<String> {
+    let body = String::from_utf8_lossy(body);
+    let (_, rest) = body.split_once("<Code>")?;
+    let (code, _) = rest.split_once('<')?;
+    Some(code.to_owned())
 }

@@ -96,7 +96,10 @@ fn connector(endpoint: Option<&str>, clients: &Arc<Clients>) -> Result<Connector
 fn boxed(built: object_store::Result<impl Objects>) -> Result<Box<dyn Objects>> {
     match built {
         Ok(objects) => Ok(Box::new(objects)),
-        Err(error) => Err(Error::access(format!("the store's settings are unusable: {error}"))),
+        Err(error) => {
+            Err(Error::access(format!("the store's settings are unusable: {error}"))
+                .caused_by(error))
+        }
     }
 }
 

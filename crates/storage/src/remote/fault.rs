@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
-use forebay_plan::Error;
+use forebay_plan::{Error, causes};
+
+type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Debug)]
 pub(super) enum Fault {
     /// Trying again will not help.
     Fatal(Error),
     /// The connection could not be made, or broke.
-    Unreachable(String),
+    Unreachable { reason: String, cause: Option<Cause> },
     /// The server reported a fault of its own.
     Failing(String),
     /// The server wants fewer requests, and may have said for how long.
@@ -40,15 +42,22 @@ impl Fault {
     }
 
     /// The fault for a request that got no whole answer.
-    pub fn of_transport(error: &(dyn std::error::Error + 'static)) -> Self {
+    pub fn of_transport(error: impl std::error::Error + Send + Sync + 'static) -> Self {
         // The outer messages repeat the URL, which may be signed.
-        let cause = std::iter::successors(Some(error), |error| error.source()).last();
-        let message = cause.unwrap_or(error).to_string().to_lowercase();
-        if message.contains("invalid peer certificate") {
+        let reason = causes(&error).last().unwrap_or(&error).to_string().to_lowercase();
+        let is_untrusted = causes(&error).any(|cause| {
+            matches!(cause.downcast_ref(), Some(rustls::Error::InvalidCertificate(_)))
+        });
+        if is_untrusted {
             let hint = "to trust a private authority, set SSL_CERT_FILE";
-            return Error::access(format!("{message}; {hint}")).into();
+            return Error::access(format!("{reason}; {hint}")).caused_by(error).into();
         }
-        Self::Unreachable(message)
+        Self::Unreachable { reason, cause: Some(error.into()) }
+    }
+
+    /// The same for reqwest's errors, which would otherwise keep a URL that may be signed.
+    pub fn of_reqwest(error: reqwest::Error) -> Self {
+        Self::of_transport(error.without_url())
     }
 }
 

@@ -65,7 +65,7 @@ async fn each_page(
         match page.page_token.filter(|next| !next.is_empty()) {
             Some(next) if Some(&next) == token.as_ref() => {
                 let message = "the store repeats a page of its listing";
-                return Err(Error::unavailable(message).in_file(url));
+                return Err(crate::unavailable(message).in_file(url));
             }
             Some(next) => token = Some(next),
             None => return Ok(()),

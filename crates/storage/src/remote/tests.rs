@@ -6,7 +6,7 @@ use std::{
     net::{TcpListener, TcpStream},
 };
 
-use forebay_plan::ErrorKind;
+use forebay_plan::{ErrorKind, ErrorOrigin, causes};
 use tokio::runtime::Handle;
 
 use super::*;
@@ -20,6 +20,8 @@ enum Step {
     Stall,
     Redirect(String),
     Body(&'static str),
+    /// Answers 400 with this body.
+    BadRequest(&'static str),
 }
 
 #[derive(Default)]
@@ -96,6 +98,11 @@ fn answer(mut stream: TcpStream, script: &mut Script) {
             (status, headers, body) = (302, format!("location: {to}\r\n"), &[])
         }
         Some(Step::Body(text)) => body = text.as_bytes(),
+        Some(Step::BadRequest(text)) => {
+            status = 400;
+            body = text.as_bytes();
+            sent = body.len();
+        }
         None => {}
     }
     let head = format!(
@@ -161,9 +168,39 @@ async fn a_store_that_stays_down_is_unavailable_and_a_denial_names_the_remedy() 
     server.play([Step::Status(500, "")]);
     let error = find(&storage, "s3://b/a", &Allow::all()).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
+    assert_eq!(error.origin(), Some(ErrorOrigin::Storage));
     server.play((0..6).map(|_| Step::Status(403, "")));
     let error = find(&storage, "s3://b/a", &Allow::all()).await.unwrap_err();
     assert!(error.kind() == ErrorKind::Access && error.message().contains("FOREBAY_INSTANCE"));
+    assert_eq!(error.origin(), Some(ErrorOrigin::Storage));
+    assert!(causes(&error).any(|cause| cause.is::<object_store::Error>()));
+}
+
+#[tokio::test]
+async fn the_code_in_a_bad_request_tells_that_credentials_have_expired() {
+    let server = Server::new();
+    let storage = server.storage(&[]);
+    let file = find(&storage, "s3://b/a", &Allow::all()).await.unwrap();
+    server.play((0..3).map(|_| Step::BadRequest("<Error><Code>ExpiredToken</Code></Error>")));
+    let error = storage.read(&file, 0..10).await.unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Access && error.message().contains("(ExpiredToken)"),
+        "{error}"
+    );
+}
+
+#[tokio::test]
+async fn an_answer_that_breaks_off_keeps_its_cause() {
+    let server = Server::new();
+    let storage = server.storage(&[("FOREBAY_STORAGE_TIMEOUT", "0")]);
+    let file = find(&storage, &format!("{}/a", server.url), &Allow::all()).await.unwrap();
+    server.play([Step::Cut]);
+    let error = storage.read(&file, 1000..3000).await.unwrap_err();
+    assert_eq!(
+        (error.kind(), error.origin()),
+        (ErrorKind::Unavailable, Some(ErrorOrigin::Storage))
+    );
+    assert!(causes(&error).any(|cause| cause.is::<reqwest::Error>()));
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forebay_plan::{Error, Result};
+use forebay_plan::{ErrorOrigin, Result};
 
 use super::{Endpoint, Fault, pacing::Slot};
 
@@ -53,30 +53,36 @@ impl<'a> Tries<'a> {
         } else {
             drop(slot);
         }
-        let reason = match fault {
+        let (reason, cause) = match fault {
             // One renewal may find the region, and a second the credentials.
             Fault::Stale(_) if self.renewals < 2 => {
                 self.renewals += 1;
                 return Ok(());
             }
-            Fault::Fatal(error) | Fault::Stale(error) => return Err(error.in_file(self.url)),
+            Fault::Fatal(error) | Fault::Stale(error) => {
+                return Err(error.with_origin(ErrorOrigin::Storage).in_file(self.url));
+            }
             Fault::Gone => return Err(crate::replaced(self.url)),
-            Fault::Failing(reason) => reason,
-            Fault::Unreachable(reason) => {
+            Fault::Failing(reason) => (reason, None),
+            Fault::Unreachable { reason, cause } => {
                 if !pacing.has_answered() {
                     patience = patience.min(FIRST_PATIENCE);
                 }
-                reason
+                (reason, cause)
             }
             Fault::Throttled(wait) => {
                 asked = wait;
-                "the server keeps asking for fewer requests".into()
+                ("the server keeps asking for fewer requests".into(), None)
             }
         };
         let left = patience.saturating_sub(failing_for);
         if left.is_zero() {
             let message = format!("gave up after {:.0} s: {reason}", failing_for.as_secs_f64());
-            return Err(Error::unavailable(message).in_file(self.url));
+            let mut error = crate::unavailable(message).in_file(self.url);
+            if let Some(cause) = cause {
+                error = error.caused_by(cause);
+            }
+            return Err(error);
         }
         counters.retries.fetch_add(1, Relaxed);
         // Jitter keeps requests that failed together from coming back together.

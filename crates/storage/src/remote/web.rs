@@ -62,7 +62,7 @@ impl Web {
             return Ok(None);
         }
         succeeded(&response)?;
-        response.bytes().await.map(Some).map_err(|error| Fault::of_transport(&error))
+        response.bytes().await.map(Some).map_err(Fault::of_reqwest)
     }
 
     pub async fn read(
@@ -89,7 +89,7 @@ impl Web {
         }
         let wrong = || Error::unavailable("the server sent other bytes than were asked for");
         let mut unwanted = range.start.checked_sub(start).ok_or_else(wrong)?;
-        while let Some(bytes) = response.chunk().await.map_err(|e| Fault::of_transport(&e))? {
+        while let Some(bytes) = response.chunk().await.map_err(Fault::of_reqwest)? {
             let skip = unwanted.min(bytes.len() as u64);
             unwanted -= skip;
             if append(&bytes[skip as usize..]) {
@@ -106,7 +106,8 @@ impl Web {
         range: Option<Range<u64>>,
         follow: &mut (dyn FnMut(&str) -> Result<()> + Send),
     ) -> Result<Response, Fault> {
-        let invalid = |error| Error::pipeline(format!("the URL is not valid: {error}"));
+        let invalid =
+            |error| Error::pipeline(format!("the URL is not valid: {error}")).caused_by(error);
         let mut url = Url::parse(url).map_err(invalid)?;
         for _ in 0..=MAX_REDIRECTS {
             let client = self.0.get(url.as_str())?;
@@ -115,8 +116,7 @@ impl Web {
                 request =
                     request.header("range", format!("bytes={}-{}", range.start, range.end - 1));
             }
-            let response =
-                request.send().await.map_err(|e| Fault::of_transport(&e.without_url()))?;
+            let response = request.send().await.map_err(Fault::of_reqwest)?;
             match header(response.headers(), "location") {
                 Some(to) if response.status().is_redirection() => {
                     url = url.join(to).map_err(invalid)?;
