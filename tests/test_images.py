@@ -134,7 +134,9 @@ BMPS = {
     **{f"header of {n} bytes": bmp(8, header_len=n) for n in (12, 52, 56, 64, 108, 124)},
     "5-6-5 masks": bmp(16, compression=3, masks=[0xF800, 0x7E0, 0x1F]),
     "24-bit masks": bmp(24, compression=3, masks=[0xFF0000, 0xFF00, 0xFF]),
-    "alpha mask": bmp(32, compression=3, masks=[255, 255 << 8, 255 << 16, 255 << 24], header_len=108),
+    "alpha mask": bmp(
+        32, compression=3, masks=[255, 255 << 8, 255 << 16, 255 << 24], header_len=108
+    ),
     "masks of zero": bmp(32, compression=3, masks=[0] * 4, header_len=124),
     "offset forgets the palette": bmp(8, offset=54),
     "last row not padded": bmp(24)[:-1],

@@ -157,7 +157,7 @@ def test_half_a_surrogate_pair_is_one_bad_record(read, encoding, table):
 @pytest.mark.parametrize("lost_bytes", [1, 3, 4, 5])
 def test_utf16_that_is_cut_within_a_character_is_cut_short(lost_bytes, table):
     rows = table(fb.read_csv, "word\nfirst\nx😀\n".encode("utf-16")[:-lost_bytes])
-    with pytest.raises(fb.DataError, match="record 1: .*cut short"):
+    with pytest.raises(fb.DataError, match=r"record 1: .*cut short"):
         read_columns(rows)
     assert read_columns(rows.skip_errors(truncated=True)) == {"word": ["first"]}
 

@@ -39,27 +39,21 @@ impl std::fmt::Debug for Hosted {
 pub fn load(path: impl AsRef<Path>) -> Result<Pipeline> {
     let path = path.as_ref();
     let read = || {
-        let unreadable = |error| Error::pipeline(format!("cannot read the pipeline file: {error}"));
+        let unreadable = |error| {
+            Error::pipeline(format!("cannot read the pipeline file: {error}")).caused_by(error)
+        };
         if std::fs::metadata(path).map_err(unreadable)?.len() > MAX_FILE_BYTES {
             return Err(Error::pipeline("this is over 64 MiB, so it is no pipeline file"));
         }
-        let text = decode_text(std::fs::read(path).map_err(unreadable)?);
-        let text =
-            text.ok_or_else(|| Error::pipeline("a pipeline file is TOML text; save it as UTF-8"))?;
-        let pipeline = Pipeline::from_parts(forebay_plan::Pipeline::from_toml(&text)?, None);
+        let bytes = std::fs::read(path).map_err(unreadable)?;
+        let file = forebay_plan::decode_text(&bytes);
+        if !file.is_valid {
+            return Err(Error::pipeline("a pipeline file is TOML text; save it as UTF-8"));
+        }
+        let pipeline = Pipeline::from_parts(forebay_plan::Pipeline::from_toml(&file.text)?, None);
         pipeline.check().map(|()| pipeline)
     };
     read().map_err(|error| error.in_file(path.to_string_lossy()))
-}
-
-/// UTF-8, or the UTF-16 that Windows tools save.
-fn decode_text(bytes: Vec<u8>) -> Option<String> {
-    let unit = match bytes.get(..2) {
-        Some([0xff, 0xfe]) => u16::from_le_bytes,
-        Some([0xfe, 0xff]) => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)).map(Result::ok).collect()
 }
 
 impl Pipeline {

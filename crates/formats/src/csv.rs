@@ -70,7 +70,7 @@ fn is_missing(cell: &[u8]) -> bool {
     )
 }
 
-/// Whether it says so among numbers, though it could be a real value among texts.
+/// Whether a cell means a missing value in a column of numbers. In one of text it is a real value.
 fn is_missing_number(cell: &[u8]) -> bool {
     matches!(cell, b"-" | b"--" | b"?" | b".")
         || ["none", "na", "n/a", "null", "nan", "-nan"]
@@ -80,7 +80,13 @@ fn is_missing_number(cell: &[u8]) -> bool {
 
 fn boolean(cell: &[u8]) -> Option<Number> {
     let is = |word: &str| word.as_bytes().eq_ignore_ascii_case(cell);
-    is("true").then_some(Number::Int(1)).or(is("false").then_some(Number::Int(0)))
+    if is("true") {
+        Some(Number::Int(1))
+    } else if is("false") {
+        Some(Number::Int(0))
+    } else {
+        None
+    }
 }
 
 /// A number like 3,14, and the count of its decimals.
@@ -126,7 +132,9 @@ impl Survey {
     fn add(&mut self, cell: &str, record: u64, dialect: Dialect) {
         let bytes = cell.as_bytes();
         if is_missing(bytes) {
-        } else if !bytes[bytes.len() - 1].is_ascii_digit() && is_missing_number(bytes) {
+            return;
+        }
+        if !bytes[bytes.len() - 1].is_ascii_digit() && is_missing_number(bytes) {
             self.doubtful_missing += 1;
         } else if let Some(number) = Number::parse(cell) {
             self.padded |=
@@ -285,15 +293,25 @@ impl Format for Csv {
             index.warnings.push(format!("rows that repeat the header are passed over: {repeats}"));
         }
         if surveys.iter().any(Survey::has_decimal_commas) {
-            surveys.iter_mut().for_each(Survey::doubt_dots);
+            for survey in &mut surveys {
+                survey.doubt_dots();
+            }
         }
         for (name, survey) in names.iter().zip(&surveys) {
-            index.long_integers.extend(survey.kinds.long.then(|| name.clone()));
+            if survey.kinds.long {
+                index.long_integers.push(name.clone());
+            }
             let given = self.columns.dtype(name);
             let dtype = given.or(survey.dtype());
             index.schema.fields.push(Field::scalar(name, dtype.unwrap_or(DType::F64)));
-            index.untyped.extend(dtype.is_none().then(|| name.clone()));
-            index.warnings.extend(survey.warning(name).filter(|_| given.is_none()));
+            if dtype.is_none() {
+                index.untyped.push(name.clone());
+            }
+            if given.is_none()
+                && let Some(warning) = survey.warning(name)
+            {
+                index.warnings.push(warning);
+            }
         }
         // With a dtype given, a few odd values no longer cast doubt on the commas.
         let commas =
@@ -328,8 +346,8 @@ impl Format for Csv {
             let Split::Row(len) = dialect.split(rest, true, &mut cells) else {
                 return Err(wanted.mismatch(wanted.records.start + row as u64));
             };
-            let bytes;
-            (bytes, rest) = rest.split_at(len);
+            let bytes = &rest[..len];
+            rest = &rest[len..];
             if header.is(bytes) || !is_record(bytes, &cells, columns.len()) {
                 continue;
             } else if skipped > 0 {

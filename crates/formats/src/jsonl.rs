@@ -5,7 +5,7 @@ mod survey;
 use std::collections::HashMap;
 
 use forebay_columns::{Buffer, RowError};
-use forebay_plan::{Error, Result, Schema, sources::TableOptions};
+use forebay_plan::{Error, Result, Schema, sources::TableOptions, strip_byte_order_mark};
 use forebay_storage::Cursor;
 use jiter::{Jiter, JiterError, Peek};
 
@@ -44,12 +44,12 @@ impl From<JiterError> for Failure {
 #[derive(Default)]
 struct Paths {
     names: Vec<String>,
-    places: HashMap<String, usize>,
+    indexes: HashMap<String, usize>,
 }
 
 impl Paths {
     fn add(&mut self, path: &str) -> usize {
-        *self.places.entry(path.to_owned()).or_insert_with(|| {
+        *self.indexes.entry(path.to_owned()).or_insert_with(|| {
             self.names.push(path.to_owned());
             self.names.len() - 1
         })
@@ -59,9 +59,9 @@ impl Paths {
     #[inline]
     fn find(&self, path: &str, next: &mut usize) -> Option<usize> {
         let expected = self.names.get(*next).is_some_and(|name| name == path);
-        let place = if expected { *next } else { *self.places.get(path)? };
-        *next = place + 1;
-        Some(place)
+        let index = if expected { *next } else { *self.indexes.get(path)? };
+        *next = index + 1;
+        Some(index)
     }
 
     fn has_member(&self, outer: &str) -> bool {
@@ -73,7 +73,8 @@ impl Paths {
 fn first_line(bytes: &[u8], whole: bool) -> Option<(&[u8], usize)> {
     match memchr::memchr2(b'\n', b'\r', bytes) {
         Some(end) => Some((&bytes[..end], end + 1)),
-        None => (whole && !bytes.is_empty()).then_some((bytes, bytes.len())),
+        None if whole && !bytes.is_empty() => Some((bytes, bytes.len())),
+        None => None,
     }
 }
 
@@ -81,7 +82,7 @@ fn first_line(bytes: &[u8], whole: bool) -> Option<(&[u8], usize)> {
 /// of an array that has one object to a line.
 fn content(line: &[u8]) -> Option<&[u8]> {
     // Joining files leaves their byte-order marks behind.
-    let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
+    let line = strip_byte_order_mark(line).trim_ascii();
     match line {
         b"" | b"\x1a" | b"[" | b"]" | [b'/', b'/', ..] | [b'`', b'`', b'`', ..] => None,
         _ => Some(line.strip_suffix(b",").unwrap_or(line)),
@@ -117,12 +118,16 @@ struct Targets {
 impl Targets {
     fn new(fields: &[Selected]) -> Self {
         let mut paths = Paths::default();
-        fields.iter().for_each(|field| _ = paths.add(&field.name));
+        for field in fields {
+            paths.add(&field.name);
+        }
         let outers =
             fields.iter().flat_map(|f| f.name.match_indices('.').map(|(dot, _)| &f.name[..dot]));
         let outers: Vec<_> = outers.map(|outer| paths.add(outer)).collect();
         let mut holds_fields = vec![false; paths.names.len()];
-        outers.into_iter().for_each(|outer| holds_fields[outer] = true);
+        for outer in outers {
+            holds_fields[outer] = true;
+        }
         Self { paths, holds_fields }
     }
 }
@@ -142,16 +147,17 @@ impl Reader<'_> {
         while let Some(name) = key {
             self.path.truncate(base);
             self.path.push_str(name);
-            let place = self.targets.paths.find(&self.path, &mut self.next);
+            let index = self.targets.paths.find(&self.path, &mut self.next);
             let (peek, start) = (json.peek()?, json.current_index());
             let enter = peek == Peek::Object
                 && depth < MAX_DEPTH
-                && place.is_some_and(|place| self.targets.holds_fields[place]);
+                && index.is_some_and(|index| self.targets.holds_fields[index]);
             if enter {
                 self.path.push('.');
                 self.object(json, depth + 1)?;
             }
-            if let Some((place, builder)) = place.and_then(|p| Some((p, self.builders.get_mut(p)?)))
+            if let Some(index) = index
+                && let Some(builder) = self.builders.get_mut(index)
             {
                 // Of two values for one key, the last counts.
                 if builder.rows() > self.row {
@@ -165,7 +171,7 @@ impl Reader<'_> {
                 };
                 if fits.is_none() {
                     let (name, value) =
-                        (&self.targets.paths.names[place], excerpt(json.slice_to_current(start)));
+                        (&self.targets.paths.names[index], excerpt(json.slice_to_current(start)));
                     let lists = if builder.is_ragged() { "a list of " } else { "" };
                     let dtype = builder.values.dtype;
                     return Err(Failure(format!(
@@ -183,8 +189,13 @@ impl Reader<'_> {
     }
 }
 
+/// Pushes `text`, or gives `None` if the column is one of numbers.
 fn push_text(values: &mut Scalars, text: &[u8]) -> Option<()> {
-    values.dtype.size().is_none().then(|| values.push_bytes(text))
+    if values.dtype.size().is_some() {
+        return None;
+    }
+    values.push_bytes(text);
+    Some(())
 }
 
 /// Pushes the values of one row, and none for null. `None` means that they do not fit the column.
@@ -276,7 +287,9 @@ impl Format for Jsonl {
                     Ok(()) => survey.add(Jiter::new(line).with_allow_inf_nan(), record)?,
                     Err(Failure(message)) => {
                         bad += 1;
-                        first_failure = first_failure.or((record == 0).then_some(message));
+                        if record == 0 {
+                            first_failure = Some(message);
+                        }
                     }
                 }
             }
@@ -308,13 +321,18 @@ impl Format for Jsonl {
         let mut lines = lines.filter_map(content).skip(wanted.skipped() as usize);
         for (row, record) in wanted.records.clone().enumerate() {
             let line = lines.next().ok_or_else(|| wanted.mismatch(record))?;
-            (reader.row, reader.next) = (row, 0);
+            reader.row = row;
+            reader.next = 0;
             reader.path.clear();
             if let Err(Failure(message)) = with_object(line, |json| reader.object(json, 0)) {
                 blank_row(&mut reader.builders, row);
                 faults.push(RowError::new(row, message));
             }
-            reader.builders.iter_mut().filter(|b| b.rows() == row).for_each(Builder::push_missing);
+            for builder in &mut reader.builders {
+                if builder.rows() == row {
+                    builder.push_missing();
+                }
+            }
         }
         Ok(assemble(rows, wanted.fields, reader.builders.into_iter().map(Builder::finish), faults))
     }

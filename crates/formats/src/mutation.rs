@@ -21,12 +21,12 @@ fn survive(kind: &str, args: &str, original: &[u8]) {
     for round in 0..ROUNDS {
         let mut bytes = original.to_vec();
         for _ in 0..=random(3) {
-            let (place, other) = (random(bytes.len()), bytes[random(bytes.len())]);
+            let (position, other) = (random(bytes.len()), bytes[random(bytes.len())]);
             match random(8) {
-                0 => bytes.truncate(place + 1),
-                1 => bytes.insert(place, other),
-                2..5 => bytes[place] ^= 1 << random(8),
-                _ => bytes[place] = other,
+                0 => bytes.truncate(position + 1),
+                1 => bytes.insert(position, other),
+                2..5 => bytes[position] ^= 1 << random(8),
+                _ => bytes[position] = other,
             }
         }
         let read = || {
@@ -38,7 +38,9 @@ fn survive(kind: &str, args: &str, original: &[u8]) {
                 assert_eq!(rows.table.rows, range.count());
                 for (_, column) in &rows.table.columns {
                     assert_eq!(column.rows(), rows.table.rows);
-                    (0..column.rows()).for_each(|row| drop(cell(column, row)));
+                    for row in 0..column.rows() {
+                        cell(column, row);
+                    }
                 }
             }
             Ok::<_, forebay_plan::Error>(())

@@ -143,25 +143,27 @@ impl Numpy {
         }
         let (rows, row_bytes) = (array.header.shape[0], array.row_bytes());
         check_record_size(row_bytes)?;
-        let held = input.position() - array.header.len;
-        let records = match held.checked_div(row_bytes) {
+        let data_len = input.position() - array.header.len;
+        let records = match data_len.checked_div(row_bytes) {
             Some(whole) if whole < rows && array.header.fortran => 0,
             whole => whole.unwrap_or(rows).min(rows),
         };
         let bytes = records * row_bytes;
-        let lost = if records < rows { (held - bytes).max(1) } else { 0 };
+        let lost = if records < rows { (data_len - bytes).max(1) } else { 0 };
         let mut index = input.finish(records, bytes, lost, options)?;
-        if lost == 0 && held > bytes {
+        if lost == 0 && data_len > bytes {
             index.warnings.push(format!(
                 "{} bytes after the first array are not read; save one array to a file",
-                held - bytes
+                data_len - bytes
             ));
         }
         Ok(self.describe(index, vec![array]))
     }
 
     fn scan_npz(&self, mut cursor: Cursor) -> Result<Index> {
-        let (mut arrays, mut first): (Vec<Array>, Option<(String, u64)>) = (Vec::new(), None);
+        let mut arrays: Vec<Array> = Vec::new();
+        // The name and the rows of the first array that is read.
+        let mut first: Option<(String, u64)> = None;
         let mut bytes = 0u64;
         for zip::Member { name, stored, size, checksum, deflated } in zip::arrays(&mut cursor)? {
             let about = |error: Error| error.context(format_args!("array {name:?}"));
@@ -226,7 +228,9 @@ impl Numpy {
                     continue;
                 }
             }
-            index.units.extend(array.header.unit.clone().map(|unit| (array.name.clone(), unit)));
+            if let Some(unit) = &array.header.unit {
+                index.units.insert(array.name.clone(), unit.clone());
+            }
             if self.0.covers(&array.name) && array.deflated.is_some() {
                 block = Some(records);
             } else if self.0.covers(&array.name) && array.header.fortran {
@@ -284,8 +288,8 @@ impl Format for Numpy {
         let (mut columns, mut faults, rows) = (Vec::new(), Vec::new(), wanted.rows());
         for (array, field) in arrays(wanted)?.iter().zip(wanted.fields) {
             let count = array.deflated.map_or_else(|| array.parts(&wanted.records).count(), |_| 1);
-            let parts;
-            (parts, buffers) = buffers.split_at_mut(count);
+            let (parts, rest) = buffers.split_at_mut(count);
+            buffers = rest;
             let mut column = match array.deflated {
                 Some(checksum) => {
                     let parts = array.inflate(&parts[0], checksum, &wanted.records);

@@ -48,8 +48,12 @@ pub(crate) fn new(options: &TableOptions) -> Box<dyn Format> {
     Box::new(Parquet(Selection::new(&options.columns)))
 }
 
-fn damaged(error: impl std::fmt::Display) -> Error {
-    Error::data(format!("the Parquet data is damaged or unsupported ({error})"))
+fn damaged(reason: &str) -> Error {
+    Error::data(format!("the Parquet data is damaged or unsupported ({reason})"))
+}
+
+fn damaged_by(error: impl std::error::Error + Send + Sync + 'static) -> Error {
+    damaged(&error.to_string()).caused_by(error)
 }
 
 /// The parquet crate panics on some damaged files.
@@ -65,8 +69,8 @@ struct Footer {
 impl Footer {
     fn parse(bytes: &[u8]) -> Result<Self> {
         depth::check(bytes)?;
-        let raw = Arc::new(ParquetMetaDataReader::decode_metadata(bytes).map_err(damaged)?);
-        let open = |options| ArrowReaderMetadata::try_new(raw.clone(), options).map_err(damaged);
+        let raw = Arc::new(ParquetMetaDataReader::decode_metadata(bytes).map_err(damaged_by)?);
+        let open = |options| ArrowReaderMetadata::try_new(raw.clone(), options).map_err(damaged_by);
         let fields = open(ArrowReaderOptions::new())?.schema().fields().clone();
         let schema =
             arrow_schema::Schema::new(fields.iter().map(leaves::with_views).collect::<Vec<_>>());
@@ -85,6 +89,11 @@ impl Footer {
         }
         Ok(Self { metadata, leaves })
     }
+}
+
+struct RowGroup {
+    index: usize,
+    records: Range<u64>,
 }
 
 /// A shard that is ready to be read.
@@ -106,22 +115,22 @@ impl Prepared {
         })
     }
 
-    /// The row groups that hold `records`, each with the first record in it.
-    fn groups(&self, records: &Range<u64>) -> Vec<(usize, u64)> {
+    /// The row groups that hold `records`.
+    fn groups(&self, records: &Range<u64>) -> Vec<RowGroup> {
         let (mut groups, mut start) = (Vec::new(), 0);
-        for (group, metadata) in self.footer.metadata.metadata().row_groups().iter().enumerate() {
+        for (index, metadata) in self.footer.metadata.metadata().row_groups().iter().enumerate() {
             let end = start + metadata.num_rows() as u64;
-            groups.extend(
-                (start.max(records.start) < end.min(records.end)).then_some((group, start)),
-            );
+            if start.max(records.start) < end.min(records.end) {
+                groups.push(RowGroup { index, records: start..end });
+            }
             start = end;
         }
         groups
     }
 
     fn chunks(&self, records: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        self.groups(records).into_iter().flat_map(|(group, _)| {
-            let group = self.footer.metadata.metadata().row_group(group);
+        self.groups(records).into_iter().flat_map(|group| {
+            let group = self.footer.metadata.metadata().row_group(group.index);
             self.columns.iter().map(|&leaf| {
                 let (start, len) = group.column(leaf).byte_range();
                 start..start + len
@@ -135,9 +144,13 @@ struct Chunks(Vec<(u64, Bytes)>);
 
 impl Chunks {
     fn rest_from(&self, offset: u64) -> parquet::errors::Result<Bytes> {
-        let place = self.0.partition_point(|chunk| chunk.0 <= offset).checked_sub(1);
-        let chunk = place.map(|place| &self.0[place]).filter(|c| offset - c.0 <= c.1.len() as u64);
-        chunk.map(|(start, bytes)| bytes.slice((offset - start) as usize..)).ok_or_else(outside)
+        let started = &self.0[..self.0.partition_point(|(start, _)| *start <= offset)];
+        match started.last() {
+            Some((start, bytes)) if offset - start <= bytes.len() as u64 => {
+                Ok(bytes.slice((offset - start) as usize..))
+            }
+            _ => Err(outside()),
+        }
     }
 }
 
@@ -214,7 +227,7 @@ impl Parquet {
     fn describe(&self, footer: &Footer, size: u64) -> Result<Index> {
         let (mut index, mut read) = (Index::default(), Vec::new());
         let mut names = std::collections::HashSet::new();
-        for (place, Leaf { path, form, unit }) in footer.leaves.iter().enumerate() {
+        for (leaf, Leaf { path, form, unit }) in footer.leaves.iter().enumerate() {
             let name = path.join(".");
             match form {
                 _ if !names.insert(name.clone()) => {
@@ -222,9 +235,15 @@ impl Parquet {
                 }
                 Err(reason) => index.schema.left_out.push((name, reason.clone())),
                 Ok((dtype, shape)) => {
-                    read.extend(self.0.covers(&name).then_some((place, *dtype)));
-                    index.untyped.extend(dtype.is_none().then(|| name.clone()));
-                    index.units.extend(unit.clone().map(|unit| (name.clone(), unit)));
+                    if self.0.covers(&name) {
+                        read.push((leaf, *dtype));
+                    }
+                    if dtype.is_none() {
+                        index.untyped.push(name.clone());
+                    }
+                    if let Some(unit) = unit {
+                        index.units.insert(name.clone(), unit.clone());
+                    }
                     let dtype = dtype.or(self.0.dtype(&name)).unwrap_or(DType::F64);
                     index.schema.fields.push(Field::new(name, dtype, shape.clone()));
                 }
@@ -234,7 +253,7 @@ impl Parquet {
         for group in
             footer.metadata.metadata().row_groups().iter().filter(|group| group.num_rows() != 0)
         {
-            let (rows, mut bytes) = (u32::try_from(group.num_rows()).map_err(damaged)?, 0u64);
+            let (rows, mut bytes) = (u32::try_from(group.num_rows()).map_err(damaged_by)?, 0u64);
             for &(leaf, dtype) in &read {
                 let (chunk, (start, len)) = (group.column(leaf), group.column(leaf).byte_range());
                 if start + len > size || chunk.num_values() < rows.into() {
@@ -297,16 +316,17 @@ impl Format for Parquet {
                 metadata.clone(),
             )
             .with_projection(mask)
-            .with_row_groups(groups.iter().map(|group| group.0).collect())
+            .with_row_groups(groups.iter().map(|group| group.index).collect())
             .with_batch_size(wanted.rows().min(BATCH_ROWS));
-            let held = groups.iter().map(|group| metadata.metadata().row_group(group.0).num_rows());
-            if held.sum::<i64>() as usize != wanted.rows() {
-                let skipped = wanted.records.start - groups[0].1;
+            let group_rows: u64 =
+                groups.iter().map(|group| group.records.end - group.records.start).sum();
+            if group_rows != wanted.rows() as u64 {
+                let skipped = wanted.records.start - groups[0].records.start;
                 reader = reader.with_offset(skipped as usize).with_limit(wanted.rows());
             }
             let (mut tables, mut faults, mut rows) = (Vec::new(), Vec::new(), 0);
-            for batch in reader.build().map_err(damaged)? {
-                let (batch, mut found) = (batch.map_err(damaged)?, Vec::new());
+            for batch in reader.build().map_err(damaged_by)? {
+                let (batch, mut found) = (batch.map_err(damaged_by)?, Vec::new());
                 let column = |(field, &leaf): (&crate::format::Selected, &usize)| {
                     let path = &leaves[leaf].path;
                     let top = batch
@@ -317,7 +337,9 @@ impl Format for Parquet {
                 let columns = wanted.fields.iter().zip(&prepared.columns).map(column);
                 let columns = columns.collect::<Result<Vec<_>>>()?;
                 let mut part = assemble(batch.num_rows(), wanted.fields, columns, found);
-                part.faults.iter_mut().for_each(|fault| fault.row += rows);
+                for fault in &mut part.faults {
+                    fault.row += rows;
+                }
                 faults.append(&mut part.faults);
                 tables.push(part.table);
                 rows += batch.num_rows();
@@ -330,16 +352,18 @@ impl Format for Parquet {
             }
             Ok(Rows { table: Table::concat(tables)?, faults })
         };
-        guarded(decode).or_else(|error| lose(wanted, &error))
+        guarded(decode).or_else(|error| skip_block(wanted, error))
     }
 }
 
 /// Makes a bad record of each row of a damaged block, if the pipeline can skip that many.
-fn lose(wanted: &Wanted, error: &Error) -> Result<Rows> {
+fn skip_block(wanted: &Wanted, error: Error) -> Result<Rows> {
     let (rows, cause) = (wanted.rows(), error.message());
     if rows as u64 > wanted.skip_limit {
         let remedy = format!("copy it again, or lose this row group with skip_errors({rows})");
-        return Err(Error::data(format!("{cause}; {remedy}")).at_record(wanted.records.start));
+        return Err(Error::data(format!("{cause}; {remedy}"))
+            .at_record(wanted.records.start)
+            .caused_by(error));
     }
     let columns = wanted.fields.iter().map(|selected| missing(&selected.field, rows));
     let faults = (0..rows).map(|row| RowError::new(row, cause)).collect();

@@ -63,13 +63,15 @@ impl Opened {
             let rows = self.read(shard, records).unwrap();
             let column = rows.table.get(name).unwrap();
             let mut cells: Vec<_> = (0..rows.table.rows).map(|row| cell(column, row)).collect();
-            rows.faults.iter().for_each(|fault| cells[fault.row] = "!".into());
+            for fault in &rows.faults {
+                cells[fault.row] = "!".into();
+            }
             cells
         };
         let mut all = Vec::new();
-        for (place, shard) in self.job.manifest.shards.iter().enumerate() {
-            let whole = read(place, 0..shard.summary.records);
-            let single = (0..shard.summary.records).flat_map(|n| read(place, n..n + 1));
+        for (index, shard) in self.job.manifest.shards.iter().enumerate() {
+            let whole = read(index, 0..shard.summary.records);
+            let single = (0..shard.summary.records).flat_map(|n| read(index, n..n + 1));
             assert_eq!(single.collect::<Vec<_>>(), whole);
             all.extend(whole);
         }

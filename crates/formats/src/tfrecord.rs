@@ -29,7 +29,7 @@ pub(crate) fn checksum(bytes: &[u8]) -> [u8; 4] {
     crc_fast::crc32_iscsi(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
 }
 
-/// The length of the payload, if `bytes` begin with a sound header.
+/// The length of the payload, if `bytes` begin with a valid header.
 #[inline]
 fn payload_len(bytes: &[u8]) -> Option<u64> {
     let (len, rest) = bytes.split_first_chunk::<8>()?;
@@ -75,18 +75,18 @@ impl Format for TfRecord {
         let buffer = std::mem::take(&mut buffers[0]);
         let (bytes, first) = (&buffer[..], wanted.records.start);
         let (mut views, mut faults) = (Vec::with_capacity(wanted.rows()), Vec::new());
-        let mut place = 0;
+        let mut position = 0;
         for record in first - wanted.skipped()..wanted.records.end {
-            let start = place + HEADER;
-            let end = payload_len(&bytes[place..])
+            let start = position + HEADER;
+            let end = payload_len(&bytes[position..])
                 .filter(|len| len.saturating_add((start + FOOTER) as u64) <= bytes.len() as u64)
                 .ok_or_else(|| wanted.mismatch(record))? as usize
                 + start;
-            place = end + FOOTER;
+            position = end + FOOTER;
             if record < first {
                 continue;
             }
-            if checksum(&bytes[start..end]) == bytes[end..place] {
+            if checksum(&bytes[start..end]) == bytes[end..position] {
                 views.push(View::new(0, start..end));
             } else {
                 faults.push(RowError::new(views.len(), "the record does not match its checksum"));

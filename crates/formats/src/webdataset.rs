@@ -73,31 +73,38 @@ impl Samples {
     }
 }
 
-/// The fields of a shard, each with whether a member has shown its type.
+struct ShardField {
+    field: Field,
+    /// Whether its extension or one of its members has shown its type.
+    is_typed: bool,
+}
+
+/// The fields of a shard, one for each extension.
 #[derive(Default)]
-struct Fields(Vec<(Field, bool)>);
+struct Fields(Vec<ShardField>);
 
 impl Fields {
-    /// Notes a member, and gives its field's place.
+    /// Notes a member, and gives its field's index.
     fn add(&mut self, extension: &str, member: &Member, input: &mut Input) -> Result<usize> {
-        let place = self.0.iter().position(|(field, _)| field.name == extension);
-        let place = place.unwrap_or_else(|| {
-            self.0.push(member::field(extension));
+        let index = self.0.iter().position(|known| known.field.name == extension);
+        let index = index.unwrap_or_else(|| {
+            let (field, is_typed) = member::field(extension);
+            self.0.push(ShardField { field, is_typed });
             self.0.len() - 1
         });
-        if place >= MAX_EXTENSIONS {
+        if index >= MAX_EXTENSIONS {
             return Err(Error::data(format!(
                 "the shard has over {MAX_EXTENSIONS} extensions; a key ends at the first dot of a \
                  file's name, so write the keys without dots"
             )));
         }
         if let Some(seen) = member::array_field(extension, member, input)? {
-            let (field, typed) = &mut self.0[place];
+            let ShardField { field, is_typed } = &mut self.0[index];
             *field =
-                if *typed { widen(field, &seen).unwrap_or_else(|| field.clone()) } else { seen };
-            *typed = true;
+                if *is_typed { widen(field, &seen).unwrap_or_else(|| field.clone()) } else { seen };
+            *is_typed = true;
         }
-        Ok(place)
+        Ok(index)
     }
 }
 
@@ -117,7 +124,11 @@ impl Format for WebDataset {
         let (mut offsets, mut open, mut end) = (Offsets::default(), None, 0);
         // By the hash of a key, a bit for each extension that it has had.
         let (mut seen, hasher) = (HashMap::new(), BuildHasherDefault::<DefaultHasher>::new());
-        let (mut key, mut own, mut earlier, mut apart) = (0, 0u64, 0, None);
+        let mut key = 0;
+        // The extensions of this sample, and those of earlier samples with its key. If the two sets
+        // have nothing in common, they are halves of one sample, whose name is then in `apart`.
+        let (mut own, mut earlier) = (0u64, 0);
+        let mut apart = None;
         let last = loop {
             let record = offsets.records();
             let step = match samples.next(&mut input) {
@@ -147,7 +158,8 @@ impl Format for WebDataset {
                     }
                 }
                 key = hasher.hash_one(&samples.key);
-                (own, earlier) = (0, seen.get(&key).copied().unwrap_or(0));
+                own = 0;
+                earlier = seen.get(&key).copied().unwrap_or(0);
                 apart = (earlier != 0).then(|| String::from_utf8_lossy(&samples.key).into_owned());
             }
             end = member.data.end;
@@ -171,10 +183,15 @@ impl Format for WebDataset {
         if whole && !marked && end > 0 {
             index.warnings.push("the archive has no end mark, so it may be incomplete".into());
         }
-        let untyped = fields.0.iter().filter(|field| !field.1).map(|field| field.0.name.clone());
-        let (untyped, key) = (untyped.collect(), Field::scalar(KEY, DType::Str));
-        let schema =
-            Schema::new([key].into_iter().chain(fields.0.into_iter().map(|f| f.0)).collect());
+        let mut all = vec![Field::scalar(KEY, DType::Str)];
+        let mut untyped = Vec::new();
+        for ShardField { field, is_typed } in fields.0 {
+            if !is_typed {
+                untyped.push(field.name.clone());
+            }
+            all.push(field);
+        }
+        let schema = Schema::new(all);
         Ok(Index { offsets, schema, untyped, ..index })
     }
 
@@ -186,7 +203,9 @@ impl Format for WebDataset {
             wanted.fields.iter().map(|f| MemberColumn::new(&f.field, rows)).collect();
         let (mut faults, mut begun) = (Vec::new(), 0);
         let mismatch = || wanted.mismatch(wanted.records.start);
-        while let Step::Member(member) = samples.next(&mut input).map_err(|_| mismatch())? {
+        while let Step::Member(member) =
+            samples.next(&mut input).map_err(|error| mismatch().caused_by(error))?
+        {
             begun += usize::from(samples.is_first);
             let Some(row) = begun.checked_sub(skipped + 1) else { continue };
             if row == rows {

@@ -48,7 +48,6 @@ pub struct Pipeline {
 impl Pipeline {
     /// Reads a pipeline file. One without a `version` is read as version 1.
     pub fn from_toml(text: &str) -> Result<Self> {
-        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         let mut file: Args = text.parse().map_err(|error: toml::de::Error| {
             Error::pipeline(error.to_string().trim_end()).caused_by(error)
         })?;
@@ -152,6 +151,15 @@ mod tests {
         assert_eq!(again, pipeline);
         let features = again.stages[0].args["features"].as_table().unwrap();
         assert_eq!(features.keys().collect::<Vec<_>>(), ["z/\n\u{7f}é", "a"]);
+    }
+
+    #[test]
+    fn a_byte_order_mark_is_passed_over() {
+        let text = "[source]\nkind = 'read_files'";
+        assert_eq!(
+            Pipeline::from_toml(&format!("\u{feff}{text}")).unwrap(),
+            Pipeline::from_toml(text).unwrap()
+        );
     }
 
     #[test]
