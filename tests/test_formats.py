@@ -224,6 +224,7 @@ def test_archives_of_any_zip_writer(method, zip64, write, monkeypatch):
         "data descriptors": npz(method, out=Pipe),
         "long comments and other files": npz(method, comment=b"c" * 65_535, others=litter),
         "padded": plain + bytes(4096),
+        "cut in its comment": npz(method, comment=b"a comment")[:-3],
     }.items():
         assert read_columns(fb.read_numpy(write(f"{variant}.npz", content))) == ARRAYS, variant
 
@@ -235,11 +236,12 @@ def test_archives_that_cannot_be_read_name_the_cause(write):
     def patched(offset, value):
         return whole[: entry + offset] + value + whole[entry + offset + len(value) :]
 
-    refused = [(whole[:length], "damaged or cut short") for length in (4, entry, len(whole) - 1)]
+    refused = [(whole[:length], "damaged or cut short") for length in (4, entry, -12)]
     refused += [
         (patched(0, b"XX"), "damaged or cut short"),
         (patched(8, b"\1"), "encrypted"),
         (patched(20, struct.pack("<2I", 2**31, 2**31)), "damaged or cut short"),
+        (patched(28, b"\4"), "damaged or cut short"),
         (patched(42, struct.pack("<I", 2**31)), "damaged or cut short"),
         (npz(zipfile.ZIP_BZIP2), "oddly compressed"),
         (npz(comment=b"c" * 65_535, others=map(str, range(260))), "directory is over 16 MiB"),

@@ -35,11 +35,17 @@ struct Entry {
     deflated: bool,
 }
 
+/// Reads zeros past the end of the file, so that an archive which has lost only its closing comment
+/// still opens.
 struct ArchiveReader<'a>(RefCell<&'a mut Cursor>);
 
 impl ReaderAt for ArchiveReader<'_> {
     fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<usize> {
         let mut cursor = self.0.borrow_mut();
+        if offset >= cursor.size() {
+            out.fill(0);
+            return Ok(out.len());
+        }
         cursor.seek(SeekFrom::Start(offset))?;
         cursor.read(out)
     }
@@ -69,14 +75,7 @@ pub fn arrays(cursor: &mut Cursor) -> Result<Vec<Member>> {
 fn read_directory(archive: &ZipArchive<ArchiveReader>, buffer: &mut [u8]) -> Result<Vec<Entry>> {
     let mut records = archive.entries(buffer);
     let mut arrays = Vec::new();
-    for count in 0.. {
-        let record = match records.next_entry() {
-            Ok(Some(record)) => record,
-            Ok(None) => break,
-            // Other bytes may follow the last entry.
-            Err(_) if count > 0 && count == archive.entries_hint() => break,
-            Err(error) => return Err(from_zip(error)),
-        };
+    while let Some(record) = records.next_entry().map_err(from_zip)? {
         if record.central_directory_offset() - archive.directory_offset() > MAX_DIRECTORY_BYTES {
             return Err(Error::data(
                 "the archive's directory is over 16 MiB; save fewer arrays in it",
