@@ -224,6 +224,7 @@ def test_archives_of_any_zip_writer(method, zip64, write, monkeypatch):
         "data descriptors": npz(method, out=Pipe),
         "long comments and other files": npz(method, comment=b"c" * 65_535, others=litter),
         "padded": plain + bytes(4096),
+        "wrong count of entries": plain[:-12] + b"\7" + plain[-11:],
         "cut in its comment": npz(method, comment=b"a comment")[:-3],
     }.items():
         assert read_columns(fb.read_numpy(write(f"{variant}.npz", content))) == ARRAYS, variant

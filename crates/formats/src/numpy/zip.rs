@@ -16,6 +16,9 @@ const MAX_TAIL_BYTES: u64 = (64 << 10) + 128;
 /// Holds any entry of the directory, whose name, extra fields and comment take up to 64 KiB each.
 const BUFFER_BYTES: usize = 3 * (64 << 10);
 
+/// How the closing record begins, in zip and in zip64.
+const CLOSING_SIGNATURES: [&[u8; 4]; 2] = [b"PK\x05\x06", b"PK\x06\x06"];
+
 /// One array in the archive.
 pub struct Member {
     pub name: String,
@@ -75,7 +78,13 @@ pub fn arrays(cursor: &mut Cursor) -> Result<Vec<Member>> {
 fn read_directory(archive: &ZipArchive<ArchiveReader>, buffer: &mut [u8]) -> Result<Vec<Entry>> {
     let mut records = archive.entries(buffer);
     let mut arrays = Vec::new();
-    while let Some(record) = records.next_entry().map_err(from_zip)? {
+    loop {
+        let record = match records.next_entry() {
+            Ok(Some(record)) => record,
+            Ok(None) => break,
+            Err(error) if met_closing_record(&error) => break,
+            Err(error) => return Err(from_zip(error)),
+        };
         if record.central_directory_offset() - archive.directory_offset() > MAX_DIRECTORY_BYTES {
             return Err(Error::data(
                 "the archive's directory is over 16 MiB; save fewer arrays in it",
@@ -97,6 +106,12 @@ fn read_directory(archive: &ZipArchive<ArchiveReader>, buffer: &mut [u8]) -> Res
         arrays.push(Entry { name: name.to_owned(), location, checksum: record.crc32(), deflated });
     }
     Ok(arrays)
+}
+
+/// Whether the directory ran into a closing record, which rawzip does not expect if that record
+/// disagrees with the last one in the file. Every entry has been read by then.
+fn met_closing_record(error: &rawzip::Error) -> bool {
+    matches!(error.kind(), rawzip::ErrorKind::InvalidSignature { actual, .. } if CLOSING_SIGNATURES.contains(&&actual.to_le_bytes()))
 }
 
 fn damaged() -> Error {
