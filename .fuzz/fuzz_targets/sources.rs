@@ -5,7 +5,7 @@
 use std::sync::{Arc, LazyLock};
 
 use forebay_formats::{Dataset, IndexStore};
-use forebay_plan::{Block, ErrorKind, Plan, Result};
+use forebay_plan::{Block, ErrorKind, Job, Plan, Result};
 use forebay_storage::{Allow, Storage};
 use tokio::runtime::Runtime;
 
@@ -29,9 +29,8 @@ async fn read(choice: usize, bytes: &[u8]) -> Result<()> {
     let manifest =
         forebay_formats::manifest(plan.source(), files, &store, &storage, &|_, _| ()).await?;
     let records = manifest.records().min(1000);
-    let names: Vec<_> = manifest.schema.fields.iter().map(|field| field.name.clone()).collect();
-    let dataset =
-        Dataset::new(plan.source(), Arc::new(manifest), &names, storage, Arc::new(store), 1 << 20)?;
+    let job = Job { plan, manifest: Arc::new(manifest), seed: 0, kernel_version: 0 };
+    let dataset = Dataset::of_all_fields(&job, storage, Arc::new(store))?;
 
     let blocks = [0..records, 0..records / 2, records / 2..records];
     let blocks = blocks.map(|records| Block { shard: 0, records });

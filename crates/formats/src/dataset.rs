@@ -36,21 +36,58 @@ pub struct Dataset {
 }
 
 /// A block that is being read.
-struct Pending<'a> {
+struct PendingBlock<'a> {
     wanted: Wanted<'a>,
     /// Its index among the results.
-    position: usize,
-    /// The indices of its ranges, and of their buffers.
-    parts: Range<usize>,
+    result: usize,
+    /// The indices of its byte ranges, and of their buffers.
+    ranges: Range<usize>,
+    /// How many of those have yet to arrive.
     awaited: usize,
 }
 
-/// What a request is for.
+/// What a request to storage is for.
 enum Purpose {
-    /// One range of one pending block.
-    Part { block: usize, part: usize },
-    /// A packed file, which holds every range of these pending blocks.
-    File { blocks: Range<usize> },
+    /// One byte range of one pending block.
+    Range { block: usize, range: usize },
+    /// A whole packed file, which holds every range of these pending blocks.
+    PackedFile { blocks: Range<usize> },
+}
+
+/// What one call has to fetch.
+#[derive(Default)]
+struct ReadPlan<'a> {
+    blocks: Vec<PendingBlock<'a>>,
+    ranges: Vec<Range<u64>>,
+    requests: Vec<Request<'a>>,
+    /// One for each request.
+    purposes: Vec<Purpose>,
+    /// The pending blocks of each packed file that is needed only up to some record. Such a file is
+    /// read as a stream, so that sampling a large one costs no more than its first records.
+    streamed: Vec<Range<usize>>,
+}
+
+impl<'a> ReadPlan<'a> {
+    /// Adds the requests for the pending blocks from `first` on, which are all of one shard.
+    fn request_from(&mut self, first: usize) {
+        let blocks = first..self.blocks.len();
+        let Some(PendingBlock { wanted, .. }) = self.blocks.get(first) else { return };
+        let (file, index) = (wanted.file, wanted.index);
+        let is_last = |block: &PendingBlock| block.wanted.records.end == index.summary.records;
+        if index.packing.is_plain() {
+            for block in blocks {
+                for range in self.blocks[block].ranges.clone() {
+                    self.requests.push(Request { file, range: self.ranges[range].clone() });
+                    self.purposes.push(Purpose::Range { block, range });
+                }
+            }
+        } else if self.blocks[first..].iter().any(is_last) {
+            self.requests.push(Request { file, range: 0..file.size });
+            self.purposes.push(Purpose::PackedFile { blocks });
+        } else {
+            self.streamed.push(blocks);
+        }
+    }
 }
 
 impl Dataset {
@@ -128,73 +165,109 @@ impl Dataset {
                 return Err(Error::internal(format!("{block:?} is not in the manifest")));
             }
         }
-        let mut out = vec![Rows::default(); blocks.len()];
-        let (mut order, empty): (Vec<_>, Vec<_>) =
-            (0..blocks.len()).partition(|&position| !blocks[position].records.is_empty());
-        for position in empty {
-            out[position].table = self.no_rows();
+        let mut results = vec![Rows::default(); blocks.len()];
+        let mut order = Vec::with_capacity(blocks.len());
+        for (result, block) in blocks.iter().enumerate() {
+            if block.records.is_empty() {
+                results[result].table = self.no_rows();
+            } else {
+                order.push(result);
+            }
         }
-        order.sort_unstable_by_key(|&position| {
-            (blocks[position].shard, blocks[position].records.start)
-        });
-        let runs: Vec<_> = order.chunk_by(|&a, &b| blocks[a].shard == blocks[b].shard).collect();
-        let indexes =
-            self.indexes_of(runs.iter().map(|run| blocks[run[0]].shard).collect()).await?;
+        order.sort_unstable_by_key(|&result| (blocks[result].shard, blocks[result].records.start));
+        let by_shard: Vec<_> =
+            order.chunk_by(|&a, &b| blocks[a].shard == blocks[b].shard).collect();
+        let indexes = by_shard.iter().map(|own| blocks[own[0]].shard).collect();
+        let indexes = self.indexes_of(indexes).await?;
 
-        let (fields, skip_limit) =
-            (&self.fields[..], self.source.skip_errors.map_or(0, |stage| stage.limit));
-        let (mut pending, mut ranges) = (Vec::with_capacity(order.len()), Vec::new());
-        let (mut requests, mut purposes) = (Vec::with_capacity(order.len()), Vec::new());
-        for (run, index) in runs.iter().zip(&indexes) {
-            let (manifest, file) = (&self.manifest, &shards[blocks[run[0]].shard].file);
-            let first = pending.len();
-            for &position in *run {
-                let (records, start) = (blocks[position].records.clone(), ranges.len());
-                let wanted = Wanted { manifest, file, index, records, fields, skip_limit };
-                self.format.locate(&wanted, &mut ranges).map_err(|e| e.in_file(&file.url))?;
-                let parts = start..ranges.len();
-                if parts.is_empty() {
-                    out[position] = self.decode(&wanted, &mut [])?;
-                    continue;
+        let mut plan = ReadPlan::default();
+        for (&own, index) in by_shard.iter().zip(&indexes) {
+            let first = plan.blocks.len();
+            for &result in own {
+                let wanted = self.wanted(&blocks[result], index);
+                let start = plan.ranges.len();
+                let located = self.format.locate(&wanted, &mut plan.ranges);
+                located.map_err(|error| error.in_file(&wanted.file.url))?;
+                let ranges = start..plan.ranges.len();
+                if ranges.is_empty() {
+                    results[result] = self.decode(&wanted, &mut [])?;
+                } else {
+                    plan.blocks.push(PendingBlock {
+                        wanted,
+                        result,
+                        awaited: ranges.len(),
+                        ranges,
+                    });
                 }
-                if index.packing.is_plain() {
-                    for part in parts.clone() {
-                        requests.push(Request { file, range: ranges[part].clone() });
-                        purposes.push(Purpose::Part { block: pending.len(), part });
-                    }
-                }
-                pending.push(Pending { wanted, position, awaited: parts.len(), parts });
             }
-            if !index.packing.is_plain() && pending.len() > first {
-                requests.push(Request { file, range: 0..file.size });
-                purposes.push(Purpose::File { blocks: first..pending.len() });
-            }
+            plan.request_from(first);
+        }
+        self.fetch_and_decode(plan, &mut results).await?;
+        Ok(results)
+    }
+
+    fn wanted<'a>(&'a self, block: &Block, index: &'a Index) -> Wanted<'a> {
+        Wanted {
+            manifest: &self.manifest,
+            file: &self.manifest.shards[block.shard].file,
+            index,
+            records: block.records.clone(),
+            fields: &self.fields,
+            skip_limit: self.source.skip_errors.map_or(0, |stage| stage.limit),
+        }
+    }
+
+    /// Decodes each block as soon as its bytes have arrived, while they are in the CPU's cache.
+    async fn fetch_and_decode(&self, plan: ReadPlan<'_>, results: &mut [Rows]) -> Result<()> {
+        let ReadPlan { mut blocks, ranges, requests, purposes, streamed } = plan;
+        let ranges_of = |blocks: &[PendingBlock]| {
+            &ranges[blocks[0].ranges.start..blocks[blocks.len() - 1].ranges.end]
+        };
+        for own in streamed {
+            let own = &blocks[own];
+            let Wanted { file, index, .. } = own[0].wanted;
+            let (packing, ranges) = (index.packing, ranges_of(own).to_vec());
+            let unpack = move |cursor| packing.unpack(cursor, &ranges, false);
+            self.decode_each(own, &mut self.storage.with_cursor(file, unpack).await?, results)?;
         }
         let mut buffers = vec![Buffer::default(); ranges.len()];
-        let mut arrived = |number: usize, buffer: Buffer| {
-            let ready = match &purposes[number] {
-                &Purpose::Part { block, part } => {
-                    buffers[part] = buffer;
-                    pending[block].awaited -= 1;
-                    &pending[block..block + usize::from(pending[block].awaited == 0)]
+        let mut handle_arrival = |request: usize, buffer: Buffer| match &purposes[request] {
+            &Purpose::Range { block, range } => {
+                buffers[range] = buffer;
+                blocks[block].awaited -= 1;
+                if blocks[block].awaited > 0 {
+                    return Ok(());
                 }
-                Purpose::File { blocks } => {
-                    let blocks = &pending[blocks.clone()];
-                    let parts = blocks[0].parts.start..blocks[blocks.len() - 1].parts.end;
-                    let mut unpacked = unpack(blocks, buffer, &ranges[parts.clone()])?;
-                    buffers[parts].swap_with_slice(&mut unpacked);
-                    blocks
-                }
-            };
-            for Pending { wanted, position, parts, .. } in ready {
-                let buffers = &mut buffers[parts.clone()];
-                out[*position] = self.decode(wanted, buffers)?;
-                buffers.fill_with(Buffer::default);
+                let buffers = &mut buffers[blocks[block].ranges.clone()];
+                self.decode_each(&blocks[block..=block], buffers, results)
             }
-            Ok(())
+            Purpose::PackedFile { blocks: own } => {
+                let own = &blocks[own.clone()];
+                let Wanted { file, index, .. } = own[0].wanted;
+                let has_checksum = index.summary.lost_bytes == 0;
+                let unpacked = index.packing.unpack(&buffer[..], ranges_of(own), has_checksum);
+                drop(buffer);
+                let mut unpacked = unpacked.map_err(|error| error.in_file(&file.url))?;
+                self.decode_each(own, &mut unpacked, results)
+            }
         };
-        self.storage.read_each(&requests, &mut arrived).await?;
-        Ok(out)
+        self.storage.read_each(&requests, &mut handle_arrival).await
+    }
+
+    /// Decodes blocks whose ranges follow one another in `buffers`, and frees those.
+    fn decode_each(
+        &self,
+        blocks: &[PendingBlock],
+        mut buffers: &mut [Buffer],
+        results: &mut [Rows],
+    ) -> Result<()> {
+        for block in blocks {
+            let own;
+            (own, buffers) = buffers.split_at_mut(block.ranges.len());
+            results[block.result] = self.decode(&block.wanted, own)?;
+            own.fill_with(Buffer::default);
+        }
+        Ok(())
     }
 
     fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
@@ -241,12 +314,4 @@ impl Dataset {
         let column = |selected: &Selected| (selected.name.clone(), missing(&selected.field, 0));
         Table { rows: 0, columns: self.fields.iter().map(column).collect() }
     }
-}
-
-/// The bytes of `ranges` in the packed file that `blocks` are from.
-fn unpack(blocks: &[Pending], packed: Buffer, ranges: &[Range<u64>]) -> Result<Vec<Buffer>> {
-    let Wanted { file, index: Index { packing, summary, .. }, .. } = blocks[0].wanted;
-    let to_end = blocks.iter().any(|block| block.wanted.records.end == summary.records);
-    let unpacked = packing.unpack(&packed, ranges, to_end && summary.lost_bytes == 0);
-    unpacked.map_err(|error| error.in_file(&file.url))
 }

@@ -77,9 +77,14 @@ impl Packing {
 
     /// The bytes of each of `ranges` in the unpacked `file`. With `to_end`, the stream is read on
     /// to its closing checksum.
-    pub fn unpack(self, file: &[u8], ranges: &[Range<u64>], to_end: bool) -> Result<Vec<Buffer>> {
+    pub fn unpack(
+        self,
+        file: impl BufRead,
+        ranges: &[Range<u64>],
+        to_end: bool,
+    ) -> Result<Vec<Buffer>> {
         let unpack = || {
-            let mut stream = match self.codec {
+            let mut stream: Box<dyn Read> = match self.codec {
                 Some(codec) => codec.decoder(file)?,
                 None => Box::new(file),
             };

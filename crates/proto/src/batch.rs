@@ -8,7 +8,7 @@ use forebay_columns::{
     Buffer, Column, Table, Views, common_shape,
     layout::{Data, Form, Layout, Nulls, Source, put_together, take_apart},
 };
-use forebay_plan::{DType, Error, Result};
+use forebay_plan::{DType, Error, ErrorOrigin, Result};
 
 use crate::v1;
 
@@ -228,7 +228,7 @@ fn read_layout<'a>(message: &v1::Column, rows: usize, buffers: &'a [Buffer]) -> 
 }
 
 pub(crate) fn malformed() -> Error {
-    Error::unavailable("the peer sent a malformed message")
+    Error::unavailable("the peer sent a malformed message").with_origin(ErrorOrigin::Network)
 }
 
 #[cfg(test)]

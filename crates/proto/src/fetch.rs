@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 use forebay_columns::Table;
-use forebay_plan::{Error, Result};
+use forebay_plan::{Error, ErrorOrigin, Result};
 use futures::{Stream, StreamExt, stream::BoxStream};
 use http::{HeaderMap, HeaderValue, header};
 use http_body::Frame;
@@ -167,7 +167,8 @@ impl Responses {
             .body(body(frames))
             .expect("the path and headers are constants");
         let watermark = Arc::clone(&channel.watermark);
-        let response = channel.oneshot(request).await.map_err(|error| broken(&error))?;
+        let response =
+            channel.oneshot(request).await.map_err(|error| broken(&error).caused_by(error))?;
         check_status(response.headers())?;
         let deframer = Deframer::new(MAX_RESPONSE, true);
         Ok(Self { pieces: Pieces { body: response.into_body(), deframer }, batch: None, watermark })
@@ -177,7 +178,9 @@ impl Responses {
     pub async fn next(&mut self) -> Result<Response> {
         use fetch_response::Kind;
         let piece = self.pieces.next().await?;
-        let kind = match piece.ok_or_else(|| Error::unavailable("the worker has stopped"))? {
+        let stopped =
+            || Error::unavailable("the worker has stopped").with_origin(ErrorOrigin::Network);
+        let kind = match piece.ok_or_else(stopped)? {
             Piece::Payload(bytes) => Some(Kind::Chunk(bytes)),
             Piece::Message(bytes) => {
                 v1::FetchResponse::decode(bytes).map_err(|_| malformed())?.kind

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io::Read};
 
-use forebay_plan::{File, Result, sources};
+use forebay_plan::{File, Result, sources, strip_byte_order_mark};
 use forebay_storage::{Allow, Filter, Storage};
 
 /// Enough for a zstd block, which decompresses only as a whole.
@@ -97,7 +97,7 @@ fn by_content(head: &[u8]) -> Format {
 
 fn by_signature(head: &[u8]) -> Option<Format> {
     let masked = |bytes| crc_fast::crc32_iscsi(bytes).rotate_right(15).wrapping_add(0xa282_ead8);
-    let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii_start();
+    let text = strip_byte_order_mark(head).trim_ascii_start();
     Some(match head {
         _ if head.len() >= 12 && head[8..12] == masked(&head[..8]).to_le_bytes() => {
             Format::Tfrecord

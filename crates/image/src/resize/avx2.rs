@@ -13,8 +13,8 @@ use crate::scratch::{reuse, trim};
 use crate::simd::Avx2;
 
 /// Two pixels, or a weight for each of their lanes.
-#[derive(Clone, Copy, Default)]
-#[repr(align(32))]
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(32))]
 struct Pair([[u32; 4]; 2]);
 
 impl Pair {
