@@ -153,6 +153,8 @@ impl Harness {
         let picker = Picker::new(Arc::clone(input), &MemoryPool::new(u64::MAX));
         let fetched = block_on(source.fetch(picker.pick(span(positions)), &self.task));
         self.task.end_read();
+        // There is one thread, so after this it has let go of all that it loaded.
+        block_on(self.task.spawn(|_| async {}));
         fetched
     }
 }
