@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import forebay as fb
-from support import data
+from support import data, operations
+from support.cluster import eventually
 
 BUDGET = 96 << 20
 SLACK = 128 << 20
@@ -39,6 +40,55 @@ def test_with_many_jobs(folder, cluster):
 
     with ThreadPoolExecutor(16) as pool:
         assert [count for _, count in list(pool.map(read, range(16)))] == [6000] * 16
+    assert worker.peak_memory() < BUDGET + SLACK
+
+
+def reserved(worker, consumer):
+    series = f'forebay_worker_memory_reserved_bytes{{consumer="{consumer}"}}'
+    return operations.scrape(worker)[series]
+
+
+def test_an_ended_jobs_cache_stays_until_another_job_needs_its_room(folder, cluster):
+    (worker,) = cluster.start(1, "--memory", BUDGET, *operations.HTTP, threads=2).workers
+    with fb.Loader(
+        data.numbered(folder).take(20_000).cache().batch(500), service=cluster.address
+    ) as first:
+        assert len(data.ids(first)) == 20_000
+    eventually(lambda: reserved(worker, "batches") == 0)
+    cached = reserved(worker, "caches")
+    assert 0.4 * BUDGET < cached <= 0.45 * BUDGET
+
+    # Its window takes 40% of the budget, and its batches a good part of the rest.
+    second = data.numbered(folder).take(30_000).shuffle(10_000).batch(2500)
+    assert sorted(data.ids(fb.Loader(second, service=cluster.address))) == list(range(30_000))
+    assert reserved(worker, "caches") < cached
+    assert worker.peak_memory() < BUDGET + SLACK
+
+
+@pytest.mark.parametrize(("shuffled", "batch_size"), [(True, 256), (False, 2)])
+def test_with_large_records_side_by_side(tmp_path, cluster, shuffled, batch_size):
+    """The mean size says little here: a few blocks hold nearly all the bytes."""
+    small = 200_000 if shuffled else 2000
+    sizes = [50] * small + [8_000_000] * 30
+    data.write_tfrecord(tmp_path / "a.tfrecord", (bytes(size) for size in sizes))
+    (worker,) = cluster.start(1, "--memory", BUDGET, threads=2).workers
+    records = fb.read_tfrecord(tmp_path / "a.tfrecord")
+    pipeline = (records.shuffle(25_000, block_size=32) if shuffled else records).batch(batch_size)
+    batches = fb.Loader(pipeline, service=cluster.address)
+    assert sorted(len(record) for batch in batches for record in batch["record"]) == sizes
+    assert worker.peak_memory() < BUDGET + SLACK
+
+
+def test_with_several_jobs_that_cache_in_folders(folder, tmp_path, cluster):
+    (worker,) = cluster.start(1, "--memory", BUDGET, threads=2).workers
+
+    def read(version):
+        cached = data.numbered(folder).cache(tmp_path, version=version)
+        loader = fb.Loader(cached.shuffle(8000).batch(500), service=cluster.address)
+        return loader, len(set(data.ids(islice(loader, 3))))
+
+    with ThreadPoolExecutor(6) as pool:
+        assert [count for _, count in list(pool.map(read, range(6)))] == [1500] * 6
     assert worker.peak_memory() < BUDGET + SLACK
 
 

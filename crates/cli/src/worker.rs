@@ -81,6 +81,18 @@ impl Limits {
     }
 }
 
+/// The allocator's huge pages save 5 to 13% of the CPU time, but their unused parts come to 45 MiB
+/// or more. A small budget does not leave that much to spare.
+#[cfg(target_os = "linux")]
+fn avoid_huge_pages_if_tight(memory: u64) {
+    const MIN_MEMORY_FOR_HUGE_PAGES: u64 = 512 << 20;
+    if memory < MIN_MEMORY_FOR_HUGE_PAGES
+        && let Err(error) = rustix::thread::disable_transparent_huge_pages(true)
+    {
+        tracing::debug!("cannot turn off huge pages: {error}");
+    }
+}
+
 pub(crate) async fn run(
     arguments: Arguments,
     launcher: &Launcher,
@@ -88,6 +100,8 @@ pub(crate) async fn run(
 ) -> Result<()> {
     let Arguments { dispatcher, listen, advertise, limits, serving } = arguments;
     let (mut stop, resources) = (Stop::new()?, limits.resources(1));
+    #[cfg(target_os = "linux")]
+    avoid_huge_pages_if_tight(resources.memory);
     let interpreter = match launcher {
         Launcher::Python(interpreter) => Some(interpreter.clone()),
         Launcher::Binary => None,

@@ -24,11 +24,10 @@ pub(crate) trait BlockReader: Send + Sync {
 }
 
 impl dyn BlockReader {
-    /// The rows of `blocks` as one table, read in room that `task` waits for and then holds.
-    pub async fn reserve_and_read(&self, blocks: &[Block], task: &TaskContext) -> Result<Rows> {
+    /// The most memory that reading all of `blocks` takes.
+    pub async fn read_size(&self, blocks: &[Block], task: &TaskContext) -> Result<u64> {
         let sizes = task.job.meter.measure(Wait::Storage, self.read_sizes(blocks)).await?;
-        task.begin_read(sizes.iter().sum()).await;
-        self.read_joined(blocks, task).await
+        Ok(sizes.iter().sum())
     }
 
     /// The rows of `blocks` as one table. The caller has reserved the room.
@@ -54,16 +53,20 @@ pub(crate) struct SharedRows {
 }
 
 impl SharedRows {
-    /// Corrects `reservation` to the real size of `rows`. It then lasts as long as their buffers,
-    /// which parts go on pointing into after the rows themselves are evicted.
-    pub fn new(mut rows: Rows, mut reservation: Reservation) -> Self {
-        reservation.resize(rows.table.held_bytes() as u64);
-        let reservation = Arc::new(reservation);
-        for (_, column) in &mut rows.table.columns {
-            attach(column, &reservation);
-        }
-        Self { rows, _reservation: reservation }
+    pub fn new(mut rows: Rows, reservation: Reservation) -> Self {
+        Self { _reservation: charge_buffers(&mut rows.table, reservation), rows }
     }
+}
+
+/// Corrects `reservation` to the real size of `table`, and makes it last as long as the table's
+/// buffers, which parts go on pointing into after the table itself is evicted.
+pub(crate) fn charge_buffers(table: &mut Table, mut reservation: Reservation) -> Arc<Reservation> {
+    reservation.resize(table.held_bytes() as u64);
+    let reservation = Arc::new(reservation);
+    for (_, column) in &mut table.columns {
+        attach(column, &reservation);
+    }
+    reservation
 }
 
 struct ChargedBuffer {

@@ -225,7 +225,13 @@ impl BatchExecutor {
         for selection in selections {
             let executor = Arc::clone(self);
             part_tasks.push(task.spawn(|task| async move {
-                let part = executor.make_part(selection, &task).await?;
+                let mut part = executor.make_part(selection, &task).await?;
+                if task.job.memory.is_full() {
+                    // Otherwise it keeps whole blocks alive while it waits for the other parts.
+                    for (_, column) in &mut part.table.columns {
+                        column.compact();
+                    }
+                }
                 task.end_read();
                 let memory = task.job.memory.charge(Consumer::Batches, value_bytes(&part.table));
                 Ok::<_, Error>((part, memory))

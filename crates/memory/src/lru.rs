@@ -72,6 +72,11 @@ where
         Arc::clone(&entry.value)
     }
 
+    /// Whether `key` has a value. This is no use of it.
+    pub fn contains(&self, key: K) -> bool {
+        self.entries.lock().by_key.contains_key(&key)
+    }
+
     /// Notes that `count` more of a value's `total` records have been served, and removes it after
     /// the last.
     pub fn mark_served(&self, key: K, count: u64, total: u64) {

@@ -139,6 +139,11 @@ impl MemoryPool {
         self.used_by[consumer as usize].load(SeqCst)
     }
 
+    /// Whether caches and windows have no room left to grow in.
+    pub fn is_full(&self) -> bool {
+        self.used() > self.percent(FILL_PERCENT)
+    }
+
     /// Lets the pool evict from `holder` for as long as that exists.
     pub fn register(&self, holder: Weak<dyn Evictable>) {
         let mut holders = self.holders.lock();

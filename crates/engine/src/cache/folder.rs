@@ -7,7 +7,7 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -23,7 +23,7 @@ use tokio::sync::OnceCell;
 
 use super::{Hit, entry, make_shareable};
 use crate::{
-    blocks::{BlockReader, SharedRows},
+    blocks::{BlockReader, SharedRows, charge_buffers},
     picks::MAX_IDLE_TIME,
     stages::{Fetched, StageRunner},
     task::{SharedLoad, TaskContext, yield_now},
@@ -40,8 +40,6 @@ const SAMPLE_RECORDS: u64 = 8;
 const ENTRIES_IN_FOLDER: u64 = 4096;
 /// A store that takes longer than this is done without.
 const STORE_TIMEOUT: Duration = Duration::from_secs(10);
-/// What a loaded block takes besides its values.
-const BLOCK_OVERHEAD: u64 = 1024;
 
 /// One input's cache folder, and the blocks of it that the job is working through.
 pub(crate) struct FolderCache {
@@ -56,8 +54,9 @@ pub(crate) struct FolderCache {
 struct LoadedBlock {
     table: Arc<Table>,
     holes: Vec<u32>,
-    /// `None` if there is no room to keep it for later parts.
-    reservation: Option<Reservation>,
+    /// Whether there is room to keep it for later parts.
+    is_retained: bool,
+    _reservation: Arc<Reservation>,
 }
 
 /// A block, and the number in the input of its first record.
@@ -86,6 +85,7 @@ impl FolderCache {
             reader,
             stages,
             imposed_blocks: LruMap::new(memory, Tier::Window, Some(MAX_IDLE_TIME)),
+            latest_block_bytes: AtomicU64::new(MAX_BLOCK_BYTES),
             has_warned: AtomicBool::new(false),
         };
         let blocks = LruMap::new(memory, Tier::Window, None);
@@ -96,26 +96,26 @@ impl FolderCache {
     pub async fn get(&self, records: &[RecordId], task: &TaskContext) -> Result<Vec<Option<Hit>>> {
         let block_len = self.block_len.get_or_try_init(|| self.folder.find_block_len(task));
         let block_len = *block_len.await?;
-        // The loads wait for room of their own.
-        task.end_read();
 
-        // For each block: its load, and the indices in `records` of those that it holds.
-        let mut wanted = BTreeMap::<u64, (NumberedBlock, Arc<_>, Vec<usize>)>::new();
+        // For each block, by its first record: the indices in `records` of those that it holds.
+        let mut wanted = BTreeMap::<u64, (NumberedBlock, Vec<usize>)>::new();
         for (index, &record) in records.iter().enumerate() {
             let block = self.folder.block_around(record, block_len);
-            let (_, _, indices) = wanted.entry(block.first).or_insert_with(|| {
-                let load = self.load(&block, block_len, task);
-                (block, load, Vec::new())
-            });
-            indices.push(index);
+            wanted.entry(block.first).or_insert((block, Vec::new())).1.push(index);
         }
+        // The part waits for room on behalf of the loads. They never do, as parts wait for them.
+        let unloaded = wanted.keys().filter(|&&first| !self.blocks.contains(first)).count();
+        task.begin_read(unloaded as u64 * self.folder.latest_block_bytes.load(Relaxed)).await;
+        let loads: Vec<_> =
+            wanted.values().map(|(block, _)| self.load(block, block_len, task)).collect();
 
         let mut hits = vec![None; records.len()];
-        for (NumberedBlock { first, block }, load, indices) in wanted.into_values() {
+        for ((NumberedBlock { first, block }, indices), load) in wanted.into_values().zip(loads) {
             let loaded = load.wait().await.inspect_err(|_| self.blocks.remove(first))?;
-            match loaded.reservation {
-                Some(_) => self.blocks.mark_served(first, indices.len() as u64, block.len()),
-                None => self.blocks.remove(first),
+            if loaded.is_retained {
+                self.blocks.mark_served(first, indices.len() as u64, block.len());
+            } else {
+                self.blocks.remove(first);
             }
             for index in indices {
                 let offset = (records[index].number - first) as u32;
@@ -125,6 +125,8 @@ impl FolderCache {
                 }
             }
         }
+        // The loaded blocks are charged by now.
+        task.begin_read(0).await;
         Ok(hits)
     }
 
@@ -138,10 +140,14 @@ impl FolderCache {
         self.blocks.get_or_insert_with(block.first, || {
             let (folder, block) = (Arc::clone(&self.folder), block.clone());
             task.spawn_shared(|task| async move {
-                let (table, holes) = folder.read_or_make(block, block_len, &task).await?;
-                let bytes = table.held_bytes() as u64 + BLOCK_OVERHEAD;
-                let reservation = task.job.memory.try_reserve(Consumer::Windows, bytes);
-                Ok(LoadedBlock { table: Arc::new(table), holes, reservation })
+                let (mut table, holes) = folder.read_or_make(block, block_len, &task).await?;
+                let (memory, bytes) = (&task.job.memory, table.held_bytes() as u64);
+                folder.latest_block_bytes.store(bytes, Relaxed);
+                let room = memory.try_reserve(Consumer::Windows, bytes);
+                let is_retained = room.is_some();
+                let room = room.unwrap_or_else(|| memory.charge(Consumer::Windows, bytes));
+                let _reservation = charge_buffers(&mut table, room);
+                Ok(LoadedBlock { table: Arc::new(table), holes, is_retained, _reservation })
             })
         })
     }
@@ -158,6 +164,8 @@ struct Folder {
     /// The source's blocks that can only be read whole, by the number of their first record. Each
     /// fills many of the cache's blocks.
     imposed_blocks: Arc<LruMap<u64, SharedLoad<SharedRows>>>,
+    /// The size of the block that was loaded last, as a guess at the next ones'.
+    latest_block_bytes: AtomicU64,
     has_warned: AtomicBool,
 }
 
@@ -248,7 +256,7 @@ impl Folder {
         let Block { shard, ref records } = wanted.block;
         let imposed_lens = &self.input.manifest.shards[shard].summary.blocks;
         if imposed_lens.is_empty() {
-            return self.reader.reserve_and_read(std::slice::from_ref(&wanted.block), task).await;
+            return Ok(read_block(&self.reader, &wanted.block, task).await?.0);
         }
         let mut overlaps = Vec::new();
         let mut end = 0;
@@ -278,9 +286,8 @@ impl Folder {
         self.imposed_blocks.get_or_insert_with(first, || {
             let reader = Arc::clone(&self.reader);
             task.spawn_shared(|task| async move {
-                let rows = reader.reserve_and_read(&[block], &task).await?;
-                task.end_read();
-                Ok(SharedRows::new(rows, task.job.memory.charge(Consumer::Windows, 0)))
+                let (rows, reservation) = read_block(&reader, &block, &task).await?;
+                Ok(SharedRows::new(rows, reservation))
             })
         })
     }
@@ -295,6 +302,18 @@ impl Folder {
             tracing::warn!("cache: {error}; what cannot be had from the cache is made anew");
         }
     }
+}
+
+/// A block of the source, and the memory that was charged for reading it.
+async fn read_block(
+    reader: &Arc<dyn BlockReader>,
+    block: &Block,
+    task: &TaskContext,
+) -> Result<(Rows, Reservation)> {
+    let blocks = std::slice::from_ref(block);
+    let bytes = reader.read_size(blocks, task).await?;
+    let reservation = task.job.memory.charge(Consumer::Windows, bytes);
+    Ok((reader.read_joined(blocks, task).await?, reservation))
 }
 
 #[cfg(test)]

@@ -21,7 +21,9 @@ impl Direct {
     }
 
     pub(super) async fn read(&self, records: &[RecordId], task: &TaskContext) -> Result<Rows> {
-        self.reader.reserve_and_read(&self.input.order.blocks_of(records), task).await
+        let blocks = self.input.order.blocks_of(records);
+        task.begin_read(self.reader.read_size(&blocks, task).await?).await;
+        self.reader.read_joined(&blocks, task).await
     }
 }
 
