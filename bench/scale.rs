@@ -6,7 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forebay_dispatcher::{Accepted, Connection, Core};
+use forebay_cores::dispatcher::{
+    ConnectionId, DispatcherCore, PipelineKey, PlannedJob, PreparedRequest,
+};
 use forebay_plan::*;
 use forebay_proto::{PROTOCOL_VERSION, v1, v1::read_request::Kind};
 
@@ -69,8 +71,9 @@ fn plan_and_seek() -> Result<()> {
 }
 
 fn dispatch() -> Result<()> {
-    let (mut core, mut now) = (Core::default(), Instant::now());
-    let job = Arc::new(Accepted::new(PIPELINE.into(), job()?)?);
+    let (mut core, mut now) = (DispatcherCore::default(), Instant::now());
+    let job = job()?;
+    let job = Arc::new(PlannedJob::new(PipelineKey::new(&job.plan, job.seed), job)?);
     for id in 0..WORKERS {
         let worker = v1::Register {
             protocol_version: PROTOCOL_VERSION,
@@ -81,16 +84,17 @@ fn dispatch() -> Result<()> {
             kernel_version: forebay_compile::KERNEL_VERSION,
             ..Default::default()
         };
-        core.handle_register(now, Connection(RANKS + id), worker)?;
+        core.handle_register(now, ConnectionId(RANKS + id), worker)?;
     }
     let mut ranks = Vec::new();
     for rank in 0..RANKS {
         core.handle_open(
             now,
-            Connection(rank),
+            ConnectionId(rank),
             &v1::Open { rank, world_size: RANKS, ..Default::default() },
             &job,
-        )?;
+        )
+        .map_err(|refusal| refusal.into_error(&job))?;
         let schedule = Schedule::new(
             job.plan.job.plan.sequence(),
             job.plan.job.manifest.records(),
@@ -110,12 +114,11 @@ fn dispatch() -> Result<()> {
                 });
                 let batches =
                     steps.take(STEPS_PER_LOCATE as usize).map(|(span, _)| span.into()).collect();
-                core.handle_read(
-                    now,
-                    Connection(rank),
-                    &job.id,
+                let request = PreparedRequest::new(
+                    &job,
                     Kind::Locate(v1::Locate { batches, avoid: Vec::new() }),
                 )?;
+                core.handle_request(now, ConnectionId(rank), &job.id, &request)?;
             }
             if (step + rank) % (STEPS_PER_SECOND / 2) == 0 {
                 let seconds = step as f64 / STEPS_PER_SECOND as f64;
@@ -125,12 +128,13 @@ fn dispatch() -> Result<()> {
                     seconds,
                     ..Default::default()
                 };
-                core.handle_read(now, Connection(rank), &job.id, Kind::Report(report))?;
+                let request = PreparedRequest::new(&job, Kind::Report(report))?;
+                core.handle_request(now, ConnectionId(rank), &job.id, &request)?;
             }
             *cursor = schedule.next(*cursor).map_or(*cursor, |(_, after)| after);
         }
         for id in (step % STEPS_PER_SECOND..WORKERS).step_by(STEPS_PER_SECOND as usize) {
-            core.handle_heartbeat(now, Connection(RANKS + id), id, &heartbeat)?;
+            core.handle_heartbeat(now, ConnectionId(RANKS + id), id, &heartbeat)?;
         }
         if step % (STEPS_PER_SECOND / 4) == 0 {
             core.handle_tick(now);

@@ -145,3 +145,36 @@ def test_a_new_file_does_not_end_a_job_that_the_dispatcher_still_has(tmp_path, c
     cluster.start_worker()
     cluster.workers[0].end()
     assert data.ids(next(batches) for _ in range(100)) == list(range(50)) * 100
+
+
+def test_inferring_features_waits_for_a_worker_and_outlives_a_restart(tmp_path, cluster):
+    pipeline = fb.read_tfrecord(data.write_numbered(tmp_path, [20] * 5)).parse_example().batch(5)
+    expected = data.digests(fb.Loader(pipeline))  # this also stores the indexes
+    cluster.start_dispatcher()
+
+    def reason_for_waiting():
+        with pytest.raises(fb.UnavailableError) as caught:
+            len(fb.Loader(pipeline, service=cluster.address, timeout=2))
+        return str(caught.value)
+
+    eventually(lambda: "has none; start `forebay worker" in reason_for_waiting())
+    cluster.start_worker()
+    with fb.Loader(pipeline, service=cluster.address, timeout=30) as loader:
+        assert data.digests(loader) == expected
+        for server in cluster.servers:
+            server.end()
+        cluster.start()
+        assert data.digests([*loader, *loader, *loader]) == expected * 3
+
+
+def test_large_batches_are_finished_the_same_through_seeks_and_a_lost_worker(tmp_path, cluster):
+    records = data.numbered(data.write_numbered(tmp_path, [120], 200_000)).shuffle()
+    pipeline = records.cast("blob", "float32", scale=0.5).batch(8)
+    expected = data.digests(fb.Loader(pipeline))
+    with fb.Loader(pipeline, service=cluster.start(2).address, timeout=30) as loader:
+        for epoch in (3, 1, 2):
+            loader.set_epoch(epoch)
+            next(iter(loader))
+        cluster.workers[0].end()
+        loader.set_epoch(0)
+        assert data.digests(loader) == expected

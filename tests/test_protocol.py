@@ -1,6 +1,8 @@
 """The protocol as `docs/protocol.md` gives it, spoken by a client that grpcio generates."""
 
+import gzip
 import importlib
+import json
 import queue
 import sys
 import threading
@@ -13,7 +15,7 @@ from grpc_tools import protoc
 
 import forebay as fb
 from support import data
-from support.cluster import ROOT
+from support.cluster import ROOT, eventually
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +80,7 @@ class Call:
 
 @pytest.fixture
 def calls(pb):
-    """Starts calls to the dispatcher with `read`, and to a worker with `fetch`."""
+    """Starts calls to the dispatcher with `read` or `work`, and to a worker with `fetch`."""
     started = []
 
     def start(*arguments):
@@ -86,6 +88,7 @@ def calls(pb):
 
     yield SimpleNamespace(
         read=start(pb.DispatcherServiceStub, "Read", pb.ReadRequest),
+        work=start(pb.DispatcherServiceStub, "Work", pb.WorkRequest),
         fetch=start(pb.WorkerServiceStub, "Fetch", pb.FetchRequest),
     )
     for call in started:
@@ -153,3 +156,96 @@ def test_another_protocol_version_and_an_unknown_job_are_refused_by_name(job, se
     for call, words in [(read, "version 2"), (newer, "version 2"), (unknown, "no such job")]:
         with pytest.raises(grpc.RpcError, match=words):
             call.receive()
+
+
+def text_of(pipeline, folder):
+    pipeline.save(folder / "pipeline.toml")
+    return (folder / "pipeline.toml").read_text()
+
+
+def test_a_locate_may_span_many_epochs_of_a_job_that_is_read_in_windows(tmp_path, service, calls):
+    folder = data.write_numbered(tmp_path / "data", [50] * 4)
+    for path in list(folder.iterdir()):
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    read, pipeline = calls.read(service), data.numbered(folder).shuffle(50).batch(4)
+    read.send(open={"protocol_version": 1, "pipeline": text_of(pipeline, tmp_path)})
+    assert read.receive().opened.records == 200
+    read.send(locate={"batches": [span(20) | {"epoch": epoch} for epoch in range(4096)]})
+    splits = [lease.split for lease in read.receive().leases.leases]
+    assert [split.epoch for split in splits] == list(range(4096))
+    # Each compressed shard is a window, and no split crosses one.
+    assert all(50 <= split.start <= 80 < split.end <= 100 for split in splits)
+
+
+def test_ranks_that_spell_a_pipeline_differently_must_see_the_same_data(tmp_path, service, calls):
+    folder = data.write_numbered(tmp_path, [10])
+
+    def open_as(rank, batch_arguments):
+        text = (
+            f"source = {{ kind = 'read_tfrecord', paths = '{folder}' }}\n"
+            f"stage = [{{ kind = 'batch', {batch_arguments} }}]"
+        )
+        read = calls.read(service)
+        read.send(open={"protocol_version": 1, "pipeline": text, "rank": rank, "world_size": 3})
+        return read.receive().opened.job_id
+
+    assert open_as(0, "size = 2") == open_as(1, "drop_remainder = false, size = 2")
+    data.write_tfrecord(folder / "new.tfrecord", [data.example(id=10, blob=bytes(8))])
+    with pytest.raises(grpc.RpcError, match=r"rank 2 sees other data.*new\.tfrecord is new"):
+        open_as(2, "size = 2, drop_remainder = false")
+
+
+@pytest.fixture
+def register(cluster, calls, tmp_path):
+    """Registers a fake worker, once a real one has indexed `tmp_path / "data"` and gone."""
+    folder = data.write_numbered(tmp_path / "data", [5] * 9)
+    read = calls.read(cluster.start().address)
+    text = text_of(fb.read_tfrecord(folder), tmp_path)
+    read.send(open={"protocol_version": 1, "pipeline": text})
+    kernel_version = read.receive().opened.kernel_version
+    cluster.workers[0].end()
+
+    def register(**fields):
+        work = calls.work(cluster.address)
+        work.send(register={"protocol_version": 1, "kernel_version": kernel_version, **fields})
+        assert work.receive().HasField("ack")
+        return work
+
+    return register
+
+
+def test_features_are_inferred_by_a_worker_from_four_shards(register, cluster, calls, tmp_path):
+    read, pipeline = calls.read(cluster.address), fb.read_tfrecord(tmp_path / "data")
+    read.send(open={"protocol_version": 1, "pipeline": text_of(pipeline.parse_example(), tmp_path)})
+    work = register(task_kinds=["TASK_KIND_INFER_FEATURES"])
+
+    def answer_to(**request):
+        work.send(**request)
+        return work.receive()
+
+    task = eventually(lambda: (t := answer_to(heartbeat={}).task).id and t)
+    assert 1 <= len(json.loads(task.infer_features.job)["manifest"]["shards"]) <= 4
+
+    # Chunks are answered too, so a worker whose heartbeats are stuck behind them is kept.
+    while not work.responses.empty():
+        work.receive()
+    for _ in range(2):
+        eventually(lambda: work.send(scan_result={"id": task.id}) or not work.responses.empty())
+        assert work.receive().HasField("ack")
+
+    features = b"made_up = { dtype = 'int64' }"
+    work.send(scan_result={"id": task.id, "chunk": features, "last": True})
+    assert "made_up" in read.receive().opened.pipeline
+
+
+def test_a_reader_is_told_when_no_worker_can_infer_features(register, cluster, calls, tmp_path):
+    work = register()  # as in release 0.1.0, with no kinds of task
+    read, pipeline = calls.read(cluster.address), fb.read_tfrecord(tmp_path / "data")
+    read.send(open={"protocol_version": 1, "pipeline": text_of(pipeline.parse_example(), tmp_path)})
+
+    def beat_and_listen():
+        work.send(heartbeat={})
+        assert work.receive().HasField("ack")
+        return isinstance(response := read.responses.get(timeout=30), grpc.RpcError) and response
+
+    assert "none of the 1 workers can infer features" in eventually(beat_and_listen).details()

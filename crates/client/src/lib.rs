@@ -1,7 +1,8 @@
 //! The loader, embedded or reading from a service.
 //!
 //! [`Loader`] knows epochs, states and waiting. It takes batches from [`Steps`], which one of two
-//! feeds fills: an engine in this process, or workers as [`remote::Core`] directs.
+//! feeds fills: an engine in this process, or workers as a
+//! [`ReaderCore`](forebay_cores::reader::ReaderCore) directs.
 
 mod arrays;
 mod embedded;
@@ -10,20 +11,18 @@ mod loader;
 mod options;
 mod pace;
 mod pipeline;
-mod prefetch;
 mod receipts;
-pub mod remote;
+mod remote;
 mod report;
 mod runtime;
 pub mod sources;
 mod stages;
 mod stats;
-mod steps;
 mod waiting;
 
+pub use forebay_cores::reader::Steps;
 pub use loader::{Batch, Epoch, Loader};
 pub use options::LoaderOptions;
 pub use pipeline::{Pipeline, load};
 pub use stages::{Feature, Size};
 pub use stats::{Limit, Stats};
-pub use steps::Steps;

@@ -13,26 +13,28 @@ use crate::feed::Supply;
 
 /// Shared by a reader's calls to all workers.
 #[derive(Default)]
-pub(crate) struct Receipts(Mutex<State>);
+pub(crate) struct Receipts(Mutex<ReceiptTotals>);
 
 #[derive(Default)]
-struct State {
-    /// The batches that are partly here, and since when any has been.
+struct ReceiptTotals {
+    /// How many batches are partly here.
     arriving: usize,
+    /// Since when at least one has been.
     since: Option<Instant>,
+    /// The length of the earlier such stretches.
     receiving: Duration,
     advice: Vec<String>,
 }
 
 /// A batch that is partly here, until this is dropped.
-pub(crate) struct Arriving<'a>(&'a Receipts);
+pub(crate) struct ArrivingBatch<'a>(&'a Receipts);
 
 impl Receipts {
-    pub fn begin(&self) -> Arriving<'_> {
-        let mut state = self.0.lock();
-        state.arriving += 1;
-        state.since.get_or_insert_with(Instant::now);
-        Arriving(self)
+    pub fn begin(&self) -> ArrivingBatch<'_> {
+        let mut totals = self.0.lock();
+        totals.arriving += 1;
+        totals.since.get_or_insert_with(Instant::now);
+        ArrivingBatch(self)
     }
 
     pub fn keep_advice(&self, header: &v1::BatchHeader) {
@@ -42,24 +44,26 @@ impl Receipts {
     }
 
     pub fn supply(&self) -> Supply {
-        let state = self.0.lock();
-        let receiving = state.receiving + state.since.map_or(Duration::ZERO, |at| at.elapsed());
-        Supply { receiving, advice: state.advice.clone(), ..Supply::default() }
+        let totals = self.0.lock();
+        let receiving = totals.receiving + totals.since.map_or(Duration::ZERO, |at| at.elapsed());
+        Supply { receiving, advice: totals.advice.clone(), ..Supply::default() }
     }
 }
 
-impl Drop for Arriving<'_> {
+impl Drop for ArrivingBatch<'_> {
     fn drop(&mut self) {
-        let state = &mut *self.0.0.lock();
-        state.arriving -= 1;
-        if let Some(since) = state.since.take_if(|_| state.arriving == 0) {
-            state.receiving += since.elapsed();
+        let totals = &mut *self.0.0.lock();
+        totals.arriving -= 1;
+        if totals.arriving == 0
+            && let Some(since) = totals.since.take()
+        {
+            totals.receiving += since.elapsed();
         }
     }
 }
 
 /// A batch that has just arrived. Clocks differ, so its making is taken to end now.
-pub(crate) fn made(header: &v1::BatchHeader, table: Table) -> BatchOutput {
+pub(crate) fn batch_output(header: &v1::BatchHeader, table: Table) -> BatchOutput {
     let skipped = header.skipped.iter().cloned().map(Into::into).collect();
     let cost = header.cost.as_ref().map(|cost| {
         let stages = cost.stage_nanos.iter().take(MAX_STAGES + 1);
@@ -70,8 +74,9 @@ pub(crate) fn made(header: &v1::BatchHeader, table: Table) -> BatchOutput {
             threads: cost.threads as usize,
         }
     });
-    let (now, took) = (Instant::now(), Duration::try_from_secs_f64(header.make_seconds));
-    let start = now.checked_sub(took.unwrap_or_default()).unwrap_or(now);
+    let now = Instant::now();
+    let make_time = Duration::try_from_secs_f64(header.make_seconds).unwrap_or_default();
+    let start = now.checked_sub(make_time).unwrap_or(now);
     BatchOutput {
         table,
         skipped,

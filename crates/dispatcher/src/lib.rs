@@ -1,33 +1,41 @@
-//! Accepts jobs and assigns their splits to workers.
+//! Opens jobs and assigns their splits to workers.
 //!
-//! [`Core`] makes every decision, and has no sockets or clock. The rest of the crate feeds it.
+//! [`DispatcherCore`] makes every decision, and has no sockets or clock. This crate drives it, with
+//! a task for each call of a reader (`read_call.rs`) and of a worker (`work_call.rs`).
+//!
+//! Heartbeats have to get through whatever the data or a reader asks for. So work that grows with
+//! the shards goes to `run_blocking`, outside the core's lock, and work that reads a shard goes to
+//! a worker (`tasks.rs`).
 
-mod core;
-mod history;
-mod job;
-mod leases;
+mod call;
 mod metrics;
 mod opening;
 mod page;
-mod rates;
+mod read_call;
 pub mod report;
-mod scaling;
-mod scans;
 mod service;
-#[cfg(test)]
-mod tests;
+mod tasks;
 mod traces;
+mod work_call;
 
-use std::{future::Future, sync::Arc, time::Duration, time::Instant};
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
+use forebay_cores::dispatcher::DispatcherCore;
 use forebay_formats::IndexStore;
-use forebay_plan::Result;
+use forebay_plan::{Error, Result};
 use forebay_proto::{
     server::Server,
     v1::dispatcher_service_server::{DispatcherServiceServer, SERVICE_NAME},
 };
 use forebay_storage::{Allow, Storage};
-use forebay_telemetry::http::{self, Http};
+use forebay_telemetry::{
+    http::{self, Http},
+    metrics::count_refusal,
+};
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
@@ -35,15 +43,11 @@ use tokio::{
 };
 use tonic::service::{LayerExt, Routes};
 
-pub use crate::{
-    core::{Connection, Core},
-    job::Accepted,
-};
-use crate::{opening::Opener, scans::Scans, service::Service, traces::Traces};
+use crate::{opening::Opener, service::Service, tasks::TaskQueue, traces::SplitTraces};
 
 const TICK: Duration = Duration::from_millis(250);
 /// The largest request, which bounds a pipeline's text.
-const MAX_REQUEST: usize = 4 << 20;
+const MAX_REQUEST_BYTES: usize = 4 << 20;
 
 /// How a dispatcher is set up.
 #[derive(Clone)]
@@ -59,16 +63,15 @@ pub struct Config {
 }
 
 /// What all of a dispatcher's calls share.
-struct Shared {
-    core: Mutex<Core>,
+struct Dispatcher {
+    core: Mutex<DispatcherCore>,
     opener: Arc<Opener>,
-    scans: Arc<Scans>,
+    tasks: Arc<TaskQueue>,
     indexes: IndexStore,
-    traces: Traces,
+    traces: SplitTraces,
     max_jobs: usize,
     max_readers: usize,
-    /// A permit for each reader.
-    seats: Semaphore,
+    reader_permits: Semaphore,
 }
 
 /// Runs a dispatcher until `stop` resolves. There is nothing to drain: its peers call again.
@@ -80,36 +83,52 @@ pub async fn run(
 ) -> Result<()> {
     let storage = Storage::new(Handle::current());
     let indexes = IndexStore::new(storage.clone(), config.index.as_deref())?;
-    let scans = Arc::new(Scans::default());
-    let opener = Arc::new(Opener::new(storage, config.allow, indexes.clone(), Arc::clone(&scans)));
-    let shared = Arc::new(Shared {
+    let tasks = Arc::new(TaskQueue::default());
+    let opener = Arc::new(Opener::new(storage, config.allow, indexes.clone(), Arc::clone(&tasks)));
+    let dispatcher = Arc::new(Dispatcher {
         core: Mutex::default(),
         opener,
-        scans,
+        tasks,
         indexes,
-        traces: Traces::default(),
+        traces: SplitTraces::default(),
         max_jobs: config.max_jobs,
         max_readers: config.max_readers,
-        seats: Semaphore::new(config.max_readers),
+        reader_permits: Semaphore::new(config.max_readers),
     });
-    metrics::observe(&shared);
-    let service = DispatcherServiceServer::new(Service(Arc::clone(&shared)))
-        .max_decoding_message_size(MAX_REQUEST);
+    metrics::observe(&dispatcher);
+    let service = DispatcherServiceServer::new(Service(Arc::clone(&dispatcher)))
+        .max_decoding_message_size(MAX_REQUEST_BYTES);
     let routes = Routes::new(forebay_telemetry::traces::layer().named_layer(service));
-    let page = page::routes(Arc::clone(&shared), server.access().clone());
+    let page = page::routes(Arc::clone(&dispatcher), server.access().clone());
     let ready = watch::Sender::new(true);
-    let upkeep = async {
-        loop {
-            tokio::time::sleep(TICK).await;
-            let (openings, mut core) = (shared.opener.underway(), shared.core.lock());
-            core.openings = openings;
-            core.handle_tick(Instant::now());
-        }
-    };
     tokio::select! {
-        result = server.serve(SERVICE_NAME, routes, ready.subscribe(), forebay_telemetry::metrics::count_refusal) => result,
+        result = server.serve(SERVICE_NAME, routes, ready.subscribe(), count_refusal) => result,
         never = http::serve(http, ready.subscribe(), page) => match never {},
-        () = upkeep => Ok(()),
+        never = tick_forever(&dispatcher) => match never {},
         () = stop => Ok(()),
     }
+}
+
+async fn tick_forever(dispatcher: &Dispatcher) -> Infallible {
+    loop {
+        tokio::time::sleep(TICK).await;
+        let jobs_opening = dispatcher.opener.underway();
+        let closed_jobs = {
+            let mut core = dispatcher.core.lock();
+            core.set_jobs_opening(jobs_opening);
+            core.handle_tick(Instant::now())
+        };
+        if !closed_jobs.is_empty() {
+            tokio::task::spawn_blocking(move || drop(closed_jobs));
+        }
+    }
+}
+
+/// Runs `work` on a thread that serves no calls.
+async fn run_blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| {
+        Error::internal("the dispatcher crashed on this request; see its log").caused_by(error)
+    })?
 }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use forebay_cores::dispatcher::ReaderTotals;
 use forebay_proto::v1::{self, Bottleneck};
 use forebay_telemetry::metrics::{Label, Observer, Series, by, one};
 
-use crate::{Shared, core::Totals};
+use crate::Dispatcher;
 
 /// Past these counts only the readers that wait most, and the least busy workers, have series.
 const MAX_READER_SERIES: usize = 256;
@@ -13,21 +14,23 @@ const MAX_WORKER_SERIES: usize = 1024;
 
 struct Snapshot {
     status: v1::GetStatusResponse,
-    totals: Totals,
+    totals: ReaderTotals,
     lost_workers: u64,
     /// The readers that have series, with their labels.
     readers: Vec<(v1::ReaderStatus, Vec<Label>)>,
 }
 
 impl Snapshot {
-    fn take(shared: &Shared) -> Self {
-        let core = shared.core.lock();
-        let (mut status, totals, lost_workers) = (core.status(), core.totals, core.fleet.lost);
+    fn take(dispatcher: &Dispatcher) -> Self {
+        let core = dispatcher.core.lock();
+        let mut status = core.status();
+        let totals = core.reader_totals();
+        let lost_workers = core.lost_workers();
         drop(core);
         status.workers.sort_by(|a, b| a.busy_share.total_cmp(&b.busy_share));
         let mut readers = Vec::new();
         for job in &mut status.jobs {
-            // Two loaders can read one job as the same rank. The one that waits more speaks.
+            // Two loaders can read one job as the same rank. The series is of the one that waits more.
             let mut own: Vec<_> = job.readers.iter().collect();
             own.sort_by(|a, b| a.rank.cmp(&b.rank).then(b.wait_share.total_cmp(&a.wait_share)));
             own.dedup_by_key(|reader| reader.rank);
@@ -61,9 +64,10 @@ impl Snapshot {
     }
 }
 
-pub(crate) fn observe(shared: &Arc<Shared>) {
-    let shared = Arc::downgrade(shared);
-    let all = Observer::new(move || shared.upgrade().map(|shared| Snapshot::take(&shared)));
+pub(crate) fn observe(dispatcher: &Arc<Dispatcher>) {
+    let dispatcher = Arc::downgrade(dispatcher);
+    let all =
+        Observer::new(move || dispatcher.upgrade().map(|dispatcher| Snapshot::take(&dispatcher)));
 
     all.gauge(
         "forebay.desired_workers",

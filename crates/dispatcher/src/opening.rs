@@ -5,46 +5,82 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use forebay_cores::dispatcher::{PipelineKey, PlannedJob};
 use forebay_formats::IndexStore;
 use forebay_plan::{Error, Plan, Result};
+use forebay_proto::v1::{self, TaskKind};
 use forebay_storage::{Allow, Storage};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{job::Accepted, scans::Scans};
+use crate::{run_blocking, tasks::TaskQueue};
 
-/// A pipeline's text and a seed.
-type Request = (String, u64);
+/// The most different pipelines that are opened at once. The readers of others ask again.
+const MAX_OPENINGS: usize = 64;
 
-/// The most different pipelines that are listed and indexed at once. Others ask again.
-const MAX_UNDERWAY: usize = 64;
+/// A reader's `Open`, parsed.
+pub(crate) struct OpenRequest {
+    pub message: v1::Open,
+    /// In this reader's own spelling.
+    pub plan: Plan,
+    pub key: PipelineKey,
+}
+
+impl OpenRequest {
+    /// This takes time in proportion to the pipeline's text.
+    pub fn parse(message: v1::Open) -> Result<Self> {
+        let plan = Plan::from_toml(&message.pipeline)?;
+        let key = PipelineKey::new(&plan, message.seed);
+        Ok(Self { message, plan, key })
+    }
+}
 
 /// How far an opening has got.
 #[derive(Clone)]
 pub(crate) enum Opening {
-    /// Shards indexed, and all shards. Both are 0 while listing.
-    Underway(u64, u64),
-    Done(Result<Arc<Accepted>>),
+    Underway(OpeningProgress),
+    Done(Result<Arc<PlannedJob>>),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct OpeningProgress {
+    /// Both counts are 0 while files are being listed.
+    pub shards_indexed: u64,
+    pub shards: u64,
+    /// What it needs of workers now.
+    pub task_kind: TaskKind,
+}
+
+impl Opening {
+    fn indexing(shards_indexed: u64, shards: u64) -> Self {
+        Self::Underway(OpeningProgress { shards_indexed, shards, task_kind: TaskKind::Scan })
+    }
+
+    fn inferring(shards: u64) -> Self {
+        let task_kind = TaskKind::InferFeatures;
+        Self::Underway(OpeningProgress { shards_indexed: shards, shards, task_kind })
+    }
 }
 
 pub(crate) struct Opener {
     storage: Storage,
     allow: Allow,
     indexes: IndexStore,
-    scans: Arc<Scans>,
-    underway: Mutex<HashMap<Request, watch::Sender<Opening>>>,
-    latest: Mutex<HashMap<Request, Weak<Accepted>>>,
+    tasks: Arc<TaskQueue>,
+    underway: Mutex<HashMap<PipelineKey, watch::Sender<Opening>>>,
+    /// The job that each key last led to, which serves again if its files are unchanged.
+    latest_jobs: Mutex<HashMap<PipelineKey, Weak<PlannedJob>>>,
 }
 
 impl Opener {
-    pub fn new(storage: Storage, allow: Allow, indexes: IndexStore, scans: Arc<Scans>) -> Self {
+    pub fn new(storage: Storage, allow: Allow, indexes: IndexStore, tasks: Arc<TaskQueue>) -> Self {
         Self {
             storage,
             allow,
             indexes,
-            scans,
+            tasks,
             underway: Mutex::default(),
-            latest: Mutex::default(),
+            latest_jobs: Mutex::default(),
         }
     }
 
@@ -53,54 +89,84 @@ impl Opener {
         self.underway.lock().len()
     }
 
-    /// Starts or joins an opening. It is abandoned when nobody watches any more.
-    pub fn open(self: &Arc<Self>, request: Request) -> watch::Receiver<Opening> {
+    /// Starts or joins an opening. It is abandoned when all its receivers are dropped.
+    pub fn open(self: &Arc<Self>, request: &Arc<OpenRequest>) -> watch::Receiver<Opening> {
         let mut underway = self.underway.lock();
-        if let Some(sender) = underway.get(&request) {
+        if let Some(sender) = underway.get(&request.key) {
             return sender.subscribe();
         }
-        if underway.len() >= MAX_UNDERWAY {
-            let busy = format!("it is already opening {MAX_UNDERWAY} jobs, its limit");
-            return watch::channel(Opening::Done(Err(Error::unavailable(busy)))).1;
+        if underway.len() >= MAX_OPENINGS {
+            let busy = format!("it is already opening {MAX_OPENINGS} jobs, its limit");
+            let (_, receiver) = watch::channel(Opening::Done(Err(Error::unavailable(busy))));
+            return receiver;
         }
-        let (sender, receiver) = watch::channel(Opening::Underway(0, 0));
-        underway.insert(request.clone(), sender.clone());
-        let opener = Arc::clone(self);
-        tokio::spawn(async move {
-            let progress = |done, total| drop(sender.send_replace(Opening::Underway(done, total)));
-            let result = tokio::select! {
-                result = opener.accept(&request, &progress) => result,
-                // A reader that joins at this very moment is told to ask again.
-                () = sender.closed() => Err(Error::unavailable("the opening was abandoned")),
-            };
-            opener.underway.lock().remove(&request);
-            sender.send_replace(Opening::Done(result));
-        });
+        let (sender, receiver) = watch::channel(Opening::indexing(0, 0));
+        underway.insert(request.key.clone(), sender.clone());
+        tokio::spawn(Arc::clone(self).run_opening(Arc::clone(request), sender));
         receiver
     }
 
-    async fn accept(
+    /// Nearly every step of an opening takes time in proportion to the shards, up to a second for a
+    /// million. So all of it runs on a thread of its own, where it holds up no heartbeat.
+    async fn run_opening(
+        self: Arc<Self>,
+        request: Arc<OpenRequest>,
+        sender: watch::Sender<Opening>,
+    ) {
+        let key = request.key.clone();
+        let opener = Arc::clone(&self);
+        let progress = sender.clone();
+        let opening = async move {
+            tokio::select! {
+                result = opener.plan_job(&request, &progress) => result,
+                // A reader that joins at this very moment is told to ask again.
+                () = progress.closed() => Err(Error::unavailable("the opening was abandoned")),
+            }
+        };
+        let result = run_blocking(|| futures::executor::block_on(opening)).await;
+        self.underway.lock().remove(&key);
+        sender.send_replace(Opening::Done(result));
+    }
+
+    async fn plan_job(
         &self,
-        request: &Request,
-        progress: &(dyn Fn(u64, u64) + Sync),
-    ) -> Result<Arc<Accepted>> {
-        let (text, seed) = request.clone();
-        let plan = Plan::from_toml(&text)?;
-        forebay_open::check(&plan)?;
-        let files = forebay_open::list(&plan, &self.storage, &self.allow).await?;
-        let latest = self.latest.lock().get(request).and_then(Weak::upgrade);
-        if let Some(job) = latest.filter(|job| files.gave(&job.plan.job.manifest)) {
+        request: &OpenRequest,
+        progress: &watch::Sender<Opening>,
+    ) -> Result<Arc<PlannedJob>> {
+        let OpenRequest { message, plan, key } = request;
+        forebay_open::check(plan)?;
+        let files = forebay_open::list(plan, &self.storage, &self.allow).await?;
+        let latest_job = self.latest_jobs.lock().get(key).and_then(Weak::upgrade);
+        if let Some(job) = latest_job
+            && files.gave(&job.plan.job.manifest)
+        {
             return Ok(job);
         }
-        let (storage, indexes) = (&self.storage, &self.indexes);
-        let job =
-            forebay_open::open(plan, files, seed, storage, indexes, &*self.scans, progress).await?;
-        // With a million shards this takes about a second, which heartbeats cannot wait for.
-        let accepted = tokio::task::spawn_blocking(|| Accepted::new(text, job)).await;
-        let job = Arc::new(accepted.map_err(|error| Error::internal(error.to_string()))??);
-        let mut latest = self.latest.lock();
-        latest.retain(|_, job| job.strong_count() > 0);
-        latest.insert(request.clone(), Arc::downgrade(&job));
+
+        let report_indexed = |shards_indexed, shards| {
+            progress.send_replace(Opening::indexing(shards_indexed, shards));
+        };
+        let mut job = forebay_open::index(
+            plan.clone(),
+            files,
+            message.seed,
+            &self.storage,
+            &self.indexes,
+            &*self.tasks,
+            &report_indexed,
+        )
+        .await?;
+        if job.plan.stage_to_infer().is_some() {
+            let shards = job.manifest.shards.len() as u64;
+            progress.send_replace(Opening::inferring(shards));
+            let features = self.tasks.infer_features(&job).await?;
+            job.plan = job.plan.with_features(features)?;
+        }
+
+        let job = Arc::new(PlannedJob::new(key.clone(), job)?);
+        let mut latest_jobs = self.latest_jobs.lock();
+        latest_jobs.retain(|_, job| job.strong_count() > 0);
+        latest_jobs.insert(key.clone(), Arc::downgrade(&job));
         Ok(job)
     }
 }

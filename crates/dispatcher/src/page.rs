@@ -8,10 +8,11 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
+use forebay_cores::dispatcher::HistorySample;
 use forebay_proto::server::Access;
 use serde_json::{Value, json};
 
-use crate::{Shared, history::Sample, report};
+use crate::{Dispatcher, report};
 
 /// Nothing is loaded from elsewhere or sent there, and text that became markup could not run.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; \
@@ -23,9 +24,10 @@ const FILES: [(&str, &str, &str); 3] = [
     ("/page.js", "text/javascript; charset=utf-8", include_str!("../page/page.js")),
 ];
 
-pub(crate) fn routes(shared: Arc<Shared>, access: Access) -> Router {
+pub(crate) fn routes(dispatcher: Arc<Dispatcher>, access: Access) -> Router {
     let answer = move |Extension(peer): Extension<SocketAddr>, headers: HeaderMap| {
-        let (refusal, shared) = (access.page_refusal(peer.ip(), &headers), Arc::clone(&shared));
+        let refusal = access.page_refusal(peer.ip(), &headers);
+        let dispatcher = Arc::clone(&dispatcher);
         async move {
             if let Some((code, reason)) = refusal {
                 // The page asks once with no token, to learn whether it needs one.
@@ -35,17 +37,19 @@ pub(crate) fn routes(shared: Arc<Shared>, access: Access) -> Router {
                 return ([(header::WWW_AUTHENTICATE, "Bearer")], respond(code, TEXT, reason))
                     .into_response();
             }
-            // A large fleet's figures take milliseconds, which heartbeats should not wait.
-            match tokio::task::spawn_blocking(move || figures(&shared).to_string()).await {
+            // A large fleet's figures take milliseconds, which must not hold up heartbeats.
+            match tokio::task::spawn_blocking(move || figures(&dispatcher).to_string()).await {
                 Ok(text) => respond(StatusCode::OK, "application/json", text),
                 Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
             }
         }
     };
-    let routes = Router::new().route("/page.json", get(answer));
-    FILES.into_iter().fold(routes, |routes, (path, kind, text)| {
-        routes.route(path, get(move || std::future::ready(respond(StatusCode::OK, kind, text))))
-    })
+    let mut routes = Router::new().route("/page.json", get(answer));
+    for (path, content_type, text) in FILES {
+        let serve_file = move || std::future::ready(respond(StatusCode::OK, content_type, text));
+        routes = routes.route(path, get(serve_file));
+    }
+    routes
 }
 
 fn respond(code: StatusCode, kind: &'static str, body: impl IntoResponse) -> Response {
@@ -59,20 +63,21 @@ fn respond(code: StatusCode, kind: &'static str, body: impl IntoResponse) -> Res
 }
 
 /// The status with its history. Of each job's readers it has only the one that waits most.
-fn figures(shared: &Shared) -> Value {
-    let core = shared.core.lock();
-    let (mut status, samples) = (core.status(), core.history.samples());
+fn figures(dispatcher: &Dispatcher) -> Value {
+    let core = dispatcher.core.lock();
+    let mut status = core.status();
+    let samples = core.history();
     drop(core);
     for job in &mut status.jobs {
         job.readers.sort_by(|a, b| b.wait_share.total_cmp(&a.wait_share));
         job.readers.truncate(1);
     }
-    let sample = |Sample { age_seconds, appetite, usage }| {
+    let sample = |HistorySample { age_seconds, rates, usage }| {
         json!({
             "age": age_seconds,
-            "rate": appetite.rate,
-            "demand": appetite.demand,
-            "wait": appetite.wait_share,
+            "rate": rates.rate,
+            "demand": rates.demand,
+            "wait": rates.wait_share,
             "busy": usage.busy_share(),
             "storage": usage.storage_share(),
         })

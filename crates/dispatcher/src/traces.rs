@@ -2,24 +2,27 @@
 
 use std::{collections::HashMap, time::Duration};
 
+use forebay_cores::dispatcher::clamp_seconds;
 use forebay_plan::JobId;
 use forebay_proto::v1;
 use forebay_telemetry::traces::{self, Attribute, Parent, Span, positions};
 use parking_lot::Mutex;
 
-use crate::rates::sane;
-
 /// Forgetting a split only means that a late rank starts another trace for it.
 const MAX_SPLITS: usize = 8192;
 
-/// A job, an epoch and a first position.
-type Split = (JobId, u64, u64);
+#[derive(PartialEq, Eq, Hash)]
+struct SplitKey {
+    job: JobId,
+    epoch: u64,
+    start: u64,
+}
 
 /// Remembers the sampler's verdicts, so that all ranks of a split share its trace.
 #[derive(Default)]
-pub(crate) struct Traces(Mutex<HashMap<Split, Option<Parent>>>);
+pub(crate) struct SplitTraces(Mutex<HashMap<SplitKey, Option<Parent>>>);
 
-impl Traces {
+impl SplitTraces {
     /// Gives each lease of a sampled split its context. `caller` is the reader's own.
     pub fn mark(&self, job: &JobId, leases: &mut [v1::Lease], caller: Option<&Parent>) {
         if !traces::is_enabled() {
@@ -31,7 +34,8 @@ impl Traces {
         }
         for lease in leases {
             let v1::Span { epoch, start, end } = lease.split.unwrap_or_default();
-            let parent = splits.entry((job.clone(), epoch, start)).or_insert_with(|| {
+            let key = SplitKey { job: job.clone(), epoch, start };
+            let parent = splits.entry(key).or_insert_with(|| {
                 let mut attributes = positions(epoch, start, end);
                 attributes.push(Attribute::new("forebay.job_id", job.to_string()));
                 attributes.push(Attribute::new("forebay.worker", lease.address.clone()));
@@ -48,7 +52,7 @@ pub(crate) fn record_arrival(batch: &v1::TracedBatch, rank: u64) {
     let v1::Span { epoch, start, end } = batch.span.unwrap_or_default();
     let mut attributes = positions(epoch, start, end);
     attributes.push(Attribute::new("forebay.rank", rank as i64));
-    let duration = Duration::from_secs_f64(sane(batch.seconds));
+    let duration = Duration::from_secs_f64(clamp_seconds(batch.seconds));
     Span { name: "receive batch", duration, parent: Some(&parent), attributes, ..Span::default() }
         .record();
 }

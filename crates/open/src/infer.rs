@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use forebay_columns::Table;
 use forebay_formats::{Dataset, IndexSource};
-use forebay_plan::{Block, Error, Job, Manifest, Result, stages::Features};
+use forebay_plan::{Args, Block, Error, Job, Manifest, Result, stages::Features};
 use forebay_storage::Storage;
 
 /// Features are inferred from the start of this many shards, and this much of each.
@@ -18,12 +18,7 @@ pub async fn infer_features(
     storage: &Storage,
     indexes: Arc<dyn IndexSource>,
 ) -> Result<Features> {
-    let blocks = sample_blocks(&job.manifest);
-    if blocks.is_empty() {
-        return Err(Error::pipeline(
-            "parse_example: there is no record to infer features from; name them",
-        ));
-    }
+    let blocks = sample_blocks(&job.manifest)?;
     let dataset = Dataset::of_all_fields(job, storage.clone(), indexes)?;
     let block_rows = dataset.read(&blocks).await?;
 
@@ -41,15 +36,94 @@ pub async fn infer_features(
     })
 }
 
+/// The job with only the shards that [`infer_features`] reads. It has the same features, and is
+/// small enough to send to whoever infers them.
+pub fn sample_job(job: &Job) -> Result<Job> {
+    let blocks = sample_blocks(&job.manifest)?;
+    let manifest = Manifest {
+        shards: blocks.iter().map(|block| job.manifest.shards[block.shard].clone()).collect(),
+        schema: job.manifest.schema.clone(),
+        classes: job.manifest.classes.clone(),
+        ..Manifest::default()
+    };
+    Ok(Job { manifest: Arc::new(manifest), ..job.clone() })
+}
+
+/// Features as a worker sends them to the dispatcher: a TOML document.
+pub fn encode_features(features: Features) -> String {
+    Args::from(features).to_string()
+}
+
+/// Reads the result of [`encode_features`].
+pub fn decode_features(encoded: &[u8]) -> Result<Features> {
+    let args = String::from_utf8_lossy(encoded).parse::<Args>().map_err(|error| {
+        Error::internal("a worker sent features that are not TOML").caused_by(error)
+    })?;
+    Features::try_from(args)
+}
+
 /// The first records of some shards, spread over the data set.
-fn sample_blocks(manifest: &Manifest) -> Vec<Block> {
+fn sample_blocks(manifest: &Manifest) -> Result<Vec<Block>> {
+    let shards = manifest.shards.iter().enumerate();
+    let filled: Vec<_> = shards.filter(|(_, shard)| shard.summary.records > 0).collect();
+    if filled.is_empty() {
+        return Err(Error::pipeline(
+            "parse_example: there is no record to infer features from; name them",
+        ));
+    }
     let mut blocks = Vec::new();
-    let filled: Vec<_> =
-        manifest.shards.iter().enumerate().filter(|(_, shard)| shard.summary.records > 0).collect();
-    for &(index, shard) in filled.iter().step_by(filled.len().div_ceil(SAMPLE_SHARDS).max(1)) {
+    for &(index, shard) in filled.iter().step_by(filled.len().div_ceil(SAMPLE_SHARDS)) {
         let record_bytes = (shard.summary.bytes / shard.summary.records).max(1);
         let count = (SAMPLE_BYTES / record_bytes).clamp(1, SAMPLE_RECORDS);
         blocks.push(Block { shard: index, records: 0..count.min(shard.summary.records) });
     }
-    blocks
+    Ok(blocks)
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_plan::{File, Plan, Shard, Summary};
+
+    use super::*;
+
+    fn sampled(job: &Job) -> Vec<(String, u64)> {
+        let blocks = sample_blocks(&job.manifest).unwrap();
+        let url = |block: &Block| job.manifest.shards[block.shard].file.url.clone();
+        blocks.iter().map(|block| (url(block), block.len())).collect()
+    }
+
+    #[test]
+    fn a_sample_job_is_small_and_samples_the_same_records() {
+        let plan = Plan::from_toml("source = { kind = 'read_tfrecord', paths = '/a' }").unwrap();
+        for shard_count in (2..40).chain([100_000]) {
+            let shard = |number: u64| Shard {
+                file: File { url: format!("/a/{number}"), size: 1, version: String::new() },
+                summary: Summary {
+                    records: number % 3 * 3000,
+                    bytes: 1 << 20,
+                    ..Summary::default()
+                },
+            };
+            let shards = (0..shard_count).map(shard).collect();
+            let manifest = Arc::new(Manifest { shards, ..Manifest::default() });
+            let job = Job { plan: plan.clone(), manifest, seed: 0, kernel_version: 1 };
+            let definition = sample_job(&job).unwrap().encode();
+            assert!(definition.len() < 2000);
+            assert_eq!(sampled(&Job::decode(&definition).unwrap()), sampled(&job));
+        }
+    }
+
+    #[test]
+    fn features_keep_their_names_and_order_on_the_wire() {
+        let text = r#"
+            "z/é \"q\".x" = { dtype = "bytes" }
+            a = { dtype = "float32", shape = [3] }
+            "" = { dtype = "int64", ragged = true }"#;
+        let features = decode_features(text.as_bytes()).unwrap();
+        let names: Vec<_> = features.0.iter().map(|(name, _)| name.as_str()).collect();
+        assert_eq!(names, ["z/é \"q\".x", "a", ""]);
+        for features in [features, Features::default()] {
+            assert_eq!(decode_features(encode_features(features.clone()).as_bytes()), Ok(features));
+        }
+    }
 }

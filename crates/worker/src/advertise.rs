@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use forebay_plan::{Error, Result};
+use forebay_plan::{Error, ErrorOrigin, Result};
 use forebay_proto::transport;
 use tokio::net::{UdpSocket, lookup_host};
 
@@ -30,7 +30,11 @@ pub(crate) fn fixed(chosen: Option<&str>, local: SocketAddr) -> Result<Option<St
 pub(crate) async fn derived(dispatcher: &str, local: SocketAddr) -> Result<String> {
     let port = transport::endpoint(dispatcher)?.uri().port_u16().unwrap_or_default();
     let peers = lookup_host((transport::host(dispatcher)?, port)).await;
-    for peer in peers.map_err(|error| Error::unavailable(error.to_string().to_lowercase()))? {
+    let peers = peers.map_err(|error| {
+        let message = error.to_string().to_lowercase();
+        Error::unavailable(message).with_origin(ErrorOrigin::Network).caused_by(error)
+    })?;
+    for peer in peers {
         // Connecting a UDP socket sends nothing. A socket on `[::]` takes both families.
         if let Ok(socket) = UdpSocket::bind((local.ip(), 0)).await
             && socket.connect(peer).await.is_ok()

@@ -8,6 +8,7 @@ mod jobs;
 mod metrics;
 mod reader;
 mod registration;
+mod tasks;
 
 use std::{
     future::Future,
@@ -86,6 +87,7 @@ pub async fn run(
         memory_bytes: resources.memory,
         kernel_version: KERNEL_VERSION,
         python_modules: config.python.modules.clone(),
+        task_kinds: tasks::TASK_KINDS.map(Into::into).to_vec(),
     };
     forebay_columns::limit_pool(resources.memory as usize);
     let (storage, dispatcher) = (

@@ -25,12 +25,14 @@ const FRAMES_IN_FLIGHT: usize = 4;
 pub(crate) fn serve(shared: &Arc<Shared>, requests: Requests) -> BoxStream<'static, Result<Bytes>> {
     let (frames, mut receiver) = mpsc::channel(FRAMES_IN_FLIGHT);
     let shared = Arc::clone(shared);
-    let seated = shared.readers.send_if_modified(|open| {
+    let is_admitted = shared.readers.send_if_modified(|open| {
         let has_room = *open < shared.max_streams;
-        *open += usize::from(has_room);
+        if has_room {
+            *open += 1;
+        }
         has_room
     });
-    if !seated {
+    if !is_admitted {
         let full = format!(
             "it is at its limit of {} streams; add workers, or raise its --max-streams",
             shared.max_streams
@@ -38,7 +40,7 @@ pub(crate) fn serve(shared: &Arc<Shared>, requests: Requests) -> BoxStream<'stat
         return stream::iter([Err(Error::unavailable(full))]).boxed();
     }
     tokio::spawn(async move {
-        let result = converse(&shared, requests, &frames).await;
+        let result = run_call(&shared, requests, &frames).await;
         shared.readers.send_modify(|open| *open -= 1);
         if let Err(error) = result {
             let _ = tokio::time::timeout(STALL_TIMEOUT, frames.send(Err(error))).await;
@@ -49,13 +51,13 @@ pub(crate) fn serve(shared: &Arc<Shared>, requests: Requests) -> BoxStream<'stat
 
 /// The frames still to be written.
 #[derive(Default)]
-struct Outbox {
+struct FrameQueue {
     frames: VecDeque<Bytes>,
     /// How many of them it takes to finish the batch being sent, if there is one.
-    batch_left: Option<usize>,
+    frames_left_in_batch: Option<usize>,
 }
 
-impl Outbox {
+impl FrameQueue {
     fn push(&mut self, kind: Kind) {
         let frame = frame(&v1::FetchResponse::from(kind));
         // One pong answers any number of pings.
@@ -65,7 +67,7 @@ impl Outbox {
     }
 }
 
-async fn converse(
+async fn run_call(
     shared: &Shared,
     mut requests: Requests,
     frames: &mpsc::Sender<Result<Bytes>>,
@@ -91,25 +93,30 @@ async fn converse(
         .record();
     }
     let mut subscription = shared.batches.subscribe(job, !hello.reader_finishes);
-    let (mut outbox, mut draining, mut told) = (Outbox::default(), shared.draining.clone(), false);
+    let mut outbox = FrameQueue::default();
+    let mut draining = shared.draining.clone();
+    let mut has_sent_draining = false;
     outbox.push(Kind::Ready(v1::Ready {}));
-    let mut written = Instant::now();
-    let mut check = tokio::time::interval(STALL_TIMEOUT / 4);
+    let mut last_written = Instant::now();
+    let mut stall_check = tokio::time::interval(STALL_TIMEOUT / 4);
     // Requests are read even while writing is held up: h2 closes a connection that buffers too
     // many small unread frames.
     loop {
         if outbox.frames.is_empty() {
-            written = Instant::now();
+            last_written = Instant::now();
         }
         tokio::select! {
             biased;
             permit = frames.reserve(), if !outbox.frames.is_empty() => {
                 let (Ok(permit), Some(frame)) = (permit, outbox.frames.pop_front()) else { return Ok(()) };
                 permit.send(Ok(frame));
-                written = Instant::now();
-                outbox.batch_left = outbox.batch_left.map(|left| left - 1);
-                if outbox.batch_left.take_if(|left| *left == 0).is_some() {
-                    subscription.sent();
+                last_written = Instant::now();
+                if let Some(left) = &mut outbox.frames_left_in_batch {
+                    *left -= 1;
+                    if *left == 0 {
+                        outbox.frames_left_in_batch = None;
+                        subscription.sent();
+                    }
                 }
             }
             Some((id, batch)) = subscription.deliveries.recv() => {
@@ -117,18 +124,18 @@ async fn converse(
                     Ok(batch) => outbox.frames.extend(batch_frames(batch)),
                     Err(error) => outbox.push(Kind::Failure(v1::BatchFailure { id, failure: Some((&error).into()) })),
                 }
-                outbox.batch_left = Some(outbox.frames.len());
+                outbox.frames_left_in_batch = Some(outbox.frames.len());
             }
             request = requests.next() => match request? {
-                Some(request) => handle(request, shared, &subscription, &mut outbox)?,
+                Some(request) => handle_request(request, shared, &subscription, &mut outbox)?,
                 None => return Ok(()),
             },
-            true = async { draining.wait_for(|draining| *draining).await.is_ok() }, if !told => {
-                told = true;
+            true = async { draining.wait_for(|draining| *draining).await.is_ok() }, if !has_sent_draining => {
+                has_sent_draining = true;
                 outbox.push(Kind::Draining(v1::Draining {}));
             }
-            _ = check.tick() => {
-                if !outbox.frames.is_empty() && written.elapsed() > STALL_TIMEOUT {
+            _ = stall_check.tick() => {
+                if !outbox.frames.is_empty() && last_written.elapsed() > STALL_TIMEOUT {
                     return Err(stalled());
                 }
             }
@@ -136,11 +143,11 @@ async fn converse(
     }
 }
 
-fn handle(
+fn handle_request(
     request: v1::FetchRequest,
     shared: &Shared,
     subscription: &Subscription,
-    outbox: &mut Outbox,
+    outbox: &mut FrameQueue,
 ) -> Result<()> {
     use fetch_request::Kind::{Hello, Ping, Revoke, Wants};
     match request.kind {

@@ -9,31 +9,65 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use forebay_formats::{IndexSource, Scanner};
-use forebay_plan::{Error, ErrorKind, File, JobId, Plan, Result};
+use forebay_formats::IndexSource;
+use forebay_plan::{Error, ErrorKind, ErrorOrigin, JobId, Result};
 use forebay_proto::{
     access::Credentials,
-    chunks, from_status, transport,
+    from_status, transport,
     v1::{self, dispatcher_service_client::DispatcherServiceClient, work_request, work_response},
 };
 use forebay_storage::Storage;
-use futures::{StreamExt, channel::mpsc};
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, task::JoinSet, time::timeout};
 use tonic::{Status, Streaming};
 
-use crate::{Shared, advertise};
+use crate::{
+    Shared, advertise,
+    tasks::{self, RequestQueue},
+};
 
-const HEARTBEAT: Duration = Duration::from_secs(1);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// After this long without an answer the connection counts as lost.
-const SILENCE: Duration = Duration::from_secs(4);
+const MAX_SILENCE: Duration = Duration::from_secs(4);
 /// A dispatcher that starts or restarts is usually back at once, so the first retries are quick.
-const RETRY: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(500));
-/// How long a worker waits before it says what for.
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(10);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
+/// How long a worker waits for the dispatcher before it logs why.
 const QUIET_WAIT: Duration = Duration::from_secs(2);
+/// A task holds its pipeline, whose list of paths may be long.
+const MAX_RESPONSE_BYTES: usize = 64 << 20;
 
 type Client = DispatcherServiceClient<transport::Channel>;
 
+/// A stretch of time without a connection to the dispatcher.
+struct Outage {
+    since: Instant,
+    retry_delay: Duration,
+    logged_error: Option<Error>,
+}
+
+impl Outage {
+    fn begin() -> Self {
+        Self { since: Instant::now(), retry_delay: MIN_RETRY_DELAY, logged_error: None }
+    }
+}
+
+/// The totals whose growth each heartbeat reports.
+struct TimeTotals {
+    making_seconds: f64,
+    storage_seconds: f64,
+}
+
+impl TimeTotals {
+    fn measure(shared: &Shared, storage: &Storage) -> Self {
+        Self {
+            making_seconds: shared.batches.counts().0.making.as_secs_f64(),
+            storage_seconds: storage.stats().seconds_waited,
+        }
+    }
+}
+
+/// The dispatcher, as a worker sees it.
 pub(crate) struct Dispatcher {
     address: String,
     credentials: Credentials,
@@ -57,118 +91,135 @@ impl Dispatcher {
     /// A job's definition. Workers take these from the dispatcher only.
     pub async fn job(&self, id: &JobId) -> Result<Bytes> {
         let mut client = self.client()?;
-        download(client.get_job(v1::GetJobRequest { job_id: id.to_string() }), |reply| reply.chunk)
-            .await
+        let request = v1::GetJobRequest { job_id: id.to_string() };
+        download(client.get_job(request), |reply| reply.chunk).await
     }
 
     /// Registers, and again whenever the connection is lost. Ends only if the dispatcher refuses.
     /// A registration with no address gets one from the route to the dispatcher and from `local`.
     pub async fn stay_registered(
-        &self,
+        self: &Arc<Self>,
         registration: v1::Register,
         local: SocketAddr,
         shared: &Shared,
         storage: &Storage,
     ) -> Error {
-        let (mut retry, mut since, mut logged) = (RETRY.0, Instant::now(), None);
-        let mut desired = 0;
+        let address = &self.address;
+        let mut outage = Outage::begin();
+        let mut desired_workers = 0;
         loop {
-            let Err(error) =
-                self.attend(registration.clone(), local, shared, storage, &mut desired).await;
+            let call =
+                self.run_call(registration.clone(), local, shared, storage, &mut desired_workers);
+            let Err(error) = call.await;
             shared.ready.send_replace(false);
             if error.kind() != ErrorKind::Unavailable {
-                return error.context(format_args!(
-                    "the dispatcher at {} refused this worker",
-                    self.address
-                ));
+                return error
+                    .context(format_args!("the dispatcher at {address} refused this worker"));
             }
-            if self.client.lock().take().is_some() {
-                tracing::warn!("lost the dispatcher at {}: {error}", self.address);
-                (retry, since, logged) = (RETRY.0, Instant::now(), None);
-            } else if since.elapsed() > QUIET_WAIT
-                && logged.replace(error.clone()).as_ref() != Some(&error)
+            let was_registered = self.client.lock().take().is_some();
+            if was_registered {
+                tracing::warn!("lost the dispatcher at {address}: {error}");
+                outage = Outage::begin();
+            } else if outage.since.elapsed() > QUIET_WAIT
+                && outage.logged_error.as_ref() != Some(&error)
             {
-                tracing::warn!("waiting for the dispatcher at {}: {error}", self.address);
+                tracing::warn!("waiting for the dispatcher at {address}: {error}");
+                outage.logged_error = Some(error);
             }
             if *shared.draining.borrow() {
                 return std::future::pending().await;
             }
-            tokio::time::sleep(retry).await;
-            retry = (retry * 3 / 2).min(RETRY.1);
+            tokio::time::sleep(outage.retry_delay).await;
+            outage.retry_delay = (outage.retry_delay * 3 / 2).min(MAX_RETRY_DELAY);
             shared.jobs.drop_idle();
         }
     }
 
-    /// `desired` carries the dispatcher's latest `desired_workers` from one call to the next.
-    async fn attend(
-        &self,
+    /// One `Work` call: registers, then sends heartbeats and runs tasks until the call is lost.
+    /// `desired_workers` carries the dispatcher's latest number from one call to the next.
+    async fn run_call(
+        self: &Arc<Self>,
         mut registration: v1::Register,
         local: SocketAddr,
         shared: &Shared,
         storage: &Storage,
-        desired: &mut u32,
+        desired_workers: &mut u32,
     ) -> Result<Infallible> {
-        let mut client = Client::new(transport::connect(&self.address, &self.credentials).await?);
+        let channel = transport::connect(&self.address, &self.credentials).await?;
+        let mut client = Client::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES);
         if registration.address.is_empty() {
             registration.address = advertise::derived(&self.address, local).await?;
         }
-        let (requests, outgoing) = mpsc::unbounded::<work_request::Kind>();
-        let _ = requests.unbounded_send(work_request::Kind::Register(registration.clone()));
-        let mut replies = answer(client.work(outgoing.map(Into::into))).await?.into_inner();
-        // Set before the first answer: a reader may be sent here as soon as the dispatcher knows us.
+        let (requests, outgoing) = RequestQueue::new();
+        requests.send_urgent(work_request::Kind::Register(registration.clone()));
+        let mut replies = wait_for_answer(client.work(outgoing)).await?.into_inner();
+        // Set before the first reply: a reader may be sent here as soon as the dispatcher knows us.
         *self.client.lock() = Some(client);
-        let (mut heartbeat, mut draining) =
-            (tokio::time::interval(HEARTBEAT), shared.draining.clone());
-        heartbeat.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        let (mut scans, mut heard) = (JoinSet::new(), None::<Instant>);
-        let started = Instant::now();
-        let waits =
-            || (shared.batches.counts().0.making.as_secs_f64(), storage.stats().seconds_waited);
-        let (mut reported, mut remembered) = (waits(), *desired);
+
+        let mut heartbeat_timer = tokio::time::interval(HEARTBEAT_INTERVAL);
+        heartbeat_timer.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let mut draining = shared.draining.clone();
+        let mut running_tasks = JoinSet::new();
+        let mut is_registered = false;
+        let mut last_heard = Instant::now();
+        let mut reported_times = TimeTotals::measure(shared, storage);
+        // Only the first heartbeat of a call carries this.
+        let mut earlier_desired_workers = Some(*desired_workers);
         loop {
             tokio::select! {
                 biased;
                 reply = replies.message() => {
-                    let reply = reply.map_err(from_status)?.ok_or_else(|| Error::unavailable("it has stopped"))?;
-                    if heard.replace(Instant::now()).is_none() {
+                    let Some(reply) = reply.map_err(from_status)? else {
+                        return Err(network_error("it has stopped"));
+                    };
+                    last_heard = Instant::now();
+                    if !is_registered {
+                        is_registered = true;
                         shared.ready.send_replace(!*draining.borrow());
                         tracing::info!("worker {} registered with {}", registration.address, self.address);
                     }
+                    let requests = requests.clone();
                     match reply.kind {
-                        Some(work_response::Kind::Ack(ack)) => *desired = ack.desired_workers,
-                        Some(work_response::Kind::Scan(order)) => {
-                            scans.spawn(scan(order, storage.clone(), requests.clone()));
+                        Some(work_response::Kind::Ack(ack)) => *desired_workers = ack.desired_workers,
+                        Some(work_response::Kind::Scan(scan)) => {
+                            let id = scan.id;
+                            let result = tasks::scan(scan, storage.clone());
+                            running_tasks.spawn(async move { requests.send_result(id, result.await) });
+                        }
+                        Some(work_response::Kind::Task(task)) => {
+                            let id = task.id;
+                            let result = tasks::run(task, storage.clone(), self.clone());
+                            running_tasks.spawn(async move { requests.send_result(id, result.await) });
                         }
                         None => {}
                     }
                     continue;
                 }
-                Some(_) = scans.join_next() => continue,
-                _ = heartbeat.tick() => {}
+                Some(_) = running_tasks.join_next() => continue,
+                // Either of these leads to a heartbeat.
+                _ = heartbeat_timer.tick() => {}
                 Ok(()) = draining.changed() => {}
             }
-            if heard.unwrap_or(started).elapsed() > SILENCE {
-                return Err(silent());
+            if last_heard.elapsed() > MAX_SILENCE {
+                return Err(no_answer());
             }
-            let before = std::mem::replace(&mut reported, waits());
-            let heartbeat = v1::Heartbeat {
+            let times = TimeTotals::measure(shared, storage);
+            requests.send_urgent(work_request::Kind::Heartbeat(v1::Heartbeat {
                 draining: *draining.borrow(),
                 jobs: shared.jobs.take_loads(),
-                making_seconds: reported.0 - before.0,
-                storage_seconds: reported.1 - before.1,
+                making_seconds: times.making_seconds - reported_times.making_seconds,
+                storage_seconds: times.storage_seconds - reported_times.storage_seconds,
                 batch_error: shared.jobs.take_error(),
-                desired_workers: std::mem::take(&mut remembered),
-            };
-            let _ = requests.unbounded_send(work_request::Kind::Heartbeat(heartbeat));
+                desired_workers: earlier_desired_workers.take().unwrap_or(0),
+            }));
+            reported_times = times;
             shared.jobs.drop_idle();
         }
     }
 
     fn client(&self) -> Result<Client> {
-        self.client
-            .lock()
-            .clone()
-            .ok_or_else(|| Error::unavailable("it has no connection to the dispatcher"))
+        let client = self.client.lock().clone();
+        client.ok_or_else(|| network_error("it has no connection to the dispatcher"))
     }
 }
 
@@ -178,46 +229,39 @@ impl IndexSource for Dispatcher {
     async fn get(&self, key: &str) -> Option<Bytes> {
         let mut client = self.client().ok()?;
         let request = v1::GetIndexRequest { key: key.into() };
-        let index = self
-            .io
-            .spawn(async move { download(client.get_index(request), |reply| reply.chunk).await });
-        index.await.ok()?.ok().filter(|index| !index.is_empty())
-    }
-}
-
-async fn scan(
-    order: v1::Scan,
-    storage: Storage,
-    requests: mpsc::UnboundedSender<work_request::Kind>,
-) {
-    let v1::Scan { id, pipeline, url, size, version } = order;
-    let send = |result| drop(requests.unbounded_send(work_request::Kind::ScanResult(result)));
-    let blank = v1::ScanResult { id, ..Default::default() };
-    let file = File { url, size, version };
-    match async { storage.scan(Plan::from_toml(&pipeline)?.source(), &file).await }.await {
-        Ok(index) => {
-            chunks(index).for_each(|chunk| send(v1::ScanResult { chunk, ..blank.clone() }));
-            send(v1::ScanResult { last: true, ..blank });
+        let downloading =
+            async move { download(client.get_index(request), |reply| reply.chunk).await };
+        match self.io.spawn(downloading).await {
+            Ok(Ok(index)) if !index.is_empty() => Some(index),
+            _ => None,
         }
-        Err(error) => send(v1::ScanResult { failure: Some((&error).into()), ..blank }),
     }
 }
 
+/// Joins the chunks of a call's replies.
 async fn download<T>(
     call: impl Future<Output = Result<tonic::Response<Streaming<T>>, Status>>,
-    chunk: impl Fn(T) -> Bytes,
+    chunk_of: impl Fn(T) -> Bytes,
 ) -> Result<Bytes> {
-    let (mut replies, mut bytes) = (answer(call).await?.into_inner(), Vec::new());
-    while let Some(reply) = answer(replies.message()).await? {
-        bytes.extend_from_slice(&chunk(reply));
+    let mut replies = wait_for_answer(call).await?.into_inner();
+    let mut bytes = Vec::new();
+    while let Some(reply) = wait_for_answer(replies.message()).await? {
+        bytes.extend_from_slice(&chunk_of(reply));
     }
     Ok(bytes.into())
 }
 
-async fn answer<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T> {
-    timeout(SILENCE, call).await.map_err(|_| silent())?.map_err(from_status)
+async fn wait_for_answer<T>(answer: impl Future<Output = Result<T, Status>>) -> Result<T> {
+    match timeout(MAX_SILENCE, answer).await {
+        Ok(answer) => answer.map_err(from_status),
+        Err(elapsed) => Err(no_answer().caused_by(elapsed)),
+    }
 }
 
-fn silent() -> Error {
-    Error::unavailable("the dispatcher does not answer")
+fn no_answer() -> Error {
+    network_error("the dispatcher does not answer")
+}
+
+fn network_error(message: &str) -> Error {
+    Error::unavailable(message).with_origin(ErrorOrigin::Network)
 }

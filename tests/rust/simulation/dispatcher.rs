@@ -2,29 +2,29 @@
 
 use std::sync::Arc;
 
-use forebay_dispatcher::{Accepted, Connection, Core};
+use forebay_cores::dispatcher::{ConnectionId, DispatcherCore, PlannedJob, PreparedRequest};
 use forebay_proto::v1::{read_request, read_response};
 
 use super::network::{Host, Message, Network};
 
 #[derive(Default)]
 pub struct Dispatcher {
-    pub core: Core,
+    pub core: DispatcherCore,
 }
 
 impl Dispatcher {
-    pub fn step(&mut self, network: &mut Network, job: &Arc<Accepted>, tick: bool) {
+    pub fn step(&mut self, network: &mut Network, job: &Arc<PlannedJob>, tick: bool) {
         let (core, now) = (&mut self.core, network.now);
         while let Some((end, message)) = network.receive(Host::Dispatcher) {
-            let call = Connection(end);
+            let call = ConnectionId(end);
             let reply = match message {
                 Message::Read(read_request::Kind::Open(open)) => core
                     .handle_open(now, call, &open, job)
-                    .map(read_response::Kind::Opened)
+                    .map(|()| Message::ReadReply(read_response::Kind::Opened(job.opened().clone())))
+                    .map_err(|refusal| refusal.into_error(job)),
+                Message::Read(request) => PreparedRequest::new(job, request)
+                    .and_then(|request| core.handle_request(now, call, &job.id, &request))
                     .map(Message::ReadReply),
-                Message::Read(request) => {
-                    core.handle_read(now, call, &job.id, request).map(Message::ReadReply)
-                }
                 Message::Register(worker) => {
                     core.handle_register(now, call, worker).map(|()| Message::Ack)
                 }

@@ -9,6 +9,8 @@ mod reader;
 mod worker;
 mod world;
 
+use std::time::Duration;
+
 use world::{Bug, World};
 
 fn seeds(default: u64) -> std::ops::Range<u64> {
@@ -34,6 +36,15 @@ fn every_record_arrives_once_through_any_faults() {
         failures[..failures.len().min(5)].join("\n")
     );
     assert!(seeds(400).count() == 1 || reassigned > 1000, "the faults rarely hit: {reassigned}");
+}
+
+#[test]
+fn a_batch_that_is_being_finished_counts_as_received_and_uses_its_credit() {
+    for seed in seeds(40) {
+        // The longer times would make the batch late, if it were still waited for.
+        let mut world = World::new(seed).with_finish_time(Duration::from_millis(40 << (seed % 6)));
+        assert_eq!(world.run(), Ok(()), "seed {seed}\n{}", world.history());
+    }
 }
 
 #[test]

@@ -1,14 +1,11 @@
 //! A reader's core, on the simulated network, under a training loop that checks what it gets.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     time::{Duration, Instant},
 };
 
-use forebay_client::{
-    Steps,
-    remote::{Action, CallId, Core},
-};
+use forebay_cores::reader::{Action, CallId, ReaderCore, Steps};
 use forebay_plan::{Cursor, Error, Layout, Schedule, Span};
 use forebay_proto::{PROTOCOL_VERSION, v1};
 
@@ -17,14 +14,25 @@ use super::{
     world::{Bug, EPOCHS, Setup},
 };
 
+/// Large enough that a tuned prefetch starts small.
+const BATCH_BYTES: usize = 32 << 20;
+
+/// A batch whose closing stages are running.
+struct Finishing {
+    id: u64,
+    batch: Batch,
+    done_at: Instant,
+}
+
 pub struct Reader {
     pub host: Host,
     layout: Layout,
     ordered: bool,
     prefetch: Option<usize>,
     step_time: Duration,
-    core: Core<Batch>,
+    core: ReaderCore<Batch>,
     ends: BTreeMap<CallId, u64>,
+    finishing: VecDeque<Finishing>,
     /// The checkpoint to load once the job is open.
     resume: Option<(Cursor, Vec<u64>)>,
     /// The batches that the loop has yet to receive, in all epochs.
@@ -37,7 +45,7 @@ pub struct Reader {
 impl Reader {
     pub fn new(
         now: Instant,
-        place: usize,
+        index: usize,
         layout: Layout,
         setup: &Setup,
         prefetch: Option<usize>,
@@ -55,13 +63,14 @@ impl Reader {
             })
         };
         Self {
-            host: Host::Reader(place),
+            host: Host::Reader(index),
             layout,
             ordered,
             prefetch,
             step_time,
             core: core(now, setup, layout, ordered, prefetch),
             ends: BTreeMap::new(),
+            finishing: VecDeque::new(),
             resume: None,
             expected: (0..EPOCHS).flat_map(epoch).map(|(span, after)| (after, span)).collect(),
             received: Vec::new(),
@@ -80,10 +89,11 @@ impl Reader {
 
     /// Kills the trainer, and starts it again from a checkpoint of its last step.
     pub fn restart(&mut self, network: &mut Network, setup: &Setup) {
-        let place = self.core.update(network.now, |steps| (steps.cursor(), steps.received()));
-        self.resume.get_or_insert(place);
+        let checkpoint = self.core.update(network.now, |steps| (steps.cursor(), steps.received()));
+        self.resume.get_or_insert(checkpoint);
         network.reset(self.host, false);
         self.ends.clear();
+        self.finishing.clear();
         self.core = core(network.now, setup, self.layout, self.ordered, self.prefetch);
     }
 
@@ -92,16 +102,24 @@ impl Reader {
         while let Some((end, message)) = network.receive(self.host) {
             let Some((&call, _)) = self.ends.iter().find(|(_, own)| **own == end) else { continue };
             match message {
-                Message::ReadReply(reply) => self.core.handle_dispatcher(now, call, reply),
-                Message::FetchReply(reply) => self.core.handle_worker(now, call, reply),
-                // Large enough that a tuned prefetch starts small.
-                Message::Batch(header, batch) => {
-                    self.core.handle_batch(now, call, &header, Ok(batch), 32 << 20)
-                }
-                Message::Closed(error) => self.core.handle_lost(now, call, error),
+                Message::ReadReply(reply) => self.core.handle_dispatcher_message(now, call, reply),
+                Message::FetchReply(reply) => self.core.handle_worker_message(now, call, reply),
+                Message::Batch(header, batch) => match setup.finish_time {
+                    None => self.core.handle_batch(now, call, &header, Ok(batch), BATCH_BYTES),
+                    Some(time) => {
+                        if self.core.handle_batch_received(now, call, &header) {
+                            let finishing = Finishing { id: header.id, batch, done_at: now + time };
+                            self.finishing.push_back(finishing);
+                        }
+                    }
+                },
+                Message::Closed(error) => self.core.handle_call_ended(now, call, error),
                 other => panic!("a reader got {other:?}"),
             }
             self.act(network);
+        }
+        while let Some(done) = self.finishing.pop_front_if(|first| first.done_at <= now) {
+            self.core.handle_batch_finished(now, done.id, Ok(done.batch), BATCH_BYTES);
         }
         // Without its timers, a reader never learns of a call that was lost in silence.
         if tick && (setup.bug != Some(Bug::HideLostCalls) || self.received.is_empty()) {
@@ -120,11 +138,13 @@ impl Reader {
     fn train(&mut self, now: Instant, setup: &Setup) -> Result<(), String> {
         let resume = self.resume.take();
         let (taken, buffered, depth) = self.core.update(now, |steps| {
-            resume.iter().for_each(|(cursor, received)| steps.seek(*cursor, received));
+            if let Some((cursor, received)) = &resume {
+                steps.seek(*cursor, received);
+            }
             if steps.is_epoch_done() {
                 steps.seek(Cursor::start_of(steps.cursor().epoch + 1), &[]);
             }
-            let (buffered, depth) = (steps.buffered(), steps.depth());
+            let (buffered, depth) = (steps.buffered() + self.finishing.len(), steps.depth());
             (steps.take(now), buffered, depth)
         });
         if buffered > depth {
@@ -161,13 +181,19 @@ impl Reader {
                         network.connect(self.host, Host::Worker(address.parse().unwrap())),
                     );
                 }
-                Action::TellDispatcher(call, request) => {
+                Action::SendToDispatcher(call, request) => {
                     if let v1::read_request::Kind::Report(report) = &request {
                         self.reassigned = self.reassigned.max(report.reassigned);
                     }
                     network.send(self.ends[&call], Message::Read(request));
                 }
-                Action::TellWorker(call, request) => {
+                Action::SendToWorker(call, request) => {
+                    if let v1::fetch_request::Kind::Wants(v1::Wants { wants }) = &request {
+                        for received in &self.finishing {
+                            let is_wanted = wants.iter().any(|want| want.id == received.id);
+                            assert!(!is_wanted, "a batch is asked for while it is being finished");
+                        }
+                    }
                     network.send(self.ends[&call], Message::Fetch(request))
                 }
                 Action::HangUp(call) => {
@@ -184,11 +210,11 @@ fn core(
     layout: Layout,
     ordered: bool,
     prefetch: Option<usize>,
-) -> Core<Batch> {
+) -> ReaderCore<Batch> {
     let Layout { rank, world_size } = layout;
     let open =
         v1::Open { protocol_version: PROTOCOL_VERSION, rank, world_size, ..Default::default() };
     let sequence = setup.job.plan.job.plan.sequence().clone();
     let steps = Steps::new(Schedule::new(&sequence, 0, layout), ordered, prefetch);
-    Core::new(now, open, sequence, steps)
+    ReaderCore::new(now, open, sequence, steps)
 }

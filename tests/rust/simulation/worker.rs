@@ -5,8 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use forebay_cores::dispatcher::PlannedJob;
 use forebay_cores::worker::{Action, ReaderId, Scheduler, Ticket};
-use forebay_dispatcher::Accepted;
 use forebay_plan::{Error, Span};
 use forebay_proto::{
     PROTOCOL_VERSION,
@@ -47,18 +47,18 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(now: Instant, place: usize, id: u64, setup: &Setup, is_replacement: bool) -> Self {
+    pub fn new(now: Instant, index: usize, id: u64, setup: &Setup, is_replacement: bool) -> Self {
         let registration = v1::Register {
             protocol_version: PROTOCOL_VERSION,
             worker_id: id,
-            address: place.to_string(),
+            address: index.to_string(),
             threads: 1,
             memory_bytes: setup.budget * 2,
             kernel_version: forebay_compile::KERNEL_VERSION,
             ..Default::default()
         };
         Self {
-            host: Host::Worker(place),
+            host: Host::Worker(index),
             registration,
             scheduler: Scheduler::new(1, setup.budget),
             dispatcher: None,
@@ -124,7 +124,7 @@ impl Worker {
         network: &mut Network,
         end: u64,
         message: Message,
-        job: &Accepted,
+        job: &PlannedJob,
         offered: bool,
         bug: Option<Bug>,
     ) {

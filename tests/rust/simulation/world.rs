@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forebay_dispatcher::Accepted;
+use forebay_cores::dispatcher::{PipelineKey, PlannedJob};
 use forebay_plan::{
     DType, Draws, Field, File, Job, Layout, Manifest, Plan, Schema, Shard, Span, Summary,
 };
@@ -36,8 +36,10 @@ pub enum Bug {
 
 /// What stays the same throughout a run.
 pub struct Setup {
-    pub job: Arc<Accepted>,
+    pub job: Arc<PlannedJob>,
     pub make_time: Duration,
+    /// How long readers take over the closing stages of a batch, if there are any.
+    pub finish_time: Option<Duration>,
     pub budget: u64,
     pub batch_bytes: u64,
     /// A record that kills the worker that makes it.
@@ -71,7 +73,7 @@ impl Setup {
             seed: draws.bits(),
             kernel_version: forebay_compile::KERNEL_VERSION,
         };
-        let job = Arc::new(Accepted::new(text, job).unwrap());
+        let job = Arc::new(PlannedJob::new(PipelineKey::new(&job.plan, job.seed), job).unwrap());
         let order = |epoch| {
             job.plan.records(Span { epoch, start: 0, end }).iter().map(|id| id.number).collect()
         };
@@ -81,6 +83,7 @@ impl Setup {
             make_time: STEP * (1 + draws.below(8) as u32),
             budget: size * 8 * (1 << draws.below(7)),
             batch_bytes: size * 8,
+            finish_time: None,
             poison: None,
             bug: None,
         }
@@ -135,6 +138,11 @@ impl World {
         world
     }
 
+    pub fn with_finish_time(mut self, time: Duration) -> Self {
+        self.setup.finish_time = Some(time);
+        self
+    }
+
     pub fn with_bug(mut self, bug: Bug) -> Self {
         self.setup.bug = Some(bug);
         self
@@ -144,16 +152,16 @@ impl World {
         let (setup, now) = (Setup::new(&mut draws), Instant::now());
         let mut network = Network::new(now, Draws::new(draws.bits()));
         network.most_delay = Duration::from_millis(1 << draws.below(8));
-        let reader = |place: u64| {
+        let reader = |index: u64| {
             let (layout, step_time) =
-                (Layout::new(place % ranks, ranks).unwrap(), STEP * draws.below(12) as u32);
+                (Layout::new(index % ranks, ranks).unwrap(), STEP * draws.below(12) as u32);
             let prefetch = draws.chance(0.7).then(|| 1 + draws.below(6) as usize);
-            Reader::new(now, place as usize, layout, &setup, prefetch, draws.chance(0.8), step_time)
+            Reader::new(now, index as usize, layout, &setup, prefetch, draws.chance(0.8), step_time)
         };
         Self {
             readers: (0..ranks + twins).map(reader).collect(),
             workers: (0..workers)
-                .map(|place| Some(Worker::new(now, place, draws.bits(), &setup, false)))
+                .map(|index| Some(Worker::new(now, index, draws.bits(), &setup, false)))
                 .collect(),
             ranks: ranks as usize,
             dispatcher: Some(Dispatcher::default()),
@@ -187,7 +195,7 @@ impl World {
         for step in 1..=MAX_RUN.div_duration_f64(STEP) as u32 {
             self.network.now += STEP;
             if STEP * step < STORM && self.draws.chance(self.fault_chance) {
-                self.strike();
+                self.inject_fault();
             }
             self.repair();
             self.step(step.is_multiple_of(STEPS_PER_TICK))?;
@@ -209,8 +217,8 @@ impl World {
         let (has_dispatcher, has_job) =
             (awake.is_some(), awake.is_some_and(|d| d.core.job(&setup.job.id).is_some()));
         let mut healthy = Vec::new();
-        for (place, slot) in self.workers.iter_mut().enumerate() {
-            let host = Host::Worker(place);
+        for (index, slot) in self.workers.iter_mut().enumerate() {
+            let host = Host::Worker(index);
             let Some(worker) = slot.as_mut() else {
                 network.reset(host, false);
                 continue;
@@ -243,10 +251,10 @@ impl World {
         Ok(())
     }
 
-    fn strike(&mut self) {
-        let (now, place) = (self.network.now, self.draws.below(self.workers.len() as u64) as usize);
+    fn inject_fault(&mut self) {
+        let (now, index) = (self.network.now, self.draws.below(self.workers.len() as u64) as usize);
         let reader = self.draws.below(self.readers.len() as u64) as usize;
-        let server = if self.draws.chance(0.25) { Host::Dispatcher } else { Host::Worker(place) };
+        let server = if self.draws.chance(0.25) { Host::Dispatcher } else { Host::Worker(index) };
         let until = now + Duration::from_secs_f64(self.draws.log_uniform(0.1, 40.0));
         let mut repairs = Vec::new();
         let what = match self.draws.below(16) {
@@ -282,14 +290,14 @@ impl World {
                 format!("{ways:?} is cut")
             }
             12 | 13 => {
-                self.workers[place].iter_mut().for_each(|worker| worker.slowdown = 20);
-                repairs.push(Repair::SpeedUp(place));
-                format!("worker {place} slows down")
+                self.workers[index].iter_mut().for_each(|worker| worker.slowdown = 20);
+                repairs.push(Repair::SpeedUp(index));
+                format!("worker {index} slows down")
             }
             14 => {
-                self.workers[place].iter_mut().for_each(|worker| worker.drain(&mut self.network));
-                repairs.push(Repair::Start(Host::Worker(place)));
-                format!("worker {place} drains")
+                self.workers[index].iter_mut().for_each(|worker| worker.drain(&mut self.network));
+                repairs.push(Repair::Start(Host::Worker(index)));
+                format!("worker {index} drains")
             }
             _ => {
                 self.readers[reader].restart(&mut self.network, &self.setup);
@@ -307,7 +315,7 @@ impl World {
 
     fn kill(&mut self, host: Host, vanishes: bool) {
         match host {
-            Host::Worker(place) => self.workers[place] = None,
+            Host::Worker(index) => self.workers[index] = None,
             _ => self.dispatcher = None,
         }
         self.network.reset(host, vanishes);
@@ -318,19 +326,19 @@ impl World {
         for (_, repair) in self.repairs.extract_if(.., |(due, _)| *due <= now) {
             self.disturbed = now;
             match repair {
-                Repair::Start(Host::Worker(place))
-                    if self.workers[place].as_ref().is_none_or(|old| old.draining) =>
+                Repair::Start(Host::Worker(index))
+                    if self.workers[index].as_ref().is_none_or(|old| old.draining) =>
                 {
-                    self.network.reset(Host::Worker(place), false);
-                    self.workers[place] =
-                        Some(Worker::new(now, place, self.draws.bits(), &self.setup, true));
+                    self.network.reset(Host::Worker(index), false);
+                    self.workers[index] =
+                        Some(Worker::new(now, index, self.draws.bits(), &self.setup, true));
                 }
                 Repair::Start(Host::Dispatcher) => drop(self.dispatcher.get_or_insert_default()),
                 Repair::Start(_) => {}
                 Repair::Thaw(host) => self.frozen.retain(|frozen| *frozen != host),
                 Repair::Heal(from, to) => drop(self.network.cuts.remove(&(from, to))),
-                Repair::SpeedUp(place) => {
-                    self.workers[place].iter_mut().for_each(|worker| worker.slowdown = 1)
+                Repair::SpeedUp(index) => {
+                    self.workers[index].iter_mut().for_each(|worker| worker.slowdown = 1)
                 }
             }
         }

@@ -1,4 +1,7 @@
-//! Carries out the core's actions on real connections.
+//! Drives a reader's core on real connections.
+//!
+//! Each call is a task on the loader's IO threads. An event locks the core on whichever thread it
+//! happens, and carries out the resulting actions there, so that a credit costs no change of thread.
 
 use std::{
     collections::BTreeMap,
@@ -7,22 +10,27 @@ use std::{
     time::Instant,
 };
 
+use forebay_columns::Table;
 use forebay_compile::KERNEL_VERSION;
+use forebay_cores::reader::{Action, CallId, ReaderCore};
 use forebay_engine::BatchOutput;
-use forebay_plan::{Cursor, Error, Identity, Plan, Result};
+use forebay_plan::{Error, ErrorOrigin, Identity, Plan, Result};
 use forebay_proto::{
     PROTOCOL_VERSION,
     access::Credentials,
     fetch::{Response, Responses},
     from_status, transport,
-    v1::{self, dispatcher_service_client::DispatcherServiceClient, fetch_request, read_response},
+    v1::{self, dispatcher_service_client::DispatcherServiceClient, read_response},
 };
 use forebay_transforms::Program;
 use futures::{channel::mpsc, task::AtomicWaker};
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, task::AbortHandle};
 
-use super::{Action, CallId, Core};
+use super::{
+    finisher::{Finisher, catch_panic},
+    traces::BatchTraces,
+};
 use crate::{
     LoaderOptions, Steps,
     feed::{Feed, Opened, Supply},
@@ -31,94 +39,58 @@ use crate::{
 };
 
 /// An image folder's classes and a long list of paths both come back in one message.
-const MAX_RESPONSE: usize = 64 << 20;
-/// Traces are samples, so past this many the oldest are forgotten.
-const MAX_TRACED: usize = 1024;
+const MAX_RESPONSE_BYTES: usize = 64 << 20;
+/// A smaller batch has its closing stages run where it arrives. They take well under a millisecond,
+/// which holds up no other call, and a change of thread would add to every small step.
+const MIN_BYTES_FOR_FINISHER: usize = 1 << 20;
+const MAX_FINISHER_THREADS: usize = 4;
 
-/// The splits that the dispatcher traces, and their batches on the way.
-#[derive(Default)]
-struct Traces {
-    /// Each split's end and trace context, by its start.
-    splits: BTreeMap<Cursor, (u64, String)>,
-    asked: BTreeMap<u64, (v1::TracedBatch, Instant)>,
-}
-
-impl Traces {
-    fn handle_leases(&mut self, leases: &[v1::Lease]) {
-        for lease in leases.iter().filter(|lease| !lease.traceparent.is_empty()) {
-            let v1::Span { epoch, start, end } = lease.split.unwrap_or_default();
-            if self.splits.len() >= MAX_TRACED {
-                self.splits.pop_first();
-            }
-            self.splits.insert(Cursor { epoch, position: start }, (end, lease.traceparent.clone()));
-        }
-    }
-
-    /// A request to a worker, with the contexts of the traced batches that it wants.
-    fn request(&mut self, kind: fetch_request::Kind) -> v1::FetchRequest {
-        let mut request = v1::FetchRequest::from(kind);
-        let Some(fetch_request::Kind::Wants(v1::Wants { wants })) = &request.kind else {
-            return request;
-        };
-        for &v1::Want { id, span, .. } in wants {
-            let v1::Span { epoch, start: position, .. } = span.unwrap_or_default();
-            if let Some((start, (end, traceparent))) =
-                self.splits.range(..=Cursor { epoch, position }).next_back()
-                && start.epoch == epoch
-                && position < *end
-            {
-                if self.asked.len() >= MAX_TRACED {
-                    self.asked.pop_first();
-                }
-                let batch =
-                    v1::TracedBatch { traceparent: traceparent.clone(), span, seconds: 0.0 };
-                self.asked.entry(id).or_insert((batch, Instant::now()));
-                request.traceparents.insert(id, traceparent.clone());
-            }
-        }
-        request
-    }
-}
-
-enum Requests {
+enum RequestSender {
     Dispatcher(mpsc::UnboundedSender<v1::ReadRequest>),
     Worker(mpsc::UnboundedSender<v1::FetchRequest>),
 }
 
-struct State {
-    core: Core<BatchOutput>,
-    calls: BTreeMap<CallId, (Requests, AbortHandle)>,
-    traces: Traces,
+struct OpenCall {
+    requests: RequestSender,
+    task: AbortHandle,
 }
 
-impl State {
+/// The core, and what has to change in step with it.
+struct CoreAndCalls {
+    core: ReaderCore<BatchOutput>,
+    calls: BTreeMap<CallId, OpenCall>,
+    traces: BatchTraces,
+}
+
+impl CoreAndCalls {
     /// Tells the dispatcher that a batch has arrived, if it is traced.
     fn trace_arrival(&mut self, id: u64) {
-        let Some((batch, asked)) = self.traces.asked.remove(&id) else { return };
-        let traced = Some(v1::TracedBatch { seconds: asked.elapsed().as_secs_f64(), ..batch });
-        for (requests, _) in self.calls.values() {
-            if let Requests::Dispatcher(sender) = requests {
-                let _ =
-                    sender.unbounded_send(v1::ReadRequest { kind: None, traced: traced.clone() });
+        let Some(batch) = self.traces.handle_arrival(id) else { return };
+        for call in self.calls.values() {
+            if let RequestSender::Dispatcher(sender) = &call.requests {
+                let request = v1::ReadRequest { kind: None, traced: Some(batch.clone()) };
+                let _ = sender.unbounded_send(request);
             }
         }
     }
 }
 
-struct Shared {
-    /// Every event runs the core on the thread where it happens, which spares a hop.
-    state: Mutex<State>,
-    address: String,
+struct ReaderDriver {
+    locked: Mutex<CoreAndCalls>,
+    dispatcher_address: String,
     credentials: Credentials,
     seed: u64,
-    /// For the closing stages, which run here.
+    /// For the closing stages, which run in this process. It is set when the job opens.
     program: OnceLock<Program>,
+    finisher: Finisher,
     receipts: Receipts,
     io: Handle,
+    /// Wakes the loader.
     waker: Arc<AtomicWaker>,
 }
 
-pub(crate) struct Remote(Arc<Shared>);
+/// The feed of a loader that reads from a service.
+pub(crate) struct Remote(Arc<ReaderDriver>);
 
 impl Remote {
     pub fn start(
@@ -139,74 +111,94 @@ impl Remote {
             world_size: layout.world_size,
             job_id: String::new(),
         };
-        let core = Core::new(Instant::now(), open, plan.sequence().clone(), steps);
-        let shared = Arc::new(Shared {
-            state: Mutex::new(State { core, calls: BTreeMap::new(), traces: Traces::default() }),
-            address: address.into(),
+        let core = ReaderCore::new(Instant::now(), open, plan.sequence().clone(), steps);
+        let locked = CoreAndCalls { core, calls: BTreeMap::new(), traces: BatchTraces::default() };
+        let finisher_threads = (forebay_engine::cpu_quota() / 2).clamp(1, MAX_FINISHER_THREADS);
+        let driver = Arc::new(ReaderDriver {
+            locked: Mutex::new(locked),
+            dispatcher_address: address.into(),
             credentials: options.credentials()?,
             seed: options.seed,
             program: OnceLock::new(),
+            finisher: Finisher::new(io.clone(), finisher_threads),
             receipts: Receipts::default(),
             io: io.clone(),
             waker,
         });
-        let ticking = Arc::clone(&shared);
-        io.spawn(async move {
-            loop {
-                ticking.drive(Core::handle_tick);
-                ticking.waker.wake();
-                tokio::time::sleep(TICK).await;
-            }
-        });
-        Ok(Self(shared))
+        io.spawn(Arc::clone(&driver).tick_forever());
+        Ok(Self(driver))
     }
 }
 
-impl Shared {
-    fn drive(self: &Arc<Self>, event: impl FnOnce(&mut Core<BatchOutput>, Instant)) {
-        let State { core, calls, traces } = &mut *self.state.lock();
-        event(core, Instant::now());
-        while let Some(action) = core.poll_action() {
-            match action {
-                Action::CallDispatcher(call) => {
-                    let (sender, requests) = mpsc::unbounded();
-                    let task = self.spawn(call, Arc::clone(self).call_dispatcher(call, requests));
-                    calls.insert(call, (Requests::Dispatcher(sender), task));
+impl ReaderDriver {
+    /// Gives the core an event, and carries out the actions that follow from it.
+    fn drive<T>(
+        self: &Arc<Self>,
+        event: impl FnOnce(&mut ReaderCore<BatchOutput>, Instant) -> T,
+    ) -> T {
+        let mut locked = self.locked.lock();
+        let result = event(&mut locked.core, Instant::now());
+        while let Some(action) = locked.core.poll_action() {
+            self.carry_out(action, &mut locked);
+        }
+        result
+    }
+
+    /// A send fails only if its call has just ended, which the call's task is about to report.
+    fn carry_out(self: &Arc<Self>, action: Action, locked: &mut CoreAndCalls) {
+        let CoreAndCalls { calls, traces, .. } = locked;
+        match action {
+            Action::CallDispatcher(id) => {
+                let (sender, requests) = mpsc::unbounded();
+                let task = self.spawn_call(id, Arc::clone(self).call_dispatcher(id, requests));
+                calls.insert(id, OpenCall { requests: RequestSender::Dispatcher(sender), task });
+            }
+            Action::CallWorker(id, address) => {
+                let (sender, requests) = mpsc::unbounded();
+                let task = self.spawn_call(id, Arc::clone(self).call_worker(id, address, requests));
+                calls.insert(id, OpenCall { requests: RequestSender::Worker(sender), task });
+            }
+            Action::SendToDispatcher(id, request) => {
+                if let Some(call) = calls.get(&id)
+                    && let RequestSender::Dispatcher(sender) = &call.requests
+                {
+                    let _ = sender.unbounded_send(request.into());
                 }
-                Action::CallWorker(call, address) => {
-                    let (sender, requests) = mpsc::unbounded();
-                    let task =
-                        self.spawn(call, Arc::clone(self).call_worker(call, address, requests));
-                    calls.insert(call, (Requests::Worker(sender), task));
+            }
+            Action::SendToWorker(id, request) => {
+                if let Some(call) = calls.get(&id)
+                    && let RequestSender::Worker(sender) = &call.requests
+                {
+                    let _ = sender.unbounded_send(traces.annotate(request));
                 }
-                // If a call has just ended, its task is about to say so.
-                Action::TellDispatcher(call, request) => {
-                    if let Some((Requests::Dispatcher(sender), _)) = calls.get(&call) {
-                        let _ = sender.unbounded_send(request.into());
-                    }
-                }
-                Action::TellWorker(call, request) => {
-                    if let Some((Requests::Worker(sender), _)) = calls.get(&call) {
-                        let _ = sender.unbounded_send(traces.request(request));
-                    }
-                }
-                Action::HangUp(call) => {
-                    calls.remove(&call).into_iter().for_each(|(_, task)| task.abort())
+            }
+            Action::HangUp(id) => {
+                if let Some(call) = calls.remove(&id) {
+                    call.task.abort();
                 }
             }
         }
     }
 
-    fn spawn(
+    async fn tick_forever(self: Arc<Self>) {
+        loop {
+            self.drive(ReaderCore::handle_tick);
+            self.waker.wake();
+            tokio::time::sleep(TICK).await;
+        }
+    }
+
+    /// Runs a call as a task. It can end only with an error, which the core is then told.
+    fn spawn_call(
         self: &Arc<Self>,
-        call: CallId,
-        conversation: impl Future<Output = Result<Infallible>> + Send + 'static,
+        id: CallId,
+        call: impl Future<Output = Result<Infallible>> + Send + 'static,
     ) -> AbortHandle {
-        let shared = Arc::clone(self);
+        let driver = Arc::clone(self);
         let task = self.io.spawn(async move {
-            let Err(error) = conversation.await;
-            shared.drive(|core, now| core.handle_lost(now, call, error));
-            shared.waker.wake();
+            let Err(error) = call.await;
+            driver.drive(|core, now| core.handle_call_ended(now, id, error));
+            driver.waker.wake();
         });
         task.abort_handle()
     }
@@ -216,29 +208,30 @@ impl Shared {
         call: CallId,
         requests: mpsc::UnboundedReceiver<v1::ReadRequest>,
     ) -> Result<Infallible> {
-        let channel = transport::connect(&self.address, &self.credentials).await?;
-        let client = DispatcherServiceClient::new(channel);
-        let mut client = client.max_decoding_message_size(MAX_RESPONSE);
+        let channel = transport::connect(&self.dispatcher_address, &self.credentials).await?;
+        let mut client =
+            DispatcherServiceClient::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES);
         let mut responses = client.read(requests).await.map_err(from_status)?.into_inner();
-        loop {
-            let response = responses.message().await.map_err(from_status)?;
-            let Some(kind) = response.ok_or_else(|| Error::unavailable("it has stopped"))?.kind
-            else {
-                continue;
-            };
-            let is_opened = matches!(kind, read_response::Kind::Opened(_));
-            match &kind {
-                read_response::Kind::Opened(opened) => drop(self.program.set(compile(opened)?)),
+        while let Some(response) = responses.message().await.map_err(from_status)? {
+            // A newer dispatcher may send kinds of message that this release does not know.
+            let Some(message) = response.kind else { continue };
+            let is_opened = matches!(message, read_response::Kind::Opened(_));
+            match &message {
+                read_response::Kind::Opened(opened) => {
+                    // A job that is opened again is the same job, so the first program stays.
+                    let _ = self.program.set(compile(opened)?);
+                }
                 read_response::Kind::Leases(v1::Leases { leases, .. }) => {
-                    self.state.lock().traces.handle_leases(leases);
+                    self.locked.lock().traces.handle_leases(leases);
                 }
                 _ => {}
             }
-            self.drive(|core, now| core.handle_dispatcher(now, call, kind));
+            self.drive(|core, now| core.handle_dispatcher_message(now, call, message));
             if is_opened {
                 self.waker.wake();
             }
         }
+        Err(Error::unavailable("it has stopped").with_origin(ErrorOrigin::Network))
     }
 
     async fn call_worker(
@@ -247,32 +240,63 @@ impl Shared {
         address: String,
         requests: mpsc::UnboundedReceiver<v1::FetchRequest>,
     ) -> Result<Infallible> {
-        let program = self.program.get().ok_or_else(|| Error::internal("the job is not open"))?;
-        let channel = transport::connect_worker(&address, &self.address, &self.credentials).await?;
+        let channel =
+            transport::connect_worker(&address, &self.dispatcher_address, &self.credentials)
+                .await?;
         let mut responses = Responses::open(channel, requests).await?;
-        let mut arriving = None;
+        let mut arriving_batch = None;
         loop {
             match responses.next().await? {
                 Response::Progress => {
-                    arriving.get_or_insert_with(|| self.receipts.begin());
-                    self.drive(|core, now| core.handle_bytes(now, call));
-                    continue;
+                    arriving_batch.get_or_insert_with(|| self.receipts.begin());
+                    self.drive(|core, now| core.handle_batch_progress(now, call));
                 }
-                Response::Message(kind) => {
-                    self.drive(|core, now| core.handle_worker(now, call, kind))
+                Response::Message(message) => {
+                    self.drive(|core, now| core.handle_worker_message(now, call, message));
+                    self.waker.wake();
                 }
                 Response::Batch(header, table) => {
-                    arriving = None;
-                    self.state.lock().trace_arrival(header.id);
-                    self.receipts.keep_advice(&header);
-                    let made = program.finish(table).map(|table| receipts::made(&header, table));
-                    let bytes = made.as_ref().map_or(0, |made| made.table.held_bytes());
-                    self.drive(|core, now| core.handle_batch(now, call, &header, made, bytes));
+                    arriving_batch = None;
+                    self.receive_batch(call, header, table);
                 }
             }
-            self.waker.wake();
         }
     }
+
+    /// Finishes a cheap batch here, and hands any other to the finisher.
+    fn receive_batch(self: &Arc<Self>, call: CallId, header: v1::BatchHeader, table: Table) {
+        self.locked.lock().trace_arrival(header.id);
+        self.receipts.keep_advice(&header);
+        let has_closing_stages = self.program.get().is_some_and(Program::has_closing_stages);
+        if !has_closing_stages || table.held_bytes() < MIN_BYTES_FOR_FINISHER {
+            let batch = self.finish(&header, table);
+            let bytes = held_bytes(&batch);
+            self.drive(|core, now| core.handle_batch(now, call, &header, batch, bytes));
+            self.waker.wake();
+        } else if self.drive(|core, now| core.handle_batch_received(now, call, &header)) {
+            // A seek frees the credit of the batches that it skips, so they must not stay queued.
+            let first_wanted_id = self.locked.lock().core.first_wanted_id();
+            self.finisher.discard_before(first_wanted_id);
+            let driver = Arc::downgrade(self);
+            self.finisher.submit(header.id, move || {
+                let Some(driver) = driver.upgrade() else { return };
+                let batch = driver.finish(&header, table);
+                let bytes = held_bytes(&batch);
+                driver.drive(|core, now| core.handle_batch_finished(now, header.id, batch, bytes));
+                driver.waker.wake();
+            });
+        }
+    }
+
+    fn finish(&self, header: &v1::BatchHeader, table: Table) -> Result<BatchOutput> {
+        let program = self.program.get().ok_or_else(|| Error::internal("the job is not open"))?;
+        let table = catch_panic(|| program.finish(table))?;
+        Ok(receipts::batch_output(header, table))
+    }
+}
+
+fn held_bytes(batch: &Result<BatchOutput>) -> usize {
+    batch.as_ref().map_or(0, |batch| batch.table.held_bytes())
 }
 
 fn compile(opened: &v1::Opened) -> Result<Program> {
@@ -285,23 +309,19 @@ fn compile(opened: &v1::Opened) -> Result<Program> {
             "the service has kernel version {version}, but this process has {KERNEL_VERSION}"
         )));
     }
-    let schema = serde_json::from_str(&opened.schema);
-    let schema = schema
-        .map_err(|error| mismatch(format!("the service's fields are unknown here ({error})")))?;
+    let schema = serde_json::from_str(&opened.schema).map_err(|error| {
+        mismatch(format!("the service's fields are unknown here ({error})")).caused_by(error)
+    })?;
     Program::compile(&Plan::from_toml(&opened.pipeline)?, &schema)
 }
 
 impl Feed for Remote {
     fn opened(&self) -> Option<Opened> {
         let v1::Opened { fingerprint, records, order, blocks, classes, warnings, .. } =
-            self.0.state.lock().core.opened()?.clone();
+            self.0.locked.lock().core.opened()?.clone();
         let identity = Identity { fingerprint, records, seed: self.0.seed, order, blocks };
-        Some(Opened {
-            identity,
-            classes,
-            warnings,
-            error_limit: self.0.program.get()?.error_limit(),
-        })
+        let error_limit = self.0.program.get()?.error_limit();
+        Some(Opened { identity, classes, warnings, error_limit })
     }
 
     fn update(&self, change: &mut dyn FnMut(&mut Steps<BatchOutput>)) {
@@ -309,20 +329,27 @@ impl Feed for Remote {
     }
 
     fn failure(&self) -> Option<Error> {
-        self.0.state.lock().core.failure().cloned()
+        self.0.locked.lock().core.failure().cloned()
     }
 
     fn progress(&self) -> u64 {
-        self.0.state.lock().core.progress()
+        self.0.locked.lock().core.progress()
     }
 
     fn supply(&self) -> Supply {
-        let workers = Some(self.0.state.lock().core.session.fleet.workers as usize);
+        let workers = Some(self.0.locked.lock().core.fleet_size());
         let closing = self.0.program.get().map(Program::timings).unwrap_or_default();
         Supply { workers, closing, ..self.0.receipts.supply() }
     }
 
     fn waiting_for(&self) -> String {
-        self.0.state.lock().core.waiting_for(&self.0.address)
+        self.0.locked.lock().core.waiting_for(&self.0.dispatcher_address)
+    }
+}
+
+impl Drop for Remote {
+    /// Closing a loader waits only for the batches that are being finished right now.
+    fn drop(&mut self) {
+        self.0.finisher.discard_before(u64::MAX);
     }
 }

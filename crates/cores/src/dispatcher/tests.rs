@@ -1,4 +1,4 @@
-//! The rules for `desired_workers`, on the core with a virtual clock.
+//! The core on a virtual clock, mostly for the rules of `desired_workers`.
 
 use std::{
     sync::Arc,
@@ -6,13 +6,13 @@ use std::{
 };
 
 use forebay_compile::KERNEL_VERSION;
-use forebay_plan::{Draws, File, Job, Manifest, Plan, Shard, Summary};
+use forebay_plan::{DType, Draws, Field, File, Job, Manifest, Plan, Schema, Shard, Summary};
 use forebay_proto::{
     PROTOCOL_VERSION,
     v1::{self, Bottleneck, read_request::Kind},
 };
 
-use crate::{Accepted, Connection, Core};
+use super::{ConnectionId, DispatcherCore, PipelineKey, PlannedJob, PreparedRequest};
 
 const THREADS: u32 = 4;
 /// Thread seconds a record, so that a worker makes 1,000 records a second.
@@ -22,20 +22,20 @@ const RANKS: u64 = 2;
 const PIPELINE: &str =
     "[source]\nkind = 'read_tfrecord'\npaths = '/a'\n[[stage]]\nkind = 'batch'\nsize = 32";
 
-fn job(seed: u64, row_bytes: u64) -> Arc<Accepted> {
+fn job(seed: u64, row_bytes: u64) -> Arc<PlannedJob> {
     let plan = Plan::from_toml(PIPELINE).unwrap();
-    let schema = forebay_formats::check(plan.source()).unwrap().unwrap();
+    let schema = Schema::new(vec![Field::scalar("record", DType::Bytes)]);
     let summary = Summary { records: 1000, bytes: 1000 * row_bytes, ..Summary::default() };
     let file = File { url: "/a".into(), size: summary.bytes, version: String::new() };
     let manifest =
         Manifest { shards: vec![Shard { file, summary }], schema, ..Manifest::default() };
     let job = Job { plan, manifest: manifest.into(), seed, kernel_version: KERNEL_VERSION };
-    Arc::new(Accepted::new(PIPELINE.into(), job).unwrap())
+    Arc::new(PlannedJob::new(PipelineKey::new(&job.plan, seed), job).unwrap())
 }
 
 /// One job's trainers.
 struct Load {
-    job: Arc<Accepted>,
+    job: Arc<PlannedJob>,
     /// Records a second, if they never waited.
     demand: f64,
     /// What holds them back besides threads, and at what rate.
@@ -48,7 +48,7 @@ struct Load {
 
 /// A service in which records flow like water, with some noise.
 struct World {
-    core: Core,
+    core: DispatcherCore,
     now: Instant,
     ticks: u64,
     workers: u64,
@@ -58,7 +58,7 @@ struct World {
 
 impl World {
     fn new(workers: u64) -> Self {
-        let (core, now, noise) = (Core::default(), Instant::now(), Draws::new(workers));
+        let (core, now, noise) = (DispatcherCore::default(), Instant::now(), Draws::new(workers));
         let mut world = Self { core, now, ticks: 0, workers: 0, loads: Vec::new(), noise };
         world.scale(workers);
         world.run(10);
@@ -66,7 +66,9 @@ impl World {
     }
 
     fn scale(&mut self, workers: u64) {
-        (workers..self.workers).for_each(|id| self.core.handle_worker_gone(Connection(id)));
+        for id in workers..self.workers {
+            self.core.handle_worker_gone(ConnectionId(id));
+        }
         for id in self.workers..workers {
             let worker = v1::Register {
                 protocol_version: PROTOCOL_VERSION,
@@ -76,7 +78,7 @@ impl World {
                 kernel_version: KERNEL_VERSION,
                 ..Default::default()
             };
-            self.core.handle_register(self.now, Connection(id), worker).unwrap();
+            self.core.handle_register(self.now, ConnectionId(id), worker).unwrap();
         }
         self.workers = workers;
     }
@@ -85,7 +87,7 @@ impl World {
         let job = job(self.loads.len() as u64, row_bytes);
         for rank in 0..RANKS {
             let open = v1::Open { rank, world_size: RANKS, ..Default::default() };
-            self.core.handle_open(self.now, Connection(rank), &open, &job).unwrap();
+            assert!(self.core.handle_open(self.now, ConnectionId(rank), &open, &job).is_ok());
         }
         let (ceiling, [records, waited, seconds, unreported]) =
             ((Bottleneck::None, f64::MAX), [0.0; 4]);
@@ -99,9 +101,9 @@ impl World {
         let mut spare = threads / COST;
         // Threads are shared fairly, and what one job leaves goes to the others.
         self.loads.sort_by_key(|load| load.demand.min(load.ceiling.1) as u64);
-        for (load, sharing) in
-            self.loads.iter_mut().rev().zip(1..).collect::<Vec<_>>().into_iter().rev()
-        {
+        let job_count = self.loads.len();
+        for (index, load) in self.loads.iter_mut().enumerate() {
+            let sharing = (job_count - index) as u32;
             let demand = load.demand * noise();
             let rate = demand.min(load.ceiling.1 * noise()).min(spare / f64::from(sharing));
             spare -= rate;
@@ -116,8 +118,9 @@ impl World {
                 ..Default::default()
             };
             for rank in (0..RANKS).filter(|_| self.ticks.is_multiple_of(2)) {
+                let request = PreparedRequest::new(&load.job, Kind::Report(report)).unwrap();
                 self.core
-                    .handle_read(self.now, Connection(rank), &load.job.id, Kind::Report(report))
+                    .handle_request(self.now, ConnectionId(rank), &load.job.id, &request)
                     .unwrap();
             }
         }
@@ -137,7 +140,7 @@ impl World {
             let heartbeat =
                 v1::Heartbeat { jobs, making_seconds, storage_seconds, ..Default::default() };
             for id in 0..self.workers {
-                self.core.handle_heartbeat(self.now, Connection(id), id, &heartbeat).unwrap();
+                self.core.handle_heartbeat(self.now, ConnectionId(id), id, &heartbeat).unwrap();
             }
         }
         self.core.handle_tick(self.now);
@@ -204,7 +207,7 @@ fn it_falls_when_trainers_leave_or_are_suspended() {
         world.run(10);
         let load = world.loads.remove(0);
         for rank in (0..RANKS).filter(|_| hang_up) {
-            world.core.handle_reader_gone(Connection(rank), &load.job.id);
+            world.core.handle_reader_gone(ConnectionId(rank), &load.job.id);
         }
         assert_eq!(world.run(10)[9], u32::from(!hang_up));
     }
@@ -229,7 +232,7 @@ fn it_does_not_climb_when_storage_or_the_network_is_the_bottleneck() {
 }
 
 #[test]
-fn a_held_job_does_not_ride_on_a_busy_one() {
+fn a_limited_job_does_not_ride_on_a_busy_one() {
     let mut world = World::new(20);
     world.open(20_000.0, 1000).ceiling = (Bottleneck::Network, 1000.0);
     world.open(9400.0, 1000);
@@ -250,9 +253,9 @@ fn a_trainer_that_never_pauses_asks_for_what_it_can_receive() {
 #[test]
 fn it_asks_for_a_first_worker_and_keeps_its_answer_if_all_are_lost() {
     let mut world = World::new(0);
-    world.core.openings = 1;
+    world.core.set_jobs_opening(1);
     assert_eq!(world.run(2)[1], 1);
-    world.core.openings = 0;
+    world.core.set_jobs_opening(0);
     world.open(4000.0, 1000);
     world.obey(3);
     world.scale(0);
@@ -265,15 +268,15 @@ fn a_restarted_dispatcher_keeps_the_last_answer_until_it_has_its_own() {
     for (demand, own) in [(4000.0, 5), (1200.0, 2)] {
         let mut world = World::new(0);
         world.scale(5);
-        world.core.handle_heartbeat(world.now, Connection(0), 0, &remembered).unwrap();
-        world.core.openings = 1;
+        world.core.handle_heartbeat(world.now, ConnectionId(0), 0, &remembered).unwrap();
+        world.core.set_jobs_opening(1);
         assert_eq!(world.run(30), [5; 30]);
-        world.core.openings = 0;
+        world.core.set_jobs_opening(0);
         world.open(demand, 1000);
         let numbers = world.run(20);
         assert_eq!((&numbers[..9], &numbers[10..]), (&[5; 9][..], &[own; 10][..]));
         // A worker that comes back late has old news.
-        world.core.handle_heartbeat(world.now, Connection(1), 1, &remembered).unwrap();
+        world.core.handle_heartbeat(world.now, ConnectionId(1), 1, &remembered).unwrap();
         assert_eq!(world.run(1), [own]);
     }
 }
@@ -283,7 +286,7 @@ fn errors_are_counted_bounded_and_newest_first() {
     let mut world = World::new(2);
     let fail = |world: &mut World, batch_error: String| {
         let heartbeat = v1::Heartbeat { batch_error, ..Default::default() };
-        world.core.handle_heartbeat(world.now, Connection(0), 0, &heartbeat).unwrap();
+        world.core.handle_heartbeat(world.now, ConnectionId(0), 0, &heartbeat).unwrap();
     };
     (0..100).for_each(|number| fail(&mut world, format!("{number}{}", "é".repeat(5000))));
     fail(&mut world, "again".into());
@@ -302,17 +305,45 @@ fn errors_are_counted_bounded_and_newest_first() {
 #[test]
 fn nonsense_in_reports_leaves_every_figure_finite() {
     let mut world = World::new(1);
-    let id = world.open(500.0, 1000).job.id.clone();
+    let job = Arc::clone(&world.open(500.0, 1000).job);
+    let id = &job.id;
     for (round, odd) in [f64::NAN, f64::INFINITY, -1.0, f64::MAX].into_iter().enumerate() {
         let records = u64::MAX / (round as u64 + 1);
         let report = v1::Report { records, wait_seconds: odd, seconds: odd, ..Default::default() };
-        world.core.handle_read(world.now, Connection(0), &id, Kind::Report(report)).unwrap();
+        let request = PreparedRequest::new(&job, Kind::Report(report)).unwrap();
+        world.core.handle_request(world.now, ConnectionId(0), id, &request).unwrap();
         let jobs = vec![v1::JobLoad { job_id: id.to_string(), records, busy_seconds: odd }];
         let heartbeat =
             v1::Heartbeat { jobs, making_seconds: odd, storage_seconds: odd, ..Default::default() };
-        world.core.handle_heartbeat(world.now, Connection(0), 0, &heartbeat).unwrap();
+        world.core.handle_heartbeat(world.now, ConnectionId(0), 0, &heartbeat).unwrap();
         assert!(world.run(3).iter().all(|number| (1..=10_000).contains(number)));
         let status = format!("{:?}", world.core.status());
         assert!(!status.contains("NaN") && !status.contains(": inf"), "{status}");
     }
+}
+
+#[test]
+fn a_worker_that_sends_only_results_stays_registered() {
+    let mut world = World::new(2);
+    for _ in 0..10 {
+        world.now += Duration::from_secs(1);
+        world.core.handle_sign_of_life(world.now, ConnectionId(1), 1).unwrap();
+        world.core.handle_tick(world.now);
+    }
+    assert_eq!(world.core.status().workers.len(), 1);
+    assert!(world.core.handle_sign_of_life(world.now, ConnectionId(0), 0).is_err());
+}
+
+#[test]
+fn a_reader_reopens_with_the_legacy_id_of_its_own_spelling() {
+    let job = job(0, 1000);
+    let respelled = Plan::from_toml(&format!("{PIPELINE}\ndrop_remainder = false")).unwrap();
+    assert_eq!(PipelineKey::new(&respelled, 0), job.key);
+    let legacy_id = Job { plan: respelled.clone(), ..job.plan.job.clone() }.legacy_id();
+    assert_ne!(legacy_id, job.plan.job.legacy_id());
+    for id in [&legacy_id, &job.id] {
+        assert_eq!(job.check_reopening(id, &respelled, None), Ok(()));
+    }
+    let error = job.check_reopening(&legacy_id, &job.plan.job.plan, None).unwrap_err();
+    assert!(error.message().contains("have changed since this loader opened them"));
 }

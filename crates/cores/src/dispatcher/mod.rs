@@ -1,0 +1,207 @@
+//! The dispatcher's decisions: which workers and jobs there are, which worker has which split, and
+//! how many workers are needed. [`DispatcherCore`] explains how to drive it.
+
+mod fleet;
+mod history;
+mod job;
+mod leases;
+mod rates;
+mod readers;
+mod request;
+mod scaling;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use forebay_plan::{Error, JobId, Result};
+use forebay_proto::v1;
+
+use self::{
+    fleet::Fleet,
+    history::History,
+    readers::ActiveJob,
+    scaling::{Capacity, DesiredWorkers},
+};
+pub use self::{
+    fleet::{WorkerCounts, task_kinds},
+    history::HistorySample,
+    job::{PipelineKey, PlannedJob},
+    rates::{ReadRates, ThreadUsage, clamp_seconds},
+    readers::OpenRefusal,
+    request::PreparedRequest,
+    status::ReaderTotals,
+};
+
+/// A worker that is silent for longer is dropped. That is four missed heartbeats.
+pub const MAX_WORKER_SILENCE: Duration = Duration::from_secs(4);
+/// A reader that is silent for longer is dropped.
+pub const MAX_READER_SILENCE: Duration = Duration::from_secs(30);
+
+/// Tells one call from all others, including earlier calls by the same peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ConnectionId(pub u64);
+
+/// Everything that a dispatcher knows about its workers, jobs and readers.
+///
+/// It has no sockets, threads or clock. A driver tells it each message and what time it is. It only
+/// ever answers, so its actions are the return values: send an `Ok` back on the same call, and end
+/// the call with an `Err`.
+///
+/// # Driving it
+///
+/// Give every call a new [`ConnectionId`]. The time must never go back.
+///
+/// | when | call |
+/// | --- | --- |
+/// | a worker's call begins | [`handle_register`](Self::handle_register) |
+/// | it sends a heartbeat | [`handle_heartbeat`](Self::handle_heartbeat) |
+/// | it sends part of a task's result | [`handle_sign_of_life`](Self::handle_sign_of_life) |
+/// | its call ends, for any reason | [`handle_worker_gone`](Self::handle_worker_gone) |
+/// | a reader's pipeline has become a [`PlannedJob`] | [`handle_open`](Self::handle_open) |
+/// | it sends another request | [`PreparedRequest::new`], then [`handle_request`](Self::handle_request) |
+/// | its call ends, for any reason | [`handle_reader_gone`](Self::handle_reader_gone) |
+/// | a few times a second | [`set_jobs_opening`](Self::set_jobs_opening), then [`handle_tick`](Self::handle_tick) |
+///
+/// All calls share one core behind one lock, and a worker whose heartbeats wait 4 s for that lock is
+/// dropped. So no method here takes time that grows with a job's data. Such work belongs to
+/// [`PlannedJob`], [`PreparedRequest::new`] and [`OpenRefusal::into_error`], which need no core: run
+/// them outside the lock.
+///
+/// # What it does not do
+///
+/// It never learns which batches were made, received or lost. A reader keeps track of its own, and
+/// asks again after a loss. Nothing here has to survive a restart either, as workers register again
+/// and readers open again.
+///
+/// # Timers
+///
+/// [`handle_tick`](Self::handle_tick) drops a worker after [`MAX_WORKER_SILENCE`], a reader after
+/// [`MAX_READER_SILENCE`], and a job 5 s after its last reader. The peer finds out from the error
+/// for its next message. About once a second, the tick also works out the number of workers needed.
+///
+/// # Invariants
+///
+/// Debug builds check the first two on every tick, and the third for every lease.
+///
+/// - No two workers have the same address.
+/// - The splits of a job are not empty, and do not overlap.
+/// - A lease names a worker that is registered, is not draining, and may run the job.
+#[derive(Default)]
+pub struct DispatcherCore {
+    fleet: Fleet,
+    jobs: BTreeMap<JobId, ActiveJob>,
+    /// How many jobs are being opened. They are not in `jobs` yet, but they need a worker too.
+    jobs_opening: usize,
+    reader_totals: ReaderTotals,
+    history: History,
+    /// The fleet as of the last evaluation.
+    capacity: Capacity,
+    desired_workers: DesiredWorkers,
+    last_evaluated: Option<Instant>,
+}
+
+impl DispatcherCore {
+    /// A worker has called. This replaces any earlier call of its own, or from its address.
+    pub fn handle_register(
+        &mut self,
+        now: Instant,
+        connection: ConnectionId,
+        registration: v1::Register,
+    ) -> Result<()> {
+        self.fleet.register(now, connection, registration, &mut self.history)
+    }
+
+    /// A worker has sent a heartbeat. An error means that it was dropped, and has to register again.
+    pub fn handle_heartbeat(
+        &mut self,
+        now: Instant,
+        connection: ConnectionId,
+        worker_id: u64,
+        heartbeat: &v1::Heartbeat,
+    ) -> Result<()> {
+        let worker = self.fleet.handle_heartbeat(now, connection, worker_id, heartbeat)?;
+        if !heartbeat.batch_error.is_empty() {
+            self.history.record_error("batch failed", &heartbeat.batch_error);
+        }
+        self.desired_workers.inherit(heartbeat.desired_workers);
+        for load in &heartbeat.jobs {
+            if let Some(active) = self.jobs.get_mut(&JobId::from(load.job_id.as_str())) {
+                active.leases.record_load(worker_id, load);
+                active.demand.record_load(load);
+                worker.last_worked_on.insert(active.job.id.clone(), now);
+            }
+        }
+        Ok(())
+    }
+
+    /// A worker has sent something else, behind which its heartbeats may be waiting. An error means
+    /// that it was dropped, and has to register again.
+    pub fn handle_sign_of_life(
+        &mut self,
+        now: Instant,
+        connection: ConnectionId,
+        worker_id: u64,
+    ) -> Result<()> {
+        self.fleet.handle_sign_of_life(now, connection, worker_id)
+    }
+
+    /// A worker's call has ended.
+    pub fn handle_worker_gone(&mut self, connection: ConnectionId) {
+        self.fleet.remove_connection(connection, &mut self.history);
+    }
+
+    /// Drops silent peers, finished splits and abandoned jobs. Call it a few times a second.
+    ///
+    /// Returns the jobs that it dropped. Freeing a large one takes time, so do it outside the lock.
+    pub fn handle_tick(&mut self, now: Instant) -> Vec<Arc<PlannedJob>> {
+        self.history.handle_tick(now);
+        self.fleet.remove_silent(now, &mut self.history);
+        for active in self.jobs.values_mut() {
+            active.handle_tick(now);
+        }
+        let mut closed_jobs = Vec::new();
+        for (id, active) in self.jobs.extract_if(.., |_, active| active.is_abandoned(now)) {
+            tracing::info!("job {id} closed");
+            closed_jobs.push(active.job);
+        }
+        self.evaluate_if_due(now);
+        if cfg!(debug_assertions) {
+            self.fleet.assert_invariants();
+            for active in self.jobs.values() {
+                active.leases.assert_invariants();
+            }
+        }
+        closed_jobs
+    }
+
+    /// Says how many jobs the driver is opening.
+    pub fn set_jobs_opening(&mut self, count: usize) {
+        self.jobs_opening = count;
+    }
+
+    /// Adds a job that could not be opened to the recent errors.
+    pub fn record_failed_open(&mut self, error: &Error) {
+        self.history.record_error("open failed", &error.to_string());
+    }
+
+    /// A job that has readers, or had some just now.
+    pub fn job(&self, id: &JobId) -> Option<Arc<PlannedJob>> {
+        self.jobs.get(id).map(|active| Arc::clone(&active.job))
+    }
+
+    /// Counts the workers that are not draining, by whether they run tasks of this kind.
+    pub fn workers_for(&self, kind: v1::TaskKind) -> WorkerCounts {
+        self.fleet.workers_for(kind)
+    }
+}
+
+/// The error for a peer that has been dropped for its silence.
+pub fn silence_error() -> Error {
+    Error::unavailable("the dispatcher heard nothing on this call for too long")
+}

@@ -1,0 +1,85 @@
+//! Says in words what a reader is waiting for, and what the user can do about it.
+
+use forebay_proto::v1;
+
+use super::{ReaderCore, is_storage_error, workers::KnownWorker};
+
+impl<B> ReaderCore<B> {
+    /// Completes "waiting for ...". `dispatcher` is the dispatcher's address.
+    pub fn waiting_for(&self, dispatcher: &str) -> String {
+        if self.finishing.contains(&self.steps.first_id()) {
+            return "this process to run the closing stages of the next batch".into();
+        }
+        let next_worker = self.worker_of_oldest_batch();
+        if let Some(worker) = next_worker
+            && worker.is_serving()
+        {
+            let address = &worker.address;
+            return format!("worker {address} to make the next batch; add workers if it is busy");
+        }
+        if let Some(error) = &self.session.last_error {
+            if is_storage_error(error) {
+                return format!("storage: {error}");
+            }
+            return format!("the dispatcher at {dispatcher}: {error}; check that it runs there");
+        }
+        if !self.session.is_open {
+            return describe_opening(self.session.opening_progress, dispatcher);
+        }
+        let v1::Fleet { workers, unable_workers, .. } = self.session.fleet;
+        if workers > 0
+            && let Some(worker) = next_worker.or_else(|| self.workers.latest_to_fail())
+        {
+            return describe_failing_worker(worker);
+        }
+        if unable_workers > 0 {
+            return format!(
+                "a worker that may run this pipeline's Python: none of the {unable_workers} does; \
+                 name its module in their --allow-python"
+            );
+        }
+        describe_empty_fleet(dispatcher)
+    }
+
+    fn worker_of_oldest_batch(&self) -> Option<&KnownWorker> {
+        let (_, oldest) = self.pending.first_key_value()?;
+        self.workers.get(*oldest.workers.first()?)
+    }
+}
+
+fn describe_opening(progress: v1::Progress, dispatcher: &str) -> String {
+    let v1::Progress { shards_indexed, shards, workers, unable_workers } = progress;
+    if shards == 0 {
+        format!("the dispatcher at {dispatcher} to answer and list the files")
+    } else if workers > 0 {
+        format!("the first scan of the data: {shards_indexed} of {shards} shards are indexed")
+    } else if unable_workers > 0 {
+        format!(
+            "a worker that can infer the features of parse_example: none of the {unable_workers} \
+             can; upgrade them to the dispatcher's release"
+        )
+    } else {
+        describe_empty_fleet(dispatcher)
+    }
+}
+
+fn describe_failing_worker(worker: &KnownWorker) -> String {
+    let address = &worker.address;
+    let reason = match &worker.last_error {
+        Some(error) if is_storage_error(error) => {
+            return format!("storage, which worker {address} cannot read: {error}");
+        }
+        Some(error) => error.message(),
+        None => "it does not answer",
+    };
+    format!(
+        "worker {address}: {reason}; check that this machine can reach it, or set its --advertise"
+    )
+}
+
+fn describe_empty_fleet(dispatcher: &str) -> String {
+    format!(
+        "a worker: the dispatcher at {dispatcher} has none; start `forebay worker --dispatcher \
+         {dispatcher}`"
+    )
+}

@@ -1,0 +1,243 @@
+//! One reader's `Read` call: opening its job, then answering its requests.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use forebay_cores::dispatcher::{
+    ConnectionId, MAX_READER_SILENCE, MAX_WORKER_SILENCE, PlannedJob, PreparedRequest,
+};
+use forebay_plan::{Error, ErrorKind, JobId, Result};
+use forebay_proto::v1::{self, read_request, read_response};
+use forebay_telemetry::traces::{Attribute, Parent, Span};
+use tokio::{sync::SemaphorePermit, time::timeout};
+use tonic::Streaming;
+
+use crate::{
+    Dispatcher,
+    call::{Caller, HungUp, receive},
+    opening::{OpenRequest, Opening},
+    run_blocking,
+    traces::record_arrival,
+};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a new reader waits when there are workers, but none can run its task. After a restart
+/// of the dispatcher, every live worker has registered again by then.
+const UNABLE_WORKERS_PATIENCE: Duration = MAX_WORKER_SILENCE;
+
+/// Why a reader did not get its job.
+enum OpenFailure {
+    /// It left while it waited, which is no fault of the service.
+    HungUp,
+    Failed(Error),
+}
+
+impl From<HungUp> for OpenFailure {
+    fn from(_: HungUp) -> Self {
+        Self::HungUp
+    }
+}
+
+impl From<Error> for OpenFailure {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// A reader that the core has taken on.
+struct Admission<'a> {
+    job: Arc<PlannedJob>,
+    opened: v1::Opened,
+    _reader_permit: SemaphorePermit<'a>,
+}
+
+pub(crate) struct ReadCall {
+    pub dispatcher: Arc<Dispatcher>,
+    pub reader: Caller<v1::ReadResponse>,
+    /// The reader's own trace context.
+    pub trace_parent: Option<Parent>,
+}
+
+impl ReadCall {
+    pub async fn serve(self, mut requests: Streaming<v1::ReadRequest>) -> Result<()> {
+        let first = receive(&mut requests, MAX_READER_SILENCE).await?;
+        let Some(read_request::Kind::Open(open)) = first.and_then(|request| request.kind) else {
+            return Err(Error::pipeline("the first request of a Read call must be `open`"));
+        };
+        forebay_proto::check_version("trainer", open.protocol_version)?;
+        let rank = open.rank;
+        let started = Instant::now();
+        let admission = match self.open(open).await {
+            Ok(admission) => admission,
+            Err(failure) => return Err(self.record_failed_open(started, failure)),
+        };
+        let job = &admission.job;
+        self.trace_open(started, Ok(job));
+        let result = self.answer_requests(job, admission.opened, rank, requests).await;
+        self.dispatcher.core.lock().handle_reader_gone(self.reader.connection, &job.id);
+        result
+    }
+
+    async fn open(&self, open: v1::Open) -> Result<Admission<'_>, OpenFailure> {
+        let Ok(reader_permit) = self.dispatcher.reader_permits.try_acquire() else {
+            return Err(limit_error(&open, self.dispatcher.max_readers, "readers").into());
+        };
+        let request = Arc::new(run_blocking(|| OpenRequest::parse(open)).await?);
+        // A reader that only lost its call keeps its job, whatever the files list as by now.
+        let job = match self.dispatcher.earlier_job(&request) {
+            Some(job) if job.key == request.key => job,
+            _ => self.wait_for_opening(&request).await?,
+        };
+        let dispatcher = Arc::clone(&self.dispatcher);
+        let connection = self.reader.connection;
+        let admit = move || Ok((dispatcher.admit(connection, &request, &job)?, job));
+        let (opened, job) = run_blocking(admit).await?;
+        Ok(Admission { job, opened, _reader_permit: reader_permit })
+    }
+
+    /// Starts or joins the opening of a job, and tells the reader how it goes.
+    async fn wait_for_opening(
+        &self,
+        request: &Arc<OpenRequest>,
+    ) -> Result<Arc<PlannedJob>, OpenFailure> {
+        let mut opening = self.dispatcher.opener.open(request);
+        let mut only_unable_since = None;
+        loop {
+            let progress = match &*opening.borrow() {
+                Opening::Done(result) => return Ok(result.clone()?),
+                Opening::Underway(progress) => *progress,
+            };
+            let workers = self.dispatcher.core.lock().workers_for(progress.task_kind);
+            if workers.able > 0 || workers.unable == 0 {
+                only_unable_since = None;
+            } else {
+                let since: &Instant = only_unable_since.get_or_insert_with(Instant::now);
+                // A reader that is opening again reads on from the workers that it knows, so it
+                // can wait until they are upgraded.
+                if request.message.job_id.is_empty() && since.elapsed() > UNABLE_WORKERS_PATIENCE {
+                    return Err(unable_workers_error(workers.unable).into());
+                }
+            }
+            let progress = v1::Progress {
+                shards_indexed: progress.shards_indexed,
+                shards: progress.shards,
+                workers: workers.able,
+                unable_workers: workers.unable,
+            };
+            self.reader.send(read_response::Kind::Progress(progress)).await?;
+            let done = opening.wait_for(|opening| matches!(opening, Opening::Done(_)));
+            if let Ok(Err(_)) = timeout(PROGRESS_INTERVAL, done).await {
+                let crashed = Error::internal("opening the job crashed; see the dispatcher's log");
+                return Err(crashed.into());
+            }
+        }
+    }
+
+    async fn answer_requests(
+        &self,
+        job: &Arc<PlannedJob>,
+        opened: v1::Opened,
+        rank: u64,
+        mut requests: Streaming<v1::ReadRequest>,
+    ) -> Result<()> {
+        let connection = self.reader.connection;
+        self.reader.send(read_response::Kind::Opened(opened)).await?;
+        while let Some(request) = receive(&mut requests, MAX_READER_SILENCE).await? {
+            if let Some(batch) = &request.traced {
+                record_arrival(batch, rank);
+            }
+            let Some(request) = request.kind else { continue };
+            let request = if PreparedRequest::may_be_slow(job, &request) {
+                let job = Arc::clone(job);
+                run_blocking(move || PreparedRequest::new(&job, request)).await?
+            } else {
+                PreparedRequest::new(job, request)?
+            };
+            let mut reply = {
+                let mut core = self.dispatcher.core.lock();
+                core.handle_request(Instant::now(), connection, &job.id, &request)?
+            };
+            if let read_response::Kind::Leases(v1::Leases { leases, .. }) = &mut reply {
+                self.dispatcher.traces.mark(&job.id, leases, self.trace_parent.as_ref());
+            }
+            self.reader.send(reply).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns the error that ends the call.
+    fn record_failed_open(&self, started: Instant, failure: OpenFailure) -> Error {
+        let error = match failure {
+            OpenFailure::HungUp => HungUp.into(),
+            OpenFailure::Failed(error) => {
+                self.dispatcher.core.lock().record_failed_open(&error);
+                error
+            }
+        };
+        self.trace_open(started, Err(&error));
+        error
+    }
+
+    fn trace_open(&self, started: Instant, outcome: Result<&PlannedJob, &Error>) {
+        let mut span = Span {
+            name: "open job",
+            duration: started.elapsed(),
+            parent: self.trace_parent.as_ref(),
+            ..Span::default()
+        };
+        match outcome {
+            Ok(job) => span.attributes.push(Attribute::new("forebay.job_id", job.id.to_string())),
+            Err(error) => span.error = Some(error.to_string()),
+        }
+        span.record();
+    }
+}
+
+impl Dispatcher {
+    /// The job that a reader had before it lost its call, if the core still has it.
+    fn earlier_job(&self, request: &OpenRequest) -> Option<Arc<PlannedJob>> {
+        let earlier_id = JobId::from(request.message.job_id.as_str());
+        self.core.lock().job(&earlier_id)
+    }
+
+    /// Adds a reader to a job. Before and after it holds the lock, this may go through all shards.
+    fn admit(
+        &self,
+        connection: ConnectionId,
+        request: &OpenRequest,
+        job: &Arc<PlannedJob>,
+    ) -> Result<v1::Opened> {
+        let open = &request.message;
+        if !open.job_id.is_empty() {
+            let earlier_id = JobId::from(open.job_id.as_str());
+            job.check_reopening(&earlier_id, &request.plan, self.earlier_job(request).as_deref())?;
+        }
+        let mut core = self.core.lock();
+        if !core.has_room_for(&job.id, self.max_jobs) {
+            return Err(limit_error(open, self.max_jobs, "jobs"));
+        }
+        let admitted = core.handle_open(Instant::now(), connection, open, job);
+        drop(core);
+        admitted.map_err(|refusal| refusal.into_error(job))?;
+        Ok(job.opened().clone())
+    }
+}
+
+/// The refusal of a reader past the limit on `what`. One that was reading before keeps trying.
+fn limit_error(open: &v1::Open, limit: usize, what: &str) -> Error {
+    let kind = if open.job_id.is_empty() { ErrorKind::Pipeline } else { ErrorKind::Unavailable };
+    let message = format!(
+        "the dispatcher is at its limit of {limit} {what}; close a loader, or raise its --max-{what}"
+    );
+    Error::new(kind, message)
+}
+
+/// Every worker scans, so the task that none can run is the inference of features.
+fn unable_workers_error(workers: u32) -> Error {
+    Error::pipeline(format!(
+        "parse_example: none of the {workers} workers can infer features, as they run an older \
+         release of Forebay than the dispatcher; upgrade them, or name the features"
+    ))
+}

@@ -1,0 +1,271 @@
+//! Shares tasks among the workers: whatever has to read data, which the dispatcher never does.
+//!
+//! [`TaskQueue::run`] queues a task and waits for its result. Each worker's call takes the tasks
+//! that the worker can run into its [`AssignedTasks`], and hands them back if the worker goes.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use forebay_formats::Scanner;
+use forebay_plan::{Error, File, Job, Result, Source, stages::Features};
+use forebay_proto::v1::{self, TaskKind, work_response};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+/// A task that kills workers must not kill them all.
+const MAX_LOST_WORKERS: u32 = 3;
+const MAX_RESULT_BYTES: usize = 1 << 30;
+
+/// What a worker is asked to do.
+enum Task {
+    Scan(v1::Scan),
+    InferFeatures(v1::InferFeatures),
+}
+
+impl Task {
+    fn kind(&self) -> TaskKind {
+        match self {
+            Self::Scan(_) => TaskKind::Scan,
+            Self::InferFeatures(_) => TaskKind::InferFeatures,
+        }
+    }
+
+    fn to_message(&self, id: u64) -> work_response::Kind {
+        let kind = match self {
+            Self::Scan(scan) => return work_response::Kind::Scan(v1::Scan { id, ..scan.clone() }),
+            Self::InferFeatures(task) => v1::task::Kind::InferFeatures(task.clone()),
+        };
+        work_response::Kind::Task(v1::Task { id, kind: Some(kind) })
+    }
+
+    fn lost_workers_error(&self) -> Error {
+        let lost = format!("{MAX_LOST_WORKERS} workers were lost");
+        match self {
+            Self::Scan(scan) => {
+                Error::data(format!("{lost} while indexing it; see their logs")).in_file(&scan.url)
+            }
+            Self::InferFeatures(_) => Error::data(format!(
+                "parse_example: {lost} while inferring features; see their logs, or name the features"
+            )),
+        }
+    }
+
+    fn oversized_result_error(&self) -> Error {
+        match self {
+            Self::Scan(scan) => {
+                Error::data("its index is over 1 GiB; split the file").in_file(&scan.url)
+            }
+            Self::InferFeatures(_) => {
+                Error::data("parse_example: the inferred features are over 1 GiB; name them")
+            }
+        }
+    }
+}
+
+struct QueuedTask {
+    task: Task,
+    lost_workers: u32,
+    /// Takes the result's chunks. It is closed once nobody waits for them.
+    result: oneshot::Sender<Result<Vec<Bytes>>>,
+}
+
+/// The tasks of one kind that wait for a worker. Each kind has its own, so that a new task wakes
+/// just one worker, and one that can run it.
+#[derive(Default)]
+struct Lane {
+    tasks: Mutex<VecDeque<QueuedTask>>,
+    added: Notify,
+}
+
+impl Lane {
+    /// Waits for a task that is still wanted. Safe to cancel.
+    async fn pop(&self) -> QueuedTask {
+        loop {
+            let next = self.tasks.lock().pop_front();
+            match next {
+                Some(queued) if queued.result.is_closed() => {}
+                Some(queued) => {
+                    // More tasks may wait than workers were woken, so wake the next one.
+                    self.added.notify_one();
+                    return queued;
+                }
+                None => self.added.notified().await,
+            }
+        }
+    }
+}
+
+/// The tasks that wait for a worker.
+#[derive(Default)]
+pub(crate) struct TaskQueue {
+    lanes: Mutex<BTreeMap<TaskKind, Arc<Lane>>>,
+}
+
+impl TaskQueue {
+    /// Has a worker infer the features that a job leaves open.
+    pub async fn infer_features(&self, job: &Job) -> Result<Features> {
+        let job = forebay_open::sample_job(job)?.encode().into();
+        let encoded = self.run(Task::InferFeatures(v1::InferFeatures { job })).await?;
+        forebay_open::decode_features(&encoded)
+    }
+
+    /// Waits, for as long as it takes, until a worker has run the task.
+    async fn run(&self, task: Task) -> Result<Bytes> {
+        let (result, receiver) = oneshot::channel();
+        self.push(QueuedTask { task, lost_workers: 0, result });
+        let chunks =
+            receiver.await.map_err(|_| Error::unavailable("the dispatcher is stopping"))?;
+        // A large index is joined here, so that the worker's call is free for its heartbeats.
+        Ok(chunks?.concat().into())
+    }
+
+    fn push(&self, queued: QueuedTask) {
+        let lane = self.lane(queued.task.kind());
+        let mut tasks = lane.tasks.lock();
+        tasks.retain(|earlier| !earlier.result.is_closed());
+        tasks.push_back(queued);
+        lane.added.notify_one();
+    }
+
+    fn lane(&self, kind: TaskKind) -> Arc<Lane> {
+        Arc::clone(self.lanes.lock().entry(kind).or_default())
+    }
+}
+
+#[async_trait]
+impl Scanner for TaskQueue {
+    async fn scan(&self, source: &Source, file: &File) -> Result<Bytes> {
+        let File { url, size, version } = file.clone();
+        let pipeline = source.to_pipeline().to_toml();
+        self.run(Task::Scan(v1::Scan { id: 0, pipeline, url, size, version })).await
+    }
+}
+
+struct AssignedTask {
+    queued: QueuedTask,
+    /// The result so far.
+    chunks: Vec<Bytes>,
+    result_bytes: usize,
+}
+
+/// One worker's tasks. Dropping it counts the worker as lost, and queues them for other workers.
+pub(crate) struct AssignedTasks<'a> {
+    queue: &'a TaskQueue,
+    /// The lanes of the kinds that the worker runs, in order of preference.
+    lanes: Vec<Arc<Lane>>,
+    by_id: BTreeMap<u64, AssignedTask>,
+    last_id: u64,
+}
+
+impl<'a> AssignedTasks<'a> {
+    pub fn new(queue: &'a TaskQueue, worker: &v1::Register) -> Self {
+        let kinds = forebay_cores::dispatcher::task_kinds(worker);
+        let lanes = kinds.into_iter().map(|kind| queue.lane(kind)).collect();
+        Self { queue, lanes, by_id: BTreeMap::new(), last_id: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
+    /// Waits for a task, assigns it, and returns the message for the worker. Safe to cancel.
+    pub async fn next(&mut self) -> work_response::Kind {
+        let pops = self.lanes.iter().map(|lane| Box::pin(lane.pop()));
+        let (queued, ..) = futures::future::select_all(pops).await;
+        self.last_id += 1;
+        let message = queued.task.to_message(self.last_id);
+        self.by_id
+            .insert(self.last_id, AssignedTask { queued, chunks: Vec::new(), result_bytes: 0 });
+        message
+    }
+
+    /// Queues the unfinished tasks for other workers, without counting this one as lost.
+    pub fn hand_back(&mut self) {
+        for assigned in std::mem::take(&mut self.by_id).into_values() {
+            self.queue.push(assigned.queued);
+        }
+    }
+
+    pub fn handle_result(&mut self, part: v1::ScanResult) {
+        let Some(mut assigned) = self.by_id.remove(&part.id) else { return };
+        assigned.result_bytes += part.chunk.len();
+        if !part.chunk.is_empty() {
+            assigned.chunks.push(part.chunk);
+        }
+        let result = if let Some(failure) = part.failure {
+            Err(failure.into())
+        } else if assigned.result_bytes > MAX_RESULT_BYTES {
+            Err(assigned.queued.task.oversized_result_error())
+        } else if part.last {
+            Ok(assigned.chunks)
+        } else {
+            self.by_id.insert(part.id, assigned);
+            return;
+        };
+        let _ = assigned.queued.result.send(result);
+    }
+}
+
+impl Drop for AssignedTasks<'_> {
+    fn drop(&mut self) {
+        for AssignedTask { mut queued, .. } in std::mem::take(&mut self.by_id).into_values() {
+            queued.lost_workers += 1;
+            if queued.lost_workers < MAX_LOST_WORKERS {
+                self.queue.push(queued);
+            } else {
+                let _ = queued.result.send(Err(queued.task.lost_workers_error()));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    fn inferring_worker(queue: &TaskQueue) -> AssignedTasks<'_> {
+        let task_kinds = vec![TaskKind::InferFeatures.into(), 999];
+        AssignedTasks::new(queue, &v1::Register { task_kinds, ..Default::default() })
+    }
+
+    #[test]
+    fn a_task_goes_only_to_a_worker_that_runs_its_kind() {
+        let queue = TaskQueue::default();
+        let mut result = Box::pin(queue.run(Task::InferFeatures(v1::InferFeatures::default())));
+        assert_eq!((&mut result).now_or_never(), None);
+        let mut only_scans = AssignedTasks::new(&queue, &v1::Register::default());
+        assert_eq!(only_scans.next().now_or_never(), None);
+
+        let mut worker = inferring_worker(&queue);
+        let Some(work_response::Kind::Task(v1::Task { id, .. })) = worker.next().now_or_never()
+        else {
+            panic!("the worker got no task");
+        };
+        for (chunk, last) in [("ab", false), ("c", true)] {
+            worker.handle_result(v1::ScanResult { id, chunk: chunk.into(), last, failure: None });
+        }
+        assert_eq!(result.now_or_never(), Some(Ok("abc".into())));
+    }
+
+    #[test]
+    fn a_task_outlives_draining_workers_but_not_three_lost_ones() {
+        let queue = TaskQueue::default();
+        let mut result = Box::pin(queue.run(Task::InferFeatures(v1::InferFeatures::default())));
+        for drains in [true, false, true, true, false, false] {
+            assert_eq!((&mut result).now_or_never(), None);
+            let mut worker = inferring_worker(&queue);
+            assert!(worker.next().now_or_never().is_some());
+            if drains {
+                worker.hand_back();
+            }
+        }
+        let error = result.now_or_never().unwrap().unwrap_err();
+        assert!(error.message().contains("3 workers were lost while inferring features"));
+    }
+}
