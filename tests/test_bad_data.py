@@ -67,8 +67,8 @@ def test_the_error_names_file_and_record(kind, damaged, tmp_path, make_loader):
 
 @pytest.mark.parametrize("kind", ["checksum", "missing feature", "cut image"])
 def test_skipping_costs_one_record_and_moves_no_other(kind, damaged, make_loader):
-    sound = damaged(lambda records: b"".join(map(data.framed, records)))
-    expected = [batch["label"].tolist() for batch in fb.Loader(sound.batch(5))]
+    valid = damaged(lambda records: b"".join(map(data.framed, records)))
+    expected = [batch["label"].tolist() for batch in fb.Loader(valid.batch(5))]
     loader = make_loader(damaged(DAMAGE[kind][0]).skip_errors().batch(5))
     batches = [batch["label"].tolist() for batch in loader]
     assert batches == [[label for label in batch if label != 12 + BAD] for batch in expected]
@@ -104,3 +104,24 @@ def test_a_file_replaced_mid_job_is_an_error(tmp_path, make_loader):
 def test_a_glob_that_matches_nothing_is_an_error(tmp_path, make_loader):
     with pytest.raises(fb.ForebayError, match=r"nothing-\*"):
         len(make_loader(fb.read_tfrecord(tmp_path / "nothing-*").batch(1)))
+
+
+def test_no_batch_follows_the_one_that_passes_the_skip_limit(tmp_path, make_loader):
+    records = [b"\xff" if i in (1, 5) else data.example(id=i) for i in range(12)]
+    records = fb.read_tfrecord(data.write_tfrecord(tmp_path / "a.tfrecord", records))
+    loader = make_loader(records.parse_example({"id": data.INT}).skip_errors(1).batch(4))
+    batches = iter(loader)
+    assert data.ids([next(batches)]) == [0, 2, 3]
+    for _ in range(2):
+        with pytest.raises(fb.DataError, match="record 5: more than 1"):
+            next(batches)
+        assert loader.remaining == 2
+    assert data.ids([next(iter(loader))]) == [0, 2, 3]
+
+
+def test_a_bad_record_counts_once_however_often_it_is_repeated(tmp_path):
+    records = [data.example(id=i) if i % 2 else b"\xff" for i in range(400)]
+    records = fb.read_tfrecord(data.write_tfrecord(tmp_path / "a.tfrecord", records))
+    loader = fb.Loader(records.parse_example({"id": data.INT}).skip_errors(200).repeat(3).batch(8))
+    assert len(data.ids(loader)) == 600
+    assert [error.record for error in loader.errors] == list(range(0, 400, 2))

@@ -1,5 +1,6 @@
 """Waits say what they wait for and end, and a loader leaves nothing behind."""
 
+import copy
 import gc
 import os
 import pickle
@@ -165,6 +166,13 @@ def test_a_loader_pickles_until_it_is_used(pipeline):
     assert len(loader) == 16
     with pytest.raises(TypeError, match="state_dict"):
         pickle.dumps(loader)
+
+
+def test_a_copy_of_an_unused_loader_has_its_own_position(pipeline):
+    loader = fb.Loader(pipeline)
+    other = copy.copy(loader)
+    assert len(list(loader)) == 16
+    assert (loader.epoch, other.epoch) == (1, 0)
 
 
 def test_a_closed_loader_still_tells_how_it_went(pipeline):

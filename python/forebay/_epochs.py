@@ -1,16 +1,16 @@
-"""Iterations over a loader."""
+"""The objects through which a training loop steers a loader: its iterator and its sampler."""
 
 from __future__ import annotations
 
-import sys
 import time
 from typing import TYPE_CHECKING, Self
 
+from forebay import _lightning
 from forebay._batch import Batch
-from forebay._lightning import settle
+from forebay._iterations import Iteration, commit_late
 from forebay._plain import whole
 from forebay._progress import Bar
-from forebay._readers import Reader
+from forebay._readers import has_rows
 
 if TYPE_CHECKING:
     from forebay._loader import Loader
@@ -24,29 +24,22 @@ class Sampler:
 
     def set_epoch(self, epoch: int) -> None:
         """As `Loader.set_epoch`, but an iteration that has yielded nothing yet follows it."""
-        loader, epoch = self._loader, settle(sys._getframe().f_back, epoch)
-        reader = loader._read()
-        # Lightning has already taken a batch from a loader that has no length.
-        if reader.length() is None and reader.epoch() == epoch:
-            return
-        reader.set_epoch(whole("epoch", epoch))
-        if loader._is_under_way:
-            loader._iteration += 1
-
-
-def has_rows(batch: Batch) -> bool:
-    return all(map(len, batch.values()))
+        reader = self._loader._reader()
+        reader.announce_epoch(whole("epoch", _lightning.correct_epoch(epoch, reader)))
 
 
 class Epoch:
-    """One iteration over a loader. Unlike a generator, it can go on after Ctrl-C."""
+    """What `iter(loader)` returns. Unlike a generator, it can go on after Ctrl-C."""
 
-    def __init__(self, loader: Loader, reader: Reader) -> None:
-        self._loader, self._reader, self._iteration = loader, reader, loader._iteration
+    def __init__(self, loader: Loader, iteration: Iteration) -> None:
         self._bar: Bar | None = None
-        self._batched = loader._is_batched()
-        self._shows_bar = loader._progress and loader.rank == 0
-        self._left = reader.remaining()
+        self._loader = loader  # which would close if it were collected
+        self._reader = loader._reader()
+        self._iteration = iteration
+        self._is_batched = loader._is_batched()
+        self._remaining = self._reader.remaining()
+        self._has_started = False
+        self._has_finished = False
 
     def __del__(self) -> None:
         if self._bar:
@@ -57,32 +50,40 @@ class Epoch:
 
     def __next__(self) -> Batch:
         while True:
-            batch = self._next()
-            if self._batched:
+            batch = self._next_batch()
+            if self._is_batched:
                 return batch
             if has_rows(batch):  # unless skip_errors left the record out
                 return {name: values[0] for name, values in batch.items()}
 
-    def _next(self) -> Batch:
-        if self._iteration != self._loader._iteration:
-            if self._left == 0:
-                raise StopIteration
-            raise RuntimeError(
-                "this iteration was ended by a later one, or by set_epoch or load_state_dict; "
-                "a loader has one position, so use a second Loader to read in parallel"
-            )
-        reader = self._reader
-        if not self._loader._is_under_way:  # until now, the sampler could change the epoch
-            self._loader._is_under_way, self._left = True, reader.remaining()
-            if self._shows_bar:
-                self._bar = Bar(reader.epoch(), reader.length(), self._left)
-        asked = time.monotonic()
-        batch = reader.next()
-        if batch is None:
-            self._iteration, self._left = -1, 0
+    def _next_batch(self) -> Batch:
+        if self._has_finished:
             raise StopIteration
-        if self._left:
-            self._left -= 1
+        if not self._has_started:
+            self._start()
+        asked = time.monotonic()
+        batch = self._iteration.next()
+        if batch is None:
+            if self._remaining != 0 and not self._iteration.is_current():
+                raise RuntimeError(
+                    "this iteration was ended by a later one, or by set_epoch or load_state_dict; "
+                    "a loader has one position, so use a second Loader to read in parallel"
+                )
+            self._has_finished = True
+            raise StopIteration
+        if self._remaining:
+            self._remaining -= 1
         if self._bar:
-            self._bar.advance(time.monotonic() - asked, self._left == 0)
+            self._bar.advance(time.monotonic() - asked, self._remaining == 0)
         return batch
+
+    def _start(self) -> None:
+        """Called at the first batch, as the sampler may change the epoch until then."""
+        self._has_started = True
+        if not self._iteration.is_current():
+            return
+        self._remaining = self._reader.remaining()
+        if self._loader._progress and self._loader.rank == 0:
+            self._bar = Bar(self._reader.epoch(), self._reader.length(), self._remaining)
+        if _lightning.is_prefetching():
+            self._iteration = commit_late(self._iteration, lag=1)

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import keras
-from keras.src.trainers.data_adapters import data_adapter, data_adapter_utils
 
 from forebay._batch import Batch, Ragged
+from forebay._epochs import Epoch
 from forebay._errors import PipelineError
+from forebay._frameworks import KNOWN_VERSIONS, callers, check_version, package_of
+from forebay._iterations import commit_late, peek_only
 
 if TYPE_CHECKING:
     from forebay._loader import Loader
@@ -24,30 +26,48 @@ def inputs(
     weight: str | None,
     shapes: Mapping[str, Sequence[int | None]],
 ) -> Any:
-    batching = dict(loader._pipeline._stages).get("batch")
+    check_version("Keras", keras.__version__)
+    batching = dict(loader._handle.pipeline._stages).get("batch")
     if batching is None:
         raise PipelineError("Keras takes batches; add batch to the pipeline")
     if y is None and weight is not None:
         raise PipelineError("sample_weight needs a target, y")
     weight = weight or batching.get("mask")  # or the filler would be learned from
-    parts = [x] if y is None else [x, y] if weight is None else [x, y, weight]
-    whole = loader._peek("keras")
-    sample = {name: _field(whole, name) for part in parts for name in _names(part)}
+    parts = [x]
+    if y is not None:
+        parts.append(y)
+        if weight is not None:
+            parts.append(weight)
+    first_batch = loader._numpy_sample("keras")
+    sample = {name: _field(first_batch, name) for part in parts for name in _names(part)}
 
     def arrange(batch: Batch) -> tuple[Any, ...]:
         arranged = [_pick(batch, part) for part in parts]
-        return (*arranged[:2], *(keras.ops.cast(weights, "float32") for weights in arranged[2:]))
+        if y is not None and weight is not None:
+            arranged[-1] = keras.ops.cast(arranged[-1], "float32")
+        return tuple(arranged)
 
-    epochs = _Epochs(loader)
     if keras.backend.backend() == "tensorflow":
-        return loader._tf_dataset(epochs.read, sample, shapes).map(arrange)
+        from forebay._tensorflow import dataset
+
+        return dataset(loader, lambda: _read_epoch(loader), sample, shapes).map(arrange)
     for name, value in sample.items():
         if isinstance(value, list | Ragged):
             raise PipelineError(
                 f"field {name!r} is not an array, which only Keras on TensorFlow takes; decode it, "
                 "or pad it in batch"
             )
-    return _Adapter(lambda: map(arrange, epochs.read()), loader._read().length())
+    try:
+        from forebay._keras_adapter import Adapter
+    except ImportError as error:
+        raise PipelineError(
+            f"Keras {keras.__version__} lacks the private DataAdapter that keras() needs on this "
+            f"backend; pip install 'keras=={KNOWN_VERSIONS['Keras']}.*', or set "
+            "KERAS_BACKEND=tensorflow"
+        ) from error
+    return Adapter(
+        lambda count: map(arrange, _read_epoch(loader, count)), loader._reader().length()
+    )
 
 
 def _names(fields: Fields) -> list[str]:
@@ -72,61 +92,13 @@ def _pick(batch: Batch, fields: Fields) -> Any:
     return tuple(batch[name] for name in fields)
 
 
-class _Epochs:
-    """Keras reads one batch to build a model and then starts over, which must not lose a place."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-        self._rewind: tuple[dict[str, Any], dict[str, Any]] | None = None
-
-    def read(self) -> Iterator[Batch]:
-        loader = self._loader
-        if self._rewind and loader.state_dict() == self._rewind[1]:
-            loader.load_state_dict(self._rewind[0])
-        batches = iter(loader)
-        if loader.remaining == 0:  # the state was saved at an epoch's end, which Keras counts done
-            loader.set_epoch(loader.epoch + 1)
-            batches = iter(loader)
-        start = loader.state_dict()
-        for step, batch in enumerate(batches):
-            is_undecided = step == 0 and loader._read().length() != 1
-            self._rewind = (start, loader.state_dict()) if is_undecided else None
-            yield batch
-
-
-class _Adapter(data_adapter.DataAdapter):  # type: ignore[misc]
-    """For the other backends. A `PyDataset` will not do: it is read by index, in any order."""
-
-    def __init__(self, read: Any, length: int | None) -> None:
-        self._read, self._length = read, length
-
-    def __iter__(self) -> Any:
-        return self._read()
-
-    def __len__(self) -> int:
-        if self._length is None:
-            raise TypeError("this loader repeats without end, so it has no len()")
-        return self._length
-
-    def __bool__(self) -> bool:
-        return True
-
-    @property
-    def num_batches(self) -> int | None:
-        return self._length
-
-    @property
-    def batch_size(self) -> None:
-        return None
-
-    def get_numpy_iterator(self) -> Any:
-        return data_adapter_utils.get_numpy_iterator(self)
-
-    def get_jax_iterator(self, super_batch: int | None = None) -> Any:
-        batches = data_adapter_utils.get_jax_iterator(self)
-        if not super_batch:
-            return batches
-        return data_adapter_utils.super_batch_iterator(batches, super_batch, keras.ops.stack)
-
-    def get_torch_dataloader(self) -> Any:
-        return data_adapter_utils.get_torch_dataloader(self)
+def _read_epoch(loader: Loader, batches_at_a_time: int = 1) -> Iterator[Batch]:
+    """A generator, as Keras makes iterators that it never reads, which must not move the loader."""
+    loader._handle.check_rank()
+    iteration = loader._reader().begin(for_keras=True)
+    functions = {frame.f_code.co_name for frame in callers() if package_of(frame) == "keras"}
+    if functions & {"_symbolic_build", "_maybe_symbolic_build"}:  # Keras only wants shapes
+        iteration = peek_only(iteration)
+    elif "_one_batch_ahead_iterator" in functions:  # on JAX with an accelerator
+        iteration = commit_late(iteration, lag=batches_at_a_time)
+    yield from Epoch(loader, iteration)

@@ -13,10 +13,12 @@ class Bar:
     """One epoch's progress on stderr: redrawn in a terminal or a notebook, and lines in a log."""
 
     def __init__(self, epoch: int, total: int | None, remaining: int | None) -> None:
-        self._epoch, self._total = epoch, total
+        self._epoch = epoch
+        self._total = total
         self._first = self._done = max((total or 0) - (remaining or 0), 0)
         self._started = self._drawn = time.monotonic()
-        self._waited, self._columns = 0.0, 0
+        self._waited = 0.0
+        self._columns = 0
         self._redraws = sys.stderr.isatty() or "ipykernel" in sys.modules
 
     def advance(self, waited: float, is_last: bool) -> None:

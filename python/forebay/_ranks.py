@@ -23,7 +23,7 @@ def given(rank: int | None, world_size: int | None) -> tuple[int, int] | None:
 
 
 def refuse_data_loader_worker() -> None:
-    """Each worker process would read the whole epoch, and forget its place afterwards."""
+    """Each worker process would read the whole epoch, and forget its position afterwards."""
     data = sys.modules.get("torch.utils.data")
     if data and data.get_worker_info():
         raise PipelineError(

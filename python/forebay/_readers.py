@@ -1,32 +1,49 @@
-"""Takes batches from the native loader, and knows the loop's place among them."""
+"""What a `Loader` reads from: the native loader, or the stand-in of `Loader.synthetic`."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from forebay import _native
-from forebay._batch import Batch, keep_bfloat16_bits
-from forebay._errors import ForebayError
+from forebay._batch import Batch
+from forebay._errors import PipelineError
+from forebay._iterations import DevicePrefetch, Direct, Iteration, peek_only
 from forebay._outputs import Output
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
+    from concurrent.futures import Executor
+
+
+def has_rows(batch: Batch) -> bool:
+    return all(map(len, batch.values()))
 
 
 class Reader:
-    """Converts each batch when the loop asks for it."""
+    """The native loader, with its batches converted to `output`."""
 
     def __init__(self, native: _native.Loader, output: Output) -> None:
-        self.native, self._output = native, output
+        self.native = native
+        self._output = output
+        self._thread: Executor | None = None
+        if output.is_slow:
+            from concurrent.futures import ThreadPoolExecutor
 
-    def begin(self) -> None:
-        self.native.begin()
+            self._thread = ThreadPoolExecutor(1, "forebay-output")
 
-    def next(self) -> Batch | None:
-        batch = self._take()
-        return None if batch is None else self._output.send(batch)()
+    def begin(self, *, for_keras: bool = False) -> Iteration:
+        number = self.native.begin_for_keras() if for_keras else self.native.begin()
+        if self._thread is None:
+            return Direct(self.native, number, self._output)
+        return DevicePrefetch(self.native, number, self._output, self._thread)
+
+    def sample(self) -> Batch:
+        """The next iteration's first batch that has rows. That iteration still yields it."""
+        batches = peek_only(self.begin())
+        for _ in range(2):  # the rest of a resumed epoch may have nothing to show
+            while (batch := batches.next()) is not None:
+                if has_rows(batch):
+                    return batch
+        raise PipelineError("this loader has no records, so there is no batch to take shapes from")
 
     def length(self) -> int | None:
         return self.native.length()
@@ -40,6 +57,10 @@ class Reader:
     def set_epoch(self, epoch: int) -> None:
         self.native.set_epoch(epoch)
 
+    def announce_epoch(self, epoch: int) -> None:
+        """As `set_epoch`, but an iteration that has not asked for a batch goes on."""
+        self.native.announce_epoch(epoch)
+
     def state(self) -> str:
         return self.native.state()
 
@@ -47,127 +68,80 @@ class Reader:
         self.native.load_state(state)
 
     def close(self) -> None:
+        if self._thread is not None:
+            self._thread.shutdown(wait=False)
         self.native.close()
 
-    def _take(self) -> Batch | None:
-        token = keep_bfloat16_bits.set(self._output.has_own_bfloat16)
-        try:
-            return self.native.next()
-        finally:
-            keep_bfloat16_bits.reset(token)
 
+class SyntheticReader(Reader):
+    """One batch over and over. It only counts steps, and never moves the real loader."""
 
-class _Held(NamedTuple):
-    """A batch that the loop has not received, or the error in its place, and the place before."""
-
-    state: str
-    remaining: int | None
-    batch: Future[Callable[[], Batch]] | ForebayError
-
-
-class ReadAhead(Reader):
-    """Converts the next batch on a thread during the step, and hides that from the loop's place."""
-
-    def __init__(self, native: _native.Loader, output: Output) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
-        super().__init__(native, output)
-        self._thread = ThreadPoolExecutor(1, "forebay-output")
-        self._held: deque[_Held] = deque()
-        self._has_received = False
-
-    def begin(self) -> None:
-        self._give_back()
-        super().begin()
-
-    def next(self) -> Batch | None:
-        while len(self._held) < 2 and not self._holds_the_end():
-            place = self.native.state(), self.native.remaining()
-            try:
-                if (taken := self._take()) is None:
-                    return None
-                self._held.append(_Held(*place, self._thread.submit(self._output.send, taken)))
-            except ForebayError as error:
-                self._held.append(_Held(*place, error))
-        batch = self._held[0].batch
-        if isinstance(batch, ForebayError):
-            self._held.popleft()
-            raise batch
-        batch.exception()  # waits while the batch is still held, so that Ctrl-C loses nothing
-        self._held.popleft()
-        self._has_received = True
-        return batch.result()()
-
-    def remaining(self) -> int | None:
-        return self._held[0].remaining if self._held else super().remaining()
-
-    def set_epoch(self, epoch: int) -> None:
-        self._give_back()
-        super().set_epoch(epoch)
-
-    def state(self) -> str:
-        return self._held[0].state if self._held else super().state()
-
-    def load_state(self, state: str) -> None:
-        super().load_state(state)
-        self._held.clear()
-        self._has_received = False
-
-    def close(self) -> None:
-        self._held.clear()
-        self._thread.shutdown(wait=False, cancel_futures=True)
-        super().close()
-
-    def _holds_the_end(self) -> bool:
-        last = self._held[-1] if self._held else None
-        return last is not None and (last.remaining == 1 or isinstance(last.batch, ForebayError))
-
-    def _give_back(self) -> None:
-        """Drop what is held, so that the native loader goes on as if it had never been taken."""
-        if self._held and not self._has_received:
-            self.native.load_state(self._held[0].state)
-        elif self._holds_the_end():
-            # The loop left early, but the native loader would not start the epoch again by itself.
-            epoch = self.native.epoch()
-            self.native.set_epoch(epoch ^ 1)
-            self.native.set_epoch(epoch)
-        self._held.clear()
-        self._has_received = False
-
-
-class Repeating(Reader):
-    """One batch over and over, which leaves the real loader's place alone."""
-
-    def __init__(self, real: Reader, batch: Batch, length: int | None) -> None:
+    def __init__(self, real: Reader, length: int | None) -> None:
         super().__init__(real.native, Output())
-        self._batch, self._length, self._left = batch, length, length
-        self._epoch, self._state = real.epoch(), real.state()
+        self._batch = real.sample()
+        self._state = real.state()
+        self._epoch = real.epoch()
+        self._length = length
+        self._remaining = length
+        self._has_asked = False
+        self.iteration = 0
 
-    def begin(self) -> None:
-        self.set_epoch(self._epoch + (self._left == 0))
+    def begin(self, *, for_keras: bool = False) -> Iteration:
+        self.set_epoch(self._epoch + 1 if self._remaining == 0 else self._epoch)
+        self._has_asked = False
+        return _SyntheticIteration(self)
 
     def next(self) -> Batch | None:
-        if self._left == 0:
-            self.begin()
+        self._has_asked = True
+        if self._remaining == 0:
+            self._start_epoch(self._epoch + 1)
             return None
-        if self._left:
-            self._left -= 1
+        if self._remaining is not None:
+            self._remaining -= 1
         return dict(self._batch)  # loops often pop or replace fields
+
+    def sample(self) -> Batch:
+        self.begin()
+        return dict(self._batch)
 
     def length(self) -> int | None:
         return self._length
 
     def remaining(self) -> int | None:
-        return self._left
+        return self._remaining
 
     def epoch(self) -> int:
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch, self._left = epoch, self._length
+        self._start_epoch(epoch)
+        self.iteration += 1
+
+    def announce_epoch(self, epoch: int) -> None:
+        if self._length is None and epoch == self._epoch:
+            return
+        self._start_epoch(epoch)
+        if self._has_asked:
+            self.iteration += 1
 
     def state(self) -> str:
         return self._state
 
     def load_state(self, state: str) -> None:
-        self._left = self._length
+        self.set_epoch(self._epoch)
+
+    def _start_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        self._remaining = self._length
+
+
+class _SyntheticIteration:
+    def __init__(self, reader: SyntheticReader) -> None:
+        self._reader = reader
+        self._number = reader.iteration
+
+    def is_current(self) -> bool:
+        return self._reader.iteration == self._number
+
+    def next(self) -> Batch | None:
+        return self._reader.next() if self.is_current() else None

@@ -1,7 +1,9 @@
 """A loader as a `tf.data.Dataset`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
@@ -9,21 +11,31 @@ from forebay._batch import Batch, Ragged
 from forebay._errors import PipelineError
 from forebay._pipeline import Pipeline
 
+if TYPE_CHECKING:
+    from forebay._loader import Loader
+
 Shapes = Mapping[str, Sequence[int | None]]
+EVERY_AXIS = range(64)
 CROPS = ("center_crop", "random_crop", "random_resized_crop")
 
 
+def whole_epoch(loader: Loader) -> Iterator[Batch]:
+    """tf.data stops asking at the last batch, so the epoch is ended before that is given."""
+    batches = iter(loader)
+    for batch in batches:
+        if loader.remaining == 0:
+            next(batches, None)
+        yield batch
+
+
 def dataset(
-    batches: Callable[[], Iterator[Batch]],
-    sample: Batch,
-    pipeline: Pipeline,
-    shapes: Shapes,
-    length: int | None,
+    loader: Loader, batches: Callable[[], Iterator[Batch]], sample: Batch, shapes: Shapes
 ) -> Any:
     """The fields of `sample`, from a call of `batches` each time that it is iterated."""
     if unknown := shapes.keys() - sample.keys():
         raise PipelineError(f"shapes names {min(unknown)!r}; the fields are {list(sample)}")
-    rows, varying = _rows(pipeline), _varying_axes(pipeline)
+    rows = _rows(loader._handle.pipeline)
+    varying = _varying_axes(loader._handle.pipeline)
     spec = {
         name: _spec(value, rows, shapes.get(name), varying.get(name, ()))
         for name, value in sample.items()
@@ -37,6 +49,7 @@ def dataset(
     # `assert_cardinality` would fail a resumed epoch, which is short. This tail is empty, but
     # counts as endless, so that `take` states the length without enforcing it.
     data = data.concatenate(data.take(0).filter(lambda _: False).repeat())
+    length = loader._reader().length()
     if length is not None:
         data = data.take(length)
     options = tf.data.Options()
@@ -87,17 +100,16 @@ def _rows(pipeline: Pipeline) -> list[int | None]:
     kinds = [kind for kind, _ in pipeline._stages]
     if "batch" not in kinds:
         return []
-    place = kinds.index("batch")
-    batch = pipeline._stages[place][1]
+    index = kinds.index("batch")
+    _, batch = pipeline._stages[index]
     is_whole = batch.get("drop_remainder") and "skip_errors" not in kinds
-    is_full = (batch.get("mask") or is_whole) and "map" not in kinds[place:]
+    is_full = (batch.get("mask") or is_whole) and "map" not in kinds[index:]
     return [batch["size"] if is_full else None]
 
 
 def _varying_axes(pipeline: Pipeline) -> dict[str, Sequence[int]]:
     """The axes of each field's records whose length in one batch says nothing about the next."""
     varying: dict[str, Sequence[int]] = {}
-    every = range(64)
     for kind, arguments in pipeline._stages:
         field = arguments.get("field", "")
         if kind == "decode_image":
@@ -110,10 +122,10 @@ def _varying_axes(pipeline: Pipeline) -> dict[str, Sequence[int]]:
             varying[field] = [axis + 1 for axis in varying.get(field, ())]
         elif kind == "rename":
             names = arguments["names"]
-            kept = {name: axes for name, axes in varying.items() if name not in names}
-            varying = kept | {new: varying.get(old, ()) for old, new in names.items()}
+            others = {name: axes for name, axes in varying.items() if name not in names}
+            varying = others | {new: varying.get(old, ()) for old, new in names.items()}
         elif kind == "batch":
-            padded = {name: varying.get(name) or every for name in arguments.get("pad", ())}
+            padded = {name: varying.get(name) or EVERY_AXIS for name in arguments.get("pad", ())}
             # Records that share a batch without padding all have one shape.
             varying = padded if arguments["size"] > 1 else varying | padded
     return varying

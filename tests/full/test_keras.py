@@ -1,5 +1,6 @@
 """`loader.keras()` and `loader.as_tf_dataset()`."""
 
+import sys
 import tarfile
 from itertools import islice
 
@@ -25,6 +26,24 @@ def test_on_another_backend(backend):
     output = python(keras_checks.__file__, KERAS_BACKEND=backend).stdout
     assert f"{len(CHECKS)} checks passed on {backend}" in output
     assert "from its start again" not in output
+
+
+def test_an_unknown_keras_warns_once(monkeypatch, caplog):
+    fb.Loader(TRAIN).keras("x", "y")
+    assert "private parts" not in caplog.text
+    monkeypatch.setattr(keras, "__version__", "4.0.0")
+    for _ in range(2):
+        assert len(fb.Loader(TRAIN).keras("x", "y")) == 4
+    assert caplog.text.count("this is Keras 4.0.0; install 3.16") == 1
+
+
+def test_only_the_other_backends_need_keras_private_adapter(monkeypatch):
+    monkeypatch.setitem(sys.modules, "keras.src.trainers.data_adapters.data_adapter", None)
+    monkeypatch.delitem(sys.modules, "forebay._keras_adapter", raising=False)
+    assert len(fb.Loader(TRAIN).keras("x", "y")) == 4
+    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    with pytest.raises(fb.PipelineError, match=r"pip install 'keras==3\.16\.\*'"):
+        fb.Loader(TRAIN).keras("x", "y")
 
 
 def test_fields_are_arranged_as_named_and_mistakes_are_refused():

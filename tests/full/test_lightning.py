@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import forebay as fb
+from forebay import _frameworks, _lightning
 from support.cluster import ROOT
 from support.data import ids
 from support.trainers import ON_LOOPBACK, python
@@ -17,6 +18,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*LeafSpe
 WORDS = fb.Ragged(np.arange(16), np.arange(17))
 ROWS = fb.from_arrays({"id": np.arange(16), "name": list("abcd") * 4, "words": WORDS})
 TRAIN = ROWS.shuffle().batch(4)
+
+
+@pytest.fixture(autouse=True)
+def forget_warnings():
+    _frameworks.warn_once.cache_clear()
+
+
+def forebay_warnings(caplog):
+    records = [record for record in caplog.records if record.name == "forebay"]
+    return [record.message for record in records if record.levelname == "WARNING"]
 
 
 class Model(lightning.LightningModule):
@@ -86,7 +97,7 @@ def test_each_epoch_is_reshuffled_even_if_lightning_cuts_it_short(steps, caplog)
     ],
     ids=str,
 )
-def test_training_resumes_from_each_of_lightnings_checkpoints(tmp_path, save, options):
+def test_training_resumes_from_each_of_lightnings_checkpoints(tmp_path, save, options, caplog):
     whole = fit(save={"dirpath": tmp_path, "filename": "{step}", **save}, **options)
     saved = {int(path.stem.removeprefix("step=")): path for path in tmp_path.iterdir()}
     assert len(saved) >= 3
@@ -94,6 +105,7 @@ def test_training_resumes_from_each_of_lightnings_checkpoints(tmp_path, save, op
         resumed = fit(resume=saved[step], **options)
         assert resumed.seen == whole.seen[step:], step
         assert torch.equal(resumed.weight, whole.weight)
+    assert forebay_warnings(caplog) == []
 
 
 def test_an_endless_loader_trains_and_resumes_when_it_is_given_a_length(tmp_path):
@@ -107,6 +119,51 @@ def test_an_endless_loader_trains_and_resumes_when_it_is_given_a_length(tmp_path
     assert resumed.seen == unlimited.seen[5:]
 
 
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_the_batch_that_lightning_reads_ahead_of_an_endless_loader_is_not_skipped(tmp_path, device):
+    options = {"train": ROWS.shuffle().repeat().batch(4), "max_steps": 6, "device": device}
+    save = {"dirpath": tmp_path, "filename": "{step}", "every_n_train_steps": 1}
+    whole = fit(save=save, **options)
+    for step in (1, 4):
+        assert fit(resume=tmp_path / f"step={step}.ckpt", **options).seen == whole.seen[step:]
+
+
+def test_an_unknown_lightning_warns_once(monkeypatch, caplog):
+    monkeypatch.setattr(lightning, "__version__", "2.60.1")
+    assert len(list(fb.Loader(TRAIN))) == 4
+    assert forebay_warnings(caplog) == []
+    assert len(fit().seen) == 12
+    [warning] = forebay_warnings(caplog)
+    assert "this is Lightning 2.60.1; install 2.6" in warning
+
+
+def test_a_resume_without_lightnings_private_hooks_warns(tmp_path, monkeypatch, caplog):
+    # Lightning needs its own hooks, so the one that is missing has to be made up.
+    monkeypatch.setattr(_lightning, "RESUME_HOOKS", ("_renamed",))
+    fit(save={"dirpath": tmp_path, "filename": "{step}", "every_n_train_steps": 5})
+    assert forebay_warnings(caplog) == []
+    fit(resume=tmp_path / "step=5.ckpt", schedule=True)
+    [warning] = forebay_warnings(caplog)
+    assert "may not resume where" in warning
+
+
+def test_a_resume_that_loses_a_cycling_loaders_position_warns(tmp_path, caplog):
+    class Paired(Model):
+        def training_step(self, batch):
+            return super().training_step(batch[0])
+
+    def run(**options):
+        save = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=3)
+        trainer = lightning.Trainer(accelerator="cpu", logger=False, callbacks=[save], max_epochs=1)
+        loaders = [fb.Loader(pipeline, output="torch") for pipeline in (TRAIN, TRAIN.take(2))]
+        trainer.fit(Paired(), loaders, **options)
+
+    run()
+    assert forebay_warnings(caplog) == []
+    run(ckpt_path=tmp_path / "step=3.ckpt")
+    assert "saved position in epoch 1 is lost" in forebay_warnings(caplog)[0]
+
+
 def test_predict_sees_each_record_once():
     trainer = lightning.Trainer(accelerator="cpu", barebones=True)
     loader = fb.Loader(ROWS.batch(5), output="torch")
@@ -114,7 +171,11 @@ def test_predict_sees_each_record_once():
         assert torch.cat(trainer.predict(Model(), loader)).tolist() == list(range(16))
 
 
-def test_ddp_ranks_share_an_epoch_from_a_loader_made_before_they_exist(tmp_path):
-    python(ROOT / "tests/support/lightning_ddp.py", tmp_path, **ON_LOOPBACK)
+@pytest.mark.parametrize("launcher", ["ddp", "ddp_fork", "fabric"])
+def test_ranks_share_an_epoch_and_the_host_from_a_loader_made_before_them(tmp_path, launcher):
+    python(ROOT / "tests/support/lightning_ddp.py", tmp_path, launcher, **ON_LOOPBACK)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
-    assert sorted(first + second) == list(range(15))
+    assert sorted(first["seen"] + second["seen"]) == list(range(15))
+    with fb.Loader(TRAIN) as alone:
+        list(alone)
+    assert first["threads"] == second["threads"] == max(1, alone.stats()["threads"] // 2)

@@ -1,6 +1,7 @@
 """What `loader.keras()` has to do on every backend. Keras picks one for a whole process."""
 
 from itertools import islice
+from unittest import mock
 
 import keras
 import numpy as np
@@ -29,10 +30,10 @@ class Total(keras.metrics.Sum):
         super().update_state(prediction)
 
 
-def make_model():
+def make_model(**options):
     """It passes its input on, and learns nothing."""
     model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="ones")])
-    model.compile(keras.optimizers.SGD(0.0), "mae", metrics=[Total(name="total")])
+    model.compile(keras.optimizers.SGD(0.0), "mae", metrics=[Total(name="total")], **options)
     return model
 
 
@@ -66,6 +67,32 @@ def check_fit_resumes_within_an_epoch():
         totals(batches),
         totals(plain),
     ]
+
+
+def saved_positions(first_batch, **options):
+    """Resume a fit at a batch of an epoch of six. Returns the batches left after each step."""
+    loader, left = fb.Loader(ROWS.take(12).batch(2)), []
+    loader.load_state_dict(loader.state_dict() | {"position": 2 * first_batch})
+
+    def note(*_, **__):
+        left.append(loader.remaining if loader.epoch == 0 else 0)
+
+    callback = keras.callbacks.LambdaCallback(on_train_begin=note, on_train_batch_end=note)
+    model = make_model(**options)
+    steps = 6 - first_batch
+    inputs = loader.keras("x", "y")
+    model.fit(inputs, callbacks=[callback], steps_per_epoch=steps, shuffle=False, verbose=0)
+    return left
+
+
+def check_the_state_counts_the_batches_that_were_trained_on():
+    assert saved_positions(2) == [4, 3, 2, 1, 0]
+    assert saved_positions(2, steps_per_execution=2) == [4, 2, 0]
+    if keras.backend.backend() == "jax":
+        # On an accelerator, Keras reads one step ahead.
+        with mock.patch("jax.default_backend", return_value="gpu"):
+            assert saved_positions(2) == [4, 3, 2, 1, 0]
+            assert saved_positions(2, steps_per_execution=2) == [4, 2, 0]
 
 
 def check_an_endless_loader_goes_on_from_epoch_to_epoch():

@@ -10,6 +10,13 @@ import torch
 
 import forebay as fb
 
+folder, launcher = sys.argv[1:]
+
+
+def write(rank, seen):
+    result = {"seen": seen, "threads": loader.stats()["threads"]}
+    Path(folder, f"{rank}.json").write_text(json.dumps(result))
+
 
 class Model(lightning.LightningModule):
     def __init__(self):
@@ -21,15 +28,23 @@ class Model(lightning.LightningModule):
         self.seen += batch["id"].tolist()
         return self.weight**2
 
+    def on_train_end(self):
+        write(self.global_rank, self.seen)
+        self.trainer.strategy.barrier()
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
 loader = fb.Loader(fb.from_arrays({"id": np.arange(15)}).shuffle().batch(4), output="torch")
 assert loader.classes == []  # as a script would ask, to size its model
-trainer = lightning.Trainer(
-    accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, barebones=True
-)
-trainer.fit(model := Model(), loader)
-Path(sys.argv[1], f"{trainer.global_rank}.json").write_text(json.dumps(model.seen))
-trainer.strategy.barrier()
+if launcher == "fabric":
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    write(fabric.global_rank, [i for batch in loader for i in batch["id"].tolist()])
+    fabric.barrier()
+else:
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy=launcher, max_epochs=1, barebones=True
+    )
+    trainer.fit(Model(), loader)

@@ -94,8 +94,7 @@ impl Embedded {
         io: &Handle,
         waker: Arc<AtomicWaker>,
     ) -> Self {
-        let threads = options.threads.unwrap_or_else(forebay_engine::cpu_quota);
-        let memory = options.memory.unwrap_or_else(|| forebay_engine::default_memory(threads));
+        let crate::local_ranks::Share { threads, memory } = options.resources();
         // Just short of the loader's own timeout, whose error could not name the record.
         let resources = Resources { threads, memory, stage_timeout: options.timeout.mul_f32(0.9) };
         let (engine, storage) = (Arc::new(Engine::new(resources, io)), Storage::new(io.clone()));

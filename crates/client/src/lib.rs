@@ -6,8 +6,11 @@
 
 mod arrays;
 mod embedded;
+mod epochs;
 mod feed;
 mod loader;
+mod local_ranks;
+mod opening;
 mod options;
 mod pace;
 mod pipeline;
@@ -15,13 +18,16 @@ mod receipts;
 mod remote;
 mod report;
 mod runtime;
+mod skipped;
 pub mod sources;
 mod stages;
 mod stats;
 mod waiting;
 
-pub use forebay_cores::reader::Steps;
-pub use loader::{Batch, Epoch, Loader};
+use forebay_cores::reader::Steps;
+
+pub use epochs::Ticket;
+pub use loader::{Batch, Epoch, Loader, Peeked};
 pub use options::LoaderOptions;
 pub use pipeline::{Pipeline, load};
 pub use stages::{Feature, Size};

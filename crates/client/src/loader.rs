@@ -1,29 +1,31 @@
-//! Epochs of batches, and the place among them.
+//! Hands a feed's batches to the training loop.
+//!
+//! The feed's [`Steps`] are where reading has got to. The [`EpochTracker`] is where the loop has
+//! got to, which is behind that by the items that were peeked at and are not yet committed.
 
 use std::{
     future::poll_fn,
     ops::Range,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
     time::{Duration, Instant},
 };
 
 use forebay_columns::Table;
 use forebay_engine::BatchOutput;
-use forebay_plan::{
-    Cursor, Error, ErrorKind, Layout, Plan, Result, Schedule, Span, State, Unordered,
-};
+use forebay_plan::{Cursor, Error, Layout, Plan, Result, Schedule, Span, State, Unordered};
 use forebay_transforms::Cost;
 use futures::{Stream, task::AtomicWaker};
 
 use crate::{
     LoaderOptions, Pipeline, Stats, Steps,
-    embedded::Embedded,
+    epochs::{EpochTracker, Outcome, Position, Ticket},
     feed::{Feed, Opened},
+    opening::{start_feed, wait_until_open},
     pace::{Pace, Tally},
-    remote::Remote,
     runtime::Runtime,
+    skipped::SkippedRecords,
     stats::Evidence,
     waiting::Wait,
 };
@@ -31,23 +33,32 @@ use crate::{
 /// A batch: a column for each field. Its columns are dense, strings or ragged.
 pub type Batch = Table;
 
+/// An item that has been read, but that the position does not count yet.
+#[doc(hidden)]
+pub struct Peeked {
+    /// A batch, an error, or `None` at the end of the epoch.
+    pub item: Option<Result<Batch>>,
+    /// What to pass to [`Loader::commit`] when the training loop receives the item.
+    pub ticket: Ticket,
+}
+
 /// One rank's reader of a pipeline. It has threads of its own, so it works under any executor.
 /// Dropping it ends them.
 pub struct Loader {
     feed: Box<dyn Feed>,
     waker: Arc<AtomicWaker>,
     opened: Opened,
-    schedule: Schedule,
-    options: LoaderOptions,
-    wait: Option<Wait>,
-    /// Whether the place was chosen, as by a loaded state, and so holds for the next iteration.
-    placed: bool,
-    restarts: u32,
-    errors: Vec<Error>,
-    batches: u64,
-    started: Option<Instant>,
-    warned_empty: bool,
     plan: Plan,
+    options: LoaderOptions,
+    epochs: EpochTracker,
+    wait: Option<Wait>,
+    skipped: SkippedRecords,
+    /// The error of a batch that passed the limit of `skip_errors`. It is repeated until the next
+    /// seek, so that the loop cannot read on past the missing batch.
+    skip_limit_error: Option<Error>,
+    has_warned_of_empty_batch: bool,
+    batches: u64,
+    first_asked: Option<Instant>,
     pace: Pace,
     cost: Cost,
     last_making: Option<Range<Instant>>,
@@ -59,60 +70,40 @@ impl Loader {
     /// Checks the pipeline and opens its data. No batch is made until one is asked for.
     pub async fn open(pipeline: &Pipeline, options: LoaderOptions) -> Result<Self> {
         let plan = pipeline.absolute_plan()?;
-        let (layout, sequence) = (options.layout()?, plan.sequence());
-        if layout.world_size > 1 && sequence.batching().is_none() {
+        let layout = options.layout()?;
+        if layout.world_size > 1 && plan.sequence().batching().is_none() {
             return Err(Error::pipeline(
                 "ranks take equal steps only in batches; add batch to the pipeline",
             ));
         }
-        let (runtime, waker) = (Runtime::new()?, Arc::new(AtomicWaker::new()));
-        let steps =
-            Steps::new(Schedule::new(sequence, 0, layout), options.deterministic, options.prefetch);
-        let (io, wake) = (&runtime.handle, Arc::clone(&waker));
-        let feed: Box<dyn Feed> = match &options.service {
-            Some(address) if pipeline.arrays.is_none() => {
-                Box::new(Remote::start(address, &plan, &options, steps, io, wake)?)
-            }
-            service => {
-                if let Some(address) = service {
-                    tracing::warn!(
-                        "from_arrays runs in this process, so the service at {address} is not used"
-                    );
-                }
-                Box::new(Embedded::start(pipeline, plan.clone(), options.clone(), steps, io, wake))
-            }
-        };
-        let mut wait = Wait::new(options.timeout);
-        let opened = poll_fn(|context| {
-            waker.register(context.waker());
-            feed.opened()
-                .map(Ok)
-                .or_else(|| wait.check(&*feed).err().map(Err))
-                .map_or(Poll::Pending, Poll::Ready)
-        });
-        let opened = opened.await?;
-        opened.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        let schedule = Schedule::new(sequence, opened.identity.records, layout);
+        let runtime = Runtime::for_cpus(options.cpus())?;
+        let waker = Arc::new(AtomicWaker::new());
+        let feed =
+            start_feed(pipeline, &plan, &options, layout, &runtime.handle, Arc::clone(&waker))?;
+        let opened = wait_until_open(&*feed, &waker, options.timeout).await?;
+        for warning in &opened.warnings {
+            tracing::warn!("{warning}");
+        }
+        let records = opened.identity.records;
+        let schedule = Schedule::new(plan.sequence(), records, layout);
         if schedule.len() == Some(0) {
             tracing::warn!(
-                "an epoch of this pipeline has no batches; its data has {} records",
-                opened.identity.records
+                "an epoch of this pipeline has no batches; its data has {records} records"
             );
         }
         Ok(Self {
             feed,
             waker,
+            skipped: SkippedRecords::new(opened.error_limit.unwrap_or(0)),
             opened,
-            schedule,
-            options,
-            wait: None,
-            placed: true,
-            restarts: 0,
-            errors: Vec::new(),
-            batches: 0,
-            started: None,
-            warned_empty: false,
             plan,
+            options,
+            epochs: EpochTracker::new(schedule),
+            wait: None,
+            skip_limit_error: None,
+            has_warned_of_empty_batch: false,
+            batches: 0,
+            first_asked: None,
             pace: Pace::default(),
             cost: Cost::default(),
             last_making: None,
@@ -123,8 +114,8 @@ impl Loader {
     /// The batches of one epoch.
     ///
     /// That is the next epoch if the last batch of one was handed out, the rest of an epoch after
-    /// [`Loader::load_state`] or an [`ErrorKind::Unavailable`] error, and otherwise the current
-    /// epoch from its start.
+    /// [`Loader::load_state`] or an [`Unavailable`](forebay_plan::ErrorKind::Unavailable) error,
+    /// and otherwise the current epoch from its start.
     pub fn epoch(&mut self) -> Epoch<'_> {
         self.begin();
         Epoch(Some(self))
@@ -133,48 +124,44 @@ impl Loader {
     /// The batches per rank in a whole epoch, or `None` if it has no end.
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> Option<u64> {
-        self.schedule.len()
+        self.epochs.schedule().len()
     }
 
     /// The batches left in this epoch, or `None` if it has no end.
     pub fn remaining(&self) -> Option<u64> {
-        let (cursor, received) = self.place();
-        Some(self.schedule.remaining(cursor.position)? - received.len() as u64)
+        self.epochs.remaining()
     }
 
     /// The number of the epoch being read, from 0.
     pub fn current_epoch(&self) -> u64 {
-        self.place().0.epoch
+        self.epochs.epoch()
     }
 
     /// Picks the epoch to read next. It keeps a position just loaded for that same epoch.
     pub fn set_epoch(&mut self, epoch: u64) {
-        if !(self.placed && self.current_epoch() == epoch) {
-            self.seek(Cursor::start_of(epoch), &[]);
-        }
+        self.epochs.set_epoch(epoch);
+        self.seek_to_position();
     }
 
-    /// The place after the batches received so far.
+    /// The position after the batches received so far.
     pub fn state(&self) -> State {
-        let (cursor, received) = self.place();
-        let unordered = !self.options.deterministic || !received.is_empty();
-        State::new(
-            self.opened.identity.clone(),
-            cursor,
-            unordered.then(|| Unordered::new(&self.schedule, received)),
-        )
+        let Position { cursor, received } = self.epochs.position().clone();
+        let is_unordered = !self.options.deterministic || !received.is_empty();
+        let unordered = is_unordered.then(|| Unordered::new(self.epochs.schedule(), received));
+        State::new(self.opened.identity.clone(), cursor, unordered)
     }
 
-    /// Moves to a saved place, which may come from another rank count or batch size.
+    /// Moves to a saved position, which may come from another rank count or batch size.
     pub fn load_state(&mut self, state: &State) -> Result<()> {
-        let (cursor, received) = state.resume(&self.opened.identity, &self.schedule)?;
-        self.seek(cursor, received);
+        let (cursor, received) = state.resume(&self.opened.identity, self.epochs.schedule())?;
+        let position = self.seek(cursor, received);
+        self.epochs.load(position);
         Ok(())
     }
 
     /// This reader's rank, and the number of ranks.
     pub fn rank(&self) -> (u64, u64) {
-        let Layout { rank, world_size } = self.schedule.layout();
+        let Layout { rank, world_size } = self.epochs.schedule().layout();
         (rank, world_size)
     }
 
@@ -190,7 +177,7 @@ impl Loader {
 
     /// The records that `skip_errors` has left out of the latest epoch.
     pub fn errors(&self) -> &[Error] {
-        &self.errors
+        self.skipped.errors()
     }
 
     /// Counts and timings since the loader opened, and what limits it.
@@ -202,141 +189,208 @@ impl Loader {
     pub fn report(&self) -> String {
         self.stats().to_string()
     }
+}
 
-    /// When the latest batch was in the making, for a timeline.
-    #[doc(hidden)]
-    pub fn last_making(&self) -> Option<Range<Instant>> {
-        self.last_making.clone()
+/// For bindings and tools, which cannot hold the borrow of an [`Epoch`]. The rules are those of
+/// the module `epochs`.
+#[doc(hidden)]
+impl Loader {
+    /// Starts an iteration as [`Loader::epoch`] does, and returns its number.
+    pub fn begin(&mut self) -> u64 {
+        let iteration = self.epochs.begin();
+        self.prepare_iteration();
+        iteration
     }
 
-    /// What [`Loader::epoch`] does, for a binding that cannot hold a borrow.
-    #[doc(hidden)]
-    pub fn begin(&mut self) {
-        let ((cursor, received), done) = (self.place(), self.steps(|steps| steps.is_epoch_done()));
-        if self.placed {
-            self.seek(cursor, &received);
-        } else if done {
-            self.restarts = 0;
-            self.seek(Cursor::start_of(cursor.epoch.wrapping_add(1)), &[]);
-        } else {
-            self.restarts += 1;
-            if self.restarts == 2 {
-                tracing::warn!(
-                    "epoch {} is being read from its start again, because the loop over it was left \
-                     early, so the same batches repeat; call set_epoch, or keep one iterator",
-                    cursor.epoch
-                );
-            }
-            self.seek(Cursor::start_of(cursor.epoch), &[]);
-        }
-        if self.place() == (Cursor::start_of(self.current_epoch()), Vec::new()) {
-            self.errors.clear();
+    /// As [`Loader::begin`], but the batch that Keras builds a model from is read again.
+    pub fn begin_for_keras(&mut self) -> u64 {
+        let iteration = self.epochs.begin_for_keras();
+        self.prepare_iteration();
+        iteration
+    }
+
+    /// Whether nothing has ended this iteration, such as a later one or `set_epoch`.
+    pub fn is_current(&self, iteration: u64) -> bool {
+        self.epochs.is_current(iteration)
+    }
+
+    /// As [`Loader::set_epoch`], but an iteration that has not asked for a batch goes on.
+    pub fn announce_epoch(&mut self, epoch: u64) {
+        if self.epochs.announce_epoch(epoch) {
+            self.seek_to_position();
         }
     }
 
-    /// The next item of the epoch that was begun. After `None` or an error, begin again.
-    #[doc(hidden)]
+    /// Peeks at the next item and commits it. After `None` or an error, begin again.
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Batch>>> {
+        let Peeked { item, ticket } = ready!(self.poll_peek(context));
+        self.commit(ticket);
+        Poll::Ready(item)
+    }
+
+    /// Reads the item after those already peeked at, without moving the position. Past the end of
+    /// an epoch, it reads on into the next.
+    pub fn poll_peek(&mut self, context: &mut Context<'_>) -> Poll<Peeked> {
         let now = Instant::now();
-        self.started.get_or_insert(now);
+        self.first_asked.get_or_insert(now);
         self.pace.handle_ask(now);
+        self.epochs.handle_ask();
         self.waker.register(context.waker());
-        let before = self.opened.error_limit.map(|_| self.place());
-        let taken =
-            self.steps(|steps| if steps.is_epoch_done() { None } else { Some(steps.take(now)) });
-        let result = match taken {
-            None => {
-                self.restarts = 0;
-                self.seek(Cursor::start_of(self.current_epoch().wrapping_add(1)), &[]);
-                return Poll::Ready(None);
+        let taken = match &self.skip_limit_error {
+            Some(error) => Taken::Error(error.clone()),
+            None => self.with_steps(|steps| take(steps, now)),
+        };
+        let peeked = match taken {
+            Taken::Batch { span, output, after } => match self.account_for(now, span, output) {
+                Ok(batch) => self.peeked(Some(Ok(batch)), Outcome::Batch { after }),
+                Err(error) => {
+                    self.skip_limit_error = Some(error.clone());
+                    self.peeked_error(error)
+                }
+            },
+            Taken::Error(error) => self.peeked_error(error),
+            Taken::EndOfEpoch => {
+                self.pace.handle_pause();
+                self.peeked(None, Outcome::EndOfEpoch)
             }
-            Some(Some(result)) => result.and_then(|(span, made)| {
-                // A batch that passes the limit of skip_errors is not handed out, so it does not count.
-                let undo = |loader: &mut Self| {
-                    before.iter().for_each(|(cursor, received)| loader.seek(*cursor, received))
-                };
-                self.receive(now, span, made).inspect_err(|_| undo(self))
-            }),
-            Some(None) => {
-                let timeout = self.options.timeout;
-                match self.wait.get_or_insert_with(|| Wait::new(timeout)).check(&*self.feed) {
+            Taken::NotReady => {
+                let wait = self.wait.get_or_insert_with(|| Wait::new(self.options.timeout));
+                match wait.check(&*self.feed) {
                     Ok(()) => return Poll::Pending,
-                    Err(error) => Err(error),
+                    Err(error) => self.peeked_error(error),
                 }
             }
         };
-        // A training step must not be woken for news that it will not look at.
+        // The trainer is about to work, and batches that arrive meanwhile should not wake it.
         self.waker.take();
         self.wait = None;
-        self.placed = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable);
-        Poll::Ready(Some(result))
+        Poll::Ready(peeked)
     }
 
-    fn receive(&mut self, now: Instant, span: Span, made: BatchOutput) -> Result<Batch> {
-        if span.is_empty() && !std::mem::replace(&mut self.warned_empty, true) {
+    /// Counts a peeked item as received by the training loop.
+    pub fn commit(&mut self, ticket: Ticket) {
+        self.epochs.commit(ticket);
+    }
+
+    /// From when to when the latest batch was made, for a timeline.
+    pub fn last_making(&self) -> Option<Range<Instant>> {
+        self.last_making.clone()
+    }
+}
+
+impl Loader {
+    fn prepare_iteration(&mut self) {
+        self.seek_to_position();
+        if self.epochs.position().is_epoch_start() {
+            self.skipped.clear();
+        }
+    }
+
+    fn peeked(&self, item: Option<Result<Batch>>, outcome: Outcome) -> Peeked {
+        Peeked { item, ticket: self.epochs.ticket(outcome) }
+    }
+
+    fn peeked_error(&self, error: Error) -> Peeked {
+        let outcome = Outcome::Error(error.kind());
+        self.peeked(Some(Err(error)), outcome)
+    }
+
+    /// Adds a batch to the errors and the statistics. It fails if too many records were skipped.
+    fn account_for(&mut self, now: Instant, span: Span, output: BatchOutput) -> Result<Batch> {
+        if span.is_empty() && !self.has_warned_of_empty_batch {
+            self.has_warned_of_empty_batch = true;
             tracing::warn!(
                 "this rank's batch is empty, because fewer records are left than there are ranks; \
                  give batch a mask or drop_remainder"
             );
         }
-        let limit = self.opened.error_limit.unwrap_or(0);
-        for error in made.skipped {
-            // A repeat meets the same bad record again, which is no new loss.
-            if !self
-                .errors
-                .iter()
-                .any(|known| (known.record(), known.path()) == (error.record(), error.path()))
-            {
-                if self.errors.len() as u64 >= limit {
-                    return Err(forebay_compile::too_many_skipped(&error, limit));
-                }
-                tracing::warn!("skipped {error}");
-                self.errors.push(error);
-            }
-        }
+        self.skipped.add(output.skipped)?;
         self.batches += 1;
-        self.cost.add(&made.cost);
-        self.last_making = Some(made.making);
-        if let Some(tally) = self.pace.handle_batch(now) {
-            let stats = self.stats_over(tally);
-            tracing::warn!(
-                "the trainer has waited for input for {:.0}% of the last {} s, and the limit is \
-                 {}: {}; the loader's report() has more",
-                100.0 * stats.wait_share,
-                tally.total().as_secs(),
-                stats.cause().unwrap_or_default(),
-                stats.remedy.unwrap_or_default()
-            );
+        self.cost.add(&output.cost);
+        self.last_making = Some(output.making);
+        if let Some(starved) = self.pace.handle_batch(now) {
+            tracing::warn!("{}", self.stats_over(starved).starvation_warning(starved.total()));
         }
-        Ok(made.table)
+        Ok(output.table)
     }
 
     fn stats_over(&self, tally: Tally) -> Stats {
-        let (batches, now) = (self.batches, Instant::now());
-        let elapsed = self.started.map_or(Duration::ZERO, |started| now - started);
-        let ((records, waited), buffered, prefetch) =
-            self.steps(|steps| (steps.totals(now), steps.buffered(), steps.depth()));
-        let counts =
-            Stats { batches, records, waited, elapsed, buffered, prefetch, ..Stats::default() };
-        let (plan, cost, supply) = (&self.plan, &self.cost, self.feed.supply());
-        Evidence { plan, tally, cost, supply, ranks: self.rank().1 }.judge(counts)
+        let now = Instant::now();
+        let elapsed = self.first_asked.map_or(Duration::ZERO, |asked| now - asked);
+        let counts = self.with_steps(|steps| {
+            let (records, waited) = steps.totals(now);
+            Stats {
+                batches: self.batches,
+                records,
+                waited,
+                elapsed,
+                buffered: steps.buffered(),
+                prefetch: steps.depth(),
+                ..Stats::default()
+            }
+        });
+        let evidence = Evidence {
+            plan: &self.plan,
+            tally,
+            cost: &self.cost,
+            supply: self.feed.supply(),
+            ranks: self.epochs.schedule().layout().world_size,
+        };
+        evidence.judge(counts)
     }
 
-    fn seek(&mut self, cursor: Cursor, received: &[u64]) {
-        self.steps(|steps| steps.seek(cursor, received));
-        (self.placed, self.wait) = (true, None);
+    fn seek_to_position(&mut self) {
+        let Position { cursor, received } = self.epochs.position().clone();
+        self.seek(cursor, &received);
+    }
+
+    /// Makes the feed read from `cursor` on. Returns that position, less any steps in `received`
+    /// that the epoch does not have.
+    fn seek(&mut self, cursor: Cursor, received: &[u64]) -> Position {
+        self.wait = None;
+        self.skip_limit_error = None;
         self.pace.handle_pause();
+        self.with_steps(|steps| {
+            steps.seek(cursor, received);
+            position_of(steps)
+        })
     }
 
-    fn place(&self) -> (Cursor, Vec<u64>) {
-        self.steps(|steps| (steps.cursor(), steps.received()))
+    /// Calls `change` under the feed's lock.
+    fn with_steps<T>(&self, change: impl FnOnce(&mut Steps<BatchOutput>) -> T) -> T {
+        let mut change = Some(change);
+        let mut result = None;
+        self.feed.update(&mut |steps| {
+            if let Some(change) = change.take() {
+                result = Some(change(steps));
+            }
+        });
+        result.expect("a feed calls the change")
     }
+}
 
-    fn steps<T>(&self, change: impl FnOnce(&mut Steps<BatchOutput>) -> T) -> T {
-        let (mut change, mut result) = (Some(change), None);
-        self.feed.update(&mut |steps| result = change.take().map(|change| change(steps)));
-        result.expect("a feed calls the change once")
+/// What the feed had when it was asked for the next batch.
+enum Taken {
+    Batch { span: Span, output: BatchOutput, after: Position },
+    Error(Error),
+    EndOfEpoch,
+    NotReady,
+}
+
+fn take(steps: &mut Steps<BatchOutput>, now: Instant) -> Taken {
+    if steps.is_epoch_done() {
+        steps.seek(Cursor::start_of(steps.cursor().epoch.wrapping_add(1)), &[]);
+        return Taken::EndOfEpoch;
     }
+    match steps.take(now) {
+        Some(Ok((span, output))) => Taken::Batch { span, output, after: position_of(steps) },
+        Some(Err(error)) => Taken::Error(error),
+        None => Taken::NotReady,
+    }
+}
+
+fn position_of(steps: &Steps<BatchOutput>) -> Position {
+    Position { cursor: steps.cursor(), received: steps.received() }
 }
 
 /// The batches of one epoch. It ends after an error.
@@ -349,7 +403,7 @@ impl Epoch<'_> {
         poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
     }
 
-    /// The place after the batches received so far, or `None` once the stream has ended.
+    /// The position after the batches received so far, or `None` once the stream has ended.
     pub fn state(&self) -> Option<State> {
         self.0.as_deref().map(Loader::state)
     }
@@ -359,7 +413,8 @@ impl Stream for Epoch<'_> {
     type Item = Result<Batch>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let next = self.0.as_mut().map_or(Poll::Ready(None), |loader| loader.poll_next(context));
+        let Some(loader) = &mut self.0 else { return Poll::Ready(None) };
+        let next = loader.poll_next(context);
         if matches!(next, Poll::Ready(None | Some(Err(_)))) {
             self.0 = None;
         }

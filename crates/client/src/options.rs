@@ -2,8 +2,11 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use forebay_plan::{Error, Layout, Result};
+use forebay_engine::Machine;
+use forebay_plan::{Error, Layout, Result, human_bytes};
 use forebay_proto::access::{Credentials, Sources};
+
+use crate::local_ranks::{LocalRanks, Share};
 
 const MAX_PREFETCH: usize = 4096;
 const MAX_THREADS: usize = 4096;
@@ -14,7 +17,8 @@ const MAX_THREADS: usize = 4096;
 pub struct LoaderOptions {
     pub(crate) service: Option<String>,
     pub(crate) seed: u64,
-    rank: Option<(u64, u64)>,
+    rank: Option<Layout>,
+    local_world_size: Option<usize>,
     pub(crate) deterministic: bool,
     pub(crate) prefetch: Option<usize>,
     pub(crate) threads: Option<usize>,
@@ -30,6 +34,7 @@ impl Default for LoaderOptions {
             service: variable("FOREBAY_SERVICE"),
             seed: 0,
             rank: None,
+            local_world_size: None,
             deterministic: true,
             prefetch: None,
             threads: None,
@@ -60,7 +65,13 @@ impl LoaderOptions {
 
     /// This reader's rank. The default is `RANK` and `WORLD_SIZE`, or else the only rank.
     pub fn rank(self, rank: u64, world_size: u64) -> Self {
-        Self { rank: Some((rank, world_size)), ..self }
+        Self { rank: Some(Layout { rank, world_size }), ..self }
+    }
+
+    /// The ranks that a launcher started on this host, if it does not set `LOCAL_WORLD_SIZE`.
+    #[doc(hidden)]
+    pub fn local_world_size(self, ranks: usize) -> Self {
+        Self { local_world_size: Some(ranks), ..self }
     }
 
     /// With `false`, whichever batch is ready comes first, still exactly once.
@@ -73,12 +84,13 @@ impl LoaderOptions {
         Self { prefetch: Some(batches), ..self }
     }
 
-    /// The threads of an embedded loader. The default is the CPU quota.
+    /// The threads of an embedded loader. The default is this rank's share of the host's CPUs.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }
 
-    /// The memory budget of an embedded loader, in bytes. The default is a worker's.
+    /// The memory budget of an embedded loader, in bytes. The default is a worker's, as far as
+    /// this rank's share of the host's memory allows.
     pub fn memory(self, bytes: u64) -> Self {
         Self { memory: Some(bytes), ..self }
     }
@@ -96,7 +108,8 @@ impl LoaderOptions {
     /// The service's bearer token. The default is `FOREBAY_TOKEN`, or the file that
     /// `FOREBAY_TOKEN_FILE` names. An empty token sends none.
     pub fn token(mut self, token: impl Into<String>) -> Self {
-        (self.access.token, self.access.token_file) = (Some(token.into().into()), None);
+        self.access.token = Some(token.into().into());
+        self.access.token_file = None;
         self
     }
 
@@ -110,7 +123,8 @@ impl LoaderOptions {
     /// PEM files of a client certificate and its key, for a service that asks for one. The
     /// defaults are `FOREBAY_TLS_CERT` and `FOREBAY_TLS_KEY`.
     pub fn tls_identity(mut self, cert: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
-        (self.access.tls_cert, self.access.tls_key) = (Some(cert.into()), Some(key.into()));
+        self.access.tls_cert = Some(cert.into());
+        self.access.tls_key = Some(key.into());
         self
     }
 
@@ -123,27 +137,38 @@ impl LoaderOptions {
         self.access.load()
     }
 
+    /// This rank's share of the host's CPUs.
+    pub(crate) fn cpus(&self) -> usize {
+        self.local_ranks().cpus(&Machine::detect())
+    }
+
+    /// An embedded loader's threads and memory: as given, or else this rank's share of the host.
+    pub(crate) fn resources(&self) -> Share {
+        let local_ranks = self.local_ranks();
+        let share = local_ranks.share(&Machine::detect(), self.threads, self.memory);
+        if local_ranks.count() > 1 {
+            tracing::info!(
+                "as one of {} ranks on this host, the loader has threads={} and memory={}",
+                local_ranks.count(),
+                share.threads,
+                human_bytes(share.memory)
+            );
+        }
+        share
+    }
+
+    fn local_ranks(&self) -> LocalRanks {
+        LocalRanks::detect(&variable, self.local_world_size)
+    }
+
     /// Checks the settings, and resolves the rank.
     pub(crate) fn layout(&self) -> Result<Layout> {
-        for (name, value, most) in
-            [("prefetch", self.prefetch, MAX_PREFETCH), ("threads", self.threads, MAX_THREADS)]
-        {
-            if value.is_some_and(|value| !(1..=most).contains(&value)) {
-                return Err(Error::pipeline(format!("{name} must be from 1 to {most}")));
-            }
-        }
-        let number = |name: &str| {
-            let parse = |text: String| {
-                text.trim()
-                    .parse()
-                    .map_err(|_| Error::pipeline(format!("{name} is {text:?}, not a whole number")))
-            };
-            variable(name).map(parse).transpose()
-        };
-        if let Some((rank, world_size)) = self.rank {
+        check_count("prefetch", self.prefetch, MAX_PREFETCH)?;
+        check_count("threads", self.threads, MAX_THREADS)?;
+        if let Some(Layout { rank, world_size }) = self.rank {
             return Layout::new(rank, world_size);
         }
-        match (number("RANK")?, number("WORLD_SIZE")?) {
+        match (number_variable("RANK")?, number_variable("WORLD_SIZE")?) {
             (None, None) => Layout::new(0, 1),
             (Some(rank), Some(world_size)) => {
                 tracing::info!("reading as rank {rank} of {world_size}, from RANK and WORLD_SIZE");
@@ -152,6 +177,23 @@ impl LoaderOptions {
             _ => Err(Error::pipeline(
                 "only one of RANK and WORLD_SIZE is set; set both, or pass rank and world_size",
             )),
+        }
+    }
+}
+
+fn check_count(name: &str, count: Option<usize>, most: usize) -> Result<()> {
+    if count.is_some_and(|count| !(1..=most).contains(&count)) {
+        return Err(Error::pipeline(format!("{name} must be from 1 to {most}")));
+    }
+    Ok(())
+}
+
+fn number_variable(name: &str) -> Result<Option<u64>> {
+    let Some(text) = variable(name) else { return Ok(None) };
+    match text.trim().parse() {
+        Ok(number) => Ok(Some(number)),
+        Err(error) => {
+            Err(Error::pipeline(format!("{name} is {text:?}, not a whole number")).caused_by(error))
         }
     }
 }

@@ -35,61 +35,90 @@ impl Tally {
     }
 }
 
-/// Leaves out the wait for the first batch, and whatever the trainer does between epochs.
+/// The steps since starvation was last checked for.
+#[derive(Default)]
+struct Period {
+    tally: Tally,
+    steps_with_real_work: u64,
+    longest_wait: Duration,
+}
+
+impl Period {
+    fn add(&mut self, working: Duration, waiting: Duration) {
+        self.tally.add(working, waiting);
+        if working >= REAL_WORK {
+            self.steps_with_real_work += 1;
+        }
+        self.longest_wait = self.longest_wait.max(waiting);
+    }
+
+    fn is_complete(&self) -> bool {
+        self.tally.total() >= STARVED_FOR && self.tally.steps >= STARVED_STEPS
+    }
+
+    fn is_starved(&self) -> bool {
+        let is_training = 2 * self.steps_with_real_work > self.tally.steps;
+        // One long wait is an outage, which has messages of its own.
+        let usual_waiting = self.tally.waiting - self.longest_wait;
+        is_training && usual_waiting >= self.tally.total().mul_f64(STARVED_SHARE)
+    }
+}
+
+/// Times the trainer's steps. It leaves out the wait for the first batch, and whatever the trainer
+/// does between epochs.
 #[derive(Default)]
 pub(crate) struct Pace {
     all: Tally,
-    /// The steps after the warm-up.
-    later: Tally,
-    recent: Tally,
-    /// The recent steps with real work, and the longest of their waits.
-    real_steps: u64,
-    longest_wait: Duration,
-    handed: Option<Instant>,
-    asked: Option<Instant>,
+    after_warm_up: Tally,
+    period: Period,
+    /// When the trainer got the batch that it is working on.
+    working_since: Option<Instant>,
+    /// When it asked for the batch that it is waiting for.
+    waiting_since: Option<Instant>,
     /// The work on the latest batch, once there has been one.
-    worked: Option<Duration>,
-    warned: bool,
+    last_work: Option<Duration>,
+    has_reported_starvation: bool,
 }
 
 impl Pace {
     pub fn tally(&self) -> Tally {
-        if self.later.steps >= 3 * WARM_UP_STEPS { self.later } else { self.all }
+        if self.after_warm_up.steps >= 3 * WARM_UP_STEPS { self.after_warm_up } else { self.all }
     }
 
     /// The trainer asks for a batch, or still does.
     pub fn handle_ask(&mut self, now: Instant) {
-        self.asked.get_or_insert(now);
-        if let Some(handed) = self.handed.take() {
-            self.worked = Some(now - handed);
+        self.waiting_since.get_or_insert(now);
+        if let Some(since) = self.working_since.take() {
+            self.last_work = Some(now - since);
         }
     }
 
     /// The trainer has left its loop.
     pub fn handle_pause(&mut self) {
-        (self.handed, self.asked) = (None, None);
+        self.working_since = None;
+        self.waiting_since = None;
     }
 
-    /// It gets a batch. The first time that it turns out to be starved, returns the steps that show it.
+    /// The trainer gets a batch. The first time that it turns out to be starved, this returns the
+    /// steps that show it.
     pub fn handle_batch(&mut self, now: Instant) -> Option<Tally> {
-        self.handed = Some(now);
-        let (waited, worked) = (now - self.asked.take()?, self.worked?);
-        self.all.add(worked, waited);
+        self.working_since = Some(now);
+        let waiting = now - self.waiting_since.take()?;
+        let working = self.last_work?;
+        self.all.add(working, waiting);
         if self.all.steps > WARM_UP_STEPS {
-            self.later.add(worked, waited);
+            self.after_warm_up.add(working, waiting);
         }
-        self.recent.add(worked, waited);
-        self.real_steps += u64::from(worked >= REAL_WORK);
-        self.longest_wait = self.longest_wait.max(waited);
-        if self.recent.total() < STARVED_FOR || self.recent.steps < STARVED_STEPS {
+        self.period.add(working, waiting);
+        if !self.period.is_complete() {
             return None;
         }
-        let recent = std::mem::take(&mut self.recent);
-        // One long wait is an outage, which has messages of its own.
-        let usual = recent.waiting - std::mem::take(&mut self.longest_wait);
-        let is_starved = 2 * std::mem::take(&mut self.real_steps) > recent.steps
-            && usual >= recent.total().mul_f64(STARVED_SHARE);
-        (is_starved && !std::mem::replace(&mut self.warned, true)).then_some(recent)
+        let period = std::mem::take(&mut self.period);
+        if self.has_reported_starvation || !period.is_starved() {
+            return None;
+        }
+        self.has_reported_starvation = true;
+        Some(period.tally)
     }
 }
 

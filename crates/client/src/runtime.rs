@@ -11,6 +11,7 @@ pub(crate) const TICK: Duration = Duration::from_millis(100);
 const STOP_PATIENCE: Duration = Duration::from_millis(500);
 /// One thread receives about 3 GB/s.
 const MAX_THREADS: usize = 4;
+const CPUS_PER_THREAD: usize = 4;
 
 /// A runtime that can be dropped anywhere.
 pub(crate) struct Runtime {
@@ -19,14 +20,20 @@ pub(crate) struct Runtime {
 }
 
 impl Runtime {
+    /// A runtime for a process that shares its CPUs with no other rank.
     pub fn new() -> Result<Self> {
+        Self::for_cpus(forebay_engine::cpu_quota())
+    }
+
+    pub fn for_cpus(cpus: usize) -> Result<Self> {
         let runtime = Builder::new_multi_thread()
-            .worker_threads((forebay_engine::cpu_quota() / 4).clamp(1, MAX_THREADS))
+            .worker_threads((cpus / CPUS_PER_THREAD).clamp(1, MAX_THREADS))
             .thread_name("forebay-io")
             .enable_all()
             .build()
             .map_err(|error| {
                 Error::unavailable(format!("cannot start the loader's threads: {error}"))
+                    .caused_by(error)
             })?;
         Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
     }

@@ -87,6 +87,12 @@ pub struct Stats {
     pub advice: Vec<String>,
 }
 
+struct Remedy {
+    text: String,
+    /// The workers or threads that would end the wait, if more would.
+    needed: Option<usize>,
+}
+
 /// All that a verdict rests on.
 pub(crate) struct Evidence<'a> {
     pub plan: &'a Plan,
@@ -118,47 +124,63 @@ impl Evidence<'_> {
                 Limit::Storage => self.plan.source().format.kind(),
                 Limit::Stage => &stats.stages[0].0,
             };
-            let (needed, remedy) = self.remedy(limit, &stats);
+            let remedy = self.remedy(limit, &stats);
             stats.bottleneck = Some(bottleneck.to_owned());
-            (stats.limit, stats.needed, stats.remedy) = (Some(limit), needed, Some(remedy));
+            stats.limit = Some(limit);
+            stats.needed = remedy.needed;
+            stats.remedy = Some(remedy.text);
         }
         stats
     }
 
+    /// The threads' time by method name, the largest first.
     fn stages(&self) -> Vec<(String, Duration)> {
-        let batching = Stage::Batch(stages::Batch::of(1));
-        let made =
-            self.plan.stages().iter().chain([&batching]).zip(self.cost.stages.iter().copied());
-        let reading = made.clone().fold(self.cost.busy, |left, made| left.saturating_sub(made.1));
-        let made = made.filter(|(stage, _)| stage.takes_time());
-        let made = made.map(|(stage, time)| (stage.kind(), time));
-        let closing = self.supply.closing.iter().map(|(kind, time)| (kind.as_str(), *time));
-        let mut stages = vec![(self.plan.source().format.kind().to_owned(), reading)];
-        for (kind, time) in made.chain(closing) {
-            match stages.iter_mut().find(|(name, _)| name == kind) {
+        let mut totals = vec![(self.plan.source().format.kind().to_owned(), Duration::ZERO)];
+        let mut add =
+            |kind: &str, time: Duration| match totals.iter_mut().find(|(name, _)| name == kind) {
                 Some((_, total)) => *total += time,
-                None => stages.push((kind.to_owned(), time)),
+                None => totals.push((kind.to_owned(), time)),
+            };
+        // The cost has one more entry than the plan has stages, for joining parts into a batch.
+        let batching = Stage::Batch(stages::Batch::of(1));
+        let timed_stages = self.plan.stages().iter().chain([&batching]);
+        let mut reading = self.cost.busy;
+        for (stage, &time) in timed_stages.zip(&self.cost.stages) {
+            reading = reading.saturating_sub(time);
+            if stage.takes_time() {
+                add(stage.kind(), time);
             }
         }
-        stages.sort_by_key(|(_, time)| std::cmp::Reverse(*time));
-        stages
+        for (kind, time) in &self.supply.closing {
+            add(kind, *time);
+        }
+        add(self.plan.source().format.kind(), reading);
+        totals.sort_by_key(|(_, time)| std::cmp::Reverse(*time));
+        totals
     }
 
-    /// The shares of the time for which the network and the threads are taken up.
-    fn uses(&self, stats: &Stats) -> (f64, f64) {
-        // The tally may cover fewer steps than the other totals do.
-        let total = (stats.step.as_secs_f64() * stats.batches as f64).max(1e-9);
+    /// The share of the time for which a batch is arriving.
+    fn network_use(stats: &Stats) -> f64 {
+        stats.network.as_secs_f64() / Self::loop_seconds(stats)
+    }
+
+    /// The share of the time for which the threads are taken up.
+    fn thread_use(&self, stats: &Stats) -> f64 {
         let threads = (stats.threads * stats.workers.unwrap_or(1)).max(1) as f64;
         // Workers do as much again for each other rank.
         let work = (self.cost.busy + self.cost.stalled).as_secs_f64() * self.ranks as f64;
-        (stats.network.as_secs_f64() / total, work / threads / total)
+        work / threads / Self::loop_seconds(stats)
+    }
+
+    /// The time of all steps. The tally's own total will not do, as it may cover fewer of them.
+    fn loop_seconds(stats: &Stats) -> f64 {
+        (stats.step.as_secs_f64() * stats.batches as f64).max(1e-9)
     }
 
     fn limit(&self, stats: &Stats) -> Limit {
-        let (network_use, thread_use) = self.uses(stats);
         if stats.wait_share < FED_SHARE {
             Limit::Trainer
-        } else if network_use > BUSY_NETWORK.max(thread_use) {
+        } else if Self::network_use(stats) > BUSY_NETWORK.max(self.thread_use(stats)) {
             Limit::Network
         } else if self.cost.stalled > self.cost.busy.mul_f64(STALLED_FOR_BUSY) {
             Limit::Storage
@@ -167,10 +189,11 @@ impl Evidence<'_> {
         }
     }
 
-    fn remedy(&self, limit: Limit, stats: &Stats) -> (Option<usize>, String) {
+    fn remedy(&self, limit: Limit, stats: &Stats) -> Remedy {
         let (stage, time) = &stats.stages[0];
-        let is_closing = self.supply.closing.iter().any(|own| own.0 == *stage && own.1 > *time / 2);
-        let fixed = match (limit, stats.workers) {
+        let runs_on_trainer =
+            self.supply.closing.iter().any(|(kind, local)| kind == stage && *local > *time / 2);
+        let text = match (limit, stats.workers) {
             (Limit::Trainer, _) => "none is needed, as input keeps up with the trainer",
             (Limit::Network, _) => {
                 "send fewer bytes (keep images as uint8 until the last stages, and select only the \
@@ -181,11 +204,11 @@ impl Evidence<'_> {
                  `forebay pack` and shuffle's block_size; if the store has bandwidth to spare, a \
                  higher prefetch or more workers put more reads in flight"
             }
-            (Limit::Stage, Some(_)) if is_closing => {
+            (Limit::Stage, Some(_)) if runs_on_trainer => {
                 "this stage runs on the trainer's CPUs, so more workers would not help; do it on \
                  the accelerator instead"
             }
-            (Limit::Stage, Some(_)) if self.uses(stats).1 < BUSY_WORKERS => {
+            (Limit::Stage, Some(_)) if self.thread_use(stats) < BUSY_WORKERS => {
                 "this job leaves the workers mostly idle, so add some only if `forebay status` \
                  shows that other jobs fill them; otherwise keep more batches in flight (leave \
                  prefetch unset, or raise it), shorten the link's delay, or follow the advice"
@@ -196,36 +219,39 @@ impl Evidence<'_> {
             }
             (Limit::Stage, _) => return self.more_threads(stats),
         };
-        (None, fixed.into())
+        Remedy { text: text.into(), needed: None }
     }
 
     fn runs_python(&self, kind: &str) -> bool {
         self.plan.stages().iter().any(|stage| stage.kind() == kind && stage.function().is_some())
     }
 
-    fn more_threads(&self, stats: &Stats) -> (Option<usize>, String) {
-        let (present, noun) = stats.workers.map_or((stats.threads, "threads"), |n| (n, "workers"));
-        let (Tally { steps, working, .. }, total) = (self.tally, self.tally.total());
-        let place = match stats.workers {
-            Some(_) => "",
-            None => "; if this machine lacks the cores, use a service",
+    fn more_threads(&self, stats: &Stats) -> Remedy {
+        let present = stats.workers.unwrap_or(stats.threads);
+        let (noun, hint) = match stats.workers {
+            Some(_) => ("workers", ""),
+            None => ("threads", "; if this machine lacks the cores, use a service"),
         };
+        let Tally { steps, working, .. } = self.tally;
+        // A loop that does no work takes batches at any rate, so no number would be enough.
         if working < (REAL_WORK / 10).mul_f64(steps as f64) {
-            return (None, format!("more {noun} would raise the rate ({present} now){place}"));
+            let text = format!("more {noun} would raise the rate ({present} now){hint}");
+            return Remedy { text, needed: None };
         }
         // Batches have to come as fast as the trainer alone would take them.
-        let mut needed = present as f64 * total.div_duration_f64(working);
+        let mut needed = present as f64 * self.tally.total().div_duration_f64(working);
         if stats.workers.is_none() {
-            let batch = self.cost.busy.as_secs_f64() / stats.batches.max(1) as f64;
-            needed = needed.min(batch * steps as f64 / working.as_secs_f64());
+            let seconds_per_batch = self.cost.busy.as_secs_f64() / stats.batches.max(1) as f64;
+            needed = needed.min(seconds_per_batch * steps as f64 / working.as_secs_f64());
             if needed < present as f64 / 2.0 {
-                let remedy = "the threads have time to spare, so keep more batches in the making: \
-                              leave prefetch unset, or raise it or memory";
-                return (None, remedy.into());
+                let text = "the threads have time to spare, so keep more batches in the making: \
+                            leave prefetch unset, or raise it or memory";
+                return Remedy { text: text.into(), needed: None };
             }
         }
         let needed = (needed.ceil() as usize).max(present + 1);
-        (Some(needed), format!("about {needed} {noun} would end the wait ({present} now){place}"))
+        let text = format!("about {needed} {noun} would end the wait ({present} now){hint}");
+        Remedy { text, needed: Some(needed) }
     }
 }
 

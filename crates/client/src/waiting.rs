@@ -1,4 +1,4 @@
-//! A wait says what it waits for, and ends.
+//! Times a loader's waits: logs what a long one is waiting for, and fails one that has stalled.
 
 use std::time::{Duration, Instant};
 
@@ -25,12 +25,11 @@ pub(crate) struct Wait {
 
 impl Wait {
     pub fn new(timeout: Duration) -> Self {
-        let (waited, stalled) = Default::default();
         Self {
             timeout,
             checked: Instant::now(),
-            waited,
-            stalled,
+            waited: Duration::ZERO,
+            stalled: Duration::ZERO,
             progress: 0,
             next_notice: FIRST_NOTICE,
         }
@@ -38,16 +37,22 @@ impl Wait {
 
     /// Call this whenever the wait goes on. An error ends it.
     pub fn check(&mut self, feed: &dyn Feed) -> Result<()> {
-        feed.failure().map_or(Ok(()), Err)?;
-        let (now, progress) = (Instant::now(), feed.progress());
-        let passed = (now - std::mem::replace(&mut self.checked, now)).min(MAX_GAP);
+        if let Some(error) = feed.failure() {
+            return Err(error);
+        }
+        let now = Instant::now();
+        let passed = (now - self.checked).min(MAX_GAP);
+        self.checked = now;
         self.waited += passed;
         self.stalled += passed;
-        if std::mem::replace(&mut self.progress, progress) != progress {
+        let progress = feed.progress();
+        if progress != self.progress {
+            self.progress = progress;
             self.stalled = Duration::ZERO;
         }
         if self.stalled > self.timeout {
-            let (timeout, cause) = (self.timeout.as_secs_f64(), feed.waiting_for());
+            let timeout = self.timeout.as_secs_f64();
+            let cause = feed.waiting_for();
             return Err(Error::unavailable(format!(
                 "gave up after {timeout} s of waiting for {cause}"
             )));

@@ -32,5 +32,5 @@ mod threads;
 
 pub use engine::{Engine, Resources};
 pub use executor::{BatchExecutor, BatchOutput, BatchRequest, BatchTask, JobData};
-pub use machine::{cpu_quota, default_memory};
+pub use machine::{Machine, MemoryLimit, cpu_quota, default_memory};
 pub use python::{Host, Python};

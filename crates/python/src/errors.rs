@@ -19,5 +19,8 @@ pub(crate) fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'
 }
 
 pub(crate) fn raise(error: Error) -> PyErr {
-    Python::attach(|py| exception(py, &error).map_or_else(|failure| failure, PyErr::from_value))
+    Python::attach(|py| match exception(py, &error) {
+        Ok(exception) => PyErr::from_value(exception),
+        Err(failure) => failure,
+    })
 }

@@ -1,8 +1,14 @@
-//! An open loader.
+//! The native half of `forebay.Loader`: an open loader that any Python thread may call.
 
-use std::{future::poll_fn, path::PathBuf, pin::pin, task::Poll, time::Duration};
+use std::{
+    future::poll_fn,
+    path::PathBuf,
+    pin::pin,
+    task::{Context, Poll},
+    time::Duration,
+};
 
-use forebay_client::{Limit, LoaderOptions};
+use forebay_client::{Batch, Limit, LoaderOptions, Peeked};
 use forebay_plan::{Error, State};
 use parking_lot::Mutex;
 use pyo3::{
@@ -18,7 +24,10 @@ use crate::{
     wait::{block_on, wait},
 };
 
-/// The settings, as `forebay._loader` has checked them.
+/// Stands for no timeout. A `Duration` cannot be infinite.
+const MAX_TIMEOUT_SECONDS: f64 = 1e9;
+
+/// The settings, as `forebay._settings` has checked them.
 #[derive(FromPyObject)]
 struct Settings {
     service: Option<String>,
@@ -34,28 +43,44 @@ struct Settings {
 }
 
 impl Settings {
-    fn options(self, rank: Option<(u64, u64)>) -> Result<LoaderOptions, Error> {
-        let memory = self.memory.as_deref().map(forebay_plan::parse_bytes).transpose();
-        let timeout = Duration::from_secs_f64(self.timeout.min(1e9));
+    fn options(self) -> Result<LoaderOptions, Error> {
+        let timeout = Duration::from_secs_f64(self.timeout.min(MAX_TIMEOUT_SECONDS));
         let mut options =
             LoaderOptions::new().seed(self.seed).deterministic(self.deterministic).timeout(timeout);
-        options = self.service.into_iter().fold(options, LoaderOptions::service);
-        options = self.prefetch.into_iter().fold(options, LoaderOptions::prefetch);
-        options = self.threads.into_iter().fold(options, LoaderOptions::threads);
-        options = self.index.into_iter().fold(options, LoaderOptions::index);
-        options = self.token.into_iter().fold(options, LoaderOptions::token);
-        options = self.tls_ca.into_iter().fold(options, LoaderOptions::tls_ca);
-        options = memory.map_err(Error::pipeline)?.into_iter().fold(options, LoaderOptions::memory);
-        Ok(rank
-            .into_iter()
-            .fold(options, |options, (rank, world_size)| options.rank(rank, world_size)))
+        if let Some(address) = self.service {
+            options = options.service(address);
+        }
+        if let Some(batches) = self.prefetch {
+            options = options.prefetch(batches);
+        }
+        if let Some(threads) = self.threads {
+            options = options.threads(threads);
+        }
+        if let Some(text) = self.memory {
+            options = options.memory(forebay_plan::parse_bytes(&text).map_err(Error::pipeline)?);
+        }
+        if let Some(url) = self.index {
+            options = options.index(url);
+        }
+        if let Some(token) = self.token {
+            options = options.token(token);
+        }
+        if let Some(path) = self.tls_ca {
+            options = options.tls_ca(path);
+        }
+        Ok(options)
     }
 }
+
+/// Stands for an item from `peek`, until it is passed to `commit`.
+#[pyclass(frozen, module = "forebay._native")]
+struct Ticket(forebay_client::Ticket);
 
 #[pyclass(frozen, module = "forebay._native")]
 pub(crate) struct Loader {
     /// Locked only for moments and never across a call into Python, so any thread can close it.
     loader: Mutex<Option<forebay_client::Loader>>,
+    /// The id of the process that opened it.
     process: u32,
 }
 
@@ -68,9 +93,16 @@ impl Loader {
         pipeline: &Pipeline,
         settings: Settings,
         rank: Option<(u64, u64)>,
+        local_world_size: Option<usize>,
         check: Bound<'_, PyAny>,
     ) -> PyResult<Self> {
-        let options = settings.options(rank).map_err(raise)?;
+        let mut options = settings.options().map_err(raise)?;
+        if let Some((rank, world_size)) = rank {
+            options = options.rank(rank, world_size);
+        }
+        if let Some(ranks) = local_world_size {
+            options = options.local_world_size(ranks);
+        }
         let mut opening = pin!(forebay_client::Loader::open(&pipeline.0, options));
         let checked = poll_fn(|context| match check.call0() {
             Ok(_) => opening.as_mut().poll(context).map_ok(Ok),
@@ -80,17 +112,41 @@ impl Loader {
         Ok(Self { loader: Mutex::new(Some(loader)), process: std::process::id() })
     }
 
-    fn begin(&self) -> PyResult<()> {
+    fn begin(&self) -> PyResult<u64> {
         self.with(forebay_client::Loader::begin)
     }
 
-    fn next<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
-        let next = wait(py, |context| match self.with(|loader| loader.poll_next(context)) {
-            Ok(poll) => poll.map(|next| next.transpose().map_err(raise)),
-            Err(error) => Poll::Ready(Err(error)),
-        })?;
-        let batch = next?.map(|batch| to_dict(py, batch)).transpose();
-        logging::flush(py).and(batch)
+    fn begin_for_keras(&self) -> PyResult<u64> {
+        self.with(forebay_client::Loader::begin_for_keras)
+    }
+
+    fn is_current(&self, iteration: u64) -> PyResult<bool> {
+        self.with(|loader| loader.is_current(iteration))
+    }
+
+    /// The next batch, committed. `None` if the epoch or the iteration has ended.
+    fn next<'py>(&self, py: Python<'py>, iteration: u64) -> PyResult<Option<Bound<'py, PyDict>>> {
+        let item = self.wait_in(py, iteration, forebay_client::Loader::poll_next)?;
+        let batch = to_python(py, item.flatten());
+        logging::flush(py)?;
+        batch
+    }
+
+    /// What `next` would return or raise, and its ticket. An ended iteration gets no ticket.
+    fn peek(&self, py: Python<'_>, iteration: u64) -> PyResult<(Py<PyAny>, Option<Ticket>)> {
+        let peeked = self.wait_in(py, iteration, forebay_client::Loader::poll_peek)?;
+        let Some(Peeked { item, ticket }) = peeked else { return Ok((py.None(), None)) };
+        let item = match to_python(py, item) {
+            Ok(Some(batch)) => batch.into_any().unbind(),
+            Ok(None) => py.None(),
+            Err(error) => error.into_value(py).into_any(),
+        };
+        logging::flush(py)?;
+        Ok((item, Some(Ticket(ticket))))
+    }
+
+    fn commit(&self, ticket: &Ticket) -> PyResult<()> {
+        self.with(|loader| loader.commit(ticket.0.clone()))
     }
 
     fn length(&self) -> PyResult<Option<u64>> {
@@ -107,6 +163,10 @@ impl Loader {
 
     fn set_epoch(&self, epoch: u64) -> PyResult<()> {
         self.with(|loader| loader.set_epoch(epoch))
+    }
+
+    fn announce_epoch(&self, epoch: u64) -> PyResult<()> {
+        self.with(|loader| loader.announce_epoch(epoch))
     }
 
     fn state(&self) -> PyResult<String> {
@@ -137,7 +197,8 @@ impl Loader {
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let (stats, dict) = (self.with(|loader| loader.stats())?, PyDict::new(py));
+        let stats = self.with(|loader| loader.stats())?;
+        let dict = PyDict::new(py);
         dict.set_item("batches", stats.batches)?;
         dict.set_item("records", stats.records)?;
         dict.set_item("wait_seconds", stats.waited.as_secs_f64())?;
@@ -181,6 +242,27 @@ impl Loader {
 }
 
 impl Loader {
+    /// Waits until `poll` is ready. Returns `None` if `iteration` has ended.
+    fn wait_in<T>(
+        &self,
+        py: Python<'_>,
+        iteration: u64,
+        poll: impl Fn(&mut forebay_client::Loader, &mut Context<'_>) -> Poll<T>,
+    ) -> PyResult<Option<T>> {
+        wait(py, |context| {
+            let polled = self.with(|loader| {
+                if !loader.is_current(iteration) {
+                    return Poll::Ready(None);
+                }
+                poll(loader, context).map(Some)
+            });
+            match polled {
+                Ok(polled) => polled.map(Ok),
+                Err(error) => Poll::Ready(Err(error)),
+            }
+        })?
+    }
+
     fn with<T>(&self, action: impl FnOnce(&mut forebay_client::Loader) -> T) -> PyResult<T> {
         if self.is_inherited() {
             return Err(raise(Error::pipeline(
@@ -190,6 +272,17 @@ impl Loader {
         }
         let result = self.loader.lock().as_mut().map(action);
         result.ok_or_else(|| raise(Error::pipeline("this loader is closed")))
+    }
+}
+
+fn to_python(
+    py: Python<'_>,
+    item: Option<Result<Batch, Error>>,
+) -> PyResult<Option<Bound<'_, PyDict>>> {
+    match item {
+        Some(Ok(batch)) => Ok(Some(to_dict(py, batch)?)),
+        Some(Err(error)) => Err(raise(error)),
+        None => Ok(None),
     }
 }
 

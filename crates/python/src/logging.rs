@@ -26,8 +26,8 @@ impl<S: Subscriber> Layer<S> for Queueing {
             }
         });
         // A forked child may have inherited the lock held.
-        if let Some(mut queue) =
-            QUEUE.try_lock_for(LOCK_PATIENCE).filter(|queue| queue.len() < MAX_QUEUED)
+        if let Some(mut queue) = QUEUE.try_lock_for(LOCK_PATIENCE)
+            && queue.len() < MAX_QUEUED
         {
             queue.push((*event.metadata().level(), message));
         }
@@ -42,9 +42,13 @@ pub(crate) fn start() {
     });
 }
 
+/// Logs the queued lines, unless another thread is busy with the queue.
 pub(crate) fn flush(py: Python<'_>) -> PyResult<()> {
-    let lines = QUEUE.try_lock().map(|mut queue| std::mem::take(&mut *queue));
-    for (level, message) in lines.unwrap_or_default() {
+    let lines = match QUEUE.try_lock() {
+        Some(mut queue) => std::mem::take(&mut *queue),
+        None => return Ok(()),
+    };
+    for (level, message) in lines {
         let method = match level {
             Level::ERROR => "error",
             Level::WARN => "warning",

@@ -19,12 +19,17 @@ impl Wake for Unpark {
     }
 }
 
+thread_local! {
+    /// Wakes this thread. It is kept so that a batch costs no allocation for it.
+    static WAKER: Waker = Waker::from(Arc::new(Unpark(thread::current())));
+}
+
 /// Polls with the GIL held, as that is quick: a batch that is ready costs no switch of threads.
 pub(crate) fn wait<T>(
     py: Python<'_>,
     mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
 ) -> PyResult<T> {
-    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    let waker = WAKER.with(Waker::clone);
     loop {
         // Before polling, so that an exception here cannot lose a batch.
         crate::logging::flush(py)?;

@@ -1,0 +1,40 @@
+"""Tools for working with frameworks that have no public hook for what a loader needs to know."""
+
+import functools
+import logging
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+logger = logging.getLogger("forebay")
+
+KNOWN_VERSIONS = {"Lightning": "2.6", "Keras": "3.16"}
+"""The releases whose private parts Forebay is tested with, at any patch level."""
+
+
+def check_version(framework: str, version: str) -> None:
+    known = KNOWN_VERSIONS[framework]
+    if version.split(".")[:2] != known.split("."):
+        warn_once(
+            f"Forebay relies on private parts of {framework} {known} to resume at the right batch, "
+            f"and this is {framework} {version}; install {known}, or check loader.epoch and "
+            "loader.remaining at the first step after a resume"
+        )
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
+def callers() -> Iterator[FrameType]:
+    """The frames on this thread's stack that are not Forebay's, the innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if package_of(frame) != "forebay":
+            yield frame
+        frame = frame.f_back
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

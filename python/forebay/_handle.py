@@ -1,0 +1,136 @@
+"""Opens a `Loader`'s native half at first use, and closes it.
+
+Opening is late because a loader is often made before its process knows its rank. A question about
+the data, such as `classes`, opens the native loader but does not fix the rank: if the rank has
+changed by the time that a reader is needed, the native loader is opened again.
+"""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from forebay import _lightning, _native, _ranks
+from forebay._errors import DataError, PipelineError
+from forebay._outputs import Destination
+from forebay._pipeline import Pipeline
+from forebay._readers import Reader, SyntheticReader
+from forebay._settings import Settings
+
+
+@dataclass(frozen=True)
+class Final:
+    """What can still be asked of a loader once it is closed."""
+
+    errors: list[DataError]
+    stats: dict[str, Any]
+    report: str
+    state: str | None
+
+
+class Handle:
+    """Owns the native loader, which closes when this is collected."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        settings: Settings,
+        rank: tuple[int, int] | None,
+        destination: Destination,
+    ) -> None:
+        self.pipeline = pipeline
+        self.settings = settings
+        self.destination = destination
+        self.is_closed = False
+        self.final: Final | None = None
+        self.real: Handle | None = None
+        """For a synthetic loader, the handle whose native loader it borrows."""
+        self._given_rank = rank
+        self._native: _native.Loader | None = None
+        self._reader: Reader | None = None
+        self._is_rank_guessed = False
+        self._local_world_size: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._reader:
+            raise TypeError("a loader in use cannot be pickled; save its state_dict() instead")
+        return self.__dict__ | {"_native": None}
+
+    def native(self) -> _native.Loader:
+        """The native loader, for questions whose answer is the same on every rank."""
+        self._check_usable()
+        return self._native or self._open(may_guess_rank=True)
+
+    def reader(self) -> Reader:
+        """The first call fixes the rank."""
+        self._check_usable()
+        if self._reader is None:
+            if self._native and self._has_launch_changed(self._native):
+                self._native.close()
+                self._native = None
+            output = self.destination.open()
+            self._reader = Reader(self._native or self._open(may_guess_rank=False), output)
+        return self._reader
+
+    def is_reading(self) -> bool:
+        """Whether this process has a reader, which can be asked for its position."""
+        if self._reader is None or self.is_closed:
+            return False
+        return not self._reader.native.is_inherited()
+
+    def errors(self) -> list[DataError]:
+        if self.final:
+            return self.final.errors
+        return self._native.errors() if self._native and not self.is_closed else []
+
+    def check_rank(self) -> None:
+        """Refuse to read on with a rank that a later process group contradicts."""
+        rank, world_size = self.reader().native.rank()
+        if self._given_rank is not None:
+            return
+        now = _ranks.from_framework()
+        if now not in (None, (rank, world_size)):
+            raise PipelineError(
+                f"this loader was first used as rank {rank} of {world_size}, before the "
+                f"process group made (rank, world_size) {now}; make the loader after the group "
+                "(with Lightning, in train_dataloader), or pass rank and world_size"
+            )
+
+    def synthetic(self, length: int | None) -> Handle:
+        twin = Handle(self.pipeline, self.settings, self._given_rank, self.destination)
+        twin._reader = SyntheticReader(self.reader(), length)
+        twin._native = self._native
+        twin.real = self
+        return twin
+
+    def close(self) -> None:
+        native = self._native
+        if native and not (self.is_closed or self.real or native.is_inherited()):
+            state = self._reader.state() if self._reader else None
+            self.final = Final(native.errors(), native.stats(), native.report(), state)
+            (self._reader or native).close()
+        self.is_closed = True
+
+    def _open(self, *, may_guess_rank: bool) -> _native.Loader:
+        self._is_rank_guessed = may_guess_rank and self._given_rank is None and _ranks.is_pending()
+        rank = (0, 1) if self._is_rank_guessed else _ranks.resolve(self._given_rank)
+        self._local_world_size = _lightning.local_world_size()
+        self._native = _native.Loader(
+            self.pipeline._native, self.settings, rank, self._local_world_size, self._check_usable
+        )
+        weakref.finalize(self, self._native.close)
+        return self._native
+
+    def _has_launch_changed(self, native: _native.Loader) -> bool:
+        """Whether `native` was opened for another rank, or for another share of the host."""
+        if self._is_rank_guessed or self._local_world_size != _lightning.local_world_size():
+            return True
+        return self._given_rank is None and _ranks.from_framework() not in (None, native.rank())
+
+    def _check_usable(self) -> None:
+        _ranks.refuse_data_loader_worker()
+        if self.is_closed:
+            raise PipelineError("this loader is closed")
+        if self._native and not self._reader and self._native.is_inherited():
+            self._native = None  # the parent process only asked about the data

@@ -1,0 +1,38 @@
+"""A loader's arguments, checked."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import dataclass
+
+from forebay._errors import PipelineError
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    """The arguments that the native module reads."""
+
+    service: str | None
+    seed: int
+    deterministic: bool
+    prefetch: int | None
+    threads: int | None
+    memory: str | None
+    timeout: float
+    token: str | None
+    tls_ca: str | None
+    index: str | None
+
+
+def timeout_seconds(timeout: object) -> float:
+    if timeout is None:
+        return float("inf")
+    if not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
+        raise PipelineError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+    return float(timeout)
+
+
+def service_address(service: object) -> str | None:
+    if not isinstance(service, str | None):
+        raise PipelineError(f"service must be an address like 'host:5050', not {service!r}")
+    return service
