@@ -36,7 +36,7 @@ pub(crate) struct Limits {
     /// A worker's threads for CPU work [default: the CPU quota]
     #[arg(long, env = "FOREBAY_THREADS", value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=4096))]
     threads: Option<usize>,
-    /// A worker's budget for batches, windows and indexes, such as 2GiB [default: from the cgroup's limit]
+    /// A worker's budget for batches, windows, caches and indexes, such as 2GiB [default: from the cgroup's limit]
     #[arg(long, env = "FOREBAY_MEMORY", value_name = "SIZE", value_parser = memory)]
     memory: Option<u64>,
     /// How long a stage may spend on a few records before their job fails

@@ -1,12 +1,12 @@
 //! Feeds a loader from an engine in its own process.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map::Entry},
     sync::{Arc, Weak},
 };
 
 use forebay_columns::Table;
-use forebay_compile::{JobPlan, KERNEL_VERSION};
+use forebay_compile::{JobPlan, KERNEL_VERSION, Profile};
 use forebay_engine::{
     BatchExecutor, BatchOutput, BatchRequest, BatchTask, Engine, JobData, Python, Resources,
 };
@@ -20,8 +20,12 @@ use tokio::runtime::Handle;
 use crate::{
     LoaderOptions, Pipeline, Steps,
     feed::{Feed, Opened, Supply},
+    local_ranks::Share,
     runtime::TICK,
 };
+
+/// One batch is made while another waits, however little memory there is.
+const MIN_DEPTH: usize = 2;
 
 /// A pipeline's data, opened in this process.
 pub(crate) async fn open(
@@ -57,24 +61,34 @@ fn start_python(
     }
     let (engine, storage) = (Arc::downgrade(engine), storage.clone());
     async move {
-        let Some(engine) = engine.upgrade().filter(|_| !modules.is_empty()) else { return Ok(()) };
+        if modules.is_empty() {
+            return Ok(());
+        }
+        let Some(engine) = engine.upgrade() else { return Ok(()) };
         storage.unblock(move || engine.start_python(Python { interpreter: None, modules })).await?
     }
 }
 
-struct State {
+struct OpenJob {
+    executor: Arc<BatchExecutor>,
+    opened: Opened,
+}
+
+/// What the loader's thread and the engine's threads both change.
+struct Production {
     steps: Steps<BatchOutput>,
-    executor: Option<Result<(Arc<BatchExecutor>, Opened)>>,
-    making: BTreeMap<u64, BatchTask>,
-    /// Shards indexed, and all shards.
-    indexed: (u64, u64),
+    /// `None` while the job is being opened.
+    job: Option<Result<OpenJob>>,
+    /// The batches in progress, by the id of their step.
+    tasks: BTreeMap<u64, BatchTask>,
+    shards_indexed: u64,
+    shards: u64,
     arrivals: u64,
-    /// The size of the latest batch.
-    batch_bytes: Option<u64>,
+    latest_batch_bytes: Option<u64>,
 }
 
 struct Shared {
-    state: Mutex<State>,
+    production: Mutex<Production>,
     resources: Resources,
     waker: Arc<AtomicWaker>,
 }
@@ -94,48 +108,39 @@ impl Embedded {
         io: &Handle,
         waker: Arc<AtomicWaker>,
     ) -> Self {
-        let crate::local_ranks::Share { threads, memory } = options.resources();
+        let Share { threads, memory } = options.resources();
         // Just short of the loader's own timeout, whose error could not name the record.
         let resources = Resources { threads, memory, stage_timeout: options.timeout.mul_f32(0.9) };
-        let (engine, storage) = (Arc::new(Engine::new(resources, io)), Storage::new(io.clone()));
-        let layout = steps.schedule().layout();
-        let state = State {
+        let engine = Arc::new(Engine::new(resources, io));
+        let storage = Storage::new(io.clone());
+        let production = Mutex::new(Production {
             steps,
-            executor: None,
-            making: BTreeMap::new(),
-            indexed: (0, 0),
+            job: None,
+            tasks: BTreeMap::new(),
+            shards_indexed: 0,
+            shards: 0,
             arrivals: 0,
-            batch_bytes: None,
-        };
-        let shared = Arc::new(Shared { state: Mutex::new(state), resources, waker });
+            latest_batch_bytes: None,
+        });
+        let shared = Arc::new(Shared { production, resources, waker: Arc::clone(&waker) });
         let feed = Self {
             shared: Arc::clone(&shared),
             storage: storage.clone(),
             _engine: Arc::clone(&engine),
         };
+
         let python = start_python(pipeline, &plan, &engine, &storage);
-        let arrays = pipeline.arrays.clone();
-        let (engine, waker) = (Arc::downgrade(&engine), Arc::clone(&shared.waker));
+        let (arrays, engine) = (pipeline.arrays.clone(), Arc::downgrade(&engine));
         io.spawn(async move {
-            let progress = |done, total| shared.state.lock().indexed = (done, total);
-            let opened = open(plan, arrays, &options, &storage, &progress);
-            let executor =
-                futures::future::try_join(opened, python).await.and_then(|((job, input), ())| {
-                    let plan = Arc::new(JobPlan::new(job, layout.world_size)?);
-                    let manifest = &plan.job.manifest;
-                    let opened = Opened {
-                        identity: plan.identity(),
-                        classes: manifest.classes.clone(),
-                        warnings: plan.warnings(),
-                        error_limit: plan.program.error_limit(),
-                    };
-                    shared.state.lock().steps.set_schedule(plan.schedule(layout));
-                    let engine = engine
-                        .upgrade()
-                        .ok_or_else(|| Error::unavailable("the loader is closed"))?;
-                    Ok((BatchExecutor::new(&engine, plan, input)?, opened))
-                });
-            shared.state.lock().executor = Some(executor);
+            let progress = |shards_indexed, shards| {
+                let mut production = shared.production.lock();
+                production.shards_indexed = shards_indexed;
+                production.shards = shards;
+            };
+            let opening = open(plan, arrays, &options, &storage, &progress);
+            let opened = futures::future::try_join(opening, python).await;
+            let job = opened.and_then(|((job, data), ())| shared.prepare(job, data, &engine));
+            shared.production.lock().job = Some(job);
             shared.waker.wake();
         });
         io.spawn(async move {
@@ -149,82 +154,110 @@ impl Embedded {
 }
 
 impl Shared {
+    /// Plans an opened job, and gives the steps their schedule.
+    fn prepare(&self, job: Job, data: JobData, engine: &Weak<Engine>) -> Result<OpenJob> {
+        let layout = self.production.lock().steps.schedule().layout();
+        let plan = Arc::new(JobPlan::new(job, layout.world_size)?);
+        let opened = Opened {
+            identity: plan.identity(),
+            classes: plan.job.manifest.classes.clone(),
+            warnings: plan.warnings(),
+            error_limit: plan.program.error_limit(),
+        };
+        self.production.lock().steps.set_schedule(plan.schedule(layout));
+        let engine = engine.upgrade().ok_or_else(|| Error::unavailable("the loader is closed"))?;
+        Ok(OpenJob { executor: BatchExecutor::new(&engine, plan, data)?, opened })
+    }
+
     /// Cancels the batches that are no longer wanted, and starts those that now are.
-    fn advance(self: &Arc<Self>, state: &mut State) {
-        let Some(Ok((executor, _))) = &state.executor else { return };
-        let profile = &executor.plan().profile;
-        let (concurrency, mut depth) =
-            (profile.concurrency(self.resources.threads), state.steps.depth());
-        if !state.steps.is_depth_fixed() {
-            let bytes =
-                state.batch_bytes.or(profile.output_row_bytes.map(|row| row * profile.batch_size));
-            let room = bytes.map_or(0, |bytes| self.resources.batch_memory() / (2 * bytes).max(1));
-            depth = depth.max((concurrency + 1).min(room as usize));
-        }
-        let wanted = state.steps.credited(depth);
-        state.making.retain(|id, _| wanted.contains(id));
+    fn advance(self: &Arc<Self>, production: &mut Production) {
+        let Some(Ok(OpenJob { executor, .. })) = &production.job else { return };
+        let depth = self.depth(production, &executor.plan().profile);
+        let wanted = production.steps.credited(depth);
+        production.tasks.retain(|id, _| wanted.contains(id));
         for id in wanted {
-            if let Some(span) = state.steps.pending(id).filter(|_| !state.making.contains_key(&id))
+            if let Entry::Vacant(entry) = production.tasks.entry(id)
+                && let Some(span) = production.steps.pending(id)
             {
-                let (shared, request) =
-                    (Arc::downgrade(self), BatchRequest { span, urgent: false, finish: true });
-                state.making.insert(
-                    id,
-                    executor.start(request, move |made| Self::arrive(&shared, id, made)),
-                );
+                let shared = Arc::downgrade(self);
+                let request = BatchRequest { span, urgent: false, finish: true };
+                entry.insert(executor.start(request, move |made| Self::arrive(&shared, id, made)));
             }
         }
+    }
+
+    /// How many batches may be in progress or waiting. Unless the user has fixed that, it is enough
+    /// for the trainer's pace and for every thread, as far as the memory allows.
+    fn depth(&self, production: &Production, profile: &Profile) -> usize {
+        let for_trainer = production.steps.depth();
+        if production.steps.is_depth_fixed() {
+            return for_trainer;
+        }
+        let planned_bytes = profile.output_row_bytes.map(|row| row * profile.batch_size);
+        let Some(bytes) = production.latest_batch_bytes.or(planned_bytes) else {
+            return for_trainer;
+        };
+        let fitting = (self.resources.batch_memory() / bytes.max(1)) as usize;
+        // A batch in progress exists twice: as its parts, and joined.
+        let for_threads = (profile.concurrency(self.resources.threads) + 1).min(fitting / 2);
+        for_trainer.min(fitting).max(for_threads).max(MIN_DEPTH)
     }
 
     fn arrive(shared: &Weak<Self>, id: u64, made: Result<BatchOutput>) {
         let Some(shared) = shared.upgrade() else { return };
         let bytes = made.as_ref().map_or(0, |made| made.table.held_bytes());
-        let mut state = shared.state.lock();
-        state.making.remove(&id);
-        state.steps.arrive(id, made, bytes);
-        state.arrivals += 1;
-        state.batch_bytes = Some(bytes as u64);
-        drop(state);
+        let mut production = shared.production.lock();
+        production.tasks.remove(&id);
+        production.steps.arrive(id, made, bytes);
+        production.arrivals += 1;
+        production.latest_batch_bytes = Some(bytes as u64);
+        drop(production);
         shared.waker.wake();
     }
 }
 
 impl Feed for Embedded {
     fn opened(&self) -> Option<Opened> {
-        Some(self.shared.state.lock().executor.as_ref()?.as_ref().ok()?.1.clone())
+        match &self.shared.production.lock().job {
+            Some(Ok(job)) => Some(job.opened.clone()),
+            _ => None,
+        }
     }
 
     fn update(&self, change: &mut dyn FnMut(&mut Steps<BatchOutput>)) {
-        let state = &mut *self.shared.state.lock();
-        change(&mut state.steps);
-        self.shared.advance(state);
+        let production = &mut *self.shared.production.lock();
+        change(&mut production.steps);
+        self.shared.advance(production);
     }
 
     fn failure(&self) -> Option<Error> {
-        self.shared.state.lock().executor.as_ref()?.as_ref().err().cloned()
+        match &self.shared.production.lock().job {
+            Some(Err(error)) => Some(error.clone()),
+            _ => None,
+        }
     }
 
     fn progress(&self) -> u64 {
-        let state = self.shared.state.lock();
-        state.arrivals + state.indexed.0 + self.storage.stats().bytes
+        let production = self.shared.production.lock();
+        production.arrivals + production.shards_indexed + self.storage.stats().bytes
     }
 
     fn supply(&self) -> Supply {
-        match &self.shared.state.lock().executor {
-            Some(Ok((executor, _))) => {
-                Supply { advice: executor.advice().to_vec(), ..Supply::default() }
-            }
+        match &self.shared.production.lock().job {
+            Some(Ok(job)) => Supply { advice: job.executor.advice().to_vec(), ..Supply::default() },
             _ => Supply::default(),
         }
     }
 
     fn waiting_for(&self) -> String {
-        let state = self.shared.state.lock();
-        match (&state.executor, state.indexed) {
+        let Production { job, shards_indexed, shards, .. } = &*self.shared.production.lock();
+        match (job, shards) {
             (Some(_), _) => "this process's threads to read and make the next batch".into(),
-            (None, (_, 0)) => "the list of files".into(),
-            (None, (done, total)) => {
-                format!("the first scan of the data: {done} of {total} shards are indexed")
+            (None, 0) => "the list of files".into(),
+            (None, _) => {
+                format!(
+                    "the first scan of the data: {shards_indexed} of {shards} shards are indexed"
+                )
             }
         }
     }

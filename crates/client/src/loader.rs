@@ -370,6 +370,7 @@ impl Loader {
 }
 
 /// What the feed had when it was asked for the next batch.
+#[allow(clippy::large_enum_variant, reason = "it is unpacked at once, and a box costs each batch")]
 enum Taken {
     Batch { span: Span, output: BatchOutput, after: Position },
     Error(Error),

@@ -63,7 +63,12 @@ impl Picks {
 pub(crate) struct Picker {
     input: Arc<InputPlan>,
     memory: Arc<MemoryPool>,
-    windows: Arc<LruMap<WindowId, OnceLock<(Arc<Window>, Reservation)>>>,
+    windows: Arc<LruMap<WindowId, OnceLock<WindowOrder>>>,
+}
+
+struct WindowOrder {
+    window: Arc<Window>,
+    _reservation: Reservation,
 }
 
 impl Picker {
@@ -89,13 +94,13 @@ impl Picker {
 
     fn window(&self, id: WindowId) -> Arc<Window> {
         let cell = self.windows.get_or_insert_with(id, OnceLock::new);
-        let (window, _) = cell.get_or_init(|| {
+        let order = cell.get_or_init(|| {
             self.windows.shrink_to(MAX_IDLE_WINDOWS);
             let window = self.input.order.window(id);
-            let reservation = self.memory.charge(Consumer::Windows, window.held_bytes() as u64);
-            (Arc::new(window), reservation)
+            let _reservation = self.memory.charge(Consumer::Windows, window.held_bytes() as u64);
+            WindowOrder { window: Arc::new(window), _reservation }
         });
-        Arc::clone(window)
+        Arc::clone(&order.window)
     }
 }
 

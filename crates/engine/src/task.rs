@@ -87,7 +87,8 @@ impl TaskContext {
         let result = Arc::new(SetOnce::new());
         let to_set = Arc::clone(&result);
         let task = self.spawn(|task| {
-            let work = catch_panic(work(task));
+            // Boxed, or its state would be kept for as long as the result is.
+            let work = catch_panic(work(task)).boxed();
             async move { drop(to_set.set(work.await)) }
         });
         SharedLoad { result, _task: task }

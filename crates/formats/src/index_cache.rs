@@ -11,7 +11,12 @@ use crate::index::Index;
 /// Each shard's index, loaded when it is needed and kept until the pool needs its room.
 pub(crate) struct IndexCache {
     memory: Arc<MemoryPool>,
-    by_shard: Arc<LruMap<usize, OnceCell<(Arc<Index>, Reservation)>>>,
+    by_shard: Arc<LruMap<usize, OnceCell<LoadedIndex>>>,
+}
+
+struct LoadedIndex {
+    index: Arc<Index>,
+    _reservation: Reservation,
 }
 
 impl IndexCache {
@@ -22,7 +27,7 @@ impl IndexCache {
     /// A shard's index, if it is loaded.
     pub fn get(&self, shard: usize) -> Option<Arc<Index>> {
         let cell = self.by_shard.get_or_insert_with(shard, OnceCell::new);
-        cell.get().map(|(index, _)| Arc::clone(index))
+        cell.get().map(|loaded| Arc::clone(&loaded.index))
     }
 
     /// A shard's index. Of concurrent callers, only one runs its `load`.
@@ -34,10 +39,10 @@ impl IndexCache {
         let cell = self.by_shard.get_or_insert_with(shard, OnceCell::new);
         let load_and_charge = async || {
             let index = load.await?;
-            let reservation = self.memory.charge(Consumer::Indexes, index.held_bytes() as u64);
-            Result::<_>::Ok((Arc::new(index), reservation))
+            let _reservation = self.memory.charge(Consumer::Indexes, index.held_bytes() as u64);
+            Result::<_>::Ok(LoadedIndex { index: Arc::new(index), _reservation })
         };
-        let (index, _) = cell.get_or_try_init(load_and_charge).await?;
-        Ok(Arc::clone(index))
+        let loaded = cell.get_or_try_init(load_and_charge).await?;
+        Ok(Arc::clone(&loaded.index))
     }
 }

@@ -36,6 +36,8 @@ const BLOCKS_IN_DATA_SET: u64 = 16_384;
 /// Where stages enlarge records more than this, blocks are shorter, so that a window's still fit.
 const MAX_GROWTH: u64 = 2;
 const SAMPLE_RECORDS: u64 = 8;
+/// A block that is being made exists as the source's records, as a table and as an entry.
+const COPIES_WHILE_LOADING: u64 = 3;
 /// No subfolder gets more entries than this.
 const ENTRIES_IN_FOLDER: u64 = 4096;
 /// A store that takes longer than this is done without.
@@ -105,7 +107,8 @@ impl FolderCache {
         }
         // The part waits for room on behalf of the loads. They never do, as parts wait for them.
         let unloaded = wanted.keys().filter(|&&first| !self.blocks.contains(first)).count();
-        task.begin_read(unloaded as u64 * self.folder.latest_block_bytes.load(Relaxed)).await;
+        let block_bytes = self.folder.latest_block_bytes.load(Relaxed);
+        task.begin_read(unloaded as u64 * COPIES_WHILE_LOADING * block_bytes).await;
         let loads: Vec<_> =
             wanted.values().map(|(block, _)| self.load(block, block_len, task)).collect();
 
