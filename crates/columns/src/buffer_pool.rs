@@ -15,7 +15,12 @@ use std::{
 };
 
 use bytemuck::{Pod, Zeroable};
+use rustix::mm::{Advice, madvise};
 
+#[cfg(target_os = "linux")]
+const RETURN_PAGES: Advice = Advice::LinuxDontNeed;
+#[cfg(not(target_os = "linux"))]
+const RETURN_PAGES: Advice = Advice::DontNeed;
 /// Smaller buffers come from the allocator, which reuses them well by itself.
 const MIN_POOLED_LINES: usize = (8 << 10) / LINE;
 /// How long a buffer may wait unused.
@@ -42,7 +47,17 @@ pub struct PoolUsage {
 /// starting now. If there is nothing to free, it costs one lock and no system call.
 pub fn limit_pool(bytes: usize) {
     let evicted = lock().set_limit(bytes);
-    drop(evicted);
+    free(evicted);
+}
+
+/// Frees idle buffers until at most `bytes` of them are left.
+pub fn limit_idle_buffers(bytes: usize) {
+    let mut pool = lock();
+    if let Some(excess @ 1..) = pool.usage.idle.checked_sub(bytes) {
+        let evicted = pool.evict(excess);
+        drop(pool);
+        free(evicted);
+    }
 }
 
 /// The bytes in use and idle now.
@@ -53,7 +68,7 @@ pub fn pool_usage() -> PoolUsage {
 /// Frees the buffers that have been idle for a while, or with `all` every idle one.
 pub fn trim_pool(all: bool) {
     let evicted = lock().evict(if all { usize::MAX } else { 0 });
-    drop(evicted);
+    free(evicted);
 }
 
 /// At least `bytes` bytes with unspecified contents.
@@ -68,7 +83,7 @@ pub(crate) fn take(bytes: usize) -> Lines {
         }
         let evicted = pool.make_room(lines);
         drop(pool);
-        drop(evicted);
+        free(evicted);
     }
     bytemuck::zeroed_slice_box(lines)
 }
@@ -77,11 +92,28 @@ pub(crate) fn take(bytes: usize) -> Lines {
 pub(crate) fn give_back(buffer: Lines) {
     if buffer.len() >= MIN_POOLED_LINES {
         let refused = lock().release(buffer);
-        drop(refused);
+        free(refused);
     }
 }
 
-/// Freeing is slow, so the methods return the buffers to free, to be dropped after unlocking.
+/// Frees buffers, and gives their pages back to the system at once. The allocator would hold on to
+/// them for a second or more, while those that replace them are already being filled.
+#[allow(unsafe_code)]
+fn free(buffers: impl IntoIterator<Item = Lines>) {
+    for mut buffer in buffers {
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut buffer);
+        let page = rustix::param::page_size();
+        let Some(aligned) = bytes.get_mut(bytes.as_ptr().addr().wrapping_neg() % page..) else {
+            continue;
+        };
+        let len = aligned.len() / page * page;
+        // SAFETY: the range is whole pages within a buffer that this function owns. Afterwards they
+        // hold zeros or their old bytes, and any bytes are valid lines. A failure only costs memory.
+        let _ = unsafe { madvise(aligned.as_mut_ptr().cast(), len, RETURN_PAGES) };
+    }
+}
+
+/// Freeing is slow, so the methods return the buffers to free, for after unlocking.
 struct BufferPool {
     /// By size in lines, the most recently freed last: that one may still be in the CPU's cache.
     idle: BTreeMap<usize, Vec<IdleBuffer>>,
@@ -208,6 +240,15 @@ mod tests {
     use std::thread;
 
     use super::*;
+
+    #[test]
+    fn freeing_a_buffer_spares_its_neighbours() {
+        let sizes = (0..200).map(|number| MIN_POOLED_LINES + 7 * number);
+        let buffers = sizes.map(|lines| vec![Line([7; 64]); lines].into_boxed_slice());
+        let (freed, kept): (Vec<Lines>, Vec<_>) = buffers.partition(|lines| lines.len() % 2 == 0);
+        free(freed);
+        assert!(kept.iter().flatten().all(|line| line.0 == [7; 64]));
+    }
 
     const LINES: usize = 1024;
     const BYTES: usize = LINES * LINE;

@@ -11,7 +11,7 @@
 //! | it wants a batch, or grants credit for one | `handle_want` |
 //! | it no longer wants one | `handle_revoke` |
 //! | an [`Action::Make`] has finished or failed | `handle_made` |
-//! | the last byte of an [`Action::Send`] has left | `handle_sent` |
+//! | the last frame of an [`Action::Send`] has gone to the connection | `handle_sent` |
 //!
 //! # What it decides
 //!

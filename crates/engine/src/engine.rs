@@ -110,7 +110,7 @@ async fn keep_up(threads: Arc<ThreadPool>, memory: Arc<MemoryPool>, stage_timeou
     loop {
         tokio::time::sleep(TICK).await;
         threads.replace_stuck_threads(max_ticks);
-        memory.expire(Instant::now());
+        memory.handle_tick(Instant::now());
         forebay_columns::trim_pool(false);
     }
 }

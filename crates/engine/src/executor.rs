@@ -161,8 +161,8 @@ impl BatchExecutor {
                 }
             }
         };
-        // Urgent batches come before all others. Within each kind the older goes first, so that the
-        // parts of one batch finish together.
+        // Older batches go first, so that the parts of one finish together. The top bit puts all that
+        // are not urgent after all that are.
         let age = self.batches_started.fetch_add(1, Relaxed) + 1;
         let priority = if request.urgent { age } else { age | 1 << 63 };
         let executor = Arc::clone(self);
@@ -262,6 +262,7 @@ impl BatchExecutor {
 
     async fn make_part(&self, selection: Selection, task: &TaskContext) -> Result<Part> {
         self.check_not_stuck()?;
+        // A task that samples several records still holds the room of the one before.
         task.end_read();
         let Input { picker, source } = &self.inputs[selection.input];
         let fetching = source.fetch(picker.pick(selection.span), task);

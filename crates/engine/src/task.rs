@@ -29,6 +29,15 @@ pub(crate) struct JobContext {
     pub meter: Meter,
 }
 
+impl JobContext {
+    /// What the memory pool evicts lands in the buffer pool, where nobody is charged for it. Call
+    /// this between reserving and allocating, to free as much of that as no longer fits.
+    pub fn free_excess_buffers(&self) {
+        let unreserved = self.memory.limit().saturating_sub(self.memory.used());
+        forebay_columns::limit_idle_buffers(unreserved as usize);
+    }
+}
+
 /// Called when a task never gives its thread back, with the record that it was at if that is known.
 pub(crate) type OnStuck = Arc<dyn Fn(Option<RecordId>) + Send + Sync>;
 
@@ -97,9 +106,18 @@ impl TaskContext {
     /// Ends the task's last read, and waits for room for one of `bytes` bytes. That room is held
     /// until [`Self::end_read`] or the end of the task.
     pub async fn begin_read(&self, bytes: u64) {
+        self.begin_imposed_read(bytes, 0).await;
+    }
+
+    /// As [`Self::begin_read`], for imposed blocks of which about `retained` bytes will stay.
+    pub async fn begin_imposed_read(&self, bytes: u64, retained: u64) {
         self.end_read();
-        let permit = self.job.memory.reserve_read(bytes).await;
+        let memory = &self.job.memory;
+        let permit = memory.reserve_read(bytes, retained).await;
         *self.permit.lock() = Some(permit);
+        if bytes > 0 {
+            self.job.free_excess_buffers();
+        }
     }
 
     /// Takes `bytes` of the present read's room, for a block that outlives the task.

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::{Candidate, Evictable, MemoryPool, Tier};
 
-/// A window that no batch has needed for this long gives way to other windows.
+/// A window that no batch has needed for this long gives way to other windows, before caches do.
 const STALE_AFTER: Duration = Duration::from_secs(1);
 
 /// A map from which the pool evicts the least recently used value that nobody else holds.
@@ -209,9 +209,9 @@ mod tests {
     #[test]
     fn idle_values_expire() {
         let fixture = Fixture::with("ab");
-        fixture.pool.expire(Instant::now());
+        fixture.pool.handle_tick(Instant::now());
         assert_eq!(fixture.keys(), "ab");
-        fixture.pool.expire(Instant::now() + 2 * MAX_IDLE);
+        fixture.pool.handle_tick(Instant::now() + 2 * MAX_IDLE);
         assert_eq!(fixture.pool.used(), 0);
     }
 }

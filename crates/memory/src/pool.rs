@@ -15,10 +15,15 @@ use tokio::sync::Notify;
 /// Caches and windows stop growing when the pool is this full, so that a batch seldom has to evict
 /// what would only be loaded again.
 const FILL_PERCENT: u64 = 90;
-/// Caches stop at what batches and indexes leave at their largest, so that their contents settle.
+/// Batches may take 45% and indexes 10%. Caches stop at the rest, so that they are seldom evicted.
 const CACHES_PERCENT: u64 = 45;
 /// Past this share, an index takes the room of older indexes and not of other consumers.
 const INDEXES_PERCENT: u64 = 10;
+/// Batches cannot evict imposed blocks, so those make way for each other beyond this share.
+const IMPOSED_PERCENT: u64 = 55;
+/// A read waits for room this many calls of [`MemoryPool::handle_tick`] at most, so that it does not
+/// wait for the whole of another job's window.
+const MAX_WAIT_TICKS: u64 = 16;
 
 /// What memory is reserved for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,15 +58,18 @@ impl Consumer {
 pub enum Tier {
     /// The cache of jobs that have all ended.
     EndedCache,
-    /// The cache of a running job.
-    Cache,
     /// Blocks that no batch has needed lately.
     StaleWindow,
-    /// Blocks that batches are being made of.
+    /// The cache of a running job.
+    Cache,
+    /// Blocks that batches are being made of, and could also read their records of directly.
     Window,
-    /// The order of a window's records.
+    /// Blocks that can only be read whole. Any batch would have to read them again, so they give way
+    /// only to other such blocks.
+    ImposedWindow,
+    /// The order of a window's records. It is small, and only ever expires.
     Order,
-    /// An index.
+    /// An index. It gives way only to other indexes.
     Index,
 }
 
@@ -94,8 +102,8 @@ pub trait Evictable: Send + Sync {
 /// | method | for | when the pool is full |
 /// | --- | --- | --- |
 /// | [`try_reserve`](Self::try_reserve) | what only saves time | evicts lower tiers, or fails |
-/// | [`reserve_read`](Self::reserve_read) | a read that a batch needs | evicts any tier, or waits |
-/// | [`charge`](Self::charge) | what exists already | evicts any tier, or passes the limit |
+/// | [`reserve_read`](Self::reserve_read) | a read that a batch needs | waits, then as `charge` |
+/// | [`charge`](Self::charge) | what exists already | evicts up to [`Tier::Window`], or passes the limit |
 pub struct MemoryPool {
     limit: u64,
     used: AtomicU64,
@@ -107,6 +115,7 @@ pub struct MemoryPool {
     queue: tokio::sync::Mutex<()>,
     waiting: AtomicUsize,
     released: Notify,
+    ticks: AtomicU64,
 }
 
 impl MemoryPool {
@@ -121,6 +130,7 @@ impl MemoryPool {
             queue: tokio::sync::Mutex::default(),
             waiting: AtomicUsize::new(0),
             released: Notify::new(),
+            ticks: AtomicU64::new(0),
         })
     }
 
@@ -151,11 +161,13 @@ impl MemoryPool {
         holders.push(holder);
     }
 
-    /// Has every holder drop what has gone unused for too long. Call it a few times a second.
-    pub fn expire(&self, now: Instant) {
+    /// Drops what has gone unused for too long, and times the waits. Call it four times a second.
+    pub fn handle_tick(&self, now: Instant) {
         for holder in self.holders() {
             holder.expire(now);
         }
+        self.ticks.fetch_add(1, SeqCst);
+        self.wake_waiting_read();
     }
 
     /// Room for a cache's records or a window's blocks, unless that would crowd out something that
@@ -165,7 +177,7 @@ impl MemoryPool {
         if bytes > self.limit / 2 {
             return None;
         }
-        let mut highest_tier = Tier::StaleWindow;
+        let mut highest_tier = Tier::Cache;
         if consumer == Consumer::Caches {
             highest_tier = Tier::EndedCache;
             if !self.keep_to_share(consumer, bytes, CACHES_PERCENT, Tier::EndedCache) {
@@ -181,38 +193,48 @@ impl MemoryPool {
         if consumer == Consumer::Indexes {
             self.keep_to_share(consumer, bytes, INDEXES_PERCENT, Tier::Index);
         }
-        if !self.make_room(bytes, self.limit, Tier::Index) {
+        if !self.make_room(bytes, self.limit, Tier::Window) {
             self.used.fetch_add(bytes, SeqCst);
         }
         self.reservation(consumer, bytes)
     }
 
-    /// Waits for room to read `bytes` in. A read of no bytes, whose records are in memory already,
-    /// never waits.
+    /// Waits for room to read `bytes` in, of which `retained` will stay as imposed blocks. A read of
+    /// no bytes, whose records are in memory already, never waits.
     ///
     /// Keep the permit until the records have been used, because later reads wait for that. Once
-    /// there is no permit left to wait for, the first read goes ahead even without room. So the
-    /// caller must hold no permit, and no task that holds one may be waiting for the caller.
-    pub async fn reserve_read(self: &Arc<Self>, bytes: u64) -> ReadPermit {
-        let is_first = self.waiting.load(SeqCst) == 0;
-        if bytes == 0 || (is_first && self.make_room(bytes, self.limit, Tier::StaleWindow)) {
+    /// there is no permit left to wait for, or after some seconds, the first read goes ahead even
+    /// without room. So the caller should hold no permit, and nor should a task that waits for it.
+    pub async fn reserve_read(self: &Arc<Self>, bytes: u64, retained: u64) -> ReadPermit {
+        let try_now = || {
+            let windows = self.used_by(Consumer::Windows) + retained;
+            let is_within_share = retained == 0 || windows <= self.percent(IMPOSED_PERCENT);
+            is_within_share && self.make_room(bytes, self.limit, Tier::Cache)
+        };
+        if bytes == 0 || (self.waiting.load(SeqCst) == 0 && try_now()) {
             return self.permit(bytes);
         }
         let _waiting = Waiting::new(self);
         let _first_in_queue = self.queue.lock().await;
+        let last_tick = self.ticks.load(SeqCst) + MAX_WAIT_TICKS;
         loop {
             let mut released = pin!(self.released.notified());
             released.as_mut().enable();
-            if self.make_room(bytes, self.limit, Tier::StaleWindow) {
+            if try_now() {
                 return self.permit(bytes);
             }
-            // Windows in use are evicted only now, as waiting may have seen them to their end.
-            if self.permits.load(SeqCst) == 0 {
-                let reservation = self.charge(Consumer::Batches, bytes);
-                return ReadPermit::new(reservation);
+            if self.permits.load(SeqCst) == 0 || self.ticks.load(SeqCst) >= last_tick {
+                break;
             }
             released.await;
         }
+        // Windows in use are evicted only now, as waiting might have seen them to their end.
+        if retained > 0 {
+            for tier in [Tier::StaleWindow, Tier::Window, Tier::ImposedWindow] {
+                self.keep_to_share(Consumer::Windows, retained, IMPOSED_PERCENT, tier);
+            }
+        }
+        ReadPermit::new(self.charge(Consumer::Batches, bytes))
     }
 
     /// Evicts from `tier` until a consumer has at most `percent` of the pool, even with `bytes` more.
@@ -422,12 +444,12 @@ mod tests {
     #[test]
     fn reads_wait_in_turn_for_the_permits_before_them() {
         let pool = MemoryPool::new(1000);
-        let first = pool.reserve_read(800).now_or_never().unwrap();
-        let mut large = pool.reserve_read(800).boxed();
-        let mut small = pool.reserve_read(100).boxed();
+        let first = pool.reserve_read(800, 0).now_or_never().unwrap();
+        let mut large = pool.reserve_read(800, 0).boxed();
+        let mut small = pool.reserve_read(100, 0).boxed();
         assert!((&mut large).now_or_never().is_none());
         assert!((&mut small).now_or_never().is_none(), "it would fit, but came later");
-        assert!(pool.reserve_read(0).now_or_never().is_some());
+        assert!(pool.reserve_read(0, 0).now_or_never().is_some());
 
         drop(first);
         let permits = [large, small].map(|read| read.now_or_never().unwrap());
@@ -440,25 +462,50 @@ mod tests {
     fn one_read_at_a_time_passes_the_limit_when_waiting_cannot_help() {
         let pool = MemoryPool::new(1000);
         let _unsent = pool.charge(Consumer::Batches, 900);
-        let first = pool.reserve_read(5000).now_or_never().unwrap();
-        let mut second = pool.reserve_read(5000).boxed();
+        let first = pool.reserve_read(5000, 0).now_or_never().unwrap();
+        let mut second = pool.reserve_read(5000, 0).boxed();
         assert!((&mut second).now_or_never().is_none());
         drop(first);
         assert!(second.now_or_never().is_some());
     }
 
     #[test]
+    fn a_read_does_not_wait_for_ever_on_a_busy_job() {
+        let pool = MemoryPool::new(1000);
+        let _busy = pool.reserve_read(800, 0).now_or_never().unwrap();
+        let mut read = pool.reserve_read(800, 0).boxed();
+        for _ in 0..MAX_WAIT_TICKS {
+            assert!((&mut read).now_or_never().is_none());
+            pool.handle_tick(Instant::now());
+        }
+        assert!(read.now_or_never().is_some());
+    }
+
+    #[test]
+    fn imposed_blocks_give_way_to_each_other_and_never_to_batches() {
+        let pool = MemoryPool::new(1000);
+        let imposed = hold(&pool, Tier::ImposedWindow, Consumer::Windows, 300);
+        let order = hold(&pool, Tier::Order, Consumer::Windows, 10);
+        drop(pool.charge(Consumer::Batches, 2000));
+        drop(pool.reserve_read(2000, 0).now_or_never().unwrap());
+        drop(pool.reserve_read(400, 200).now_or_never().unwrap());
+        assert_eq!(are_held([&imposed, &order]), [true, true]);
+        drop(pool.reserve_read(600, 300).now_or_never().unwrap());
+        assert_eq!(are_held([&imposed, &order]), [false, true]);
+    }
+
+    #[test]
     fn a_cancelled_read_holds_up_no_other() {
         let pool = MemoryPool::new(1000);
-        let _first = pool.reserve_read(800).now_or_never().unwrap();
-        assert!(pool.reserve_read(800).now_or_never().is_none());
-        assert!(pool.reserve_read(100).now_or_never().is_some());
+        let _first = pool.reserve_read(800, 0).now_or_never().unwrap();
+        assert!(pool.reserve_read(800, 0).now_or_never().is_none());
+        assert!(pool.reserve_read(100, 0).now_or_never().is_some());
     }
 
     #[test]
     fn a_reservation_follows_the_real_size() {
         let pool = MemoryPool::new(1000);
-        let mut permit = pool.reserve_read(300).now_or_never().unwrap();
+        let mut permit = pool.reserve_read(300, 0).now_or_never().unwrap();
         let mut block = permit.split_off(Consumer::Windows, 200);
         drop(permit);
         for bytes in [200, 1500, 50] {

@@ -74,6 +74,7 @@ impl<B> ReaderCore<B> {
             let worker_id = match self.session.leases.worker_for(span) {
                 Some(leased_id) if self.workers.get(leased_id).is_some() => Some(leased_id),
                 _ => {
+                    // Its lease is asked for even if a fallback worker takes it.
                     without_lease.push(span);
                     self.fallback_worker(now, span)
                 }

@@ -124,7 +124,8 @@ pub struct ReaderCore<B> {
     /// Steps with this id or a higher one have never been made pending.
     next_new_id: u64,
     head_of_line: Option<HeadOfLine>,
-    /// The workers lost with batches since there was last no suspect.
+    /// The workers lost with batches since the last time that no batch was a suspect. This count is
+    /// the reader's, and pauses newer batches. Each batch has its own too, which limits its tries.
     recent_losses: u32,
 
     opened: Option<v1::Opened>,

@@ -1,7 +1,7 @@
 //! What a reader does about workers that are lost, late or draining.
 //!
-//! Nothing here makes a batch again by itself. It returns the batch to `unassigned`, where
-//! `assignment.rs` treats it like a new one. [`ReaderCore`] tells the whole story.
+//! Nothing here makes a batch again by itself. It returns the batch to `unassigned`, and says when
+//! its turn has come. `assignment.rs` then finds it a worker. [`ReaderCore`] tells the whole story.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,8 @@ const MAX_LOST_WORKERS: u32 = 3;
 /// After this many recent losses, no batch that is newer than the oldest suspect is assigned.
 const LOSSES_BEFORE_PAUSE: u32 = 2;
 /// The pause before a suspect's last try, and again before it fails the job. If all servers are
-/// being restarted, the dispatcher goes down meanwhile, and the losses are discounted.
+/// being restarted, the dispatcher goes down meanwhile, and opening the job again resets each
+/// suspect's count to one.
 const LAST_TRY_DELAY: Duration = Duration::from_secs(1);
 /// A job that no worker has served yet fails after this many have refused it.
 const MAX_REFUSALS: u32 = 8;
@@ -46,7 +47,7 @@ impl<B> ReaderCore<B> {
 
         // Any other kind of error comes from a live worker that will not run the job.
         let has_refused = error.kind() != ErrorKind::Unavailable;
-        let may_have_died_of_a_batch = is_unexpected && call.is_ready && !has_refused;
+        let may_have_died_of_a_batch = is_unexpected && call.has_loaded_job && !has_refused;
         if may_have_died_of_a_batch {
             self.recent_losses += 1;
         }

@@ -39,7 +39,7 @@ pub(super) struct SentWant {
 pub(super) struct FetchCall {
     id: CallId,
     /// Whether the worker has said that it has the job.
-    pub is_ready: bool,
+    pub has_loaded_job: bool,
     /// By the id of their batch.
     pub wants: BTreeMap<u64, SentWant>,
     last_heard: Option<Instant>,
@@ -118,7 +118,7 @@ impl KnownWorker {
 
     /// Whether it has accepted its call, and has not failed since its last batch.
     pub fn is_serving(&self) -> bool {
-        self.last_error.is_none() && self.call.as_ref().is_some_and(|call| call.is_ready)
+        self.last_error.is_none() && self.call.as_ref().is_some_and(|call| call.has_loaded_job)
     }
 
     pub fn has_delivered(&self) -> bool {
@@ -174,7 +174,7 @@ impl KnownWorker {
 
     pub fn handle_ready(&mut self) {
         if let Some(call) = &mut self.call {
-            call.is_ready = true;
+            call.has_loaded_job = true;
         }
     }
 
@@ -240,7 +240,7 @@ impl KnownWorker {
         let id = outbox.new_call_id();
         self.call = Some(FetchCall {
             id,
-            is_ready: false,
+            has_loaded_job: false,
             wants: BTreeMap::new(),
             last_heard: None,
             silent_since: Some(now),

@@ -24,7 +24,7 @@ use tokio::sync::OnceCell;
 use super::{Hit, entry, make_shareable};
 use crate::{
     blocks::{BlockReader, SharedRows, charge_buffers},
-    picks::MAX_IDLE_TIME,
+    picks::{MAX_IDLE_TIME, MAX_IDLE_WINDOWS},
     stages::{Fetched, StageRunner},
     task::{SharedLoad, TaskContext, yield_now},
 };
@@ -38,6 +38,8 @@ const MAX_GROWTH: u64 = 2;
 const SAMPLE_RECORDS: u64 = 8;
 /// A block that is being made exists as the source's records, as a table and as an entry.
 const COPIES_WHILE_LOADING: u64 = 3;
+/// The most of the memory pool that one job's loaded blocks take.
+const MAX_RETAINED_PERCENT: u64 = 45;
 /// No subfolder gets more entries than this.
 const ENTRIES_IN_FOLDER: u64 = 4096;
 /// A store that takes longer than this is done without.
@@ -86,7 +88,7 @@ impl FolderCache {
             input,
             reader,
             stages,
-            imposed_blocks: LruMap::new(memory, Tier::Window, Some(MAX_IDLE_TIME)),
+            imposed_blocks: LruMap::new(memory, Tier::ImposedWindow, Some(MAX_IDLE_TIME)),
             latest_block_bytes: AtomicU64::new(MAX_BLOCK_BYTES),
             has_warned: AtomicBool::new(false),
         };
@@ -108,6 +110,9 @@ impl FolderCache {
         // The part waits for room on behalf of the loads. They never do, as parts wait for them.
         let unloaded = wanted.keys().filter(|&&first| !self.blocks.contains(first)).count();
         let block_bytes = self.folder.latest_block_bytes.load(Relaxed);
+        // Blocks that other workers serve the rest of would otherwise pile up here.
+        let max_bytes = task.job.memory.limit() / 100 * MAX_RETAINED_PERCENT;
+        self.blocks.shrink_to((max_bytes / block_bytes.max(1)) as usize);
         task.begin_read(unloaded as u64 * COPIES_WHILE_LOADING * block_bytes).await;
         let loads: Vec<_> =
             wanted.values().map(|(block, _)| self.load(block, block_len, task)).collect();
@@ -286,6 +291,8 @@ impl Folder {
         block: Block,
         task: &TaskContext,
     ) -> Arc<SharedLoad<SharedRows>> {
+        let blocks_in_window = self.input.read.window_rows.div_ceil(block.len()) as usize;
+        self.imposed_blocks.shrink_to(MAX_IDLE_WINDOWS * blocks_in_window);
         self.imposed_blocks.get_or_insert_with(first, || {
             let reader = Arc::clone(&self.reader);
             task.spawn_shared(|task| async move {

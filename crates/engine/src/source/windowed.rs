@@ -102,7 +102,8 @@ impl LoadedWindow {
 impl Windowed {
     pub fn new(input: Arc<InputPlan>, reader: Arc<dyn BlockReader>, memory: &MemoryPool) -> Self {
         let direct = Direct::new(Arc::clone(&input), Arc::clone(&reader));
-        let windows = LruMap::new(memory, Tier::Window, Some(MAX_IDLE_TIME));
+        let tier = if input.read.has_imposed_blocks { Tier::ImposedWindow } else { Tier::Window };
+        let windows = LruMap::new(memory, tier, Some(MAX_IDLE_TIME));
         Self { input, reader, direct, windows }
     }
 
@@ -112,8 +113,8 @@ impl Windowed {
         let new_window = || LoadedWindow::new(&picks.window, chunk_rows);
         let loaded = self.windows.get_or_insert_with(picks.id, new_window);
         let needed = loaded.chunks_of(picks);
-        // Even a part that loads nothing takes a permit, so that others wait for it to be done
-        // with the window.
+        // Even a part that loads nothing takes a permit. While there is one, a read that lacks room
+        // waits, rather than evict this window or pass the limit.
         task.begin_read(0).await;
         if !loaded.unstarted(&needed).is_empty() {
             self.windows.shrink_to(MAX_IDLE_WINDOWS);
@@ -147,7 +148,9 @@ impl Windowed {
         let blocks: Vec<_> = chunks.iter().flat_map(|chunk| blocks_of(chunk)).cloned().collect();
         let sizes = task.job.meter.measure(Wait::Storage, self.reader.read_sizes(&blocks)).await?;
         if must_load {
-            task.begin_read(sizes.iter().sum()).await;
+            // About half is the blocks as stored, which are dropped once they are decoded.
+            let bytes = sizes.iter().sum();
+            task.begin_imposed_read(bytes, bytes / 2).await;
         }
         let mut sizes = sizes.into_iter();
         for chunk in chunks {
@@ -163,6 +166,7 @@ impl Windowed {
                 chunk.load.get_or_init(|| self.load(blocks_of(chunk).to_vec(), reservation, task));
             }
         }
+        task.job.free_excess_buffers();
         Ok(())
     }
 
