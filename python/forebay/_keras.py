@@ -27,12 +27,12 @@ def inputs(
     shapes: Mapping[str, Sequence[int | None]],
 ) -> Any:
     check_version("Keras", keras.__version__)
-    batching = dict(loader._handle.pipeline._stages).get("batch")
-    if batching is None:
+    pipeline = loader._handle.pipeline._native
+    if not pipeline.is_batched:
         raise PipelineError("Keras takes batches; add batch to the pipeline")
     if y is None and weight is not None:
         raise PipelineError("sample_weight needs a target, y")
-    weight = weight or batching.get("mask")  # or the filler would be learned from
+    weight = weight or pipeline.mask  # or the filler would be learned from
     parts = [x]
     if y is not None:
         parts.append(y)

@@ -266,4 +266,4 @@ class Loader:
         return self._reader().sample()
 
     def _is_batched(self) -> bool:
-        return any(kind == "batch" for kind, _ in self._handle.pipeline._stages)
+        return self._handle.pipeline._native.is_batched

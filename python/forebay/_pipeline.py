@@ -46,9 +46,8 @@ class Pipeline:
     ) -> None:
         self._source, self._paths, self._stages, self._arrays = source, paths, stages, arrays
         self._callables = callables or {}
-        maps = Hosted(self._callables) if any(kind == "map" for kind, _ in stages) else None
         self._native = _native.Pipeline(
-            source, paths, stages, arrays.native if arrays else None, maps
+            source, paths, stages, arrays.native if arrays else None, Hosted(self._callables)
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

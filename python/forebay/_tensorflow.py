@@ -9,14 +9,11 @@ import tensorflow as tf
 
 from forebay._batch import Batch, Ragged
 from forebay._errors import PipelineError
-from forebay._pipeline import Pipeline
 
 if TYPE_CHECKING:
     from forebay._loader import Loader
 
 Shapes = Mapping[str, Sequence[int | None]]
-EVERY_AXIS = range(64)
-CROPS = ("center_crop", "random_crop", "random_resized_crop")
 
 
 def whole_epoch(loader: Loader) -> Iterator[Batch]:
@@ -34,8 +31,9 @@ def dataset(
     """The fields of `sample`, from a call of `batches` each time that it is iterated."""
     if unknown := shapes.keys() - sample.keys():
         raise PipelineError(f"shapes names {min(unknown)!r}; the fields are {list(sample)}")
-    rows = _rows(loader._handle.pipeline)
-    varying = _varying_axes(loader._handle.pipeline)
+    pipeline = loader._handle.pipeline._native
+    rows = [pipeline.fixed_rows] if pipeline.is_batched else []
+    varying = pipeline.varying_axes
     spec = {
         name: _spec(value, rows, shapes.get(name), varying.get(name, ()))
         for name, value in sample.items()
@@ -93,39 +91,3 @@ def _strings(value: Any) -> Any:
     """TensorFlow has no missing string."""
     texts = [text or b"" for text in value] if isinstance(value, list) else value or b""
     return tf.constant(texts, tf.string)
-
-
-def _rows(pipeline: Pipeline) -> list[int | None]:
-    """The batch dimension: none without `batch`, and a number only if every batch is full."""
-    kinds = [kind for kind, _ in pipeline._stages]
-    if "batch" not in kinds:
-        return []
-    index = kinds.index("batch")
-    _, batch = pipeline._stages[index]
-    is_whole = batch.get("drop_remainder") and "skip_errors" not in kinds
-    is_full = (batch.get("mask") or is_whole) and "map" not in kinds[index:]
-    return [batch["size"] if is_full else None]
-
-
-def _varying_axes(pipeline: Pipeline) -> dict[str, Sequence[int]]:
-    """The axes of each field's records whose length in one batch says nothing about the next."""
-    varying: dict[str, Sequence[int]] = {}
-    for kind, arguments in pipeline._stages:
-        field = arguments.get("field", "")
-        if kind == "decode_image":
-            varying[field] = (0, 1)
-        elif kind == "decode_raw":
-            varying[field] = [axis for axis, n in enumerate(arguments["shape"]) if n == -1]
-        elif kind in CROPS or (kind == "resize" and not isinstance(arguments["size"], int)):
-            varying |= dict.fromkeys([field, *arguments.get("masks", ())], ())
-        elif kind == "channels_first":
-            varying[field] = [axis + 1 for axis in varying.get(field, ())]
-        elif kind == "rename":
-            names = arguments["names"]
-            others = {name: axes for name, axes in varying.items() if name not in names}
-            varying = others | {new: varying.get(old, ()) for old, new in names.items()}
-        elif kind == "batch":
-            padded = {name: varying.get(name) or EVERY_AXIS for name in arguments.get("pad", ())}
-            # Records that share a batch without padding all have one shape.
-            varying = padded if arguments["size"] > 1 else varying | padded
-    return varying

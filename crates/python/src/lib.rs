@@ -7,6 +7,7 @@ mod host;
 mod loader;
 mod logging;
 mod pipeline;
+mod shapes;
 mod values;
 mod wait;
 

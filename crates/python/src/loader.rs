@@ -103,7 +103,7 @@ impl Loader {
         if let Some(ranks) = local_world_size {
             options = options.local_world_size(ranks);
         }
-        let mut opening = pin!(forebay_client::Loader::open(&pipeline.0, options));
+        let mut opening = pin!(forebay_client::Loader::open(&pipeline.pipeline, options));
         let checked = poll_fn(|context| match check.call0() {
             Ok(_) => opening.as_mut().poll(context).map_ok(Ok),
             Err(error) => Poll::Ready(Ok(Err(error))),

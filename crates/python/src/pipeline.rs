@@ -1,14 +1,15 @@
 //! A pipeline, built from the plain data that the Python class holds.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
-use forebay_plan::{Args, SourceCall, Stage, StageCall, sources::Format};
+use forebay_plan::{Args, Plan, SourceCall, Stage, StageCall, sources::Format};
 use pyo3::{prelude::*, types::PyDict};
 
 use crate::{
     arrays::Arrays,
     errors::raise,
     host::Functions,
+    shapes,
     values::{from_table, to_table},
     wait::block_on,
 };
@@ -17,7 +18,10 @@ use crate::{
 type Call<'py> = (String, Bound<'py, PyDict>);
 
 #[pyclass(frozen, module = "forebay._native")]
-pub(crate) struct Pipeline(pub forebay_client::Pipeline);
+pub(crate) struct Pipeline {
+    pub pipeline: forebay_client::Pipeline,
+    plan: Plan,
+}
 
 #[pymethods]
 impl Pipeline {
@@ -28,33 +32,54 @@ impl Pipeline {
         paths: Vec<String>,
         stages: Vec<Call<'_>>,
         arrays: Option<&Arrays>,
-        functions: Option<Py<PyAny>>,
+        functions: Py<PyAny>,
     ) -> PyResult<Self> {
         let stage = |(kind, args): Call<'_>| Ok(StageCall { kind, args: to_table(&args)? });
         let definition = forebay_plan::Pipeline {
             source: SourceCall { kind: source.0, paths, args: to_table(&source.1)? },
             stages: stages.into_iter().map(stage).collect::<PyResult<_>>()?,
         };
-        let pipeline =
+        let mut pipeline =
             forebay_client::Pipeline::from_parts(definition, arrays.map(|arrays| arrays.0.clone()));
-        pipeline.check().map_err(raise)?;
-        Ok(Self(match functions {
-            Some(functions) => pipeline.hosted_by(Arc::new(Functions(functions))),
-            None => pipeline,
-        }))
+        let plan = pipeline.plan().map_err(raise)?;
+        if plan.functions().next().is_some() {
+            pipeline = pipeline.hosted_by(Arc::new(Functions(functions)));
+        }
+        Ok(Self { pipeline, plan })
+    }
+
+    #[getter]
+    fn is_batched(&self) -> bool {
+        self.plan.batch_index().is_some()
+    }
+
+    /// The field that tells records from the filler of a short batch.
+    #[getter]
+    fn mask(&self) -> Option<&str> {
+        self.plan.sequence().batching()?.mask.as_deref()
+    }
+
+    #[getter]
+    fn fixed_rows(&self) -> Option<u64> {
+        shapes::fixed_rows(&self.plan)
+    }
+
+    #[getter]
+    fn varying_axes(&self) -> HashMap<String, Vec<usize>> {
+        shapes::varying_axes(&self.plan)
     }
 
     fn save(&self, path: PathBuf) -> PyResult<()> {
-        self.0.save(path).map_err(raise)
+        self.pipeline.save(path).map_err(raise)
     }
 
     /// The pipeline as TOML, in the spelling that job ids and cache keys hash.
-    fn normalized(&self) -> PyResult<String> {
-        Ok(self.0.plan().map_err(raise)?.normalized().to_toml())
+    fn normalized(&self) -> String {
+        self.plan.normalized().to_toml()
     }
 
     fn explain(&self, py: Python<'_>) -> PyResult<String> {
-        block_on(py, self.0.explain())
+        block_on(py, self.pipeline.explain())
     }
 }
 
