@@ -47,7 +47,7 @@ pub struct PoolUsage {
 /// starting now. If there is nothing to free, it costs one lock and no system call.
 pub fn limit_pool(bytes: usize) {
     let evicted = lock().set_limit(bytes);
-    free(evicted);
+    free_at_once(evicted);
 }
 
 /// Frees idle buffers until at most `bytes` of them are left.
@@ -56,7 +56,7 @@ pub fn limit_idle_buffers(bytes: usize) {
     if let Some(excess @ 1..) = pool.usage.idle.checked_sub(bytes) {
         let evicted = pool.evict(excess);
         drop(pool);
-        free(evicted);
+        free_at_once(evicted);
     }
 }
 
@@ -68,7 +68,7 @@ pub fn pool_usage() -> PoolUsage {
 /// Frees the buffers that have been idle for a while, or with `all` every idle one.
 pub fn trim_pool(all: bool) {
     let evicted = lock().evict(if all { usize::MAX } else { 0 });
-    free(evicted);
+    drop(evicted);
 }
 
 /// At least `bytes` bytes with unspecified contents.
@@ -81,9 +81,12 @@ pub(crate) fn take(bytes: usize) -> Lines {
         if let Some(buffer) = pool.reuse(lines) {
             return buffer;
         }
+        let is_over_limit = pool.usage.live + pool.usage.idle + lines * LINE > pool.limit;
         let evicted = pool.make_room(lines);
         drop(pool);
-        free(evicted);
+        if is_over_limit {
+            free_at_once(evicted);
+        }
     }
     bytemuck::zeroed_slice_box(lines)
 }
@@ -92,14 +95,14 @@ pub(crate) fn take(bytes: usize) -> Lines {
 pub(crate) fn give_back(buffer: Lines) {
     if buffer.len() >= MIN_POOLED_LINES {
         let refused = lock().release(buffer);
-        free(refused);
+        free_at_once(refused);
     }
 }
 
-/// Frees buffers, and gives their pages back to the system at once. The allocator would hold on to
-/// them for a second or more, while those that replace them are already being filled.
+/// Frees buffers when memory is short, and gives their pages back to the system. The allocator would
+/// hold on to them for a second or more, while those that replace them are already being filled.
 #[allow(unsafe_code)]
-fn free(buffers: impl IntoIterator<Item = Lines>) {
+fn free_at_once(buffers: impl IntoIterator<Item = Lines>) {
     for mut buffer in buffers {
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut buffer);
         let page = rustix::param::page_size();
@@ -246,7 +249,7 @@ mod tests {
         let sizes = (0..200).map(|number| MIN_POOLED_LINES + 7 * number);
         let buffers = sizes.map(|lines| vec![Line([7; 64]); lines].into_boxed_slice());
         let (freed, kept): (Vec<Lines>, Vec<_>) = buffers.partition(|lines| lines.len() % 2 == 0);
-        free(freed);
+        free_at_once(freed);
         assert!(kept.iter().flatten().all(|line| line.0 == [7; 64]));
     }
 
