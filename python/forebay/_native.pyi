@@ -39,7 +39,7 @@ class Pipeline:
         paths: Sequence[str],
         stages: Sequence[Call],
         arrays: Arrays | None,
-        functions: Hosted,
+        functions: Hosted | None,
     ) -> Self: ...
     @property
     def is_batched(self) -> bool: ...

@@ -32,7 +32,7 @@ impl Pipeline {
         paths: Vec<String>,
         stages: Vec<Call<'_>>,
         arrays: Option<&Arrays>,
-        functions: Py<PyAny>,
+        functions: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
         let stage = |(kind, args): Call<'_>| Ok(StageCall { kind, args: to_table(&args)? });
         let definition = forebay_plan::Pipeline {
@@ -42,7 +42,9 @@ impl Pipeline {
         let mut pipeline =
             forebay_client::Pipeline::from_parts(definition, arrays.map(|arrays| arrays.0.clone()));
         let plan = pipeline.plan().map_err(raise)?;
-        if plan.functions().next().is_some() {
+        if let Some(functions) = functions
+            && plan.functions().next().is_some()
+        {
             pipeline = pipeline.hosted_by(Arc::new(Functions(functions)));
         }
         Ok(Self { pipeline, plan })
