@@ -19,8 +19,8 @@ const FILL_PERCENT: u64 = 90;
 const CACHES_PERCENT: u64 = 45;
 /// Past this share, an index takes the room of older indexes and not of other consumers.
 const INDEXES_PERCENT: u64 = 10;
-/// Batches cannot evict imposed blocks, so those make way for each other beyond this share.
-const IMPOSED_PERCENT: u64 = 55;
+/// Windows stop at what batches leave, so that a batch seldom evicts a window that is in use.
+const WINDOWS_PERCENT: u64 = 55;
 /// A read waits for room this many calls of [`MemoryPool::handle_tick`] at most, so that it does not
 /// wait for the whole of another job's window.
 const MAX_WAIT_TICKS: u64 = 16;
@@ -173,16 +173,14 @@ impl MemoryPool {
     /// Room for a cache's records or a window's blocks, unless that would crowd out something that
     /// is worth as much.
     pub fn try_reserve(self: &Arc<Self>, consumer: Consumer, bytes: u64) -> Option<Reservation> {
-        // Something this large would evict much, and probably still not fit.
-        if bytes > self.limit / 2 {
+        let (percent, own_tier, highest_tier) = match consumer {
+            Consumer::Caches => (CACHES_PERCENT, Tier::EndedCache, Tier::EndedCache),
+            _ => (WINDOWS_PERCENT, Tier::StaleWindow, Tier::Cache),
+        };
+        // The first test spares evicting for what could never fit.
+        if bytes > self.percent(percent) || !self.keep_to_share(consumer, bytes, percent, own_tier)
+        {
             return None;
-        }
-        let mut highest_tier = Tier::Cache;
-        if consumer == Consumer::Caches {
-            highest_tier = Tier::EndedCache;
-            if !self.keep_to_share(consumer, bytes, CACHES_PERCENT, Tier::EndedCache) {
-                return None;
-            }
         }
         self.make_room(bytes, self.percent(FILL_PERCENT), highest_tier)
             .then(|| self.reservation(consumer, bytes))
@@ -208,7 +206,7 @@ impl MemoryPool {
     pub async fn reserve_read(self: &Arc<Self>, bytes: u64, retained: u64) -> ReadPermit {
         let try_now = || {
             let windows = self.used_by(Consumer::Windows) + retained;
-            let is_within_share = retained == 0 || windows <= self.percent(IMPOSED_PERCENT);
+            let is_within_share = retained == 0 || windows <= self.percent(WINDOWS_PERCENT);
             is_within_share && self.make_room(bytes, self.limit, Tier::Cache)
         };
         if bytes == 0 || (self.waiting.load(SeqCst) == 0 && try_now()) {
@@ -231,7 +229,7 @@ impl MemoryPool {
         // Windows in use are evicted only now, as waiting might have seen them to their end.
         if retained > 0 {
             for tier in [Tier::StaleWindow, Tier::Window, Tier::ImposedWindow] {
-                self.keep_to_share(Consumer::Windows, retained, IMPOSED_PERCENT, tier);
+                self.keep_to_share(Consumer::Windows, retained, WINDOWS_PERCENT, tier);
             }
         }
         ReadPermit::new(self.charge(Consumer::Batches, bytes))
