@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import forebay as fb
+from support import data
 
 ROWS = fb.from_arrays({"id": np.arange(8)}).batch(2)
 MANY = 256
@@ -61,3 +62,11 @@ def test_threads_and_memory_that_are_given_are_not_divided(resources):
     threads, line = resources({"LOCAL_WORLD_SIZE": MANY}, threads=3, memory="700MiB")
     assert threads == 3
     assert "threads=3 and memory=700 MiB" in line
+
+
+def test_a_window_that_one_rank_has_room_for_is_not_refused_on_many(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1000000")
+    folder = data.write_numbered(tmp_path, [2000], 4000)
+    pipeline = data.numbered(folder).shuffle(2000).batch(100)
+    roomy = fb.Loader(pipeline, memory="1GiB")
+    assert data.digests(fb.Loader(pipeline)) == data.digests(roomy)

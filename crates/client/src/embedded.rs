@@ -108,10 +108,11 @@ impl Embedded {
         io: &Handle,
         waker: Arc<AtomicWaker>,
     ) -> Self {
-        let Share { threads, memory } = options.resources();
+        let Share { threads, memory, undivided_memory } = options.resources();
         // Just short of the loader's own timeout, whose error could not name the record.
         let resources = Resources { threads, memory, stage_timeout: options.timeout.mul_f32(0.9) };
-        let engine = Arc::new(Engine::new(resources, io));
+        // A pipeline that runs on one rank must not be refused on several.
+        let engine = Arc::new(Engine::new(resources, io).admitting_jobs_for(undivided_memory));
         let storage = Storage::new(io.clone());
         let production = Mutex::new(Production {
             steps,

@@ -20,6 +20,8 @@ type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 pub(crate) struct Share {
     pub threads: usize,
     pub memory: u64,
+    /// The memory that it would have as the only rank on its host.
+    pub undivided_memory: u64,
 }
 
 pub(crate) struct LocalRanks {
@@ -79,6 +81,7 @@ impl LocalRanks {
         Share {
             threads: threads.unwrap_or(self.cpus(machine)),
             memory: memory.unwrap_or(default_memory),
+            undivided_memory: memory.unwrap_or(machine.memory_share(lone_threads, 1, |_| 1)),
         }
     }
 }
@@ -212,6 +215,6 @@ mod tests {
     #[test]
     fn what_the_user_chose_is_not_divided() {
         let share = ranks("LOCAL_WORLD_SIZE=8").share(&machine(8, GIB, &[]), Some(6), Some(GIB));
-        assert_eq!(share, Share { threads: 6, memory: GIB });
+        assert_eq!(share, Share { threads: 6, memory: GIB, undivided_memory: GIB });
     }
 }

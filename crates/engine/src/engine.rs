@@ -47,6 +47,8 @@ impl Resources {
 /// The threads and the memory that all jobs of a process share. Dropping it stops the threads.
 pub struct Engine {
     resources: Resources,
+    /// The memory that a job's windows are held against when it is admitted.
+    pub(crate) admission_memory: u64,
     pub(crate) threads: Arc<ThreadPool>,
     memory: Arc<MemoryPool>,
     pub(crate) caches: MemoryCaches,
@@ -63,6 +65,7 @@ impl Engine {
         let upkeep = keep_up(Arc::clone(&threads), Arc::clone(&memory), resources.stage_timeout);
         Self {
             resources,
+            admission_memory: resources.memory,
             threads,
             caches: MemoryCaches::new(Arc::clone(&memory)),
             memory,
@@ -70,6 +73,13 @@ impl Engine {
             io: io.clone(),
             upkeep: io.spawn(upkeep).abort_handle(),
         }
+    }
+
+    /// Admits the jobs that an engine with this much `memory` would. What then does not fit of a
+    /// window is read record by record, or for imposed blocks, passes the limit.
+    pub fn admitting_jobs_for(mut self, memory: u64) -> Self {
+        self.admission_memory = memory;
+        self
     }
 
     /// Starts a Python process for each thread and waits for its imports, unless `python` names no

@@ -98,7 +98,7 @@ impl BatchExecutor {
     /// Refuses a job whose windows cannot fit the engine's memory, or whose Python it may not run.
     pub fn new(engine: &Engine, plan: Arc<JobPlan>, data: JobData) -> Result<Arc<Self>> {
         let resources = engine.resources();
-        check_window_fits(&plan, resources)?;
+        check_window_fits(&plan, engine.admission_memory)?;
         let python = python_for(engine, &plan)?;
         let stages = StageRunner { plan, python, timeout: resources.stage_timeout };
         let mut inputs = Vec::new();
@@ -324,9 +324,9 @@ impl BatchExecutor {
     }
 }
 
-fn check_window_fits(plan: &JobPlan, resources: Resources) -> Result<()> {
+fn check_window_fits(plan: &JobPlan, memory: u64) -> Result<()> {
     let needed = Resources::needed_for_window(plan.profile.window_bytes);
-    if needed <= resources.memory {
+    if needed <= memory {
         return Ok(());
     }
     let remedy = if plan.inputs.iter().any(|input| input.read.has_imposed_blocks) {
@@ -339,7 +339,7 @@ fn check_window_fits(plan: &JobPlan, resources: Resources) -> Result<()> {
          or raise the worker's --memory or the embedded loader's memory",
         human_bytes(plan.profile.window_bytes),
         human_bytes(needed),
-        human_bytes(resources.memory),
+        human_bytes(memory),
     )))
 }
 
