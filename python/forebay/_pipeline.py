@@ -83,13 +83,24 @@ class Pipeline:
 
     # Order
 
-    def shuffle(self, buffer_size: int | None = None, *, block_size: int | None = None) -> Pipeline:
+    def shuffle(
+        self,
+        buffer_size: int | None = None,
+        *,
+        block_size: int | None = None,
+        interleave: int | None = None,
+    ) -> Pipeline:
         """Put the records in a new order each epoch.
 
         Blocks of `block_size` neighbouring records are drawn from the whole data set, and mixed
         `buffer_size` records at a time. The defaults follow from the data's size.
+
+        A compressed shard or a Parquet row group is one block, however large. With `interleave`,
+        about that many of them at a time are cut into small blocks and mixed.
         """
-        return self._add("shuffle", buffer_size=buffer_size, block_size=block_size)
+        return self._add(
+            "shuffle", buffer_size=buffer_size, block_size=block_size, interleave=interleave
+        )
 
     def take(self, n: int) -> Pipeline:
         """Keep the first `n` records: a fixed subset before `shuffle`, and steps after `batch`."""

@@ -81,7 +81,7 @@ impl Picker {
     pub fn pick(&self, span: Span) -> Picks {
         let records = Vec::with_capacity(span.len() as usize);
         let mut picks = Picks { epoch: span.epoch, records, windows: Vec::new() };
-        for Piece { window: id, slots } in self.input.order.pieces(span) {
+        for Piece { window: id, slots, .. } in self.input.order.pieces(span) {
             let window = self.window(id);
             let slots = window.slots[slots].to_vec();
             let positions = slots.len() as u64;

@@ -1,4 +1,4 @@
-//! A bounded set of shards, whose blocks are permuted and cut into windows.
+//! How the blocks of a group of shards, or of a bundle, are permuted and cut into windows.
 //!
 //! The permutation is computed, so a group's memory grows with its shards and not its blocks.
 
@@ -16,6 +16,22 @@ pub(crate) struct Member {
 }
 
 impl Member {
+    /// A block as a member that can be cut anywhere.
+    pub fn plain(block: &Block) -> Self {
+        Self { shard: block.shard, records: block.records.clone(), ends: Box::default() }
+    }
+
+    pub fn has_imposed_blocks(&self) -> bool {
+        !self.ends.is_empty()
+    }
+
+    /// Its imposed blocks, or all of it as one block if it has none.
+    pub fn whole_blocks(&self) -> impl Iterator<Item = Block> {
+        let size = self.len();
+        let block = move |number| Block { shard: self.shard, records: self.block(number, size) };
+        (0..self.block_count(size)).map(block)
+    }
+
     pub fn len(&self) -> u64 {
         self.records.end - self.records.start
     }
@@ -34,8 +50,9 @@ impl Member {
     }
 }
 
+/// The windows of one group or bundle.
 #[derive(Debug)]
-pub(crate) struct Group {
+pub(crate) struct Windows {
     /// Each member with the number of its first block.
     members: Vec<(u64, Member)>,
     block_size: u64,
@@ -48,13 +65,9 @@ pub(crate) struct Group {
     irregular: Vec<(u64, i64)>,
 }
 
-impl Group {
+impl Windows {
     /// With no `key`, blocks stay in source order.
-    pub fn new(
-        members: impl Iterator<Item = Member>,
-        sizes: ShuffleSizes,
-        key: Option<u64>,
-    ) -> Self {
+    pub fn new(members: Vec<Member>, sizes: ShuffleSizes, key: Option<u64>) -> Self {
         let (mut blocks, mut records) = (0, 0);
         let number = |member: Member| {
             let first = blocks;
@@ -62,7 +75,7 @@ impl Group {
             records += member.len();
             (first, member)
         };
-        let members: Vec<_> = members.map(number).collect();
+        let members: Vec<_> = members.into_iter().map(number).collect();
         let permutation = Permutation::new(blocks, key);
         let mut irregular = Vec::new();
         for (first, member) in &members {
@@ -85,7 +98,11 @@ impl Group {
         Self { members, block_size: sizes.block, blocks, windows, permutation, irregular }
     }
 
-    /// The window that holds the group's `position`-th record, and that window's positions.
+    pub fn count(&self) -> u64 {
+        self.windows
+    }
+
+    /// The window that holds the members' `position`-th record, and that window's positions.
     pub fn window_at(&self, position: u64) -> (u64, Range<u64>) {
         let (mut low, mut high) = (0, self.windows);
         while high - low > 1 {

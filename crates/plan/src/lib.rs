@@ -5,6 +5,7 @@
 //! positions into each rank's batches, and a [`State`] is one of those positions, saved.
 
 mod arguments;
+mod bundles;
 mod causes;
 mod draws;
 mod encoding;
@@ -16,6 +17,7 @@ mod order;
 mod permutation;
 mod pipeline;
 mod plan;
+mod recent;
 mod schedule;
 mod schema;
 mod sequence;
@@ -24,15 +26,17 @@ pub mod sources;
 pub mod stages;
 mod state;
 mod text;
+mod window;
 
 pub use arguments::{Argument, Arguments};
+pub use bundles::Bundle;
 pub use causes::causes;
 pub use draws::{Draws, RecordId, StageKey};
 pub use encoding::{DecodedText, decode_text, strip_byte_order_mark};
 pub use error::{Error, ErrorKind, ErrorOrigin, Result};
 pub use job::{Job, JobId};
 pub use manifest::{Block, File, Manifest, Shard, Summary, digest};
-pub use order::{Order, Piece, Slot, Window, WindowId};
+pub use order::Order;
 pub use pipeline::{Args, MAX_STAGES, Pipeline, SourceCall, StageCall};
 pub use plan::{Plan, Signature, allows_module};
 pub use schedule::{Cursor, Layout, Schedule, Span};
@@ -43,6 +47,7 @@ pub use sources::Source;
 pub use stages::Stage;
 pub use state::{Identity, State, Unordered};
 pub use text::{human_bytes, parse_bytes};
+pub use window::{Piece, Slot, Window, WindowId};
 
 #[cfg(test)]
 mod properties;

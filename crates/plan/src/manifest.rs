@@ -97,6 +97,11 @@ impl Manifest {
         self.shards.iter().map(|shard| shard.summary.bytes).sum()
     }
 
+    /// Whether any of its files imposes blocks.
+    pub fn has_imposed_blocks(&self) -> bool {
+        self.shards.iter().any(|shard| !shard.summary.blocks.is_empty())
+    }
+
     /// Names the data by relative names, sizes and counts, so it survives a move.
     pub fn fingerprint(&self) -> String {
         let root = self.root().len();

@@ -1,20 +1,24 @@
 //! Which record is at each position of an epoch.
 //!
 //! Each pass over the data permutes the shards into groups, permutes each group's blocks, cuts them
-//! into windows and permutes the records of each window. Any position can be found directly.
+//! into windows and permutes the records of each window. With `interleave`, a group is first dealt
+//! into bundles, which are then treated so one after another. Any position can be found directly.
 //! Golden tests pin the result: it must never change.
 
-use std::{collections::VecDeque, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
-use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use crate::{
-    Block, Draws, Manifest, RecordId, Sequence, ShuffleSizes, Span,
+    Block, Bundle, Draws, Manifest, Piece, RecordId, Sequence, ShuffleSizes, Slot, Span, Window,
+    WindowId,
+    bundles::{Bundles, bundle_count},
     draws::derive,
-    group::{Group, Member},
+    group::{Member, Windows},
     manifest::short_hex,
+    recent::Recent,
     sequence::ENDLESS_ROUND,
+    window::{BundleId, GroupId},
 };
 
 /// A reader holds the indexes of a whole group, so groups are bounded in shards and in bytes.
@@ -23,63 +27,6 @@ const GROUP_BYTES: u64 = 256 << 30;
 /// Fewer would mix poorly, however large they are.
 const MIN_GROUP_SHARDS: u64 = 64;
 
-/// Names a window within a job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct WindowId {
-    epoch: u64,
-    repeat: u64,
-    group: usize,
-    number: u64,
-}
-
-/// Consecutive positions that lie in one window.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Piece {
-    /// The window.
-    pub window: WindowId,
-    /// The positions, as indices into [`Window::slots`].
-    pub slots: Range<usize>,
-}
-
-/// Where a window holds a record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Slot {
-    /// The block's index in [`Window::blocks`].
-    pub block: u32,
-    /// The record's row in that block.
-    pub row: u32,
-}
-
-/// Blocks whose records are shuffled together.
-#[derive(Debug)]
-pub struct Window {
-    /// The blocks.
-    pub blocks: Vec<Block>,
-    /// The records, in their order.
-    pub slots: Vec<Slot>,
-    /// The id of each block's first record.
-    firsts: Vec<RecordId>,
-}
-
-impl Window {
-    /// The id of a slot's record.
-    pub fn record(&self, slot: Slot) -> RecordId {
-        let first = self.firsts[slot.block as usize];
-        RecordId { number: first.number + u64::from(slot.row), ..first }
-    }
-
-    /// The number of records.
-    #[allow(clippy::len_without_is_empty)]
-    pub fn len(&self) -> u64 {
-        self.slots.len() as u64
-    }
-
-    /// The bytes of memory that it takes.
-    pub fn held_bytes(&self) -> usize {
-        size_of_val(&self.blocks[..]) + size_of_val(&self.slots[..]) + size_of_val(&self.firsts[..])
-    }
-}
-
 /// One pass's shards in their order.
 struct Pass {
     members: Vec<u32>,
@@ -87,18 +34,31 @@ struct Pass {
     group_starts: Vec<u64>,
 }
 
+/// Where a position lies.
+struct Location {
+    window: WindowId,
+    slot: usize,
+    /// The positions around it that lie in its window.
+    window_run: Range<u64>,
+    /// Those that lie in its bundle, or in its window if the order is not interleaved.
+    bundle_run: Range<u64>,
+}
+
 /// The order of every epoch of one job.
 pub struct Order {
     pub(crate) sequence: Sequence,
     pub(crate) seed: u64,
     sizes: ShuffleSizes,
+    /// `None` also where no file imposes blocks, since the argument then changes nothing.
+    interleave: Option<u64>,
     lens: Vec<Option<u64>>,
     /// The number of each shard's first record.
     shard_starts: Vec<u64>,
     members: Vec<Member>,
     groups: usize,
     passes: Recent<(u64, u64), Pass>,
-    recent_groups: Recent<(u64, u64, usize), Group>,
+    recent_bundles: Recent<GroupId, Bundles>,
+    recent_windows: Recent<BundleId, Windows>,
 }
 
 impl Order {
@@ -121,17 +81,26 @@ impl Order {
         let shards = members.len() as u64;
         let bytes: u64 = members.iter().map(|m| manifest.shards[m.shard].summary.bytes).sum();
         let for_bytes = bytes.div_ceil(GROUP_BYTES).min(shards / MIN_GROUP_SHARDS);
-        let groups = shards.div_ceil(GROUP_SHARDS).max(for_bytes).min(kept / sizes.window).max(1);
+        let mut groups =
+            shards.div_ceil(GROUP_SHARDS).max(for_bytes).min(kept / sizes.window).max(1);
+        let interleave = sequence.shuffle.and_then(|shuffle| shuffle.interleave);
+        let interleave = interleave.filter(|_| manifest.has_imposed_blocks());
+        if let Some(interleave) = interleave {
+            // A group has to be large enough for one bundle.
+            groups = groups.min(bundle_count(&members, interleave));
+        }
         Self {
             sequence: sequence.clone(),
             seed,
             sizes,
+            interleave,
             lens: sequence.lens(manifest.records()),
             shard_starts,
             members,
             groups: groups as usize,
             passes: Recent::new(4),
-            recent_groups: Recent::new(16),
+            recent_bundles: Recent::new(16),
+            recent_windows: Recent::new(16),
         }
     }
 
@@ -140,8 +109,26 @@ impl Order {
         self.sizes
     }
 
-    /// Names the two things that a shuffle depends on besides its sizes, the seed and the shards'
-    /// record counts: how many groups there are, and the blocks that files impose.
+    /// Whether windows hold small parts of imposed blocks.
+    pub fn is_interleaved(&self) -> bool {
+        self.interleave.is_some()
+    }
+
+    /// The imposed blocks in a bundle, about, if the order is interleaved.
+    pub fn interleave(&self) -> Option<u64> {
+        self.interleave
+    }
+
+    /// Whether every pass is a single window, so that each epoch's window has the same blocks.
+    pub fn is_one_window(&self) -> bool {
+        let group = GroupId { epoch: 0, repeat: 0, number: 0 };
+        self.groups == 1
+            && self.bundles(group).is_none_or(|bundles| bundles.count() == 1)
+            && self.windows(BundleId { group, number: 0 }).count() <= 1
+    }
+
+    /// Names what a shuffle depends on besides its sizes, the seed and the shards' record counts:
+    /// how many groups there are, the blocks that files impose, and how many are interleaved.
     pub(crate) fn blocks_digest(&self) -> String {
         let mut hash = Sha256::new_with_prefix((self.groups as u64).to_le_bytes());
         for member in &self.members {
@@ -149,6 +136,9 @@ impl Order {
             for end in &member.ends {
                 hash.update(end.to_le_bytes());
             }
+        }
+        if let Some(interleave) = self.interleave {
+            hash.update(interleave.to_le_bytes());
         }
         short_hex(hash)
     }
@@ -183,9 +173,9 @@ impl Order {
     pub fn pieces(&self, span: Span) -> Vec<Piece> {
         let (mut pieces, mut position) = (Vec::new(), span.start);
         while position < span.end {
-            let (window, slot, run) = self.seek(span.epoch, position);
-            let len = run.end.min(span.end) - position;
-            pieces.push(Piece { window, slots: slot..slot + len as usize });
+            let Location { window, slot, window_run, .. } = self.seek(span.epoch, position);
+            let len = window_run.end.min(span.end) - position;
+            pieces.push(Piece { window, slots: slot..slot + len as usize, positions: window_run });
             position += len;
         }
         pieces
@@ -193,21 +183,39 @@ impl Order {
 
     /// The positions around `position` that lie in its window. The order must not be empty.
     pub fn window_around(&self, epoch: u64, position: u64) -> Range<u64> {
-        self.seek(epoch, position).2
+        self.seek(epoch, position).window_run
+    }
+
+    /// The bundle at `position`, with the positions around that one which lie in it. If the order
+    /// is not interleaved, the window stands in for the bundle. The order must not be empty.
+    pub fn bundle_around(&self, epoch: u64, position: u64) -> Bundle {
+        let Location { window, bundle_run, .. } = self.seek(epoch, position);
+        let mut blocks = match self.bundles(window.bundle.group) {
+            Some(bundles) => bundles.blocks(window.bundle.number).to_vec(),
+            None => self.window_blocks(window),
+        };
+        blocks.retain(|block| self.imposes_blocks(block.shard));
+        blocks.sort_unstable_by_key(|block| (block.shard, block.records.start));
+        Bundle { positions: bundle_run, blocks }
+    }
+
+    /// A window's blocks, without the cost of ordering their records.
+    pub fn window_blocks(&self, id: WindowId) -> Vec<Block> {
+        self.windows(id.bundle).blocks(id.number)
     }
 
     /// A window's blocks and the order of their records.
     pub fn window(&self, id: WindowId) -> Window {
-        let blocks = self.group(id.epoch, id.repeat, id.group).blocks(id.number);
+        let blocks = self.window_blocks(id);
         let mut slots = Vec::with_capacity(blocks.iter().map(Block::len).sum::<u64>() as usize);
         for (index, block) in (0..).zip(&blocks) {
             slots.extend((0..block.len() as u32).map(|row| Slot { block: index, row }));
         }
-        if let Some(key) = self.key(&[2, id.epoch, id.repeat, id.group as u64, id.number]) {
-            Draws::new(key).shuffle(&mut slots);
+        if let Some(key) = self.bundle_key(2, id.bundle) {
+            Draws::new(derive(key, id.number)).shuffle(&mut slots);
         }
         let first = |block: &Block| RecordId {
-            repeat: id.repeat,
+            repeat: id.bundle.group.repeat,
             ..RecordId::new(self.shard_starts[block.shard] + block.records.start)
         };
         Window { firsts: blocks.iter().map(first).collect(), blocks, slots }
@@ -222,13 +230,13 @@ impl Order {
         self.pieces(span).into_iter().flat_map(records).collect()
     }
 
-    /// A position's window, its slot there, and the run of positions around it in that window.
-    fn seek(&self, epoch: u64, position: u64) -> (WindowId, usize, Range<u64>) {
+    fn seek(&self, epoch: u64, position: u64) -> Location {
         let mut run = 0..u64::MAX;
         // Narrows the run to a stretch of `len` positions, in which `position` is the `offset`-th.
         let mut narrow = |offset: u64, len: u64| {
             run.start = run.start.max(position.saturating_sub(offset));
             run.end = run.end.min(position + (len - offset));
+            run.clone()
         };
         let (round_len, inner_lens) = self.lens.split_last().expect("lens has the pass's length");
         let round_len = round_len.unwrap_or(ENDLESS_ROUND);
@@ -244,11 +252,25 @@ impl Order {
         }
         offset += self.sequence.pass.skip;
         let pass = self.pass(epoch, repeat);
-        let group = pass.group_starts.partition_point(|&start| start <= offset) - 1;
-        offset -= pass.group_starts[group];
-        let (number, window) = self.group(epoch, repeat, group).window_at(offset);
-        narrow(offset - window.start, window.end - window.start);
-        (WindowId { epoch, repeat, group, number }, (offset - window.start) as usize, run)
+        let number = pass.group_starts.partition_point(|&start| start <= offset) - 1;
+        offset -= pass.group_starts[number];
+        let mut bundle = BundleId { group: GroupId { epoch, repeat, number }, number: 0 };
+        let mut bundle_run = None;
+        if let Some(bundles) = self.bundles(bundle.group) {
+            let (number, positions) = bundles.bundle_at(offset);
+            bundle.number = number;
+            offset -= positions.start;
+            bundle_run = Some(narrow(offset, positions.end - positions.start));
+        }
+        let (number, positions) = self.windows(bundle).window_at(offset);
+        offset -= positions.start;
+        let window_run = narrow(offset, positions.end - positions.start);
+        Location {
+            window: WindowId { bundle, number },
+            slot: offset as usize,
+            bundle_run: bundle_run.unwrap_or(window_run.clone()),
+            window_run,
+        }
     }
 
     fn pass(&self, epoch: u64, repeat: u64) -> Arc<Pass> {
@@ -267,13 +289,41 @@ impl Order {
         })
     }
 
-    fn group(&self, epoch: u64, repeat: u64, group: usize) -> Arc<Group> {
-        self.recent_groups.get((epoch, repeat, group), || {
-            let pass = self.pass(epoch, repeat);
-            let members = pass.members[self.share(group)].iter();
-            let members = members.map(|&member| self.members[member as usize].clone());
-            Group::new(members, self.sizes, self.key(&[1, epoch, repeat, group as u64]))
+    fn members_of(&self, group: GroupId) -> Vec<Member> {
+        let pass = self.pass(group.epoch, group.repeat);
+        let members = pass.members[self.share(group.number)].iter();
+        members.map(|&member| self.members[member as usize].clone()).collect()
+    }
+
+    /// A group's bundles, or `None` if the order is not interleaved.
+    fn bundles(&self, group: GroupId) -> Option<Arc<Bundles>> {
+        let interleave = self.interleave?;
+        let key = self.key(&[3, group.epoch, group.repeat, group.number as u64])?;
+        let deal = || Bundles::deal(&self.members_of(group), interleave, key);
+        Some(self.recent_bundles.get(group, deal))
+    }
+
+    fn windows(&self, bundle: BundleId) -> Arc<Windows> {
+        self.recent_windows.get(bundle, || {
+            let members = match self.bundles(bundle.group) {
+                Some(bundles) => bundles.blocks(bundle.number).iter().map(Member::plain).collect(),
+                None => self.members_of(bundle.group),
+            };
+            Windows::new(members, self.sizes, self.bundle_key(1, bundle))
         })
+    }
+
+    /// The key that permutes a bundle's blocks (`level` 1) or its windows' records (`level` 2).
+    fn bundle_key(&self, level: u64, bundle: BundleId) -> Option<u64> {
+        let GroupId { epoch, repeat, number } = bundle.group;
+        let key = self.key(&[level, epoch, repeat, number as u64])?;
+        Some(if self.is_interleaved() { derive(key, bundle.number as u64) } else { key })
+    }
+
+    /// Whether a shard, which must have records in the order, imposes its blocks.
+    fn imposes_blocks(&self, shard: usize) -> bool {
+        let index = self.members.partition_point(|member| member.shard < shard);
+        self.members[index].has_imposed_blocks()
     }
 
     /// A group's range of a pass's members.
@@ -298,26 +348,4 @@ fn imposed_ends(lens: &[u64], records: &Range<u64>) -> Box<[u64]> {
         end += len;
     }
     ends.into()
-}
-
-/// The last few results of a pure function.
-struct Recent<K, V> {
-    capacity: usize,
-    entries: Mutex<VecDeque<(K, Arc<V>)>>,
-}
-
-impl<K: PartialEq, V> Recent<K, V> {
-    fn new(capacity: usize) -> Self {
-        Self { capacity, entries: Mutex::default() }
-    }
-
-    fn get(&self, key: K, make: impl FnOnce() -> V) -> Arc<V> {
-        let mut entries = self.entries.lock();
-        let found = entries.iter().position(|(known, _)| *known == key);
-        let entry = found.and_then(|index| entries.remove(index));
-        let (key, value) = entry.unwrap_or_else(|| (key, Arc::new(make())));
-        entries.truncate(self.capacity - 1);
-        entries.push_front((key, Arc::clone(&value)));
-        value
-    }
 }

@@ -131,6 +131,8 @@ impl Sequence {
             "it cannot follow a take or skip of repeated records; move it before repeat"
         } else if shuffle.buffer_size == Some(0) || shuffle.block_size == Some(0) {
             "buffer_size and block_size must be at least 1"
+        } else if shuffle.interleave == Some(0) {
+            "interleave must be at least 1"
         } else if shuffle.block_size > shuffle.buffer_size.or(shuffle.block_size) {
             "block_size cannot exceed buffer_size"
         } else {

@@ -10,7 +10,7 @@ const BLOCKS_IN_DATA_SET: u64 = 16_384;
 const BLOCKS_IN_WINDOW: u64 = 2048;
 const MIN_BLOCKS_IN_WINDOW: u64 = 256;
 const WINDOW_BYTES: u64 = 128 << 20;
-/// Blocks that a file imposes are large, so their windows get more room.
+/// Blocks that a file imposes are large, so windows that hold them whole get more room.
 const IMPOSED_WINDOW_BYTES: u64 = 256 << 20;
 /// Bounds a window's table of slots, which outweighs very small records.
 const WINDOW_RECORDS: u64 = 1 << 20;
@@ -18,7 +18,8 @@ const WINDOW_RECORDS: u64 = 1 << 20;
 /// The sizes of blocks and windows, in records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ShuffleSizes {
-    /// The records in a block, except at a shard's end and where the file imposes blocks.
+    /// The records in a block, except at the end of a shard or of an interleaved block. Without
+    /// `interleave`, the blocks that a file imposes stay whole.
     pub block: u64,
     /// The records in a window, about.
     pub window: u64,
@@ -30,12 +31,11 @@ impl ShuffleSizes {
         let records_in = |bytes: u64| (bytes / (manifest.bytes() / records).max(1)).max(1);
         let block_bytes =
             (manifest.bytes() / BLOCKS_IN_DATA_SET).clamp(BLOCK_BYTES.0, BLOCK_BYTES.1);
-        let imposed = manifest.shards.iter().any(|shard| !shard.summary.blocks.is_empty());
-        let window_bytes = match (imposed, shuffle) {
-            (true, Some(_)) => IMPOSED_WINDOW_BYTES,
+        let window_bytes = match (manifest.has_imposed_blocks(), shuffle) {
+            (true, Some(Shuffle { interleave: None, .. })) => IMPOSED_WINDOW_BYTES,
             _ => (block_bytes * BLOCKS_IN_WINDOW).min(WINDOW_BYTES),
         };
-        let Shuffle { buffer_size, block_size } = shuffle.unwrap_or_default();
+        let Shuffle { buffer_size, block_size, .. } = shuffle.unwrap_or_default();
         let window = match (buffer_size, manifest.resident) {
             (Some(size), _) => size.min(u32::MAX.into()),
             (None, true) => WINDOW_RECORDS,

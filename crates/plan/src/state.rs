@@ -41,7 +41,11 @@ impl Identity {
         let mut order = format!("source{}", slice(sequence.subset));
         if sequence.is_shuffled() {
             let ShuffleSizes { block, window } = of.sizes();
-            order += &format!(".shuffle({window}, block_size={block}){}", slice(sequence.pass));
+            order += &format!(".shuffle({window}, block_size={block}");
+            if let Some(interleave) = of.interleave() {
+                order += &format!(", interleave={interleave}");
+            }
+            order += &format!("){}", slice(sequence.pass));
         }
         for repeat in &sequence.repeats {
             let count = repeat.count.map(|count| count.to_string()).unwrap_or_default();

@@ -11,6 +11,8 @@ arguments! {
         buffer_size: Option<u64> = None,
         /// The records in a block.
         block_size: Option<u64> = None,
+        /// How many compressed shards or row groups to mix at a time.
+        interleave: Option<u64> = None,
     }
 }
 
