@@ -37,6 +37,17 @@ def table(tmp_path_factory):
     return sparse(tmp_path_factory.mktemp("table"), 64, 1_000_000, 500)
 
 
+@pytest.fixture(scope="module")
+def row_groups(tmp_path_factory):
+    """As many records as `table` has, with a row group for each of its shards."""
+    path = tmp_path_factory.mktemp("row_groups") / "table.parquet"
+    row_group = pa.table({"value": np.zeros(1_000_000, bool)})
+    with pq.ParquetWriter(path, row_group.schema) as writer:
+        for _ in range(64):
+            writer.write_table(row_group)
+    return fb.read_parquet(path), 64_000_000
+
+
 def measure(data, loader=fb.Loader, **settings):
     rows, total = data
     pipeline = rows.shuffle(**settings).with_index().select("index").batch(BATCH).take(40)
@@ -67,6 +78,17 @@ def test_the_default_mixes_photos_and_tables(make_loader, imagenet, table):
 def test_the_documented_trade(request, data, buffer_size, block_size, expected):
     found = measure(request.getfixturevalue(data), buffer_size=buffer_size, block_size=block_size)
     print(f"\n{data}, buffer_size={buffer_size}, block_size={block_size}: {found:.2f}")
+    assert found == pytest.approx(expected, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("interleave", "expected"),
+    [(None, 0.07), (4, 0.27), (8, 0.46), (16, 0.62), (32, 0.74), (64, 0.81)],
+)
+def test_the_documented_interleave(row_groups, interleave, expected):
+    # These are the default sizes for records of 500 bytes, which would take 32 GB to write.
+    found = measure(row_groups, buffer_size=268_435, block_size=524, interleave=interleave)
+    print(f"\nrow_groups, interleave={interleave}: {found:.2f}")
     assert found == pytest.approx(expected, abs=0.005)
 
 

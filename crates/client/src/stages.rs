@@ -53,7 +53,8 @@ fn count(n: u64) -> i64 {
 }
 
 impl Pipeline {
-    /// Puts the records in a new order each epoch.
+    /// Puts the records in a new order each epoch. To mix 16 compressed shards or row groups at a
+    /// time, follow it with `.with("interleave", 16)`.
     pub fn shuffle(self) -> Self {
         self.stage(stages::Shuffle::KIND)
     }

@@ -1,17 +1,26 @@
 //! What in a job's data is likely to cost time or to mix poorly.
 
-use forebay_plan::human_bytes;
+use forebay_plan::{Manifest, Mixing, Order, human_bytes};
 
 use crate::{InputPlan, JobPlan, Reading};
 
 const MANY_FILES: usize = 2000;
 const TINY_FILE: u64 = 1 << 20;
-/// Fewer blocks than this leave threads of a common machine with nothing to read.
+/// Fewer blocks than this leave threads of a common machine with nothing to unpack.
 const FEW_BLOCKS: u64 = 16;
 /// Less than this is read too quickly for its layout to matter.
 const MUCH_DATA: u64 = 16 << 20;
+/// A block of this size may well not fit in a memory budget.
+const HUGE_BLOCK: u64 = 512 << 20;
 /// With fewer blocks in a window, a batch of sorted data holds few classes.
 const MIXING_BLOCKS: u64 = 64;
+/// A shuffle that mixes fewer imposed blocks than this at a time earns a warning.
+const MIN_INTERLEAVE: u64 = 4;
+/// The `interleave` to suggest, unless a bundle would then take more than [`BUNDLE_BYTES`].
+const USUAL_INTERLEAVE: u64 = 16;
+const BUNDLE_BYTES: u64 = 16 << 30;
+/// The bundle being read, the one before it for ranks that lag, and the next.
+const SPILLED_BUNDLES: u64 = 3;
 
 impl JobPlan {
     /// Changes that may make it faster on `threads` threads, or mix better, a sentence each.
@@ -20,16 +29,59 @@ impl JobPlan {
         for input in &self.inputs {
             if !input.manifest.resident {
                 advice.extend(tiny_files(input));
-                advice.extend(whole_blocks(input, threads));
+                advice.extend(unpacking(input, threads));
                 advice.extend(amplification(input, self.ranks));
             }
             if self.job.plan.sequence().is_shuffled() {
-                advice.extend(weak_shuffle(input, self.profile.batch_size));
+                let weak = || weak_shuffle(input, self.profile.batch_size);
+                advice.extend(unmixed_blocks(input).or_else(weak));
+                advice.extend(huge_blocks(input));
             }
         }
         advice.extend(self.program.advice(self.profile.input_row_bytes));
         advice
     }
+
+    /// The advice on the shuffle that is too important to wait until a user asks for it.
+    pub(crate) fn shuffle_warnings(&self) -> Vec<String> {
+        if !self.job.plan.sequence().is_shuffled() {
+            return Vec::new();
+        }
+        self.inputs.iter().filter_map(|input| unmixed_blocks(input)).collect()
+    }
+}
+
+/// The `interleave` to give a shuffle whose batches would draw on few of many imposed blocks.
+pub fn needed_interleave(order: &Order, manifest: &Manifest) -> Option<u64> {
+    let mixing = order.mixing()?;
+    let is_needed = mixing.at_a_time < MIN_INTERLEAVE && mixing.at_most >= MIN_INTERLEAVE;
+    is_needed.then(|| good_interleave(mixing, manifest))
+}
+
+fn good_interleave(mixing: Mixing, manifest: &Manifest) -> u64 {
+    let affordable = BUNDLE_BYTES / largest_block_bytes(manifest).max(1);
+    affordable.clamp(MIN_INTERLEAVE, USUAL_INTERLEAVE).min(mixing.blocks)
+}
+
+/// The size of the largest imposed block once unpacked, about.
+fn largest_block_bytes(manifest: &Manifest) -> u64 {
+    let mut largest = 0;
+    for summary in manifest.shards.iter().map(|shard| &shard.summary) {
+        if let Some(&records) = summary.blocks.iter().max() {
+            let share = records as f64 / summary.records as f64;
+            largest = largest.max((share * summary.bytes as f64) as u64);
+        }
+    }
+    largest
+}
+
+/// Names an `interleave` with its price.
+fn use_interleave(interleave: u64, manifest: &Manifest) -> String {
+    let spill = largest_block_bytes(manifest).saturating_mul(SPILLED_BUNDLES * interleave);
+    format!(
+        "use shuffle(interleave={interleave}), which needs up to {} of spill room across the workers",
+        human_bytes(spill.min(manifest.bytes()))
+    )
 }
 
 fn tiny_files(input: &InputPlan) -> Option<String> {
@@ -45,66 +97,170 @@ fn tiny_files(input: &InputPlan) -> Option<String> {
     })
 }
 
-/// The number of blocks, if any of the files impose theirs.
-fn imposed_blocks(input: &InputPlan) -> Option<u64> {
-    let counts = input.manifest.shards.iter().map(|shard| match &shard.summary.blocks[..] {
-        [] => shard.summary.records.div_ceil(input.order.sizes().block),
-        blocks => blocks.len() as u64,
-    });
-    input.read.has_imposed_blocks.then(|| counts.sum())
-}
-
-fn whole_blocks(input: &InputPlan, threads: usize) -> Vec<String> {
+fn unpacking(input: &InputPlan, threads: usize) -> Vec<String> {
     let mut advice = Vec::new();
-    let Some(blocks) = imposed_blocks(input) else { return advice };
-    if input.manifest.bytes() < MUCH_DATA {
+    if !input.manifest.has_imposed_blocks() || input.manifest.bytes() < MUCH_DATA {
         return advice;
+    }
+    let mut blocks = 0;
+    for shard in &input.manifest.shards {
+        blocks += match shard.summary.blocks.len() {
+            0 => shard.summary.records.div_ceil(input.order.sizes().block),
+            imposed => imposed as u64,
+        };
     }
     if blocks < FEW_BLOCKS.max(threads as u64) {
         advice.push(format!(
-            "the data has few blocks ({blocks}), and one thread reads each, so further workers \
-             wait or repeat the read; split it with `forebay pack`"
+            "the data has few blocks ({blocks}), and one thread unpacks each, so further workers \
+             do not speed that up; split it with `forebay pack`"
         ));
     }
     if !input.source.format.has_row_groups() {
         advice.push(
-            "the shards are compressed, which costs CPU time in every epoch; if the limit is a \
-             stage and not storage, rewrite them uncompressed with `forebay pack`"
+            "the shards are compressed, which costs CPU time whenever one is unpacked; if the \
+             limit is a stage and not storage, rewrite them uncompressed with `forebay pack`"
                 .to_owned(),
         );
     }
     advice
 }
 
+/// Embedded ranks share the unpacking of imposed blocks, but not their windows of plain shards.
 fn amplification(input: &InputPlan, ranks: u64) -> Option<String> {
-    if input.read.reading != Reading::Windows || input.read.window_bytes < MUCH_DATA {
+    let has_large_windows =
+        input.read.reading == Reading::Windows && input.read.window_bytes >= MUCH_DATA;
+    (ranks > 1 && has_large_windows && !input.manifest.has_imposed_blocks()).then(|| {
+        format!(
+            "every rank reads the records of all, for a read amplification of {ranks}; a service \
+             shares the reads"
+        )
+    })
+}
+
+fn huge_blocks(input: &InputPlan) -> Option<String> {
+    let bytes = largest_block_bytes(&input.manifest);
+    if bytes < HUGE_BLOCK || input.order.is_interleaved() {
         return None;
     }
-    let pack = "`forebay pack` writes shards that can be read at any record";
-    match (ranks, input.read.has_imposed_blocks) {
-        (1, false) => None,
-        (1, true) => Some(format!(
-            "every worker or embedded rank that needs a record of a block reads all of it, so \
-             read amplification grows with their number; {pack}"
-        )),
-        (ranks, imposed) => Some(format!(
-            "every rank reads the records of all, for a read amplification of {ranks}; a service \
-             shares the reads{}",
-            if imposed { format!(", and {pack}") } else { String::new() }
-        )),
-    }
+    Some(format!(
+        "a block of {} may not fit in memory, and is then read from the spill folder record by \
+         record; shuffle(interleave={}) reads it in small blocks, which is faster on a slow disk",
+        human_bytes(bytes),
+        good_interleave(input.order.mixing()?, &input.manifest)
+    ))
+}
+
+fn unmixed_blocks(input: &InputPlan) -> Option<String> {
+    let interleave = needed_interleave(&input.order, &input.manifest)?;
+    let Mixing { blocks, at_a_time, .. } = input.order.mixing()?;
+    let kind =
+        if input.source.format.has_row_groups() { "row groups" } else { "compressed shards" };
+    Some(format!(
+        "the shuffle is weak if the data is sorted, as a batch draws on only about {at_a_time} of \
+         its {blocks} {kind}; {}",
+        use_interleave(interleave, &input.manifest)
+    ))
 }
 
 fn weak_shuffle(input: &InputPlan, batch_size: u64) -> Option<String> {
     let (sizes, records) = (input.order.sizes(), input.manifest.records());
-    let block = imposed_blocks(input).map_or(sizes.block, |blocks| records / blocks.max(1));
-    let mixed = (sizes.window / block.max(1)).max(1);
     let enough = batch_size.clamp(MIXING_BLOCKS / 8, MIXING_BLOCKS);
+    let (block, mixed, remedy) = match input.order.mixing() {
+        Some(mixing) if !input.order.is_interleaved() => {
+            if mixing.at_a_time == mixing.at_most {
+                return None;
+            }
+            let remedy = use_interleave(enough.min(mixing.blocks), &input.manifest);
+            (records / mixing.blocks, mixing.at_a_time, remedy)
+        }
+        _ => (sizes.block, sizes.window / sizes.block, "raise buffer_size".to_owned()),
+    };
     let is_partial = block > 1 && sizes.window.max(block) < records;
     (is_partial && mixed < enough).then(|| {
         format!(
             "the shuffle is weak if the data is sorted, as it mixes blocks of {block} records \
-             only {mixed} at a time; raise buffer_size, or use `forebay pack --shuffle`"
+             only {mixed} at a time; {remedy}, or use `forebay pack --shuffle`"
         )
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_plan::{DType, Field, File, Job, Plan, Schema, Shard, Summary};
+
+    use crate::KERNEL_VERSION;
+
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+
+    /// A job over compressed shards of these sizes, in records of 1 KiB.
+    fn plan(shard_bytes: &[u64], stages: &str, ranks: u64) -> JobPlan {
+        let text = format!("source = {{ kind = 'read_jsonl', paths = 'a' }}\nstage = [{stages}]");
+        let schema = Schema::new(vec![Field::scalar("data", DType::Bytes)]);
+        let mut manifest = Manifest { schema, ..Manifest::default() };
+        for (number, &bytes) in shard_bytes.iter().enumerate() {
+            let file = File { url: format!("/{number}"), size: bytes / 4, version: "1".into() };
+            let records = bytes >> 10;
+            let summary = Summary { records, bytes, blocks: vec![records], lost_bytes: 0 };
+            manifest.shards.push(Shard { file, summary });
+        }
+        let plan = Plan::from_toml(&text).unwrap();
+        let job = Job { plan, manifest: manifest.into(), seed: 0, kernel_version: KERNEL_VERSION };
+        JobPlan::new(job, ranks).unwrap()
+    }
+
+    fn interleaved(shard_bytes: &[u64], interleave: u64) -> JobPlan {
+        plan(shard_bytes, &format!("{{ kind = 'shuffle', interleave = {interleave} }}"), 1)
+    }
+
+    #[test]
+    fn the_warning_names_an_interleave_that_ends_it() {
+        let among_tiny = [vec![GIB; 8], vec![1 << 20; 500]].concat();
+        for (shards, interleave) in [
+            (&[GIB; 100][..], 16),
+            (&[GIB; 4], 4),
+            (&[100 << 20; 100], 16),
+            (&[8 * GIB; 100], 4),
+            (&among_tiny, 16),
+        ] {
+            let warnings = plan(shards, "{ kind = 'shuffle' }", 1).warnings();
+            assert_eq!(warnings.len(), 1);
+            assert!(warnings[0].contains(&format!("interleave={interleave})")), "{warnings:?}");
+            assert_eq!(interleaved(shards, interleave).warnings(), [""; 0]);
+        }
+        assert_eq!(
+            interleaved(&[GIB; 100], 2).warnings(),
+            ["the shuffle is weak if the data is sorted, as a batch draws on only about 2 of its \
+              100 compressed shards; use shuffle(interleave=16), which needs up to 48.0 GiB of \
+              spill room across the workers"]
+        );
+    }
+
+    #[test]
+    fn nothing_warns_where_interleave_is_not_needed_or_would_not_help() {
+        let one_large = [vec![GIB], vec![1 << 20; 20]].concat();
+        for (shards, stages) in [
+            (&[GIB; 100][..], ""),
+            (&[GIB; 3], "{ kind = 'shuffle' }"),
+            (&[32 << 20; 100], "{ kind = 'shuffle' }"),
+            (&[GIB; 100], "{ kind = 'take', n = 5000 }, { kind = 'shuffle' }"),
+            (&[GIB; 100], "{ kind = 'take', n = 0 }, { kind = 'shuffle' }"),
+            (&one_large, "{ kind = 'shuffle' }"),
+        ] {
+            assert_eq!(plan(shards, stages, 1).warnings(), [""; 0], "{stages}");
+        }
+    }
+
+    #[test]
+    fn advice_on_large_blocks_names_interleave_and_no_repeated_reads() {
+        let advice = |plan: JobPlan| plan.advice(1).join("\n");
+        let huge = advice(plan(&[GIB], "{ kind = 'shuffle' }", 8));
+        assert!(huge.contains("record by record; shuffle(interleave=1)"), "{huge}");
+        assert!(!huge.contains("amplification") && !huge.contains("weak"), "{huge}");
+        let stages = "{ kind = 'shuffle' }, { kind = 'batch', size = 32 }";
+        let weak = advice(plan(&[32 << 20; 100], stages, 1));
+        assert!(weak.contains("only 8 at a time; use shuffle(interleave=32)"), "{weak}");
+        assert!(!advice(interleaved(&[GIB; 100], 16)).contains("shuffle"));
+    }
 }

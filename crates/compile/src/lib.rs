@@ -16,6 +16,7 @@ pub use forebay_transforms::KERNEL_VERSION;
 use forebay_transforms::Program;
 
 pub use crate::{
+    advice::needed_interleave,
     input::InputPlan,
     profile::{Profile, ReadProfile, Reading},
 };
@@ -135,7 +136,8 @@ impl JobPlan {
     /// What a user should know about the data before reading it.
     pub fn warnings(&self) -> Vec<String> {
         const MAX_WARNINGS: usize = 100;
-        self.inputs.iter().flat_map(|input| input.warnings()).take(MAX_WARNINGS).collect()
+        let of_inputs = self.inputs.iter().flat_map(|input| input.warnings());
+        self.shuffle_warnings().into_iter().chain(of_inputs).take(MAX_WARNINGS).collect()
     }
 }
 

@@ -65,7 +65,7 @@ impl Bundles {
 }
 
 /// How many bundles of about `interleave` blocks the members make. A tie goes to fewer bundles,
-/// so each has from 3/4 to 3/2 of `interleave`, unless there are too few blocks for one.
+/// so each has from 2/3 to 3/2 of `interleave`, unless there are too few blocks for one.
 pub(crate) fn bundle_count(members: &[Member], interleave: u64) -> u64 {
     ((effective_blocks(members) + (interleave - 1) / 2) / interleave).max(1)
 }

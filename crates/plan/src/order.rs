@@ -1,17 +1,17 @@
 //! Which record is at each position of an epoch.
 //!
 //! Each pass over the data permutes the shards into groups, permutes each group's blocks, cuts them
-//! into windows and permutes the records of each window. With `interleave`, a group is first dealt
-//! into bundles, which are then treated so one after another. Any position can be found directly.
-//! Golden tests pin the result: it must never change.
+//! into windows and permutes the records of each window. With `interleave`, each group's imposed
+//! blocks are first dealt into bundles, and each bundle is cut into small blocks and windows of its
+//! own. Any position can be found directly. Golden tests pin the result: it must never change.
 
 use std::{ops::Range, sync::Arc};
 
 use sha2::{Digest, Sha256};
 
 use crate::{
-    Block, Bundle, Draws, Manifest, Piece, RecordId, Sequence, ShuffleSizes, Slot, Span, Window,
-    WindowId,
+    Block, Bundle, Draws, Manifest, Mixing, Piece, RecordId, Sequence, ShuffleSizes, Slot, Span,
+    Window, WindowId,
     bundles::{Bundles, bundle_count},
     draws::derive,
     group::{Member, Windows},
@@ -117,6 +117,11 @@ impl Order {
     /// The imposed blocks in a bundle, about, if the order is interleaved.
     pub fn interleave(&self) -> Option<u64> {
         self.interleave
+    }
+
+    /// How well it mixes imposed blocks if it shuffles, or `None` if it covers none.
+    pub fn mixing(&self) -> Option<Mixing> {
+        Mixing::new(&self.members, self.sizes, self.interleave)
     }
 
     /// Whether every pass is a single window, so that each epoch's window has the same blocks.

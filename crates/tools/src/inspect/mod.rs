@@ -49,7 +49,7 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     }
     let pipeline = if given.stages.is_empty() {
         say("\n# A pipeline to start from");
-        starter::pipeline(given.source, &sample)
+        starter::pipeline(given.source, &job.manifest, &sample)?
     } else {
         say("\n# The file's pipeline");
         given
@@ -71,7 +71,7 @@ pub(crate) async fn suggest(
 ) -> Result<Pipeline> {
     let (job, ledger) = open(&given, storage, indexes).await?;
     let sample = Sample::read(&job, ledger.as_ref(), storage, indexes).await?;
-    Ok(starter::pipeline(given.source, &sample))
+    starter::pipeline(given.source, &job.manifest, &sample)
 }
 
 /// The source's data, and what `pack` noted if it wrote that data.
@@ -105,7 +105,7 @@ fn summarise(job: &Job) {
     let blocks: usize = shards.iter().map(|shard| shard.summary.blocks.len()).sum();
     if blocks > 0 {
         let blocks = count(blocks as u64, "block");
-        row("note", &format!("compression or row groups make {blocks}, each read as a whole"));
+        row("note", &format!("compression or row groups make {blocks}, each unpacked as a whole"));
     }
     let lost: u64 = shards.iter().map(|shard| shard.summary.lost_bytes).sum();
     if lost > 0 {

@@ -1,8 +1,11 @@
 //! A pipeline that yields batches of a data set as it is.
 
 use forebay_columns::{Column, Values};
+use forebay_compile::needed_interleave;
 use forebay_image::Size;
-use forebay_plan::{Args, DType, Pipeline, Shape, SourceCall, stages};
+use forebay_plan::{
+    Args, DType, Manifest, Order, Pipeline, Plan, Result, Shape, SourceCall, StageCall, stages,
+};
 
 use super::sample::{Sample, image_sizes};
 use crate::source::{shape, stage};
@@ -12,8 +15,12 @@ const SIDE: usize = 224;
 /// One image tells little about the sizes of the others.
 const MIN_SAME_SIZE: usize = 8;
 
-pub(super) fn pipeline(source: SourceCall, sample: &Sample) -> Pipeline {
-    let mut stages = vec![stage(stages::Shuffle::KIND, [])];
+pub(super) fn pipeline(
+    source: SourceCall,
+    manifest: &Manifest,
+    sample: &Sample,
+) -> Result<Pipeline> {
+    let mut stages = vec![shuffle(&source, manifest)?];
     stages.extend(sample.parsing.iter().cloned());
     let (mut fill, mut pad) = (Args::new(), Args::new());
     for field in &sample.schema.fields {
@@ -50,7 +57,18 @@ pub(super) fn pipeline(source: SourceCall, sample: &Sample) -> Pipeline {
     let mut batch = stage(stages::Batch::KIND, [("size", BATCH_SIZE.into())]);
     batch.args.extend((!pad.is_empty()).then(|| ("pad".to_owned(), pad.into())));
     stages.push(batch);
-    Pipeline { source, stages }
+    Ok(Pipeline { source, stages })
+}
+
+/// A `shuffle`, with `interleave` if the data mixes poorly without it.
+fn shuffle(source: &SourceCall, manifest: &Manifest) -> Result<StageCall> {
+    let mut shuffle = stage(stages::Shuffle::KIND, []);
+    let plan = Plan::new(Pipeline { source: source.clone(), stages: vec![shuffle.clone()] })?;
+    if let Some(interleave) = needed_interleave(&Order::new(plan.sequence(), manifest, 0), manifest)
+    {
+        shuffle.args.insert("interleave".to_owned(), (interleave as i64).into());
+    }
+    Ok(shuffle)
 }
 
 fn has_nulls(column: &Column) -> bool {

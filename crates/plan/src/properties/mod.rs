@@ -1,5 +1,7 @@
 //! Seeded property tests and golden tests of the order, the tails and resuming.
 
+mod interleave;
+
 use std::collections::HashSet;
 
 use crate::*;
@@ -221,7 +223,7 @@ fn golden_orders() {
         let Identity { fingerprint, order, .. } = Identity::new(&order, &manifest);
         format!("{fingerprint} {order} {records:?}\n")
     });
-    assert_eq!(lines.concat(), include_str!("../fixtures/orders.txt"));
+    assert_eq!(lines.concat(), include_str!("../../fixtures/orders.txt"));
 }
 
 fn identity(stages: &str, manifest: &Manifest, seed: u64) -> Identity {
