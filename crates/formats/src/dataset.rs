@@ -1,6 +1,6 @@
 //! Reading blocks of a job's data.
 
-use std::{collections::HashSet, ops::Range, sync::Arc};
+use std::{collections::HashSet, io::BufRead, ops::Range, sync::Arc};
 
 use forebay_columns::{Buffer, Table};
 use forebay_memory::MemoryPool;
@@ -9,16 +9,21 @@ use forebay_storage::{Request, Storage};
 use futures::{StreamExt, stream};
 
 use crate::{
-    IndexSource, Rows,
+    IndexSource, Rows, Slices,
     builder::missing,
-    format::{self, Format, Selected, Wanted},
+    format::{self, Format, Selected, Sizes, Wanted},
     index::Index,
     index_cache::IndexCache,
-    index_key, scan,
+    index_key,
+    packing::Packing,
+    scan,
+    slices::{OwnedBlock, READ_AHEAD_BYTES},
 };
 
 /// The indexes that one call loads at a time.
 const MAX_LOADS: usize = 64;
+/// A packed shard keeps as many offsets as it would in a data set of this many like it.
+const PACKED_SHARDS_AT_ONCE: u64 = 16;
 /// The pool of a data set outside an engine. Only indexes are charged, and keep to their share.
 const STANDALONE_MEMORY: u64 = 2 << 30;
 
@@ -26,8 +31,8 @@ const STANDALONE_MEMORY: u64 = 2 << 30;
 pub struct Dataset {
     source: Source,
     manifest: Arc<Manifest>,
-    format: Box<dyn Format>,
-    fields: Vec<Selected>,
+    format: Arc<dyn Format>,
+    fields: Arc<[Selected]>,
     storage: Storage,
     indexes: Arc<dyn IndexSource>,
     cache: IndexCache,
@@ -62,8 +67,8 @@ struct ReadPlan<'a> {
     requests: Vec<Request<'a>>,
     /// One for each request.
     purposes: Vec<Purpose>,
-    /// The pending blocks of each packed file that is needed only up to some record. Such a file is
-    /// read as a stream, so that sampling a large one costs no more than its first records.
+    /// The pending blocks of each packed file that is needed only in part. Such a file is unpacked
+    /// as it arrives, so that sampling a large one costs no more than its first records.
     streamed: Vec<Range<usize>>,
 }
 
@@ -73,7 +78,7 @@ impl<'a> ReadPlan<'a> {
         let blocks = first..self.blocks.len();
         let Some(PendingBlock { wanted, .. }) = self.blocks.get(first) else { return };
         let (file, index) = (wanted.file, wanted.index);
-        let is_last = |block: &PendingBlock| block.wanted.records.end == index.summary.records;
+        let is_whole = |block: &PendingBlock| block.wanted.records == (0..index.summary.records);
         if index.packing.is_plain() {
             for block in blocks {
                 for range in self.blocks[block].ranges.clone() {
@@ -81,7 +86,7 @@ impl<'a> ReadPlan<'a> {
                     self.purposes.push(Purpose::Range { block, range });
                 }
             }
-        } else if self.blocks[first..].iter().any(is_last) {
+        } else if self.blocks[first..].iter().any(is_whole) {
             self.requests.push(Request { file, range: 0..file.size });
             self.purposes.push(Purpose::PackedFile { blocks });
         } else {
@@ -114,7 +119,7 @@ impl Dataset {
         Ok(Self {
             source: source.clone(),
             manifest,
-            format,
+            format: format.into(),
             fields,
             storage,
             indexes,
@@ -137,34 +142,83 @@ impl Dataset {
 
     /// The most memory that reading each block takes: its bytes as stored, and as decoded.
     pub async fn read_sizes(&self, blocks: &[Block]) -> Result<Vec<u64>> {
-        let runs: Vec<_> = blocks.chunk_by(|a, b| a.shard == b.shard).collect();
-        let indexes = self.indexes_of(runs.iter().map(|run| run[0].shard).collect()).await?;
-        let mut sizes = Vec::with_capacity(blocks.len());
-        for (run, index) in runs.iter().zip(indexes) {
-            let Shard { file, summary } = &self.manifest.shards[run[0].shard];
-            let packed_bytes = if index.packing.is_plain() { 0 } else { file.size };
-            for block in *run {
-                // Formats without offsets have records of one size, or of no known size.
-                let bytes = match index.offsets.span(&block.records) {
-                    Some(span) => span.end - span.start,
-                    None => block.len() * (summary.bytes / summary.records.max(1)),
-                };
-                sizes.push(packed_bytes + 2 * bytes);
-            }
-        }
-        Ok(sizes)
+        let read_size = |wanted: &Wanted, Sizes { decoded, scratch }| {
+            let packed = if wanted.index.packing.is_plain() { 0 } else { wanted.file.size };
+            let besides = if wanted.index.summary.blocks.is_empty() {
+                0
+            } else if wanted.splits_imposed_block() {
+                packed.min(READ_AHEAD_BYTES)
+            } else {
+                packed.saturating_add(scratch)
+            };
+            decoded.saturating_mul(2).saturating_add(besides)
+        };
+        self.measure(blocks, read_size).await
     }
 
-    /// The rows of each block, all with the same columns in schema order.
-    ///
-    /// The future runs on any executor. It checks and decodes on the thread that polls it.
-    pub async fn read(&self, blocks: &[Block]) -> Result<Vec<Rows>> {
+    /// About the bytes that each block's rows take once decoded, from its own offsets or from what
+    /// the footer says of the selected columns.
+    pub async fn decoded_sizes(&self, blocks: &[Block]) -> Result<Vec<u64>> {
+        self.measure(blocks, |_, sizes| sizes.decoded).await
+    }
+
+    async fn measure(
+        &self,
+        blocks: &[Block],
+        measure: impl Fn(&Wanted, Sizes) -> u64,
+    ) -> Result<Vec<u64>> {
+        self.check_in_manifest(blocks)?;
+        let runs: Vec<_> = blocks.chunk_by(|a, b| a.shard == b.shard).collect();
+        let mut measures = Vec::with_capacity(blocks.len());
+        // A few at a time, since the indexes of a whole data set need not fit in memory.
+        for runs in runs.chunks(MAX_LOADS) {
+            let indexes = self.indexes_of(runs.iter().map(|run| run[0].shard).collect()).await?;
+            for (run, index) in runs.iter().zip(indexes) {
+                for block in *run {
+                    if block.records.is_empty() {
+                        measures.push(0);
+                        continue;
+                    }
+                    let wanted = self.wanted(block, &index);
+                    let sizes = self.format.sizes(&wanted);
+                    let sizes = sizes.map_err(|error| error.in_file(&wanted.file.url))?;
+                    measures.push(measure(&wanted, sizes));
+                }
+            }
+        }
+        Ok(measures)
+    }
+
+    /// The rows of a block, front to back and in bounded memory. It may be any range of an imposed
+    /// block or of a plain shard. Joined, the slices are what [`Dataset::read`] gives.
+    pub async fn slices(self: &Arc<Self>, block: Block) -> Result<Slices> {
+        self.check_in_manifest(std::slice::from_ref(&block))?;
+        let index = self.indexes_of(vec![block.shard]).await?.remove(0);
+        let file = &self.manifest.shards[block.shard].file;
+        let owned = self.owned(&block, &index);
+        let can_stream = || self.format.can_stream(&owned.wanted());
+        if !block.records.is_empty() && can_stream().map_err(|error| error.in_file(&file.url))? {
+            return Slices::open(owned, &self.storage.open(file).await?);
+        }
+        Ok(Slices::whole(owned, self.read(&[block]).await?.remove(0)))
+    }
+
+    fn check_in_manifest(&self, blocks: &[Block]) -> Result<()> {
         let shards = &self.manifest.shards;
         for block @ Block { shard, records } in blocks {
             if shards.get(*shard).is_none_or(|shard| records.end > shard.summary.records) {
                 return Err(Error::internal(format!("{block:?} is not in the manifest")));
             }
         }
+        Ok(())
+    }
+
+    /// The rows of each block, all with the same columns in schema order.
+    ///
+    /// The future runs on any executor. It checks and decodes on the thread that polls it, except
+    /// for a part of a large imposed block, which it streams on one of the storage's threads.
+    pub async fn read(&self, blocks: &[Block]) -> Result<Vec<Rows>> {
+        self.check_in_manifest(blocks)?;
         let mut results = vec![Rows::default(); blocks.len()];
         let mut order = Vec::with_capacity(blocks.len());
         for (result, block) in blocks.iter().enumerate() {
@@ -191,6 +245,11 @@ impl Dataset {
                 let ranges = start..plan.ranges.len();
                 if ranges.is_empty() {
                     results[result] = self.decode(&wanted, &mut [])?;
+                } else if self.is_better_streamed(&wanted, &plan.ranges[ranges.clone()])? {
+                    plan.ranges.truncate(start);
+                    let block = self.owned(&blocks[result], index);
+                    let join = move |file| Slices::open(block, &file)?.join();
+                    results[result] = self.storage.with_file(wanted.file, join).await?;
                 } else {
                     plan.blocks.push(PendingBlock {
                         wanted,
@@ -206,6 +265,31 @@ impl Dataset {
         Ok(results)
     }
 
+    /// Whether a block is part of a row group or of deflated arrays whose `ranges` hold more than a
+    /// stream would. The blocks of a packed file share one pass over it instead.
+    fn is_better_streamed(&self, wanted: &Wanted, ranges: &[Range<u64>]) -> Result<bool> {
+        let stored: u64 = ranges.iter().map(|range| range.end - range.start).sum();
+        Ok(stored > READ_AHEAD_BYTES
+            && wanted.index.packing.is_plain()
+            && wanted.splits_imposed_block()
+            && self.format.can_stream(wanted)?)
+    }
+
+    fn owned(&self, block: &Block, index: &Arc<Index>) -> OwnedBlock {
+        OwnedBlock {
+            block: block.clone(),
+            format: Arc::clone(&self.format),
+            manifest: Arc::clone(&self.manifest),
+            index: Arc::clone(index),
+            fields: Arc::clone(&self.fields),
+            skip_limit: self.skip_limit(),
+        }
+    }
+
+    fn skip_limit(&self) -> u64 {
+        self.source.skip_errors.map_or(0, |stage| stage.limit)
+    }
+
     fn wanted<'a>(&'a self, block: &Block, index: &'a Index) -> Wanted<'a> {
         Wanted {
             manifest: &self.manifest,
@@ -213,7 +297,7 @@ impl Dataset {
             index,
             records: block.records.clone(),
             fields: &self.fields,
-            skip_limit: self.source.skip_errors.map_or(0, |stage| stage.limit),
+            skip_limit: self.skip_limit(),
         }
     }
 
@@ -227,8 +311,9 @@ impl Dataset {
             let own = &blocks[own];
             let Wanted { file, index, .. } = own[0].wanted;
             let (packing, ranges) = (index.packing, ranges_of(own).to_vec());
-            let unpack = move |cursor| packing.unpack(cursor, &ranges, false);
-            self.decode_each(own, &mut self.storage.with_cursor(file, unpack).await?, results)?;
+            let to_end = own.iter().any(|block| block.wanted.reaches_checksum());
+            let work = move |cursor| unpack(packing, cursor, &ranges, to_end);
+            self.decode_each(own, &mut self.storage.with_cursor(file, work).await?, results)?;
         }
         let mut buffers = vec![Buffer::default(); ranges.len()];
         let mut handle_arrival = |request: usize, buffer: Buffer| match &purposes[request] {
@@ -245,7 +330,7 @@ impl Dataset {
                 let own = &blocks[own.clone()];
                 let Wanted { file, index, .. } = own[0].wanted;
                 let has_checksum = index.summary.lost_bytes == 0;
-                let unpacked = index.packing.unpack(&buffer[..], ranges_of(own), has_checksum);
+                let unpacked = unpack(index.packing, &buffer[..], ranges_of(own), has_checksum);
                 drop(buffer);
                 let mut unpacked = unpacked.map_err(|error| error.in_file(&file.url))?;
                 self.decode_each(own, &mut unpacked, results)
@@ -306,7 +391,13 @@ impl Dataset {
             let message = "the file holds other records than when the job began; start it again";
             return Err(Error::data(message).in_file(&file.url));
         }
-        index.offsets.fit(self.bytes);
+        // A packed shard's offsets decide where its slices end, which the other shards must not sway.
+        let is_plain = index.packing.is_plain();
+        index.offsets.fit(if is_plain {
+            self.bytes
+        } else {
+            summary.bytes * PACKED_SHARDS_AT_ONCE
+        });
         Ok(index)
     }
 
@@ -314,4 +405,19 @@ impl Dataset {
         let column = |selected: &Selected| (selected.name.clone(), missing(&selected.field, 0));
         Table { rows: 0, columns: self.fields.iter().map(column).collect() }
     }
+}
+
+/// The bytes of each of `ranges` in the unpacked `file`. With `to_end`, its checksum is checked.
+fn unpack(
+    packing: Packing,
+    file: impl BufRead + Send,
+    ranges: &[Range<u64>],
+    to_end: bool,
+) -> Result<Vec<Buffer>> {
+    let mut unpacker = packing.unpacker(file)?;
+    let buffers = unpacker.read_all(ranges)?;
+    if to_end {
+        unpacker.finish()?;
+    }
+    Ok(buffers)
 }

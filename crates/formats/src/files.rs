@@ -13,7 +13,7 @@ use forebay_storage::Cursor;
 use crate::{
     Rows,
     builder::assemble,
-    format::{Format, Options, Selected, Wanted, check_record_size, has_extension},
+    format::{Format, Options, Selected, Sizes, Wanted, check_record_size, has_extension},
     index::Index,
 };
 
@@ -105,6 +105,14 @@ impl Format for Files {
                 format!("{count} images are left out, being in no subfolder; one is {first}");
             manifest.warnings.push(left);
         }
+    }
+
+    fn sizes(&self, wanted: &Wanted) -> Result<Sizes> {
+        Ok(Sizes { decoded: wanted.file.size, scratch: 0 })
+    }
+
+    fn can_stream(&self, _: &Wanted) -> Result<bool> {
+        Ok(false)
     }
 
     fn locate(&self, wanted: &Wanted, ranges: &mut Vec<Range<u64>>) -> Result<()> {

@@ -2,11 +2,18 @@
 
 use std::{ops::Range, sync::Arc};
 
-use forebay_columns::Buffer;
-use forebay_plan::{Error, Field, File, Manifest, Result, Schema, Source, human_bytes, sources};
-use forebay_storage::Cursor;
+use forebay_columns::{Buffer, View};
+use forebay_plan::{
+    Error, Field, File, Manifest, Result, Schema, Shape, Source, human_bytes, sources,
+};
+use forebay_storage::{Cursor, OpenFile};
 
-use crate::{Rows, index::Index, merge::Rules};
+use crate::{
+    Rows,
+    index::Index,
+    merge::Rules,
+    slices::{SliceReader, SpanReader},
+};
 
 /// The largest record.
 pub const MAX_RECORD_BYTES: u64 = 1 << 30;
@@ -34,7 +41,7 @@ pub(crate) fn of(source: &Source) -> Result<Box<dyn Format>> {
     })
 }
 
-/// One kind of file. It does no IO of its own, apart from reading the cursor in a scan.
+/// One kind of file. It does no IO of its own, apart from reading the file that it is handed.
 pub(crate) trait Format: Send + Sync {
     /// The schema, if it does not depend on the data.
     fn schema(&self) -> Option<Schema> {
@@ -62,13 +69,42 @@ pub(crate) trait Format: Send + Sync {
 
     /// Adds the byte ranges that hold a block. In a compressed file they count decompressed bytes.
     fn locate(&self, wanted: &Wanted, ranges: &mut Vec<Range<u64>>) -> Result<()> {
-        let span = wanted.index.offsets.span(&wanted.records);
-        ranges.push(span.ok_or_else(|| wanted.mismatch(wanted.records.start))?);
+        ranges.push(wanted.span()?);
         Ok(())
     }
 
     /// Makes a block's rows from the bytes of those ranges.
     fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows>;
+
+    /// What a block takes in memory.
+    fn sizes(&self, wanted: &Wanted) -> Result<Sizes> {
+        let span = wanted.span()?;
+        let stored = span.end - span.start;
+        let fixed = wanted.rows() as u64 * wanted.fixed_row_bytes();
+        // At worst, two characters of a list become a number of eight bytes.
+        let has_lists = wanted.fields.iter().any(|f| matches!(f.field.shape, Shape::Ragged(_)));
+        let scratch = stored.min(fixed) + if has_lists { 3 * stored } else { 0 };
+        Ok(Sizes { decoded: stored.max(fixed), scratch })
+    }
+
+    /// Whether [`Format::slice_reader`] takes this block. Otherwise it is read whole.
+    fn can_stream(&self, _wanted: &Wanted) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Starts to stream a block. It may send requests, but does not wait for any.
+    fn slice_reader(&self, wanted: &Wanted, file: &OpenFile) -> Result<Box<dyn SliceReader>> {
+        Ok(Box::new(SpanReader::new(wanted, file)?))
+    }
+}
+
+/// Estimates of the memory that a block takes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Sizes {
+    /// Its rows, once decoded.
+    pub decoded: u64,
+    /// What reading it whole holds at most, besides two copies of the rows and a packed file.
+    pub scratch: u64,
 }
 
 /// What a scan takes from a pipeline's stages.
@@ -110,6 +146,21 @@ pub(crate) struct Selected {
     pub field: Field,
 }
 
+impl Selected {
+    /// The bytes that each row takes, besides the contents of a string or a list.
+    pub fn fixed_bytes(&self) -> u64 {
+        let Field { dtype, shape, .. } = &self.field;
+        let bytes = match (shape, dtype.size()) {
+            (Shape::Ragged(_), _) => size_of::<i64>(),
+            (_, None) => size_of::<View>(),
+            (_, Some(size)) => {
+                shape.dims().unwrap_or_default().into_iter().fold(size, usize::saturating_mul)
+            }
+        };
+        (bytes as u64).min(MAX_RECORD_BYTES)
+    }
+}
+
 /// A block to read. It is not empty.
 pub(crate) struct Wanted<'a> {
     pub manifest: &'a Manifest,
@@ -125,6 +176,28 @@ pub(crate) struct Wanted<'a> {
 impl Wanted<'_> {
     pub fn rows(&self) -> usize {
         (self.records.end - self.records.start) as usize
+    }
+
+    /// The bytes that hold the block, in a format whose index has offsets.
+    pub fn span(&self) -> Result<Range<u64>> {
+        self.index.offsets.span(&self.records).ok_or_else(|| self.mismatch(self.records.start))
+    }
+
+    /// The bytes that each row takes, besides the contents of strings and lists.
+    pub fn fixed_row_bytes(&self) -> u64 {
+        self.fields.iter().map(Selected::fixed_bytes).sum()
+    }
+
+    /// Whether the block ends a file that is not cut, so that any closing checksum follows it.
+    pub fn reaches_checksum(&self) -> bool {
+        self.records.end == self.index.summary.records && self.index.summary.lost_bytes == 0
+    }
+
+    /// Whether the shard imposes blocks, and this one begins or ends inside one of those.
+    pub fn splits_imposed_block(&self) -> bool {
+        let ends = self.index.block_ends();
+        let is_bound = |record: u64| record == 0 || ends.binary_search(&record).is_ok();
+        !(ends.is_empty() || (is_bound(self.records.start) && is_bound(self.records.end)))
     }
 
     /// The records at the start of the default range that come before the block.

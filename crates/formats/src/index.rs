@@ -45,6 +45,9 @@ pub(crate) struct Index {
     pub details: Vec<u8>,
     #[serde(skip)]
     pub prepared: OnceLock<Result<Box<dyn Any + Send + Sync>>>,
+    /// See [`Index::block_ends`].
+    #[serde(skip)]
+    pub block_ends: OnceLock<Vec<u64>>,
 }
 
 /// The offset of every `1 << shift`-th record, and then of the end of the last record.
@@ -107,6 +110,16 @@ impl Offsets {
         Some(mark(records.start >> self.shift)?..mark(records.end.div_ceil(1 << self.shift))?)
     }
 
+    /// Where to end a slice that begins with record `first`, so that its span does not overlap the
+    /// next one's. It is within both limits, unless the very next offset is past them.
+    pub fn slice_end(&self, first: u64, max_records: u64, max_bytes: u64) -> u64 {
+        let first_mark = first >> self.shift;
+        let marks = self.marks.get(first_mark as usize..).unwrap_or_default();
+        let within_bytes = marks.partition_point(|mark| mark - marks[0] <= max_bytes) as u64;
+        let steps = within_bytes.saturating_sub(1).min(max_records >> self.shift).max(1);
+        (first_mark + steps) << self.shift
+    }
+
     /// How many records come before `first` in a span that was asked to begin with it.
     #[inline]
     pub fn skipped(&self, first: u64) -> u64 {
@@ -137,6 +150,18 @@ impl Index {
     ) -> Result<&T> {
         let prepared = self.prepared.get_or_init(|| Ok(Box::new(prepare()?)));
         prepared.as_ref().map_err(Error::clone)?.downcast_ref().ok_or_else(unreadable)
+    }
+
+    /// The record at which each imposed block ends.
+    pub fn block_ends(&self) -> &[u64] {
+        self.block_ends.get_or_init(|| {
+            let (mut ends, mut end) = (Vec::with_capacity(self.summary.blocks.len()), 0);
+            for records in &self.summary.blocks {
+                end += records;
+                ends.push(end);
+            }
+            ends
+        })
     }
 
     pub fn encode(&self) -> Bytes {

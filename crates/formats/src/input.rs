@@ -51,11 +51,11 @@ pub(crate) struct Input {
 
 enum Reader {
     Plain(Cursor),
-    Packed(BufReader<Box<dyn Read>>),
+    Packed(BufReader<Box<dyn Read + Send>>),
 }
 
 impl Reader {
-    fn packed(stream: Box<dyn Read>) -> Self {
+    fn packed(stream: Box<dyn Read + Send>) -> Self {
         Self::Packed(BufReader::with_capacity(BUFFER_BYTES, stream))
     }
 }

@@ -1,8 +1,9 @@
 //! The file formats that hold records.
 //!
 //! Opening a source is [`check`], [`list`] and [`manifest`], which [`scan`]s each shard once for
-//! its index. A [`Dataset`] then reads blocks. To add a format, implement `Format` in a new file
-//! and name it in `format::of`.
+//! its index. A [`Dataset`] then reads blocks, whole or as [`Slices`].
+//!
+//! To add a format, implement `Format` in a new file and name it in `format::of`.
 
 mod builder;
 mod csv;
@@ -23,6 +24,7 @@ mod packing;
 mod parquet;
 mod rows;
 mod selection;
+mod slices;
 mod store;
 #[cfg(test)]
 mod testing;
@@ -34,6 +36,9 @@ pub mod write;
 
 pub use dataset::Dataset;
 pub use format::{MAX_BLOCK_BYTES, MAX_RECORD_BYTES};
-pub use open::{Listing, Scanner, check, folder_url, index_key, list, manifest, scan};
+pub use open::{
+    Listing, Scanner, check, folder_url, index_key, list, manifest, scan, scan_counting,
+};
 pub use rows::Rows;
-pub use store::{IndexSource, IndexStore};
+pub use slices::{Slice, Slices};
+pub use store::{IndexSource, IndexStore, cache_folder};

@@ -1,30 +1,38 @@
 //! NumPy's `.npy` and `.npz`: a record for each row of the arrays.
 
 pub(crate) mod header;
+mod stream;
 mod zip;
 
 use std::{
-    io::{self, BufRead, Read, Seek, SeekFrom},
+    io::{BufRead, Read, Seek, SeekFrom},
     ops::Range,
 };
 
-use flate2::{CrcReader, bufread::DeflateDecoder};
+use flate2::bufread::DeflateDecoder;
 use forebay_columns::{Buffer, Column, Dense, RowError};
 use forebay_plan::{DType, Error, Field, Result, Shape, Summary, sources::TableOptions};
-use forebay_storage::{Cursor, from_io};
+use forebay_storage::{Cursor, OpenFile, from_io};
 use serde::{Deserialize, Serialize};
 
-use self::header::{Element, Header, MAX_HEADER_BYTES};
+use self::{
+    header::{Element, Header, MAX_HEADER_BYTES},
+    stream::ArrayStream,
+};
 use crate::{
     Rows,
     builder::{Scalars, assemble},
-    format::{Format, Options, Wanted, check_block_size, check_record_size, has_extension},
+    format::{
+        Format, Options, Selected, Sizes, Wanted, check_block_size, check_record_size,
+        has_extension,
+    },
     index::Index,
     input::{Input, Stream},
     merge::Rules,
     number::{convert, share_long_rows},
     packing::damaged,
     selection::Selection,
+    slices::SliceReader,
 };
 
 /// A row of a Fortran array is scattered over the file, so rows are read this many bytes at a time.
@@ -79,24 +87,6 @@ impl Array {
             let start = len + part * shape[0] * size;
             start + rows.start * step..start + rows.end * step
         })
-    }
-
-    fn inflate(&self, stored: &[u8], checksum: u32, rows: &Range<u64>) -> io::Result<Vec<Buffer>> {
-        let (mut stream, mut position) = (CrcReader::new(DeflateDecoder::new(stored)), 0);
-        let mut parts = Vec::new();
-        for part in self.parts(rows) {
-            io::copy(&mut stream.by_ref().take(part.start - position), &mut io::sink())?;
-            let mut buffer = Buffer::stale((part.end - part.start) as usize);
-            stream.read_exact(&mut buffer)?;
-            parts.push(buffer);
-            position = part.end;
-        }
-        io::copy(&mut stream, &mut io::sink())?;
-        if stream.crc().sum() == checksum {
-            Ok(parts)
-        } else {
-            Err(io::Error::other("wrong checksum"))
-        }
     }
 
     fn column(&self, parts: &mut [Buffer], rows: usize, faults: &mut Vec<RowError>) -> Column {
@@ -258,6 +248,27 @@ fn arrays<'a>(wanted: &'a Wanted) -> Result<&'a Vec<Array>> {
     })
 }
 
+/// The bytes of a row, as stored or as decoded, whichever is more.
+fn row_bytes(arrays: &[Array], fields: &[Selected]) -> u64 {
+    arrays.iter().zip(fields).map(|(array, field)| array.row_bytes().max(field.fixed_bytes())).sum()
+}
+
+/// Makes a block's rows. `parts_of` is given each array in turn, with its position among the fields,
+/// and returns the bytes of its [parts](Array::parts).
+fn rows_from(
+    wanted: &Wanted,
+    mut parts_of: impl FnMut(usize, &Array) -> Result<Vec<Buffer>>,
+) -> Result<Rows> {
+    let (mut columns, mut faults, rows) = (Vec::new(), Vec::new(), wanted.rows());
+    for (number, (array, field)) in arrays(wanted)?.iter().zip(wanted.fields).enumerate() {
+        let mut column = array.column(&mut parts_of(number, array)?, rows, &mut faults);
+        convert(&mut column, &field.name, field.field.dtype, &mut faults);
+        share_long_rows(&mut column);
+        columns.push(column);
+    }
+    Ok(assemble(rows, wanted.fields, columns, faults))
+}
+
 impl Format for Numpy {
     fn wanted(&self) -> fn(&str) -> bool {
         |name| has_extension(name, &["npy", "npz"])
@@ -284,24 +295,44 @@ impl Format for Numpy {
         Ok(())
     }
 
-    fn decode(&self, wanted: &Wanted, mut buffers: &mut [Buffer]) -> Result<Rows> {
-        let (mut columns, mut faults, rows) = (Vec::new(), Vec::new(), wanted.rows());
-        for (array, field) in arrays(wanted)?.iter().zip(wanted.fields) {
-            let count = array.deflated.map_or_else(|| array.parts(&wanted.records).count(), |_| 1);
-            let (parts, rest) = buffers.split_at_mut(count);
-            buffers = rest;
-            let mut column = match array.deflated {
-                Some(checksum) => {
-                    let parts = array.inflate(&parts[0], checksum, &wanted.records);
-                    array.column(&mut parts.map_err(damaged)?, rows, &mut faults)
-                }
-                None => array.column(parts, rows, &mut faults),
+    fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
+        let mut buffers = buffers.iter_mut().map(std::mem::take);
+        rows_from(wanted, |_, array| {
+            let Some(checksum) = array.deflated else {
+                return Ok(buffers.by_ref().take(array.parts(&wanted.records).count()).collect());
             };
-            convert(&mut column, &field.name, field.field.dtype, &mut faults);
-            share_long_rows(&mut column);
-            columns.push(column);
+            let stored = buffers.next().expect("each array was located");
+            let mut inflated = stream::inflate(&stored[..], checksum);
+            let parts = stream::read_parts(array, &mut inflated, &wanted.records)?;
+            inflated.finish()?;
+            Ok(parts)
+        })
+    }
+
+    fn sizes(&self, wanted: &Wanted) -> Result<Sizes> {
+        let (arrays, rows) = (arrays(wanted)?, wanted.rows() as u64);
+        let mut scratch = 0;
+        for (array, field) in arrays.iter().zip(wanted.fields) {
+            if array.deflated.is_some() {
+                scratch += array.stored.end - array.stored.start;
+            }
+            if field.field.dtype.size().is_none() {
+                scratch += rows * field.fixed_bytes();
+            }
         }
-        Ok(assemble(rows, wanted.fields, columns, faults))
+        Ok(Sizes { decoded: rows.saturating_mul(row_bytes(arrays, wanted.fields)), scratch })
+    }
+
+    fn can_stream(&self, wanted: &Wanted) -> Result<bool> {
+        let arrays = arrays(wanted)?;
+        let is_compressed =
+            !wanted.index.packing.is_plain() || arrays.iter().any(|array| array.deflated.is_some());
+        // A stream would pass over a whole Fortran array for the rows of each block.
+        Ok(is_compressed || !arrays.iter().any(|array| array.header.fortran))
+    }
+
+    fn slice_reader(&self, wanted: &Wanted, file: &OpenFile) -> Result<Box<dyn SliceReader>> {
+        Ok(Box::new(ArrayStream::new(wanted, file)?))
     }
 }
 

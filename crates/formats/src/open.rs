@@ -2,13 +2,16 @@
 
 use std::{
     collections::HashSet,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use forebay_plan::{Error, File, Manifest, Result, Schema, Shard, Source, Summary, digest};
-use forebay_storage::{Allow, Filter, Storage, absolute, is_local, roots, unescape};
+use forebay_storage::{Allow, Cursor, Filter, Storage, absolute, is_local, roots, unescape};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::{
@@ -91,8 +94,20 @@ pub fn folder_url(path: &str) -> Result<String> {
 
 /// Reads one shard for its index. The work runs on the storage's threads, a few scans at a time.
 pub async fn scan(storage: &Storage, source: &Source, file: &File) -> Result<Bytes> {
+    scan_counting(storage, source, file, Arc::default()).await
+}
+
+/// [`scan`], which adds to `progress` the stored bytes of the file as it gets past them. They come
+/// to the file's size at most, and scans may share one counter.
+pub async fn scan_counting(
+    storage: &Storage,
+    source: &Source,
+    file: &File,
+    progress: Arc<AtomicU64>,
+) -> Result<Bytes> {
     let (format, options) = (format::of(source)?, Options::new(source));
-    storage.with_cursor(file, move |cursor| Ok(format.scan(cursor, options)?.encode())).await
+    let scan = move |cursor: Cursor| Ok(format.scan(cursor.counting(progress), options)?.encode());
+    storage.with_cursor(file, scan).await
 }
 
 /// The name under which a shard's index is stored: a hash of all that it depends on.

@@ -10,9 +10,11 @@ use std::{
 use flate2::bufread::{GzDecoder, ZlibDecoder};
 use forebay_columns::Buffer;
 use forebay_plan::{Error, Result};
+use forebay_storage::{OpenFile, RangeReader};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::utf16::Utf16;
+use crate::slices::READ_AHEAD_BYTES;
 
 /// The largest zstd window, which is what `zstd --long=30` writes.
 const MAX_WINDOW_LOG: u32 = 30;
@@ -57,7 +59,10 @@ impl Codec {
         Err(Error::data(format!("{other} is not supported; use gzip, zstd or no compression")))
     }
 
-    pub fn decoder<'a>(self, input: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    pub fn decoder<'a>(
+        self,
+        input: impl BufRead + Send + 'a,
+    ) -> io::Result<Box<dyn Read + Send + 'a>> {
         Ok(match self {
             Self::Gzip => Box::new(Members::new(input, GzDecoder::new, GzDecoder::into_inner)),
             Self::Zlib => Box::new(Members::new(input, ZlibDecoder::new, ZlibDecoder::into_inner)),
@@ -75,38 +80,84 @@ impl Packing {
         self == Self::default()
     }
 
-    /// The bytes of each of `ranges` in the unpacked `file`. With `to_end`, the stream is read on
-    /// to its closing checksum.
-    pub fn unpack(
-        self,
-        file: impl BufRead,
-        ranges: &[Range<u64>],
-        to_end: bool,
-    ) -> Result<Vec<Buffer>> {
-        let unpack = || {
-            let mut stream: Box<dyn Read> = match self.codec {
-                Some(codec) => codec.decoder(file)?,
-                None => Box::new(file),
-            };
-            if let Some(order) = self.utf16 {
-                stream = order.decoder(BufReader::new(stream));
-            }
-            let start = ranges.iter().map(|range| range.start).min().unwrap_or(0);
-            let end = ranges.iter().map(|range| range.end).max().unwrap_or(0);
-            io::copy(&mut stream.by_ref().take(start), &mut io::sink())?;
-            let mut whole = Buffer::stale((end - start) as usize);
-            stream.read_exact(&mut whole)?;
-            if to_end {
-                io::copy(&mut stream, &mut io::sink())?;
-            }
-            let part = |range: &Range<u64>| {
-                Buffer::copy_of(
-                    &whole[(range.start - start) as usize..(range.end - start) as usize],
-                )
-            };
-            Ok(if ranges.len() == 1 { vec![whole] } else { ranges.iter().map(part).collect() })
+    /// The unpacked bytes of a whole file.
+    pub fn unpacker<'a>(self, file: impl BufRead + Send + 'a) -> Result<Unpacker<'a>> {
+        let mut stream: Box<dyn Read + Send> = match self.codec {
+            Some(codec) => codec.decoder(file).map_err(damaged)?,
+            None => Box::new(file),
         };
-        unpack().map_err(damaged)
+        if let Some(order) = self.utf16 {
+            stream = order.decoder(BufReader::new(stream));
+        }
+        Ok(Unpacker::new(stream, 0))
+    }
+}
+
+/// Cuts ranges from a stream of unpacked bytes, front to back.
+pub(crate) struct Unpacker<'a> {
+    stream: Box<dyn Read + Send + 'a>,
+    position: u64,
+}
+
+impl<'a> Unpacker<'a> {
+    /// `position` is the offset of the stream's first byte.
+    pub fn new(stream: Box<dyn Read + Send + 'a>, position: u64) -> Self {
+        Self { stream, position }
+    }
+
+    /// Serves ranges within `range` of the unpacked file, and starts to fetch them.
+    pub fn of_range(file: &OpenFile, packing: Packing, range: Range<u64>) -> Result<Self> {
+        let stored = if packing.is_plain() { range } else { 0..file.size() };
+        let position = stored.start;
+        let mut reader = RangeReader::new(file, stored, READ_AHEAD_BYTES);
+        reader.read_ahead();
+        Ok(Self { position, ..packing.unpacker(reader)? })
+    }
+
+    /// The bytes of a range that starts no earlier than the last one ended.
+    pub fn read(&mut self, range: Range<u64>) -> Result<Buffer> {
+        self.skip(range.start - self.position)?;
+        let mut buffer = Buffer::stale((range.end - range.start) as usize);
+        self.stream.read_exact(&mut buffer).map_err(damaged)?;
+        self.position = range.end;
+        Ok(buffer)
+    }
+
+    /// The bytes of each of `ranges`, which may overlap and be in any order.
+    pub fn read_all(&mut self, ranges: &[Range<u64>]) -> Result<Vec<Buffer>> {
+        let mut order: Vec<_> = (0..ranges.len()).collect();
+        order.sort_by_key(|&number| ranges[number].start);
+        let mut buffers = vec![Buffer::default(); ranges.len()];
+        let mut rest = &order[..];
+        while let Some(&first) = rest.first() {
+            let (mut merged, mut count) = (ranges[first].clone(), 1);
+            while count < rest.len() && ranges[rest[count]].start < merged.end {
+                merged.end = merged.end.max(ranges[rest[count]].end);
+                count += 1;
+            }
+            let bytes = self.read(merged.clone())?;
+            if count == 1 {
+                buffers[first] = bytes;
+            } else {
+                for &number in &rest[..count] {
+                    let Range { start, end } = ranges[number];
+                    let part = (start - merged.start) as usize..(end - merged.start) as usize;
+                    buffers[number] = Buffer::copy_of(&bytes[part]);
+                }
+            }
+            rest = &rest[count..];
+        }
+        Ok(buffers)
+    }
+
+    /// Reads on to the end of the stream, which checks its closing checksum.
+    pub fn finish(&mut self) -> Result<()> {
+        self.skip(u64::MAX)
+    }
+
+    fn skip(&mut self, count: u64) -> Result<()> {
+        io::copy(&mut self.stream.by_ref().take(count), &mut io::sink()).map_err(damaged)?;
+        Ok(())
     }
 }
 

@@ -2,45 +2,38 @@
 //!
 //! The index holds the footer, so a block costs only the reads of the columns that it needs.
 
+mod chunks;
 mod depth;
 mod leaves;
+mod read;
 
 use std::{
-    io::{self, Read, Seek, SeekFrom},
+    io::{Read, Seek, SeekFrom},
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
 };
 
-use bytes::Bytes;
-use forebay_columns::{Buffer, RowError, Table};
+use forebay_columns::Buffer;
 use forebay_plan::{DType, Error, Field, Result, Shape, human_bytes, sources::TableOptions};
-use forebay_storage::{Cursor, from_io};
+use forebay_storage::{Cursor, OpenFile, from_io};
 use parquet::{
-    arrow::{
-        ProjectionMask,
-        arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder},
-    },
-    errors::ParquetError,
-    file::{
-        metadata::{ColumnChunkMetaData, ParquetMetaDataReader},
-        reader::{ChunkReader, Length},
-    },
+    arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions},
+    file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader},
 };
 
 use self::leaves::Leaf;
 use crate::{
     Rows,
-    builder::{assemble, missing},
-    format::{Format, Options, Wanted, check_block_size, check_not_pointer, has_extension},
+    builder::assemble,
+    format::{Format, Options, Sizes, Wanted, check_block_size, check_not_pointer, has_extension},
     index::Index,
     merge::Rules,
     selection::Selection,
+    slices::SliceReader,
 };
 
 const MAX_FOOTER_BYTES: u64 = 256 << 20;
-/// The rows decoded at a time. Most row groups are smaller, and then nothing is joined afterwards.
-const BATCH_ROWS: usize = 1 << 21;
 
 struct Parquet(Selection);
 
@@ -101,6 +94,8 @@ struct Prepared {
     footer: Footer,
     /// The leaf of each field.
     columns: Vec<usize>,
+    /// The row groups that hold records.
+    groups: Vec<RowGroup>,
 }
 
 impl Prepared {
@@ -111,69 +106,59 @@ impl Prepared {
             let find = |name: &str| names.iter().position(|leaf| leaf == name);
             let columns =
                 wanted.fields.iter().map(|field| find(&field.name)).collect::<Option<_>>();
-            Ok(Self { footer, columns: columns.ok_or_else(|| wanted.mismatch(0))? })
+            let columns = columns.ok_or_else(|| wanted.mismatch(0))?;
+            let (mut groups, mut start) = (Vec::new(), 0);
+            for (index, group) in footer.metadata.metadata().row_groups().iter().enumerate() {
+                let end = start + group.num_rows() as u64;
+                if start < end {
+                    groups.push(RowGroup { index, records: start..end });
+                }
+                start = end;
+            }
+            Ok(Self { footer, columns, groups })
         })
     }
 
     /// The row groups that hold `records`.
-    fn groups(&self, records: &Range<u64>) -> Vec<RowGroup> {
-        let (mut groups, mut start) = (Vec::new(), 0);
-        for (index, metadata) in self.footer.metadata.metadata().row_groups().iter().enumerate() {
-            let end = start + metadata.num_rows() as u64;
-            if start.max(records.start) < end.min(records.end) {
-                groups.push(RowGroup { index, records: start..end });
+    fn groups(&self, records: &Range<u64>) -> &[RowGroup] {
+        let first = self.groups.partition_point(|group| group.records.end <= records.start);
+        let end = self.groups.partition_point(|group| group.records.start < records.end);
+        &self.groups[first..end]
+    }
+
+    /// What the footer tells of a block's size. A part of a row group counts as its share.
+    fn sizes(&self, wanted: &Wanted) -> Sizes {
+        let mut sizes = Sizes::default();
+        for RowGroup { index, records } in self.groups(&wanted.records) {
+            let group = self.footer.metadata.metadata().row_group(*index);
+            let mut decoded = 0u64;
+            for (selected, &leaf) in wanted.fields.iter().zip(&self.columns) {
+                let (chunk, field) = (group.column(leaf), &selected.field);
+                // A column of nulls has one value for each row, whatever its field's shape.
+                let fixed = (records.end - records.start) * selected.fixed_bytes();
+                let values = decoded_bytes(chunk, Some(field.dtype));
+                decoded = decoded.saturating_add(match field.shape {
+                    Shape::Ragged(_) => values.saturating_add(fixed),
+                    _ => values.max(fixed),
+                });
+                sizes.scratch = sizes.scratch.saturating_add(scratch_bytes(chunk, field.dtype));
             }
-            start = end;
+            let rows =
+                records.end.min(wanted.records.end) - records.start.max(wanted.records.start);
+            let share = rows as f64 / (records.end - records.start) as f64;
+            sizes.decoded = sizes.decoded.saturating_add((decoded as f64 * share) as u64);
         }
-        groups
+        sizes
     }
 
     fn chunks(&self, records: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        self.groups(records).into_iter().flat_map(|group| {
+        self.groups(records).iter().flat_map(|group| {
             let group = self.footer.metadata.metadata().row_group(group.index);
             self.columns.iter().map(|&leaf| {
                 let (start, len) = group.column(leaf).byte_range();
                 start..start + len
             })
         })
-    }
-}
-
-/// The column chunks that were fetched, by their offsets in the file and in that order.
-struct Chunks(Vec<(u64, Bytes)>);
-
-impl Chunks {
-    fn rest_from(&self, offset: u64) -> parquet::errors::Result<Bytes> {
-        let started = &self.0[..self.0.partition_point(|(start, _)| *start <= offset)];
-        match started.last() {
-            Some((start, bytes)) if offset - start <= bytes.len() as u64 => {
-                Ok(bytes.slice((offset - start) as usize..))
-            }
-            _ => Err(outside()),
-        }
-    }
-}
-
-fn outside() -> ParquetError {
-    ParquetError::EOF("a page lies outside its column".into())
-}
-
-impl Length for Chunks {
-    fn len(&self) -> u64 {
-        self.0.last().map_or(0, |(start, bytes)| start + bytes.len() as u64)
-    }
-}
-
-impl ChunkReader for Chunks {
-    type T = io::Cursor<Bytes>;
-
-    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
-        self.rest_from(start).map(io::Cursor::new)
-    }
-
-    fn get_bytes(&self, start: u64, len: usize) -> parquet::errors::Result<Bytes> {
-        let rest = self.rest_from(start)?;
-        if len <= rest.len() { Ok(rest.slice(..len)) } else { Err(outside()) }
     }
 }
 
@@ -221,6 +206,15 @@ fn decoded_bytes(chunk: &ColumnChunkMetaData, dtype: Option<DType>) -> u64 {
             _ => 0,
         },
     )
+}
+
+/// The most that decoding a whole column chunk holds, besides two copies of its decoded bytes.
+fn scratch_bytes(chunk: &ColumnChunkMetaData, dtype: DType) -> u64 {
+    // Each value in a list has two levels of 16 bits, and narrow numbers are first decoded wider.
+    let levels = if chunk.column_descr().max_rep_level() > 0 { 4 } else { 0 };
+    let widened = if dtype.size().is_some_and(|size| size < 8) { 8 } else { 0 };
+    let values = chunk.num_values().max(0) as u64;
+    values.saturating_mul(levels + widened).saturating_add(chunk.byte_range().1)
 }
 
 impl Parquet {
@@ -301,73 +295,20 @@ impl Format for Parquet {
         if wanted.fields.is_empty() {
             return Ok(assemble(wanted.rows(), &[], [], Vec::new()));
         }
-        let prepared = Prepared::of(wanted)?;
-        let (Footer { metadata, leaves }, groups) =
-            (&prepared.footer, prepared.groups(&wanted.records));
-        let starts = prepared.chunks(&wanted.records).map(|range| range.start);
-        let mut chunks: Vec<_> =
-            starts.zip(buffers.iter_mut().map(|b| std::mem::take(b).freeze())).collect();
-        chunks.sort_by_key(|chunk| chunk.0);
-        let decode = || {
-            let mask =
-                ProjectionMask::leaves(metadata.parquet_schema(), prepared.columns.iter().copied());
-            let mut reader = ParquetRecordBatchReaderBuilder::new_with_metadata(
-                Chunks(chunks),
-                metadata.clone(),
-            )
-            .with_projection(mask)
-            .with_row_groups(groups.iter().map(|group| group.index).collect())
-            .with_batch_size(wanted.rows().min(BATCH_ROWS));
-            let group_rows: u64 =
-                groups.iter().map(|group| group.records.end - group.records.start).sum();
-            if group_rows != wanted.rows() as u64 {
-                let skipped = wanted.records.start - groups[0].records.start;
-                reader = reader.with_offset(skipped as usize).with_limit(wanted.rows());
-            }
-            let (mut tables, mut faults, mut rows) = (Vec::new(), Vec::new(), 0);
-            for batch in reader.build().map_err(damaged_by)? {
-                let (batch, mut found) = (batch.map_err(damaged_by)?, Vec::new());
-                let column = |(field, &leaf): (&crate::format::Selected, &usize)| {
-                    let path = &leaves[leaf].path;
-                    let top = batch
-                        .column_by_name(&path[0])
-                        .ok_or_else(|| damaged("a column is missing"))?;
-                    leaves::column(top, &path[1..], &field.field, &mut found)
-                };
-                let columns = wanted.fields.iter().zip(&prepared.columns).map(column);
-                let columns = columns.collect::<Result<Vec<_>>>()?;
-                let mut part = assemble(batch.num_rows(), wanted.fields, columns, found);
-                for fault in &mut part.faults {
-                    fault.row += rows;
-                }
-                faults.append(&mut part.faults);
-                tables.push(part.table);
-                rows += batch.num_rows();
-                if rows > wanted.rows() {
-                    break;
-                }
-            }
-            if rows != wanted.rows() {
-                return Err(damaged("a row group has other rows than the footer says"));
-            }
-            Ok(Rows { table: Table::concat(tables)?, faults })
-        };
-        guarded(decode).or_else(|error| skip_block(wanted, error))
+        read::whole(wanted, buffers)
     }
-}
 
-/// Makes a bad record of each row of a damaged block, if the pipeline can skip that many.
-fn skip_block(wanted: &Wanted, error: Error) -> Result<Rows> {
-    let (rows, cause) = (wanted.rows(), error.message());
-    if rows as u64 > wanted.skip_limit {
-        let remedy = format!("copy it again, or lose this row group with skip_errors({rows})");
-        return Err(Error::data(format!("{cause}; {remedy}"))
-            .at_record(wanted.records.start)
-            .caused_by(error));
+    fn sizes(&self, wanted: &Wanted) -> Result<Sizes> {
+        Ok(Prepared::of(wanted)?.sizes(wanted))
     }
-    let columns = wanted.fields.iter().map(|selected| missing(&selected.field, rows));
-    let faults = (0..rows).map(|row| RowError::new(row, cause)).collect();
-    Ok(assemble(rows, wanted.fields, columns, faults))
+
+    fn can_stream(&self, wanted: &Wanted) -> Result<bool> {
+        Ok(!wanted.fields.is_empty())
+    }
+
+    fn slice_reader(&self, wanted: &Wanted, file: &OpenFile) -> Result<Box<dyn SliceReader>> {
+        Ok(Box::new(read::PageStream::new(wanted, file)?))
+    }
 }
 
 #[cfg(test)]

@@ -138,7 +138,8 @@ impl Drop for Lock {
     }
 }
 
-fn cache_folder() -> Option<String> {
+/// Forebay's folder for caches: `FOREBAY_CACHE`, or else `forebay` in the user's cache folder.
+pub fn cache_folder() -> Option<String> {
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
     variable("FOREBAY_CACHE").or_else(|| {
         let usual = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };

@@ -9,6 +9,8 @@ mod cursor;
 mod filter;
 mod glob;
 mod local;
+mod open_file;
+mod range_reader;
 mod remote;
 mod stats;
 mod task;
@@ -31,7 +33,9 @@ pub use best_effort::BestEffort;
 pub use cursor::{Cursor, from_io};
 pub use filter::Filter;
 pub use glob::{MAX_FILES, roots, unescape};
-pub use local::descriptor_limit;
+pub use local::{descriptor_limit, read_cached};
+pub use open_file::OpenFile;
+pub use range_reader::RangeReader;
 pub use stats::Stats;
 pub use url::{absolute, is_local};
 
@@ -187,19 +191,33 @@ impl Storage {
         Ok(bytes)
     }
 
-    /// Runs `work` on a thread of its own with a blocking reader of `file`. Only a few run at a
-    /// time. Once this future is dropped, the reader fails.
+    /// Opens a file for blocking reads, which run on the caller's threads.
+    pub async fn open(&self, file: &File) -> Result<OpenFile> {
+        OpenFile::new(self, file, None).await
+    }
+
+    /// [`Storage::with_file`], with a reader at the start of the file.
     pub async fn with_cursor<T: Send + 'static>(
         &self,
         file: &File,
         work: impl FnOnce(Cursor) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.with_file(file, |open| work(Cursor::new(open))).await
+    }
+
+    /// Runs `work` on a thread of its own, where it can block on reads of `file`. Only a few run at
+    /// a time. Once this future is dropped, the reads fail.
+    pub async fn with_file<T: Send + 'static>(
+        &self,
+        file: &File,
+        work: impl FnOnce(OpenFile) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let turns =
             if is_local(&file.url) { &self.0.local_cursors } else { &self.0.remote_cursors };
         let turn = turns.clone().acquire_owned().await;
         let wanted = Arc::new(());
-        let cursor = Cursor::new(self, file, Arc::downgrade(&wanted)).await?;
-        self.unblock_in_turn(turn.ok(), move || work(cursor))
+        let open = OpenFile::new(self, file, Some(Arc::downgrade(&wanted))).await?;
+        self.unblock_in_turn(turn.ok(), move || work(open))
             .await?
             .map_err(|error| error.in_file(&file.url))
     }

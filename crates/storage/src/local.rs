@@ -22,7 +22,7 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use object_store::{GetResultPayload, ObjectStoreExt, local::LocalFileSystem};
 use parking_lot::Mutex;
 
-pub use self::sys::descriptor_limit;
+pub use self::sys::{descriptor_limit, read_cached};
 use crate::{Request, Sink, Storage, is_local, replaced, unavailable};
 
 /// The threads that one call may keep waiting on the disk.

@@ -38,7 +38,7 @@ impl Utf16 {
 
     /// Reads `input` as UTF-8, with its byte-order mark if it has one. Input that ends within a
     /// character gives [`ErrorKind::UnexpectedEof`], as a compressed stream that is cut does.
-    pub fn decoder<'a>(self, input: impl BufRead + 'a) -> Box<dyn Read + 'a> {
+    pub fn decoder<'a>(self, input: impl BufRead + Send + 'a) -> Box<dyn Read + Send + 'a> {
         let encoding = match self {
             Self::Little => UTF_16LE,
             Self::Big => UTF_16BE,

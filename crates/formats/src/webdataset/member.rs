@@ -125,7 +125,7 @@ impl<'a> MemberColumn<'a> {
         }
         let mut inflated = std::mem::take(&mut self.inflated);
         inflated.clear();
-        let read = |stream: Box<dyn Read + '_>| {
+        let read = |stream: Box<dyn Read + Send + '_>| {
             stream.take(MAX_RECORD_BYTES + 1).read_to_end(&mut inflated)
         };
         let outcome = match Codec::Gzip.decoder(&block[data]).and_then(read) {
