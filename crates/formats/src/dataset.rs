@@ -22,8 +22,6 @@ use crate::{
 
 /// The indexes that one call loads at a time.
 const MAX_LOADS: usize = 64;
-/// A packed shard keeps as many offsets as it would in a data set of this many like it.
-const PACKED_SHARDS_AT_ONCE: u64 = 16;
 /// The pool of a data set outside an engine. Only indexes are charged, and keep to their share.
 const STANDALONE_MEMORY: u64 = 2 << 30;
 
@@ -391,13 +389,11 @@ impl Dataset {
             let message = "the file holds other records than when the job began; start it again";
             return Err(Error::data(message).in_file(&file.url));
         }
-        // A packed shard's offsets decide where its slices end, which the other shards must not sway.
-        let is_plain = index.packing.is_plain();
-        index.offsets.fit(if is_plain {
-            self.bytes
+        if index.packing.is_plain() {
+            index.offsets.fit(self.bytes);
         } else {
-            summary.bytes * PACKED_SHARDS_AT_ONCE
-        });
+            index.offsets.fit_packed();
+        }
         Ok(index)
     }
 

@@ -18,7 +18,12 @@ use crate::{
 /// The largest record.
 pub const MAX_RECORD_BYTES: u64 = 1 << 30;
 /// The most that a compressed shard or a row group may decompress to.
-pub const MAX_BLOCK_BYTES: u64 = 16 << 30;
+pub const MAX_BLOCK_BYTES: u64 = 256 << 30;
+/// The most records in one of those, since a row of a block is numbered in 32 bits.
+const MAX_BLOCK_RECORDS: u64 = u32::MAX as u64;
+/// The extensions that compressors add to a file's name.
+pub const COMPRESSED_EXTENSIONS: [&str; 8] =
+    ["gz", "gzip", "zst", "zstd", "zz", "zlib", "bz2", "xz"];
 
 /// What reads a source's files.
 pub(crate) fn of(source: &Source) -> Result<Box<dyn Format>> {
@@ -221,7 +226,7 @@ pub(crate) fn check_record_size(bytes: u64) -> Result<()> {
     Err(Error::data(format!("the record takes {bytes}, over the limit of {limit}")))
 }
 
-/// Checks the decompressed size of `what`, which can only be read whole.
+/// Checks the decompressed size of `what`, which can only be read from its start.
 pub(crate) fn check_block_size(what: &str, bytes: u64) -> Result<()> {
     if bytes <= MAX_BLOCK_BYTES {
         return Ok(());
@@ -230,12 +235,22 @@ pub(crate) fn check_block_size(what: &str, bytes: u64) -> Result<()> {
     Err(Error::data(format!("{what} decompresses to over {limit}; write smaller ones")))
 }
 
+/// Checks the records of `what`, which can only be read from its start.
+pub(crate) fn check_block_records(what: &str, records: u64) -> Result<()> {
+    if records <= MAX_BLOCK_RECORDS {
+        return Ok(());
+    }
+    Err(Error::data(format!(
+        "{what} holds {records} records, over the limit of {MAX_BLOCK_RECORDS}; write smaller ones"
+    )))
+}
+
 /// Whether `name` has one of these lowercase extensions, in any case and before any for compression.
 pub(crate) fn has_extension(name: &str, extensions: &[&str]) -> bool {
-    const COMPRESSED: [&str; 8] = ["gz", "gzip", "zst", "zstd", "zz", "zlib", "bz2", "xz"];
     let among = |all: &[&str], one: &str| all.iter().any(|known| known.eq_ignore_ascii_case(one));
     let Some((stem, last)) = name.rsplit_once('.') else { return false };
-    among(extensions, last) || (among(&COMPRESSED, last) && has_extension(stem, extensions))
+    among(extensions, last)
+        || (among(&COMPRESSED_EXTENSIONS, last) && has_extension(stem, extensions))
 }
 
 /// Whether Hadoop or Beam would name a shard so, with no extension: `part-00000`, `a-001-of-128`.

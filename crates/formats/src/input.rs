@@ -6,7 +6,7 @@ use forebay_plan::{Result, Schema, Summary};
 use forebay_storage::{Cursor, from_io};
 
 use crate::{
-    format::{Options, check_block_size, check_not_pointer},
+    format::{Options, check_block_records, check_block_size, check_not_pointer},
     index::{Index, Offsets},
     packing::{Codec, Packing, Utf16, damaged},
 };
@@ -131,8 +131,11 @@ impl Input {
             options.accept_cut(records)?;
         }
         // A packed shard can only be read from its start, so all its records are one block.
-        let blocks =
-            if records > 0 && !self.packing.is_plain() { vec![records] } else { Vec::new() };
+        let mut blocks = Vec::new();
+        if records > 0 && !self.packing.is_plain() {
+            check_block_records("the shard", records)?;
+            blocks.push(records);
+        }
         let summary = Summary { records, bytes, blocks, lost_bytes };
         Ok(Index { summary, packing: self.packing, ..Index::default() })
     }

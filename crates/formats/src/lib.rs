@@ -35,10 +35,11 @@ mod webdataset;
 pub mod write;
 
 pub use dataset::Dataset;
-pub use format::{MAX_BLOCK_BYTES, MAX_RECORD_BYTES};
+pub use format::{COMPRESSED_EXTENSIONS, MAX_BLOCK_BYTES, MAX_RECORD_BYTES};
 pub use open::{
     Listing, Scanner, check, folder_url, index_key, list, manifest, scan, scan_counting,
 };
+pub use packing::decompress_head;
 pub use rows::Rows;
 pub use slices::{Slice, Slices};
 pub use store::{IndexSource, IndexStore, cache_folder};

@@ -34,7 +34,9 @@ fn survive(kind: &str, args: &str, original: &[u8]) {
             let data = Opened::new(kind, &rest, &[("shard", &bytes)])?;
             let records = data.job.manifest.records().min(1000);
             for range in [0..records, records / 2..records] {
+                let streamed = data.slices(0, range.clone())?.collect::<Result<Vec<_>, _>>();
                 let rows = data.read(0, range.clone())?;
+                streamed.expect("what can be read can be streamed");
                 assert_eq!(rows.table.rows, range.count());
                 for (_, column) in &rows.table.columns {
                     assert_eq!(column.rows(), rows.table.rows);

@@ -23,8 +23,8 @@ use crate::{
     Rows,
     builder::{Scalars, assemble},
     format::{
-        Format, Options, Selected, Sizes, Wanted, check_block_size, check_record_size,
-        has_extension,
+        Format, Options, Selected, Sizes, Wanted, check_block_records, check_block_size,
+        check_record_size, has_extension,
     },
     index::Index,
     input::{Input, Stream},
@@ -178,6 +178,7 @@ impl Numpy {
                 check_record_size(array.row_bytes()).map_err(about)?;
                 if deflated {
                     check_block_size("the archive", bytes)?;
+                    check_block_records("the archive", rows)?;
                 }
                 let (other, expected) = first.get_or_insert_with(|| (name.clone(), rows));
                 if rows != *expected {

@@ -7,10 +7,12 @@ use std::{
     ops::Range,
 };
 
+use bzip2::bufread::BzDecoder;
 use flate2::bufread::{GzDecoder, ZlibDecoder};
 use forebay_columns::Buffer;
-use forebay_plan::{Error, Result};
+use forebay_plan::{Error, Result, human_bytes};
 use forebay_storage::{OpenFile, RangeReader};
+use liblzma::{bufread::XzDecoder, stream as xz};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::utf16::Utf16;
@@ -18,6 +20,10 @@ use crate::slices::READ_AHEAD_BYTES;
 
 /// The largest zstd window, which is what `zstd --long=30` writes.
 const MAX_WINDOW_LOG: u32 = 30;
+/// The largest xz dictionary. `xz -9` writes 64 MiB.
+const MAX_DICTIONARY_BYTES: u64 = 1 << 30;
+/// More than the xz decoder needs besides its dictionary.
+const XZ_DECODER_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -25,6 +31,8 @@ pub(crate) enum Codec {
     Gzip,
     Zlib,
     Zstd,
+    Bzip2,
+    Xz,
 }
 
 /// The compression and the text encoding to undo before a format can read a file.
@@ -37,28 +45,29 @@ pub(crate) struct Packing {
 impl Codec {
     /// The compression of a file that begins with `head`.
     pub fn detect(head: &[u8]) -> Result<Option<Self>> {
-        let other = match head {
+        let refusal = match head {
             [0x1f, 0x8b, ..] => return Ok(Some(Self::Gzip)),
             [0x78, 0x01 | 0x5e | 0x9c | 0xda, ..] => return Ok(Some(Self::Zlib)),
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
                 return Ok(Some(Self::Zstd));
             }
-            [b'B', b'Z', b'h', _, 0x31, 0x41, 0x59, ..] => "bzip2",
-            [0xfd, b'7', b'z', b'X', b'Z', ..] => "xz",
-            [0x04, 0x22, 0x4d, 0x18, ..] => "lz4",
-            [b'P', b'K', 3, 4, ..] => {
-                return Err(Error::data(
-                    "this is a zip archive or a spreadsheet; unpack or export it",
-                ));
+            // The level is followed by the mark of a block, or of the end if the stream is empty.
+            [b'B', b'Z', b'h', _, 0x31, 0x41, 0x59, ..]
+            | [b'B', b'Z', b'h', _, 0x17, 0x72, 0x45, 0x38, 0x50, 0x90, ..] => {
+                return Ok(Some(Self::Bzip2));
             }
-            [b'P', b'A', b'R', b'1', 0x15, ..] => {
-                return Err(Error::data("this is a Parquet file; use read_parquet"));
+            [0xfd, b'7', b'z', b'X', b'Z', ..] => return Ok(Some(Self::Xz)),
+            [0x04, 0x22, 0x4d, 0x18, ..] => {
+                "lz4 is not supported; use gzip, zstd, bzip2, xz or no compression"
             }
+            [b'P', b'K', 3, 4, ..] => "this is a zip archive or a spreadsheet; unpack or export it",
+            [b'P', b'A', b'R', b'1', 0x15, ..] => "this is a Parquet file; use read_parquet",
             _ => return Ok(None),
         };
-        Err(Error::data(format!("{other} is not supported; use gzip, zstd or no compression")))
+        Err(Error::data(refusal))
     }
 
+    /// It reads nothing until it is read from.
     pub fn decoder<'a>(
         self,
         input: impl BufRead + Send + 'a,
@@ -71,8 +80,27 @@ impl Codec {
                 decoder.window_log_max(MAX_WINDOW_LOG)?;
                 Box::new(decoder)
             }
+            Self::Bzip2 => Box::new(Members::new(input, BzDecoder::new, BzDecoder::into_inner)),
+            Self::Xz => {
+                let memory_limit = MAX_DICTIONARY_BYTES + XZ_DECODER_BYTES;
+                let stream = xz::Stream::new_stream_decoder(memory_limit, xz::CONCATENATED)?;
+                Box::new(XzDecoder::new_stream(input, stream))
+            }
         })
     }
+}
+
+/// Up to `len` bytes that `head`, the start of a file, decompresses to. There are none if it is not
+/// compressed.
+pub fn decompress_head(head: &[u8], len: u64) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    if let Ok(Some(codec)) = Codec::detect(head)
+        && let Ok(decoder) = codec.decoder(head)
+    {
+        // The head may end mid-stream, and whatever comes out before that is enough.
+        let _ = decoder.take(len).read_to_end(&mut bytes);
+    }
+    bytes
 }
 
 impl Packing {
@@ -164,6 +192,12 @@ impl<'a> Unpacker<'a> {
 /// The error for a stream that cannot be unpacked, unless storage is at fault.
 pub(crate) fn damaged(error: io::Error) -> Error {
     error.downcast().unwrap_or_else(|error| {
+        if error.get_ref().and_then(|inner| inner.downcast_ref()) == Some(&xz::Error::MemLimit) {
+            let limit = human_bytes(MAX_DICTIONARY_BYTES);
+            let message =
+                format!("the xz dictionary is over {limit}; compress it again with xz -9");
+            return Error::data(message).caused_by(error);
+        }
         let cause = error.to_string().to_lowercase();
         Error::data(format!("the compressed data is damaged ({cause}); copy the file again"))
             .caused_by(error)
@@ -172,6 +206,8 @@ pub(crate) fn damaged(error: io::Error) -> Error {
 
 /// Reads streams that were joined end to end, and passes over the zeros that may pad them.
 struct Members<R, D> {
+    /// The input until the first read. Opening a gzip stream reads its header, and so may block.
+    unopened: Option<R>,
     decoder: Option<D>,
     open: fn(R) -> D,
     close: fn(D) -> R,
@@ -179,12 +215,15 @@ struct Members<R, D> {
 
 impl<R, D> Members<R, D> {
     fn new(input: R, open: fn(R) -> D, close: fn(D) -> R) -> Self {
-        Self { decoder: Some(open(input)), open, close }
+        Self { unopened: Some(input), decoder: None, open, close }
     }
 }
 
 impl<R: BufRead, D: Read> Read for Members<R, D> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        if let Some(input) = self.unopened.take() {
+            self.decoder = Some((self.open)(input));
+        }
         while let Some(decoder) = &mut self.decoder {
             let count = decoder.read(out)?;
             if count > 0 || out.is_empty() {

@@ -26,7 +26,10 @@ use self::leaves::Leaf;
 use crate::{
     Rows,
     builder::assemble,
-    format::{Format, Options, Sizes, Wanted, check_block_size, check_not_pointer, has_extension},
+    format::{
+        Format, Options, Sizes, Wanted, check_block_records, check_block_size, check_not_pointer,
+        has_extension,
+    },
     index::Index,
     merge::Rules,
     selection::Selection,
@@ -247,10 +250,12 @@ impl Parquet {
         for group in
             footer.metadata.metadata().row_groups().iter().filter(|group| group.num_rows() != 0)
         {
-            let (rows, mut bytes) = (u32::try_from(group.num_rows()).map_err(damaged_by)?, 0u64);
+            let (rows, mut bytes) = (u64::try_from(group.num_rows()).map_err(damaged_by)?, 0u64);
+            check_block_records("a row group", rows)
+                .map_err(|error| error.at_record(summary.records))?;
             for &(leaf, dtype) in &read {
                 let (chunk, (start, len)) = (group.column(leaf), group.column(leaf).byte_range());
-                if start + len > size || chunk.num_values() < rows.into() {
+                if start + len > size || chunk.num_values() < group.num_rows() {
                     return Err(
                         damaged("a column does not fit the file").at_record(summary.records)
                     );
@@ -259,8 +264,8 @@ impl Parquet {
             }
             check_block_size("a row group", bytes)
                 .map_err(|error| error.at_record(summary.records))?;
-            summary.blocks.push(rows.into());
-            summary.records += u64::from(rows);
+            summary.blocks.push(rows);
+            summary.records += rows;
             summary.bytes += bytes;
         }
         Ok(index)

@@ -153,13 +153,14 @@ pub(crate) fn rows_per_slice(row_bytes: u64) -> u64 {
     (SLICE_BYTES / row_bytes.max(1)).max(1)
 }
 
-/// A reader for each of `ranges`, which are read side by side. They share the read-ahead in
-/// proportion to their lengths, so that each is as many rows ahead.
+/// A reader for each of `ranges`, which are read side by side. Half of the read-ahead is shared by
+/// length, and half equally, so that a short range does not come in many tiny requests.
 pub(crate) fn range_readers(file: &OpenFile, ranges: &[Range<u64>]) -> Vec<RangeReader> {
     let total: f64 = ranges.iter().map(|range| (range.end - range.start) as f64).sum();
     let mut readers = Vec::with_capacity(ranges.len());
     for range in ranges {
-        let share = (range.end - range.start) as f64 / total.max(1.0);
+        let by_length = (range.end - range.start) as f64 / total.max(1.0);
+        let share = (by_length + 1.0 / ranges.len() as f64) / 2.0;
         let budget = (share * READ_AHEAD_BYTES as f64) as u64;
         readers.push(RangeReader::new(file, range.clone(), budget));
     }
@@ -192,3 +193,6 @@ impl SliceReader for SpanReader {
         block.format.decode(&wanted, &mut [buffer]).map(Slice::Rows)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -10,7 +10,7 @@ use forebay_plan::{Block, Job, Plan, Result};
 use forebay_storage::{Allow, Storage};
 use tokio::runtime::Runtime;
 
-use crate::{Dataset, IndexStore, Rows, number::Number};
+use crate::{Dataset, IndexStore, Rows, Slices, number::Number};
 
 pub const KEEP_CUT: &str = "[[stage]]\nkind = 'skip_errors'\ntruncated = true";
 
@@ -18,7 +18,8 @@ pub static IO: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
 pub struct Opened {
     pub job: Job,
-    dataset: Dataset,
+    pub dataset: Arc<Dataset>,
+    pub storage: Storage,
     _folder: tempfile::TempDir,
 }
 
@@ -43,8 +44,8 @@ impl Opened {
             crate::manifest(plan.source(), files, &store, &storage, &|_, _| ()).await
         })?;
         let job = Job { plan, manifest: Arc::new(manifest), seed: 0, kernel_version: 1 };
-        let dataset = Dataset::of_all_fields(&job, storage, Arc::new(store))?;
-        Ok(Self { job, dataset, _folder: folder })
+        let dataset = Arc::new(Dataset::of_all_fields(&job, storage.clone(), Arc::new(store))?);
+        Ok(Self { job, dataset, storage, _folder: folder })
     }
 
     /// The message with which opening fails.
@@ -57,10 +58,9 @@ impl Opened {
     }
 
     /// A field's values as text, with `-` for a missing one and `!` for a bad record. It checks
-    /// that records read one by one are the same as in a whole shard.
+    /// that records read one by one, or as slices, are the same as in a whole shard.
     pub fn column(&self, name: &str) -> Vec<String> {
-        let read = |shard, records: Range<u64>| {
-            let rows = self.read(shard, records).unwrap();
+        let cells = |rows: &Rows| {
             let column = rows.table.get(name).unwrap();
             let mut cells: Vec<_> = (0..rows.table.rows).map(|row| cell(column, row)).collect();
             for fault in &rows.faults {
@@ -68,14 +68,25 @@ impl Opened {
             }
             cells
         };
+        let read = |shard, records: Range<u64>| cells(&self.read(shard, records).unwrap());
         let mut all = Vec::new();
         for (index, shard) in self.job.manifest.shards.iter().enumerate() {
             let whole = read(index, 0..shard.summary.records);
             let single = (0..shard.summary.records).flat_map(|n| read(index, n..n + 1));
             assert_eq!(single.collect::<Vec<_>>(), whole);
+            if shard.summary.records > 0 {
+                let records = 0..shard.summary.records;
+                let streamed = self.slices(index, records.clone()).unwrap().join().unwrap();
+                assert_eq!(cells(&streamed), whole);
+                assert_eq!(streamed.faults, self.read(index, records).unwrap().faults);
+            }
             all.extend(whole);
         }
         all
+    }
+
+    pub fn slices(&self, shard: usize, records: Range<u64>) -> Result<Slices> {
+        block_on(self.dataset.slices(Block { shard, records }))
     }
 
     pub fn read(&self, shard: usize, records: Range<u64>) -> Result<Rows> {

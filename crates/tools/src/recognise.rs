@@ -1,12 +1,15 @@
 //! Tells a data set's format from its files' names, or else from their content.
 
-use std::{collections::BTreeMap, io::Read};
+use std::collections::BTreeMap;
 
+use forebay_formats::{COMPRESSED_EXTENSIONS, decompress_head};
 use forebay_plan::{File, Result, sources, strip_byte_order_mark};
 use forebay_storage::{Allow, Filter, Storage};
 
-/// Enough for a zstd block, which decompresses only as a whole.
-const HEAD_BYTES: u64 = 256 << 10;
+/// Enough for a bzip2 or zstd block, which decompresses only as a whole.
+const HEAD_BYTES: u64 = 1 << 20;
+/// Enough for any format's signature.
+const SIGNATURE_BYTES: u64 = 4096;
 
 /// How records are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
@@ -69,7 +72,7 @@ async fn heaviest(files: impl Iterator<Item = &File>, storage: &Storage) -> Resu
 
 fn by_name(url: &str) -> Option<Format> {
     let name = url.rsplit('/').next()?.to_ascii_lowercase();
-    let is_compression = |part: &&str| ["gz", "gzip", "zst", "zstd", "zz", "zlib"].contains(part);
+    let is_compression = |part: &&str| COMPRESSED_EXTENSIONS.contains(part);
     Some(match name.split_once('.')?.1.rsplit('.').find(|part| !is_compression(part))? {
         "tfrecord" | "tfrecords" | "tfrec" => Format::Tfrecord,
         "tar" | "tgz" | "tzst" => Format::Webdataset,
@@ -84,14 +87,7 @@ fn by_name(url: &str) -> Option<Format> {
 }
 
 fn by_content(head: &[u8]) -> Format {
-    let mut inner = Vec::new();
-    let decoder: Option<Box<dyn Read>> = match head {
-        [0x1f, 0x8b, ..] => Some(Box::new(flate2::read::MultiGzDecoder::new(head))),
-        [0x78, ..] => Some(Box::new(flate2::read::ZlibDecoder::new(head))),
-        _ => zstd::Decoder::new(head).ok().map(|decoder| Box::new(decoder) as _),
-    };
-    // The head ends mid-stream, or is not compressed at all: whatever comes out is enough.
-    let _ = decoder.map(|decoder| decoder.take(4096).read_to_end(&mut inner));
+    let inner = decompress_head(head, SIGNATURE_BYTES);
     by_signature(head).or_else(|| by_signature(&inner)).unwrap_or(Format::Files)
 }
 

@@ -9,13 +9,16 @@ use arrow_array::{
 };
 use arrow_schema::{DataType, FieldRef};
 use forebay_columns::{Buffer, Column, Dense, Ragged, RowError, Strings, Views};
-use forebay_plan::{DType, Error, Field, Result, Shape};
+use forebay_plan::{DType, Error, Field, Result, Shape, human_bytes};
 
 use crate::{
     builder::missing,
-    format::{check_block_size, check_record_size},
+    format::check_record_size,
     number::{Number, convert, share_long_rows},
 };
+
+/// The most that the strings of one batch may take in memory.
+const MAX_STRING_BYTES: u64 = 16 << 30;
 
 /// One of the file's primitive columns. They are numbered in this order.
 pub struct Leaf {
@@ -231,7 +234,12 @@ fn strings(array: &ArrayRef, nulls: Option<&[bool]>) -> Result<Views> {
         total += value.len() as u64;
     }
     check_record_size(longest)?;
-    check_block_size("a row group", total)?;
+    if total > MAX_STRING_BYTES {
+        let limit = human_bytes(MAX_STRING_BYTES);
+        return Err(Error::data(format!(
+            "a row group's dictionary expands to over {limit}; write smaller ones"
+        )));
+    }
     Ok(Views::copy_of(values))
 }
 

@@ -1,8 +1,8 @@
 //! Requests to a loopback server that misbehaves on demand.
 
 use std::{
-    collections::VecDeque,
-    io::{BufRead, BufReader, Write},
+    collections::{BTreeSet, VecDeque},
+    io::{BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
 };
 
@@ -10,7 +10,7 @@ use forebay_plan::{ErrorKind, ErrorOrigin, causes};
 use tokio::runtime::Handle;
 
 use super::*;
-use crate::{Allow, Request, Storage};
+use crate::{Allow, RangeReader, Request, Storage};
 
 enum Step {
     Status(u16, &'static str),
@@ -257,4 +257,42 @@ async fn a_listing_that_repeats_a_page_is_an_error() {
     for error in [files, folders] {
         assert!(error.to_string().contains("repeats a page"), "{error}");
     }
+}
+
+#[tokio::test]
+async fn a_range_reader_asks_ahead_for_each_byte_once_and_keeps_storage_faults() {
+    let server = Server::new();
+    let storage = server.storage(&[]);
+    let file = find(&storage, "s3://b/a", &Allow::all()).await.unwrap();
+    let open = storage.open(&file).await.unwrap();
+    let ranges_asked = |script: &Script| {
+        let range = |head: &String| {
+            let range = head.lines().find_map(|line| line.strip_prefix("range: bytes="))?;
+            let (first, last) = range.split_once('-')?;
+            Some((first.parse::<u64>().ok()?, last.parse::<u64>().ok()? + 1))
+        };
+        // A set, since a slow request may be sent twice.
+        Vec::from_iter(BTreeSet::from_iter(script.seen.iter().filter_map(range)))
+    };
+    server.script.lock().seen.clear();
+    let mut reader = RangeReader::new(&open, 1000..60_000, 20_000);
+    let read = move || {
+        let mut bytes = vec![0; 59_000];
+        // The second read is longer than the budget.
+        for part in [0..10, 10..45_000, 45_000..59_000] {
+            reader.read_exact(&mut bytes[part]).unwrap();
+        }
+        assert_eq!(reader.read(&mut [0]).unwrap(), 0);
+        bytes
+    };
+    assert_eq!(storage.unblock(read).await.unwrap(), content()[1000..60_000]);
+    let asked = ranges_asked(&server.script.lock());
+    assert_eq!(asked[..2], [(1000, 11_000), (11_000, 21_000)]);
+    assert!(asked.windows(2).all(|pair| pair[0].1 == pair[1].0), "{asked:?}");
+    assert_eq!(asked.last().unwrap().1, 60_000);
+
+    server.script.lock().tag += 1;
+    let mut reader = RangeReader::new(&open, 0..100, 1000);
+    let error = storage.unblock(move || reader.read(&mut [0])).await.unwrap().unwrap_err();
+    assert_eq!(crate::from_io(error), crate::replaced(&file.url));
 }
