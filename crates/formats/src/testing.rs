@@ -1,6 +1,8 @@
 //! Opens files the way a loader does, for the unit tests.
 
 use std::{
+    io::{BufRead, BufReader, Write},
+    net::{TcpListener, TcpStream},
     ops::Range,
     sync::{Arc, LazyLock},
 };
@@ -35,7 +37,25 @@ impl Opened {
         }
         // A lone file is named, so that it needs no extension.
         let path = if let [("shard", _)] = files { "data/shard" } else { "data" };
-        let text = format!("[source]\nkind = '{kind}'\npaths = '{root}/{path}'\n{rest}");
+        Self::at(kind, rest, &format!("{root}/{path}"), folder)
+    }
+
+    /// Opens `file` on a loopback web server.
+    pub fn served(kind: &str, file: &[u8]) -> Result<Self> {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (url, file) =
+            (format!("http://{}/shard", listener.local_addr().unwrap()), file.to_vec());
+        std::thread::spawn(move || {
+            for connection in listener.incoming().flatten() {
+                answer(connection, &file);
+            }
+        });
+        Self::at(kind, "", &url, tempfile::tempdir().unwrap())
+    }
+
+    fn at(kind: &str, rest: &str, path: &str, folder: tempfile::TempDir) -> Result<Self> {
+        let root = folder.path().to_str().unwrap();
+        let text = format!("[source]\nkind = '{kind}'\npaths = '{path}'\n{rest}");
         let plan = Plan::from_toml(&text)?;
         let storage = Storage::new(IO.handle().clone());
         let store = IndexStore::new(storage.clone(), Some(&format!("{root}/indexes")))?;
@@ -92,6 +112,23 @@ impl Opened {
     pub fn read(&self, shard: usize, records: Range<u64>) -> Result<Rows> {
         Ok(block_on(self.dataset.read(&[Block { shard, records }]))?.remove(0))
     }
+}
+
+/// Answers one request for a range of `file`.
+fn answer(mut connection: TcpStream, file: &[u8]) {
+    let lines = BufReader::new(&connection).lines().map_while(Result::ok);
+    let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    let range = request.iter().find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-'));
+    let Some((first, last)) = range else { return };
+    let body = &file[first.parse().unwrap()..=last.parse().unwrap()];
+    let head = format!(
+        "HTTP/1.1 206 X\r\ncontent-range: bytes {first}-{last}/{}\r\ncontent-length: {}\r\n\
+         etag: \"1\"\r\nconnection: close\r\n\r\n",
+        file.len(),
+        body.len()
+    );
+    // The reader hangs up on a request that it no longer needs.
+    let _ = connection.write_all(&[head.as_bytes(), body].concat());
 }
 
 /// Runs a future outside tokio, as the engine does.

@@ -13,7 +13,7 @@ use crate::{
     MAX_BLOCK_BYTES,
     format::check_block_size,
     numpy::tests::npy,
-    testing::{KEEP_CUT, Opened, block_on, gzip},
+    testing::{IO, KEEP_CUT, Opened, block_on, gzip},
     tfrecord::tests::shard,
 };
 
@@ -262,6 +262,26 @@ fn arrays_are_inflated_side_by_side() {
     decay(&data, MIB);
     let (rows, error) = failure(data.slices(0, 0..5000).unwrap());
     assert!(rows < 5000 && error.message().contains("wrong checksum"), "{error}");
+}
+
+#[test]
+fn a_stream_from_a_server_is_opened_on_the_runtime_and_read_off_it() {
+    let array = npy("'|u1'", false, "(5000, 1004)", &Vec::from_iter(0..251).repeat(20_000));
+    for (kind, file, records) in [
+        ("read_parquet", parquet_file(&[20_000], |_| 1000), 0..20_000),
+        ("read_parquet", parquet_file(&[10, 3000], |_| 1000), 2000..3000),
+        ("read_tfrecord", gzip(&shard(&uneven_records())), 0..20_000),
+        ("read_tfrecord", shard(&uneven_records()), 10..9015),
+        ("read_numpy", npz(&[("x", &array), ("y", &array)]), 0..5000),
+    ] {
+        let served = Opened::served(kind, &file).unwrap();
+        let block = Block { shard: 0, records: records.clone() };
+        let slices = IO.block_on(served.dataset.slices(block)).unwrap();
+        assert!(
+            slices.join().unwrap() == open(kind, "", &file).read(0, records).unwrap(),
+            "{kind}"
+        );
+    }
 }
 
 #[test]
