@@ -38,6 +38,10 @@ class Loader:
         threads: The threads of an embedded loader. None uses this rank's share of the host's CPUs.
         memory: The budget of an embedded loader, in bytes or as "2GiB". None uses a worker's
             default, as far as this rank's share of the host allows.
+        spill: Where an embedded loader unpacks compressed shards and row groups that do not fit its
+            memory. The default is `FOREBAY_SPILL`, or else a folder in the user's cache folder.
+        spill_size: The most that it keeps there, in bytes or as "50GiB". The default is
+            `FOREBAY_SPILL_SIZE`, or else half of the free space.
         timeout: The seconds that a wait may go without progress before `UnavailableError`.
         token: The service's bearer token. The default is `FOREBAY_TOKEN`.
         tls_ca: A PEM file of the authorities that sign the service's certificates. It turns on TLS.
@@ -64,6 +68,8 @@ class Loader:
         prefetch: int | None = None,
         threads: int | None = None,
         memory: int | str | None = None,
+        spill: str | os.PathLike[str] | None = None,
+        spill_size: int | str | None = None,
         timeout: float | None = 300.0,
         token: str | None = None,
         tls_ca: str | os.PathLike[str] | None = None,
@@ -82,6 +88,8 @@ class Loader:
             prefetch=None if prefetch is None else whole("prefetch", prefetch, least=1),
             threads=None if threads is None else whole("threads", threads, least=1),
             memory=None if memory is None else str(memory),
+            spill=None if spill is None else os.fsdecode(spill),
+            spill_size=None if spill_size is None else str(spill_size),
             timeout=timeout_seconds(timeout),
             token=token,
             tls_ca=None if tls_ca is None else os.fsdecode(tls_ca),

@@ -18,6 +18,8 @@ class Settings:
     prefetch: int | None
     threads: int | None
     memory: str | None
+    spill: str | None
+    spill_size: str | None
     timeout: float
     token: str | None
     tls_ca: str | None

@@ -1,9 +1,9 @@
 //! `forebay worker`
 
-use std::time::Duration;
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::builder::RangedU64ValueParser;
-use forebay_engine::{Python, Resources};
+use forebay_engine::{Python, Resources, SpillOptions};
 use forebay_plan::{Result, human_bytes};
 use forebay_telemetry::Telemetry;
 use forebay_worker::Config;
@@ -39,6 +39,12 @@ pub(crate) struct Limits {
     /// A worker's budget for batches, windows, caches and indexes, such as 2GiB [default: from the cgroup's limit]
     #[arg(long, env = "FOREBAY_MEMORY", value_name = "SIZE", value_parser = memory)]
     memory: Option<u64>,
+    /// Where a worker unpacks compressed shards and row groups that do not fit its memory [default: spill, in the user's cache folder]
+    #[arg(long, env = "FOREBAY_SPILL", value_name = "DIR")]
+    spill: Option<PathBuf>,
+    /// The most that a worker keeps there, such as 50GiB [default: half of the free space]
+    #[arg(long, env = "FOREBAY_SPILL_SIZE", value_name = "SIZE", value_parser = forebay_plan::parse_bytes)]
+    spill_size: Option<u64>,
     /// How long a stage may spend on a few records before their job fails
     #[arg(long, env = "FOREBAY_STAGE_TIMEOUT", value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     stage_timeout: Duration,
@@ -67,7 +73,7 @@ impl Limits {
     }
 
     /// The flags that give one of `workers` workers its share.
-    pub fn flags(&self, workers: usize) -> Vec<String> {
+    pub fn flags(&self, workers: usize) -> Vec<OsString> {
         let Resources { threads, memory, stage_timeout } = self.resources(workers);
         let mut flags = vec![
             format!("--threads={threads}"),
@@ -77,6 +83,11 @@ impl Limits {
             format!("--max-streams={}", self.max_streams),
         ];
         flags.extend(self.allow_python.iter().map(|module| format!("--allow-python={module}")));
+        flags.extend(self.spill_size.map(|size| format!("--spill-size={size}")));
+        let mut flags: Vec<_> = flags.into_iter().map(OsString::from).collect();
+        if let Some(folder) = &self.spill {
+            flags.extend(["--spill".into(), folder.into()]);
+        }
         flags
     }
 }
@@ -111,6 +122,7 @@ pub(crate) async fn run(
         dispatcher,
         advertise,
         resources,
+        spill: SpillOptions { folder: limits.spill, size: limits.spill_size, is_shared: false },
         drain_timeout: limits.drain_timeout,
         python,
         max_streams: limits.max_streams,

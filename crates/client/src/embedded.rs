@@ -44,7 +44,7 @@ pub(crate) async fn open(
     let indexes = IndexStore::new(storage.clone(), options.index.as_deref())?;
     let files = forebay_formats::list(storage, plan.source(), &Allow::all()).await?;
     let job = forebay_open::open(plan, files, seed, storage, &indexes, storage, progress).await?;
-    Ok((job, JobData::Files(storage.clone(), Arc::new(indexes))))
+    Ok((job, JobData::Files { storage: storage.clone(), indexes: Arc::new(indexes), peers: None }))
 }
 
 /// Runs the pipeline's functions in the trainer's Python, or else in processes of their own.
@@ -107,12 +107,13 @@ impl Embedded {
         steps: Steps<BatchOutput>,
         io: &Handle,
         waker: Arc<AtomicWaker>,
-    ) -> Self {
+    ) -> Result<Self> {
+        let spill = options.spill_options(steps.schedule().layout())?;
         let Share { threads, memory, undivided_memory } = options.resources();
         // Just short of the loader's own timeout, whose error could not name the record.
         let resources = Resources { threads, memory, stage_timeout: options.timeout.mul_f32(0.9) };
         // A pipeline that runs on one rank must not be refused on several.
-        let engine = Arc::new(Engine::new(resources, io).admitting_jobs_for(undivided_memory));
+        let engine = Arc::new(Engine::admitting_jobs_for(undivided_memory, resources, spill, io));
         let storage = Storage::new(io.clone());
         let production = Mutex::new(Production {
             steps,
@@ -150,7 +151,7 @@ impl Embedded {
                 waker.wake();
             }
         });
-        feed
+        Ok(feed)
     }
 }
 
@@ -240,7 +241,11 @@ impl Feed for Embedded {
 
     fn progress(&self) -> u64 {
         let production = self.shared.production.lock();
-        production.arrivals + production.shards_indexed + self.storage.stats().bytes
+        let unpacking = match &production.job {
+            Some(Ok(job)) => job.executor.unpacking_progress(),
+            _ => 0,
+        };
+        production.arrivals + production.shards_indexed + unpacking + self.storage.stats().bytes
     }
 
     fn supply(&self) -> Supply {

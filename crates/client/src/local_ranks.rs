@@ -29,29 +29,35 @@ pub(crate) struct LocalRanks {
     /// The CPUs of all those tasks together, if the launcher says.
     cpus_of_tasks: Option<usize>,
     processes_per_task: usize,
+    /// Whether a launcher says that there is no other. Ranks started by hand have no such word.
+    pub is_known_to_be_alone: bool,
 }
 
 impl LocalRanks {
     /// `local_world_size` stands in for the variable, which Lightning does not set.
     pub fn detect(environment: Environment<'_>, local_world_size: Option<usize>) -> Self {
         let count = |name: &str| read(environment, name, parse_count);
-        let mut tasks = 1;
+        let mut launched_tasks = None;
         let mut cpus_of_tasks = None;
         // MPI comes first, as `mpirun` starts its own daemons through `srun`, one to a host.
         if let Some(mpi_tasks) = MPI_VARIABLES.into_iter().find_map(count) {
-            tasks = mpi_tasks;
+            launched_tasks = Some(mpi_tasks);
         } else if let Some(slurm_tasks) = slurm_tasks(environment) {
-            tasks = slurm_tasks;
+            launched_tasks = Some(slurm_tasks);
             cpus_of_tasks = count("SLURM_CPUS_ON_NODE");
         }
         // Scripts often export LOCAL_WORLD_SIZE for the tasks themselves, which must not count
         // twice. Only torchrun is known to start processes within one task of several.
         let is_torchrun = environment("TORCHELASTIC_RUN_ID").is_some();
-        let mut processes_per_task = 1;
+        let tasks = launched_tasks.unwrap_or(1);
+        let mut processes = None;
         if tasks == 1 || is_torchrun {
-            processes_per_task = count("LOCAL_WORLD_SIZE").or(local_world_size).unwrap_or(1).max(1);
+            processes = count("LOCAL_WORLD_SIZE").or(local_world_size);
         }
-        Self { tasks, cpus_of_tasks, processes_per_task }
+        let processes_per_task = processes.unwrap_or(1).max(1);
+        let is_launched = launched_tasks.or(processes).is_some();
+        let is_known_to_be_alone = is_launched && tasks == 1 && processes_per_task == 1;
+        Self { tasks, cpus_of_tasks, processes_per_task, is_known_to_be_alone }
     }
 
     pub fn count(&self) -> usize {

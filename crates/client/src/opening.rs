@@ -31,7 +31,7 @@ pub(crate) fn start_feed(
         }
         tracing::warn!("from_arrays runs in this process, so the service at {address} is not used");
     }
-    Ok(Box::new(Embedded::start(pipeline, plan.clone(), options.clone(), steps, io, waker)))
+    Ok(Box::new(Embedded::start(pipeline, plan.clone(), options.clone(), steps, io, waker)?))
 }
 
 pub(crate) async fn wait_until_open(

@@ -2,8 +2,8 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use forebay_engine::Machine;
-use forebay_plan::{Error, Layout, Result, human_bytes};
+use forebay_engine::{Machine, SpillOptions};
+use forebay_plan::{Error, Layout, Result, human_bytes, parse_bytes};
 use forebay_proto::access::{Credentials, Sources};
 
 use crate::local_ranks::{LocalRanks, Share};
@@ -23,6 +23,8 @@ pub struct LoaderOptions {
     pub(crate) prefetch: Option<usize>,
     pub(crate) threads: Option<usize>,
     pub(crate) memory: Option<u64>,
+    spill: Option<PathBuf>,
+    spill_size: Option<u64>,
     pub(crate) timeout: Duration,
     pub(crate) index: Option<String>,
     access: Sources,
@@ -39,6 +41,8 @@ impl Default for LoaderOptions {
             prefetch: None,
             threads: None,
             memory: None,
+            spill: variable("FOREBAY_SPILL").map(PathBuf::from),
+            spill_size: None,
             timeout: Duration::from_secs(300),
             index: None,
             access: Sources::from_environment(),
@@ -93,6 +97,18 @@ impl LoaderOptions {
     /// this rank's share of the host's memory allows.
     pub fn memory(self, bytes: u64) -> Self {
         Self { memory: Some(bytes), ..self }
+    }
+
+    /// Where an embedded loader unpacks compressed shards and row groups that do not fit its memory.
+    /// The default is `FOREBAY_SPILL`, or else `spill` in the user's cache folder.
+    pub fn spill(self, folder: impl Into<PathBuf>) -> Self {
+        Self { spill: Some(folder.into()), ..self }
+    }
+
+    /// The most bytes that it keeps there. The default is `FOREBAY_SPILL_SIZE`, or else half of the
+    /// free space.
+    pub fn spill_size(self, bytes: u64) -> Self {
+        Self { spill_size: Some(bytes), ..self }
     }
 
     /// How long a wait may go without progress. The default is 300 seconds.
@@ -155,6 +171,18 @@ impl LoaderOptions {
             );
         }
         share
+    }
+
+    pub(crate) fn spill_options(&self, layout: Layout) -> Result<SpillOptions> {
+        let mut size = self.spill_size;
+        if size.is_none()
+            && let Some(text) = variable("FOREBAY_SPILL_SIZE")
+        {
+            let parsed = parse_bytes(&text).map_err(Error::pipeline);
+            size = Some(parsed.map_err(|error| error.context("FOREBAY_SPILL_SIZE"))?);
+        }
+        let is_shared = layout.world_size > 1 && !self.local_ranks().is_known_to_be_alone;
+        Ok(SpillOptions { folder: self.spill.clone(), size, is_shared })
     }
 
     fn local_ranks(&self) -> LocalRanks {

@@ -29,17 +29,17 @@ fn explain_input(input: &InputPlan) -> [String; 3] {
     );
     let reading = match input.read.reading {
         _ if manifest.resident => "from the trainer's memory".to_owned(),
+        _ if input.read.has_imposed_blocks => format!(
+            "a file's own blocks, each unpacked once, into memory or the spill folder; {} at a time",
+            human_bytes(input.read.unpacked_bytes * input.order.interleave().unwrap_or(1)),
+        ),
         Reading::Direct => "each batch's own records, read amplification 1.0".to_owned(),
         Reading::Windows => {
-            let block = if input.read.has_imposed_blocks {
-                "a file's own blocks".to_owned()
-            } else {
-                let records = input.order.sizes().block.min(manifest.records());
-                human_bytes(records * input.read.row_bytes)
-            };
+            let records = input.order.sizes().block.min(manifest.records());
             format!(
-                "{block} at a time into windows of {}; read amplification 1.0 for each process \
-                 that needs the window",
+                "{} at a time into windows of {}; read amplification 1.0 for a service, and for \
+                 each embedded rank",
+                human_bytes(records * input.read.row_bytes),
                 human_bytes(input.read.window_bytes),
             )
         }

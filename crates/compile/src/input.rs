@@ -22,13 +22,12 @@ pub struct InputPlan {
 
 impl InputPlan {
     pub(crate) fn new(job: &Job, fields: &[String], ranks: u64) -> Self {
-        let sequence = job.plan.sequence();
-        let order = Order::new(sequence, &job.manifest, job.seed);
+        let order = Order::new(job.plan.sequence(), &job.manifest, job.seed);
         Self {
             source: job.plan.source().clone(),
             manifest: Arc::clone(&job.manifest),
             fields: fields.to_vec(),
-            read: ReadProfile::new(&job.manifest, sequence, order.sizes(), ranks),
+            read: ReadProfile::new(job, &order, ranks),
             order,
         }
     }

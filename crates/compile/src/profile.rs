@@ -1,6 +1,6 @@
 //! How a job's batches are best made. Nothing here changes a byte of them.
 
-use forebay_plan::{Manifest, Sequence, ShuffleSizes};
+use forebay_plan::{Job, Order};
 use forebay_transforms::Program;
 
 /// From this size on, a local read for each record costs less than holding a window.
@@ -9,6 +9,12 @@ const LARGE_RECORD: u64 = 8 << 10;
 const LARGE_REQUEST: u64 = 256 << 10;
 /// With this many ranks, reading small local records one by one beats reading everyone's.
 const MANY_RANKS: u64 = 16;
+/// Taking a row from the spill folder by itself costs as much as taking this many bytes of a block.
+const SPILL_READ_BYTES: u64 = 2048;
+/// A row of a block costs this many bytes' worth besides its own.
+const ROW_OVERHEAD_BYTES: u64 = 64;
+/// Each rank unpacks less data than this for itself, which takes milliseconds.
+const MIN_SHARED_BYTES: u64 = 4 << 20;
 /// A part's records should still be in the CPU's cache when its stages reach them.
 const PART_BYTES: u64 = 512 << 10;
 /// Heavy stages take milliseconds a part, so every thread can help with the batch needed next.
@@ -18,7 +24,7 @@ const REMOTE_ROWS_PER_THREAD: u64 = 256;
 const MAX_REMOTE_BATCHES: u64 = 64;
 
 /// What a window needs for each record and each block, besides their data.
-const SLOT_BYTES: u64 = 8;
+const SLOT_BYTES: u64 = 4;
 const BLOCK_BYTES: u64 = 64;
 
 /// How records get from storage into parts.
@@ -26,7 +32,7 @@ const BLOCK_BYTES: u64 = 64;
 pub enum Reading {
     /// Each part reads exactly its own.
     Direct,
-    /// Blocks are read once into a window that parts share.
+    /// A window's blocks are read once, by one worker, for all the parts that need them.
     Windows,
 }
 
@@ -37,11 +43,19 @@ pub struct ReadProfile {
     pub reading: Reading,
     /// The mean size of a record as read.
     pub row_bytes: u64,
+    /// The size of all records as read.
+    pub total_bytes: u64,
     /// The records in a window, about.
     pub window_rows: u64,
-    /// The memory that a window of mean records needs. It is for planning: the engine charges the
-    /// memory pool with real sizes.
+    /// The memory that a window of mean records needs, apart from what can be spilled. It is for
+    /// planning: the engine charges the memory pool with real sizes.
     pub window_bytes: u64,
+    /// The part of that which holds the order of its records.
+    pub order_bytes: u64,
+    /// The imposed blocks that one process needs at a time, in memory or in its spill folder.
+    pub unpacked_bytes: u64,
+    /// Whether the ranks on a host gain by unpacking imposed blocks into files that they share.
+    pub is_worth_sharing: bool,
     /// Whether some of its files can only be read a whole block at a time.
     pub has_imposed_blocks: bool,
     /// Whether it is all on this machine, so that small reads are cheap.
@@ -49,22 +63,25 @@ pub struct ReadProfile {
 }
 
 impl ReadProfile {
-    pub(crate) fn new(
-        manifest: &Manifest,
-        sequence: &Sequence,
-        sizes: ShuffleSizes,
-        ranks: u64,
-    ) -> Self {
-        let row_bytes = (manifest.bytes() / manifest.records().max(1)).max(1);
-        let summaries = manifest.shards.iter().map(|shard| &shard.summary);
-        let largest_imposed = summaries.filter_map(|summary| {
-            Some(summary.blocks.iter().max()? * (summary.bytes / summary.records.max(1)))
-        });
-        let largest_imposed = largest_imposed.max();
+    pub(crate) fn new(job: &Job, order: &Order, ranks: u64) -> Self {
+        let (manifest, sequence, sizes) = (&job.manifest, job.plan.sequence(), order.sizes());
+        let total_bytes = manifest.bytes();
+        let row_bytes = (total_bytes / manifest.records().max(1)).max(1);
+        let (mut longest_block, mut largest_block) = (0, 0);
+        for summary in manifest.shards.iter().map(|shard| &shard.summary) {
+            if let Some(&rows) = summary.blocks.iter().max() {
+                longest_block = longest_block.max(rows);
+                largest_block = largest_block.max(rows * (summary.bytes / summary.records));
+            }
+        }
+        let has_imposed_blocks = longest_block > 0;
         let is_local =
             manifest.resident || manifest.shards.iter().all(|shard| shard.file.is_local());
-        let is_direct = if largest_imposed.is_some() {
-            false
+        // Whether a rank is better off taking its own rows from the spill folder than taking all.
+        let reads_own_rows =
+            ranks > 1 && ranks * (row_bytes + ROW_OVERHEAD_BYTES) >= SPILL_READ_BYTES;
+        let is_direct = if has_imposed_blocks {
+            order.is_interleaved() && reads_own_rows
         } else if manifest.resident || sizes.block == 1 {
             true
         } else if !sequence.is_shuffled() {
@@ -74,16 +91,30 @@ impl ReadProfile {
         } else {
             is_local && ranks >= MANY_RANKS
         };
+
+        let mut window_rows = sizes.window;
         let rows = sizes.window.min(manifest.records());
-        let data_bytes = (rows * row_bytes).max(largest_imposed.unwrap_or(0));
+        let mut unpacked_bytes = largest_block;
+        if has_imposed_blocks && !order.is_interleaved() {
+            window_rows = window_rows.max(longest_block);
+            unpacked_bytes = unpacked_bytes.max(rows * row_bytes);
+        }
         // Even a window that holds no data holds its order, which a huge buffer_size makes large.
-        let order_bytes = rows * SLOT_BYTES + rows / sizes.block * BLOCK_BYTES;
+        let slots = if sequence.is_shuffled() { window_rows.min(manifest.records()) } else { 0 };
+        let order_bytes = slots * SLOT_BYTES + rows / sizes.block * BLOCK_BYTES;
+        let data_bytes = if is_direct || has_imposed_blocks { 0 } else { rows * row_bytes };
+        // Small rows come out of a row group as quickly as out of a spill file.
+        let is_slow_to_unpack = reads_own_rows || !job.plan.source().format.has_row_groups();
         Self {
             reading: if is_direct { Reading::Direct } else { Reading::Windows },
             row_bytes,
-            window_rows: sizes.window,
-            window_bytes: order_bytes + if is_direct { 0 } else { data_bytes },
-            has_imposed_blocks: largest_imposed.is_some(),
+            total_bytes,
+            window_rows,
+            window_bytes: order_bytes + data_bytes,
+            order_bytes,
+            unpacked_bytes,
+            is_worth_sharing: ranks > 1 && is_slow_to_unpack && total_bytes >= MIN_SHARED_BYTES,
+            has_imposed_blocks,
             is_local,
         }
     }
@@ -102,7 +133,7 @@ pub struct Profile {
     pub output_row_bytes: Option<u64>,
     /// The records in a window of every input together, about.
     pub window_rows: u64,
-    /// The memory that those windows need, about.
+    /// The memory that those windows need, about, apart from what can be spilled.
     pub window_bytes: u64,
     /// Whether every input is on this machine.
     pub is_local: bool,

@@ -67,6 +67,14 @@ impl DispatcherService for Service {
         Ok(Response::new(stream::iter(replies.map(Ok)).boxed()))
     }
 
+    async fn find_owner(
+        &self,
+        request: Request<v1::FindOwnerRequest>,
+    ) -> Result<Response<v1::FindOwnerResponse>, Status> {
+        let owner = self.0.core.lock().handle_find_owner(request.get_ref());
+        owner.map(Response::new).map_err(to_status)
+    }
+
     async fn get_status(
         &self,
         _: Request<v1::GetStatusRequest>,

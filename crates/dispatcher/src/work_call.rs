@@ -48,7 +48,7 @@ async fn serve_registered(
     let worker_id = registration.worker_id;
     let mut tasks = AssignedTasks::new(&dispatcher.tasks, registration);
     let mut max_tasks = registration.threads.max(1) as usize * TASKS_PER_THREAD;
-    worker.send(ack(dispatcher)).await?;
+    worker.send(ack(dispatcher, &[])).await?;
     let mut last_ack = Instant::now();
     loop {
         let request = tokio::select! {
@@ -59,6 +59,7 @@ async fn serve_registered(
             }
         };
         let Some(request) = request else { return Ok(()) };
+        let mut idle_job_ids = Vec::new();
         match request.kind {
             Some(work_request::Kind::Heartbeat(heartbeat)) => {
                 let mut core = dispatcher.core.lock();
@@ -68,6 +69,7 @@ async fn serve_registered(
                     max_tasks = 0;
                     tasks.hand_back();
                 }
+                idle_job_ids = heartbeat.idle_job_ids;
             }
             Some(work_request::Kind::ScanResult(part)) => {
                 tasks.handle_result(part);
@@ -82,12 +84,13 @@ async fn serve_registered(
             }
             _ => continue,
         }
-        worker.send(ack(dispatcher)).await?;
+        worker.send(ack(dispatcher, &idle_job_ids)).await?;
         last_ack = Instant::now();
     }
 }
 
-fn ack(dispatcher: &Dispatcher) -> work_response::Kind {
-    let desired_workers = dispatcher.core.lock().desired_workers();
-    work_response::Kind::Ack(v1::Ack { desired_workers })
+fn ack(dispatcher: &Dispatcher, idle_job_ids: &[String]) -> work_response::Kind {
+    let core = dispatcher.core.lock();
+    let open_job_ids = core.open_jobs(idle_job_ids);
+    work_response::Kind::Ack(v1::Ack { desired_workers: core.desired_workers(), open_job_ids })
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use forebay_columns::{Arrays, Column, Strings, Table, Values};
-use forebay_formats::{Dataset, Rows};
+use forebay_formats::{Dataset, Rows, Slice};
 use forebay_memory::Reservation;
 use forebay_plan::{Block, Result};
 use futures::{FutureExt, future::BoxFuture};
@@ -19,8 +19,12 @@ pub(crate) trait BlockReader: Send + Sync {
     /// The most memory that reading each block takes.
     fn read_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>>;
 
-    /// The rows of each block.
-    fn read<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<Rows>>>;
+    /// The rows of `blocks` as one table. The caller has reserved the room.
+    fn read<'a>(
+        &'a self,
+        blocks: &'a [Block],
+        task: &'a TaskContext,
+    ) -> BoxFuture<'a, Result<Rows>>;
 }
 
 impl dyn BlockReader {
@@ -29,11 +33,22 @@ impl dyn BlockReader {
         let sizes = task.job.meter.measure(Wait::Storage, self.read_sizes(blocks)).await?;
         Ok(sizes.iter().sum())
     }
+}
 
-    /// The rows of `blocks` as one table. The caller has reserved the room.
-    pub async fn read_joined(&self, blocks: &[Block], task: &TaskContext) -> Result<Rows> {
-        Rows::concat(task.job.meter.measure(Wait::Storage, self.read(blocks)).await?)
-    }
+/// A [`BlockReader`] that can also read a large block a slice at a time.
+pub(crate) trait SliceReader: BlockReader {
+    /// About the bytes that each block's rows take.
+    fn decoded_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>>;
+
+    /// The rows of a block, from front to back.
+    fn slices(self: Arc<Self>, block: Block) -> BoxFuture<'static, Result<SliceStream>>;
+}
+
+pub(crate) struct SliceStream {
+    /// Each step blocks.
+    pub slices: Box<dyn Iterator<Item = Result<Slice>> + Send>,
+    /// Whether a [`Slice::StartOver`] may yet take back the slices before it.
+    pub may_start_over: bool,
 }
 
 impl BlockReader for Dataset {
@@ -41,8 +56,27 @@ impl BlockReader for Dataset {
         Dataset::read_sizes(self, blocks).boxed()
     }
 
-    fn read<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<Rows>>> {
-        Dataset::read(self, blocks).boxed()
+    fn read<'a>(
+        &'a self,
+        blocks: &'a [Block],
+        task: &'a TaskContext,
+    ) -> BoxFuture<'a, Result<Rows>> {
+        let reading = task.job.meter.measure(Wait::Storage, Dataset::read(self, blocks));
+        async { Rows::concat(reading.await?) }.boxed()
+    }
+}
+
+impl SliceReader for Dataset {
+    fn decoded_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>> {
+        Dataset::decoded_sizes(self, blocks).boxed()
+    }
+
+    fn slices(self: Arc<Self>, block: Block) -> BoxFuture<'static, Result<SliceStream>> {
+        async move {
+            let slices = Dataset::slices(&self, block).await?;
+            Ok(SliceStream { may_start_over: slices.may_start_over(), slices: Box::new(slices) })
+        }
+        .boxed()
     }
 }
 

@@ -7,19 +7,18 @@ use std::{
 
 use forebay_memory::MemoryPool;
 use forebay_plan::Result;
+use forebay_spill::SpillStats;
 use tokio::{runtime::Handle, task::AbortHandle};
 
 use crate::{
     cache::MemoryCaches,
     python::{Host, Python, Runner},
-    threads::ThreadPool,
+    threads::{LazyPool, ThreadPool},
+    unpack::{SpillOptions, Unpacker},
 };
 
 /// How often stuck threads, idle windows and idle buffers are looked for.
 const TICK: Duration = Duration::from_millis(250);
-/// The most of the memory that the batches may plan to take, and likewise one window. These limit
-/// what is admitted, so that both fit together. They set nothing aside.
-const ADMISSION_PERCENT: u64 = 45;
 
 /// What an engine may use.
 #[derive(Clone, Copy, Debug)]
@@ -35,12 +34,7 @@ pub struct Resources {
 impl Resources {
     /// No further batch should be started while those that are not yet handed on take this much.
     pub fn batch_memory(&self) -> u64 {
-        self.memory / 100 * ADMISSION_PERCENT
-    }
-
-    /// The least memory in which a job with windows of this size is admitted.
-    pub(crate) fn needed_for_window(window_bytes: u64) -> u64 {
-        window_bytes.div_ceil(ADMISSION_PERCENT).saturating_mul(100)
+        forebay_memory::admitted_bytes(self.memory)
     }
 }
 
@@ -50,6 +44,8 @@ pub struct Engine {
     /// The memory that a job's windows are held against when it is admitted.
     pub(crate) admission_memory: u64,
     pub(crate) threads: Arc<ThreadPool>,
+    pub(crate) serving_threads: Arc<LazyPool>,
+    pub(crate) unpacker: Arc<Unpacker>,
     memory: Arc<MemoryPool>,
     pub(crate) caches: MemoryCaches,
     pub(crate) python: OnceLock<Runner>,
@@ -59,27 +55,38 @@ pub struct Engine {
 
 impl Engine {
     /// Starts the threads, and a task on `io` that looks after them.
-    pub fn new(resources: Resources, io: &Handle) -> Self {
+    pub fn new(resources: Resources, spill: SpillOptions, io: &Handle) -> Self {
+        Self::admitting_jobs_for(resources.memory, resources, spill, io)
+    }
+
+    /// An engine that admits the jobs that one with `admission_memory` would. What then does not fit
+    /// of a window is read record by record, or for imposed blocks, is spilled.
+    pub fn admitting_jobs_for(
+        admission_memory: u64,
+        resources: Resources,
+        spill: SpillOptions,
+        io: &Handle,
+    ) -> Self {
         let threads = ThreadPool::start(resources.threads);
         let memory = MemoryPool::new(resources.memory);
         let upkeep = keep_up(Arc::clone(&threads), Arc::clone(&memory), resources.stage_timeout);
         Self {
             resources,
-            admission_memory: resources.memory,
+            admission_memory,
             threads,
+            serving_threads: Arc::new(LazyPool::new(resources.threads)),
+            unpacker: Unpacker::new(
+                spill,
+                resources.threads,
+                Arc::clone(&memory),
+                admission_memory,
+            ),
             caches: MemoryCaches::new(Arc::clone(&memory)),
             memory,
             python: OnceLock::new(),
             io: io.clone(),
             upkeep: io.spawn(upkeep).abort_handle(),
         }
-    }
-
-    /// Admits the jobs that an engine with this much `memory` would. What then does not fit of a
-    /// window is read record by record, or for imposed blocks, passes the limit.
-    pub fn admitting_jobs_for(mut self, memory: u64) -> Self {
-        self.admission_memory = memory;
-        self
     }
 
     /// Starts a Python process for each thread and waits for its imports, unless `python` names no
@@ -101,6 +108,16 @@ impl Engine {
         self.resources
     }
 
+    /// The most that its spill folder may hold. If the folder does not work, that is 0 and a warning.
+    pub fn spill_budget(&self) -> u64 {
+        self.unpacker.spill.budget().inspect_err(|problem| self.unpacker.warn(problem)).unwrap_or(0)
+    }
+
+    /// The bytes of its spill folder.
+    pub fn spill_stats(&self) -> SpillStats {
+        self.unpacker.spill.stats()
+    }
+
     /// The pool that all its jobs reserve their memory in.
     pub fn memory(&self) -> &Arc<MemoryPool> {
         &self.memory
@@ -111,6 +128,8 @@ impl Drop for Engine {
     fn drop(&mut self) {
         self.upkeep.abort();
         self.threads.stop();
+        self.serving_threads.stop();
+        self.unpacker.threads.stop();
     }
 }
 

@@ -13,38 +13,27 @@ use std::{
 };
 
 use async_task::Task;
+use bytes::Bytes;
 use forebay_columns::Table;
 use forebay_compile::{InputPlan, JobPlan, Reading, Selection};
-use forebay_formats::{Dataset, IndexSource};
 use forebay_memory::{Consumer, Reservation};
-use forebay_plan::{Error, ErrorKind, RecordId, Result, Span, human_bytes};
-use forebay_storage::Storage;
+use forebay_plan::{Error, ErrorKind, RecordId, Result, Span, Unit, human_bytes};
 use forebay_transforms::{Cost, Phase};
 use parking_lot::Mutex;
 
 use crate::{
-    blocks::{BlockReader, value_bytes},
-    cache::{self, FolderCache},
-    engine::{Engine, Resources},
+    blocks::value_bytes,
+    engine::Engine,
+    input::{Input, JobData},
     meter::{Meter, Wait},
-    picks::Picker,
     python::Runner,
-    source::{CacheStore, Cached, Direct, InMemory, RecordSource, Windowed},
     stages::{Part, StageRunner},
     task::{JobContext, TaskContext, catch_panic},
-    threads::Lane,
+    threads::{Lane, LazyPool},
 };
 
 /// How many records are tried for the fields of a batch whose own were all skipped.
 const MAX_SAMPLES: u64 = 1000;
-
-/// Where a job's records are.
-pub enum JobData {
-    /// In its shards, whose indexes come from the given source.
-    Files(Storage, Arc<dyn IndexSource>),
-    /// In this table.
-    Memory(Arc<Table>),
-}
 
 /// A batch to make.
 #[derive(Clone, Copy, Debug)]
@@ -83,19 +72,15 @@ pub struct BatchExecutor {
     /// One for each of the plan's inputs.
     inputs: Vec<Input>,
     context: Arc<JobContext>,
+    serving_threads: Arc<LazyPool>,
     advice: Vec<String>,
     batches_started: AtomicU64,
     /// Set once a stage has never given its thread back. The job then gets no more threads.
     stuck: OnceLock<Error>,
 }
 
-struct Input {
-    picker: Picker,
-    source: Box<dyn RecordSource>,
-}
-
 impl BatchExecutor {
-    /// Refuses a job whose windows cannot fit the engine's memory, or whose Python it may not run.
+    /// Refuses a job whose windows or blocks the engine has no room for, or whose Python it may not run.
     pub fn new(engine: &Engine, plan: Arc<JobPlan>, data: JobData) -> Result<Arc<Self>> {
         let resources = engine.resources();
         check_window_fits(&plan, engine.admission_memory)?;
@@ -103,12 +88,16 @@ impl BatchExecutor {
         let stages = StageRunner { plan, python, timeout: resources.stage_timeout };
         let mut inputs = Vec::new();
         for input in &stages.plan.inputs {
-            let picker = Picker::new(Arc::clone(input), engine.memory());
-            inputs.push(Input { picker, source: source_for(engine, input, &stages, &data)? });
+            inputs.push(Input::new(engine, input, &stages, &data)?);
         }
+        let profile = stages.plan.profile;
+        let has_peers = matches!(data, JobData::Files { peers: Some(_), .. });
+        let sends_requests =
+            !profile.is_local || (has_peers && profile.reading == Reading::Windows);
         let context = JobContext {
             threads: Arc::clone(&engine.threads),
-            lane: Lane::new(!stages.plan.profile.is_local),
+            lane: Lane::new(sends_requests),
+            side_lane: Lane::new(false),
             memory: Arc::clone(engine.memory()),
             meter: Meter::new(resources.threads),
         };
@@ -117,6 +106,7 @@ impl BatchExecutor {
             stages,
             inputs,
             context: Arc::new(context),
+            serving_threads: Arc::clone(&engine.serving_threads),
             batches_started: AtomicU64::new(0),
             stuck: OnceLock::new(),
         }))
@@ -134,7 +124,31 @@ impl BatchExecutor {
 
     /// The time that threads have spent on this job.
     pub fn busy(&self) -> Duration {
-        self.context.lane.busy()
+        self.context.lane.busy() + self.context.side_lane.busy()
+    }
+
+    /// A number that changes while this process is unpacking any block of the job.
+    pub fn unpacking_progress(&self) -> u64 {
+        self.inputs.iter().map(Input::unpacking_progress).sum()
+    }
+
+    /// As the owner of `unit`, reads its records of these numbers for another worker. With no
+    /// numbers, it starts to unpack the unit and does not wait for that.
+    ///
+    /// The work runs on threads of its own, as stages would keep that worker's threads waiting.
+    pub fn serve(
+        self: &Arc<Self>,
+        unit: Unit,
+        records: Vec<u64>,
+    ) -> impl Future<Output = Result<Bytes>> + use<> {
+        let executor = Arc::clone(self);
+        let task = TaskContext::beside_batches(&self.context, self.serving_threads.get(), 0);
+        task.start(|task| {
+            catch_panic(async move {
+                let rows = executor.inputs[0].serve(unit, &records, &task).await?;
+                Ok(forebay_spill::rows::to_message(&rows.table, &rows.faults))
+            })
+        })
     }
 
     /// Starts on a batch. `done` is called once, from another thread, unless the work is cancelled.
@@ -264,7 +278,7 @@ impl BatchExecutor {
         self.check_not_stuck()?;
         // A task that samples several records still holds the room of the one before.
         task.end_read();
-        let Input { picker, source } = &self.inputs[selection.input];
+        let Input { picker, source, .. } = &self.inputs[selection.input];
         let fetching = source.fetch(picker.pick(selection.span), task);
         let fetched = self.context.meter.measure(Wait::Records, fetching).await?;
         self.check_not_stuck()?;
@@ -325,12 +339,14 @@ impl BatchExecutor {
 }
 
 fn check_window_fits(plan: &JobPlan, memory: u64) -> Result<()> {
-    let needed = Resources::needed_for_window(plan.profile.window_bytes);
+    let needed = forebay_memory::limit_to_admit(plan.profile.window_bytes);
     if needed <= memory {
         return Ok(());
     }
-    let remedy = if plan.inputs.iter().any(|input| input.read.has_imposed_blocks) {
-        "compressed shards and row groups are read whole, so rewrite them smaller"
+    let shuffles_whole_blocks =
+        |input: &Arc<InputPlan>| input.read.has_imposed_blocks && !input.order.is_interleaved();
+    let remedy = if plan.inputs.iter().any(shuffles_whole_blocks) {
+        "it holds the order of whole shards or row groups, so use shuffle(interleave=4)"
     } else {
         "lower shuffle's buffer_size"
     };
@@ -361,56 +377,15 @@ fn python_for(engine: &Engine, plan: &JobPlan) -> Result<Option<Runner>> {
     Ok(python.cloned())
 }
 
-/// The way to fetch an input's records that its plan has chosen, behind the job's cache if it has one.
-fn source_for(
-    engine: &Engine,
-    input: &Arc<InputPlan>,
-    stages: &StageRunner,
-    data: &JobData,
-) -> Result<Box<dyn RecordSource>> {
-    let memory = engine.memory();
-    let (reader, storage): (Arc<dyn BlockReader>, _) = match data {
-        JobData::Memory(table) => {
-            (Arc::new(InMemory::new(Arc::clone(table))), Storage::new(engine.io.clone()))
-        }
-        JobData::Files(storage, indexes) => {
-            let InputPlan { source, manifest, fields, .. } = &**input;
-            let (manifest, indexes) = (Arc::clone(manifest), Arc::clone(indexes));
-            let dataset = Dataset::new(source, manifest, fields, storage.clone(), indexes, memory)?;
-            (Arc::new(dataset), storage.clone())
-        }
-    };
-    let source: Box<dyn RecordSource> = match (data, input.read.reading) {
-        (JobData::Memory(table), _) => Box::new(InMemory::new(Arc::clone(table))),
-        (_, Reading::Direct) => Box::new(Direct::new(Arc::clone(input), Arc::clone(&reader))),
-        (_, Reading::Windows) => {
-            Box::new(Windowed::new(Arc::clone(input), Arc::clone(&reader), memory))
-        }
-    };
-    let plan = &stages.plan;
-    let (Some((_, cache)), Some(key)) =
-        (plan.job.plan.cache(), plan.cache_key(input, cache::VERSION))
-    else {
-        return Ok(source);
-    };
-    let store = match &cache.path {
-        None => CacheStore::Memory(engine.caches.open(&key)),
-        Some(path) => {
-            let (input, stages) = (Arc::clone(input), stages.clone());
-            CacheStore::Folder(FolderCache::new(
-                path, &key, input, reader, stages, &storage, memory,
-            )?)
-        }
-    };
-    Ok(Box::new(Cached::new(source, store, stages.clone())))
-}
-
 #[cfg(test)]
 mod tests {
     use std::sync::mpsc;
 
     use super::*;
-    use crate::testing::{IO, numbers, plan, span, table_of};
+    use crate::{
+        Resources, SpillOptions,
+        testing::{IO, numbers, plan, span, table_of},
+    };
 
     struct Fixture {
         executor: Arc<BatchExecutor>,
@@ -421,7 +396,7 @@ mod tests {
         fn new(stages: &str, memory: u64) -> Result<Self> {
             let resources =
                 Resources { threads: 2, memory, stage_timeout: Duration::from_secs(60) };
-            let engine = Engine::new(resources, IO.handle());
+            let engine = Engine::new(resources, SpillOptions::default(), IO.handle());
             let mut plan = Arc::into_inner(plan(stages, &[300], false)).unwrap();
             plan.profile.part_rows = 7;
             let data = JobData::Memory(Arc::new(table_of(0..300)));

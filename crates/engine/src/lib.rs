@@ -6,8 +6,11 @@
 //! | module | job |
 //! | --- | --- |
 //! | `executor` | cuts a batch into parts, and joins them again |
+//! | `input` | puts together the way in which an input is read |
 //! | `source` | fetches a part's records: directly, from a window, from memory or from a cache |
 //! | `cache` | keeps records for later epochs, in memory or in a folder |
+//! | `unpack` | unpacks compressed shards and row groups, into memory or the spill folder |
+//! | `peers` | gets records from the worker that owns them |
 //! | `stages`, `python` | run the stages on a part, and name the record that fails |
 //! | `picks`, `blocks` | find the records at given positions; read stored blocks |
 //! | `task` | what a running task can do: start others, reserve memory, report progress |
@@ -19,8 +22,10 @@ mod engine;
 mod executor;
 #[cfg(debug_assertions)]
 mod faults;
+mod input;
 mod machine;
 mod meter;
+mod peers;
 mod picks;
 mod python;
 mod source;
@@ -29,8 +34,13 @@ mod task;
 #[cfg(test)]
 mod testing;
 mod threads;
+mod unpack;
 
 pub use engine::{Engine, Resources};
-pub use executor::{BatchExecutor, BatchOutput, BatchRequest, BatchTask, JobData};
+pub use executor::{BatchExecutor, BatchOutput, BatchRequest, BatchTask};
+pub use forebay_spill::SpillStats;
+pub use input::JobData;
 pub use machine::{Machine, MemoryLimit, cpu_quota, default_memory};
+pub use peers::Peers;
 pub use python::{Host, Python};
+pub use unpack::SpillOptions;

@@ -104,6 +104,12 @@ impl Meter {
         .await
     }
 
+    /// Runs `work`, which blocks, and counts all its time.
+    pub fn measure_blocking<T>(&self, wait: Wait, work: impl FnOnce() -> T) -> T {
+        let _waiting = Waiting::new(self, wait);
+        work()
+    }
+
     /// What the job has spent since the last call, given its totals: in each stage, and in all.
     pub fn take_cost(&self, stage_totals: impl Iterator<Item = Duration>, busy: Duration) -> Cost {
         let readings = &mut *self.readings.lock();

@@ -6,12 +6,14 @@ use std::{
 };
 
 use forebay_compile::InputPlan;
-use forebay_memory::{Consumer, LruMap, MemoryPool, Reservation, Tier};
+use forebay_memory::{Consumer, LruMap, MemoryPool, Reservation, Tier, admitted_bytes};
 use forebay_plan::{Piece, RecordId, Slot, Span, Window, WindowId};
 
 /// The windows of one input that stay in memory between uses: the present one, and the one before
 /// for ranks that lag.
 pub(crate) const MAX_IDLE_WINDOWS: usize = 2;
+/// Ranks that have drifted apart use more windows than that, but each of them every few moments.
+const IN_USE_FOR: Duration = Duration::from_secs(2);
 /// How long a window stays in memory without being used.
 pub(crate) const MAX_IDLE_TIME: Duration = Duration::from_secs(20);
 
@@ -29,6 +31,10 @@ pub(crate) struct Picks {
 pub(crate) struct WindowPicks {
     pub id: WindowId,
     pub window: Arc<Window>,
+    /// All the positions around these that lie in the window.
+    pub window_span: Span,
+    /// The last of the positions that these stand for.
+    pub last_position: u64,
     pub slots: Vec<Slot>,
     /// How many of the window's positions these stand for. That is more than `slots` if a cache
     /// has served the others.
@@ -81,13 +87,22 @@ impl Picker {
     pub fn pick(&self, span: Span) -> Picks {
         let records = Vec::with_capacity(span.len() as usize);
         let mut picks = Picks { epoch: span.epoch, records, windows: Vec::new() };
-        for Piece { window: id, slots, .. } in self.input.order.pieces(span) {
+        for Piece { window: id, slots, positions } in self.input.order.pieces(span) {
             let window = self.window(id);
-            let slots = window.slots[slots].to_vec();
+            let window_span = Span { start: positions.start, end: positions.end, ..span };
+            let last_position = span.end.min(positions.end) - 1;
+            let slots = window.slots(slots);
             let positions = slots.len() as u64;
             self.windows.mark_served(id, positions, window.len());
             picks.records.extend(slots.iter().map(|&slot| window.record(slot)));
-            picks.windows.push(WindowPicks { id, window, slots, positions });
+            picks.windows.push(WindowPicks {
+                id,
+                window,
+                window_span,
+                last_position,
+                slots,
+                positions,
+            });
         }
         picks
     }
@@ -95,7 +110,9 @@ impl Picker {
     fn window(&self, id: WindowId) -> Arc<Window> {
         let cell = self.windows.get_or_insert_with(id, OnceLock::new);
         let order = cell.get_or_init(|| {
-            self.windows.shrink_to(MAX_IDLE_WINDOWS);
+            let order_bytes = self.input.read.order_bytes.max(1);
+            self.windows.shrink_to((admitted_bytes(self.memory.limit()) / order_bytes) as usize);
+            self.windows.shrink_idle_to(MAX_IDLE_WINDOWS, IN_USE_FOR);
             let window = self.input.order.window(id);
             let _reservation = self.memory.charge(Consumer::Windows, window.held_bytes() as u64);
             WindowOrder { window: Arc::new(window), _reservation }

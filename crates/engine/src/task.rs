@@ -10,7 +10,7 @@ use std::{
 };
 
 use async_task::Task;
-use forebay_memory::{Consumer, MemoryPool, ReadPermit, Reservation};
+use forebay_memory::{MemoryPool, ReadPermit};
 use forebay_plan::{Error, RecordId, Result};
 use futures::FutureExt;
 use parking_lot::Mutex;
@@ -25,6 +25,8 @@ use crate::{
 pub(crate) struct JobContext {
     pub threads: Arc<ThreadPool>,
     pub lane: Arc<Lane>,
+    /// For unpacking and for serving other workers, which have threads of their own.
+    pub side_lane: Arc<Lane>,
     pub memory: Arc<MemoryPool>,
     pub meter: Meter,
 }
@@ -44,6 +46,8 @@ pub(crate) type OnStuck = Arc<dyn Fn(Option<RecordId>) + Send + Sync>;
 /// One task's access to the engine, on behalf of one batch.
 pub(crate) struct TaskContext {
     pub job: Arc<JobContext>,
+    threads: Arc<ThreadPool>,
+    lane: Arc<Lane>,
     /// Among the job's tasks, the lowest runs first.
     priority: u64,
     /// The row that the stages are at, as an index into `records`.
@@ -56,8 +60,30 @@ pub(crate) struct TaskContext {
 impl TaskContext {
     /// The context of a batch's first task.
     pub fn new(job: Arc<JobContext>, priority: u64, on_stuck: OnStuck) -> Arc<Self> {
+        Self::with_threads(Arc::clone(&job.threads), Arc::clone(&job.lane), job, priority, on_stuck)
+    }
+
+    /// The context of work for no one batch. It runs on `threads`, which have no timeout.
+    pub fn beside_batches(
+        job: &Arc<JobContext>,
+        threads: &Arc<ThreadPool>,
+        priority: u64,
+    ) -> Arc<Self> {
+        let (threads, lane) = (Arc::clone(threads), Arc::clone(&job.side_lane));
+        Self::with_threads(threads, lane, Arc::clone(job), priority, Arc::new(|_| ()))
+    }
+
+    fn with_threads(
+        threads: Arc<ThreadPool>,
+        lane: Arc<Lane>,
+        job: Arc<JobContext>,
+        priority: u64,
+        on_stuck: OnStuck,
+    ) -> Arc<Self> {
         Arc::new(Self {
             job,
+            threads,
+            lane,
             priority,
             row: Arc::new(AtomicUsize::new(usize::MAX)),
             records: Mutex::default(),
@@ -76,7 +102,7 @@ impl TaskContext {
             let _guard = guard;
             future.await
         };
-        self.job.threads.spawn(&self.job.lane, self.priority, Arc::clone(&self) as _, future)
+        self.threads.spawn(&self.lane, self.priority, Arc::clone(&self) as _, future)
     }
 
     /// Runs `work` as another task of the same batch. Dropping the result cancels it.
@@ -84,7 +110,9 @@ impl TaskContext {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        Self::new(Arc::clone(&self.job), self.priority, Arc::clone(&self.on_stuck)).start(work)
+        let (threads, lane) = (Arc::clone(&self.threads), Arc::clone(&self.lane));
+        let (job, on_stuck) = (Arc::clone(&self.job), Arc::clone(&self.on_stuck));
+        Self::with_threads(threads, lane, job, self.priority, on_stuck).start(work)
     }
 
     /// Runs `work` as a task whose result any number of other tasks can wait for.
@@ -106,26 +134,11 @@ impl TaskContext {
     /// Ends the task's last read, and waits for room for one of `bytes` bytes. That room is held
     /// until [`Self::end_read`] or the end of the task.
     pub async fn begin_read(&self, bytes: u64) {
-        self.begin_imposed_read(bytes, 0).await;
-    }
-
-    /// As [`Self::begin_read`], for imposed blocks of which about `retained` bytes will stay.
-    pub async fn begin_imposed_read(&self, bytes: u64, retained: u64) {
         self.end_read();
-        let memory = &self.job.memory;
-        let permit = memory.reserve_read(bytes, retained).await;
+        let permit = self.job.memory.reserve_read(bytes).await;
         *self.permit.lock() = Some(permit);
         if bytes > 0 {
             self.job.free_excess_buffers();
-        }
-    }
-
-    /// Takes `bytes` of the present read's room, for a block that outlives the task.
-    pub fn split_read(&self, bytes: u64) -> Reservation {
-        match &mut *self.permit.lock() {
-            Some(permit) => permit.split_off(Consumer::Windows, bytes),
-            // The task has been given up as stuck.
-            None => self.job.memory.charge(Consumer::Windows, bytes),
         }
     }
 

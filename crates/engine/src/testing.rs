@@ -11,7 +11,7 @@ use std::{
 
 use forebay_columns::{Dense, RowError, Table};
 use forebay_compile::{InputPlan, JobPlan, KERNEL_VERSION};
-use forebay_formats::Rows;
+use forebay_formats::{Rows, Slice};
 use forebay_memory::MemoryPool;
 use forebay_plan::{
     Block, DType, Error, Field, File, Job, Manifest, Plan, Result, Schema, Shard, Span, Summary,
@@ -19,19 +19,24 @@ use forebay_plan::{
 use forebay_storage::Storage;
 use futures::{FutureExt, executor::block_on, future, future::BoxFuture};
 use parking_lot::Mutex;
+use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
 use crate::{
-    blocks::BlockReader,
+    Engine, Peers, Resources, SpillOptions,
+    blocks::{BlockReader, SliceReader, SliceStream},
+    input::Input,
     meter::Meter,
+    peers::Owners,
     picks::Picker,
     source::RecordSource,
     stages::{Fetched, StageRunner},
     task::{JobContext, TaskContext},
-    threads::{Lane, ThreadPool},
+    threads::Lane,
 };
 
 const RECORD_BYTES: u64 = 8;
+const SLICE_ROWS: u32 = 128;
 
 pub(crate) static IO: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
@@ -71,7 +76,7 @@ pub(crate) fn numbers(table: &Table) -> impl Iterator<Item = u64> {
 
 /// Makes up the blocks that it is asked for, and lists them.
 pub(crate) struct FakeReader {
-    manifest: Arc<Manifest>,
+    pub input: Arc<InputPlan>,
     pub reads: Mutex<Vec<Block>>,
     pub is_down: AtomicBool,
     /// The number of a record that is bad.
@@ -81,9 +86,9 @@ pub(crate) struct FakeReader {
 }
 
 impl FakeReader {
-    pub fn new(input: &InputPlan) -> Arc<Self> {
+    pub fn new(input: &Arc<InputPlan>) -> Arc<Self> {
         Arc::new(Self {
-            manifest: Arc::clone(&input.manifest),
+            input: Arc::clone(input),
             reads: Mutex::default(),
             is_down: AtomicBool::new(false),
             bad_record: AtomicU64::new(u64::MAX),
@@ -96,7 +101,7 @@ impl FakeReader {
             return Err(Error::unavailable("the store is down"));
         }
         self.reads.lock().push(block.clone());
-        let earlier_shards = self.manifest.shards[..block.shard].iter();
+        let earlier_shards = self.input.manifest.shards[..block.shard].iter();
         let first = earlier_shards.map(|shard| shard.summary.records).sum::<u64>();
         let numbers = first + block.records.start..first + block.records.end;
         let bad_row = numbers.clone().position(|number| number == self.bad_record.load(Relaxed));
@@ -114,29 +119,77 @@ impl BlockReader for FakeReader {
         future::ok(blocks.iter().map(size).collect()).boxed()
     }
 
-    fn read<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<Rows>>> {
-        future::ready(blocks.iter().map(|block| self.read_block(block)).collect()).boxed()
+    fn read<'a>(&'a self, blocks: &'a [Block], _: &'a TaskContext) -> BoxFuture<'a, Result<Rows>> {
+        let rows: Result<_> = blocks.iter().map(|block| self.read_block(block)).collect();
+        future::ready(rows.and_then(Rows::concat)).boxed()
     }
 }
 
-/// A thread, a memory pool and a task to fetch records in.
+impl SliceReader for FakeReader {
+    fn decoded_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>> {
+        future::ok(blocks.iter().map(|block| block.len() * RECORD_BYTES).collect()).boxed()
+    }
+
+    fn slices(self: Arc<Self>, block: Block) -> BoxFuture<'static, Result<SliceStream>> {
+        let stream = self.read_block(&block).map(|rows| {
+            let len = rows.table.rows as u32;
+            let slice =
+                move |start| rows.slice(start..len.min(start + SLICE_ROWS)).map(Slice::Rows);
+            let slices = Box::new((0..len).step_by(SLICE_ROWS as usize).map(slice));
+            SliceStream { slices, may_start_over: false }
+        });
+        future::ready(stream).boxed()
+    }
+}
+
+/// An engine with one thread, and a task to fetch records in.
 pub(crate) struct Harness {
+    pub engine: Engine,
     pub memory: Arc<MemoryPool>,
     pub storage: Storage,
     pub task: Arc<TaskContext>,
+    _spill: Option<TempDir>,
 }
 
 impl Harness {
     pub fn new(memory: u64) -> Self {
-        let memory = MemoryPool::new(memory);
+        let spill = tempfile::tempdir().unwrap();
+        let options = SpillOptions { folder: Some(spill.path().into()), ..SpillOptions::default() };
+        Self { _spill: Some(spill), ..Self::with_spill(memory, options) }
+    }
+
+    pub fn with_spill(memory: u64, spill: SpillOptions) -> Self {
+        let resources = Resources { threads: 1, memory, stage_timeout: Duration::from_secs(60) };
+        let engine = Engine::new(resources, spill, IO.handle());
+        let memory = Arc::clone(engine.memory());
         let job = JobContext {
-            threads: ThreadPool::start(1),
+            threads: Arc::clone(&engine.threads),
             lane: Lane::new(false),
+            side_lane: Lane::new(false),
             memory: Arc::clone(&memory),
             meter: Meter::new(1),
         };
         let task = TaskContext::new(Arc::new(job), 1, Arc::new(|_| ()));
-        Self { memory, storage: Storage::new(IO.handle().clone()), task }
+        Self { engine, memory, storage: Storage::new(IO.handle().clone()), task, _spill: None }
+    }
+
+    pub fn try_input(
+        &self,
+        reader: &Arc<FakeReader>,
+        peers: Option<Arc<dyn Peers>>,
+    ) -> Result<Input> {
+        Input::of_files(
+            &self.engine,
+            &reader.input,
+            reader.clone(),
+            &self.storage,
+            Owners(peers),
+            1,
+        )
+    }
+
+    pub fn input(&self, reader: &Arc<FakeReader>, peers: Option<Arc<dyn Peers>>) -> Input {
+        self.try_input(reader, peers).unwrap()
     }
 
     pub fn stages(&self, plan: &Arc<JobPlan>) -> StageRunner {
@@ -156,11 +209,5 @@ impl Harness {
         // There is one thread, so after this it has let go of all that it loaded.
         block_on(self.task.spawn(|_| async {}));
         fetched
-    }
-}
-
-impl Drop for Harness {
-    fn drop(&mut self) {
-        self.task.job.threads.stop();
     }
 }

@@ -7,7 +7,7 @@ use std::{
     collections::BTreeMap,
     future::Future,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     thread::JoinHandle,
@@ -16,6 +16,7 @@ use std::{
 
 use async_task::{Runnable, Task};
 use parking_lot::{Condvar, Mutex};
+use rustix::time::{ClockId, clock_gettime};
 
 /// How long stopping waits for threads to finish the task in hand.
 const STOP_TIMEOUT: Duration = Duration::from_millis(500);
@@ -102,11 +103,21 @@ impl Drop for Counted {
 pub(crate) struct ThreadPool {
     schedule: Mutex<Schedule>,
     runnable: Condvar,
+    may_block: bool,
 }
 
 impl ThreadPool {
     pub fn start(threads: usize) -> Arc<Self> {
-        let pool = Arc::new(Self::default());
+        Self::start_with(threads, Self::default())
+    }
+
+    /// A pool whose tasks may wait on their threads. Only their CPU time counts as busy.
+    pub fn start_blocking(threads: usize) -> Arc<Self> {
+        Self::start_with(threads, Self { may_block: true, ..Self::default() })
+    }
+
+    fn start_with(threads: usize, pool: Self) -> Arc<Self> {
+        let pool = Arc::new(pool);
         for _ in 0..threads {
             pool.add_thread(&mut pool.schedule.lock());
         }
@@ -210,10 +221,12 @@ impl ThreadPool {
     }
 
     fn work(&self, id: u64) {
+        let started = Instant::now();
+        let clock = || if self.may_block { thread_cpu_time() } else { started.elapsed() };
         while let Some((lane, task)) = self.next(id) {
-            let start = Instant::now();
+            let start = clock();
             task.runnable.run();
-            let nanos = start.elapsed().as_nanos() as u64;
+            let nanos = (clock() - start).as_nanos() as u64;
             lane.busy_nanos.fetch_add(nanos, Relaxed);
             lane.charged_nanos.fetch_add(nanos, Relaxed);
             // A handler may own tasks, so the last reference must go outside the lock.
@@ -245,6 +258,32 @@ impl ThreadPool {
         }
         thread.running = Some(Running { handler: Arc::clone(&task.handler), ticks: 0 });
         Some((lane, task))
+    }
+}
+
+fn thread_cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+/// A [blocking](ThreadPool::start_blocking) pool that is started when it is first needed.
+pub(crate) struct LazyPool {
+    threads: usize,
+    pool: OnceLock<Arc<ThreadPool>>,
+}
+
+impl LazyPool {
+    pub fn new(threads: usize) -> Self {
+        Self { threads, pool: OnceLock::new() }
+    }
+
+    pub fn get(&self) -> &Arc<ThreadPool> {
+        self.pool.get_or_init(|| ThreadPool::start_blocking(self.threads))
+    }
+
+    pub fn stop(&self) {
+        if let Some(pool) = self.pool.get() {
+            pool.stop();
+        }
     }
 }
 

@@ -9,5 +9,8 @@ mod pool;
 
 pub use crate::{
     lru::LruMap,
-    pool::{Candidate, Consumer, Evictable, MemoryPool, ReadPermit, Reservation, Tier},
+    pool::{
+        Candidate, Consumer, Evictable, MemoryPool, ReadPermit, Reservation, Tier, admitted_bytes,
+        limit_to_admit,
+    },
 };

@@ -101,6 +101,12 @@ where
         while self.evict_if(|entries, _| entries.by_key.len() > len) {}
     }
 
+    /// As [`Self::shrink_to`], but spares values that were used within `min_idle`.
+    pub fn shrink_idle_to(&self, len: usize, min_idle: Duration) {
+        let is_idle = |entry: &Entry<V>| entry.last_used.elapsed() > min_idle;
+        while self.evict_if(|entries, entry| entries.by_key.len() > len && is_idle(entry)) {}
+    }
+
     /// Evicts the least recently used value that nobody holds, if it meets `condition`.
     fn evict_if(&self, condition: impl Fn(&Entries<K, V>, &Entry<V>) -> bool) -> bool {
         let mut entries = self.entries.lock();

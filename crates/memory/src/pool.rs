@@ -15,15 +15,28 @@ use tokio::sync::Notify;
 /// Caches and windows stop growing when the pool is this full, so that a batch seldom has to evict
 /// what would only be loaded again.
 const FILL_PERCENT: u64 = 90;
-/// Batches may take 45% and indexes 10%. Caches stop at the rest, so that they are seldom evicted.
-const CACHES_PERCENT: u64 = 45;
+/// The most that batches may plan to take, and likewise one job's window. This limits what is
+/// admitted, so that both fit together, and sets nothing aside.
+const ADMISSION_PERCENT: u64 = 45;
+/// Caches stop at what batches and indexes leave, so that they are seldom evicted.
+const CACHES_PERCENT: u64 = 100 - ADMISSION_PERCENT - INDEXES_PERCENT;
 /// Past this share, an index takes the room of older indexes and not of other consumers.
 const INDEXES_PERCENT: u64 = 10;
 /// Windows stop at what batches leave, so that a batch seldom evicts a window that is in use.
-const WINDOWS_PERCENT: u64 = 55;
+const WINDOWS_PERCENT: u64 = 100 - ADMISSION_PERCENT;
 /// A read waits for room this many calls of [`MemoryPool::handle_tick`] at most, so that it does not
 /// wait for the whole of another job's window.
 const MAX_WAIT_TICKS: u64 = 16;
+
+/// What a pool of `limit` bytes admits of batches, and likewise of one job's window.
+pub fn admitted_bytes(limit: u64) -> u64 {
+    limit / 100 * ADMISSION_PERCENT
+}
+
+/// The smallest pool that [admits](admitted_bytes) `bytes`.
+pub fn limit_to_admit(bytes: u64) -> u64 {
+    bytes.div_ceil(ADMISSION_PERCENT).saturating_mul(100)
+}
 
 /// What memory is reserved for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,9 +77,6 @@ pub enum Tier {
     Cache,
     /// Blocks that batches are being made of, and could also read their records of directly.
     Window,
-    /// Blocks that can only be read whole. Any batch would have to read them again, so they give way
-    /// only to other such blocks.
-    ImposedWindow,
     /// The order of a window's records. It is small, and only ever expires.
     Order,
     /// An index. It gives way only to other indexes.
@@ -197,18 +207,14 @@ impl MemoryPool {
         self.reservation(consumer, bytes)
     }
 
-    /// Waits for room to read `bytes` in, of which `retained` will stay as imposed blocks. A read of
-    /// no bytes, whose records are in memory already, never waits.
+    /// Waits for room to read `bytes` in. A read of no bytes, whose records are in memory already,
+    /// never waits.
     ///
     /// Keep the permit until the records have been used, because later reads wait for that. Once
     /// there is no permit left to wait for, or after some seconds, the first read goes ahead even
     /// without room. So the caller should hold no permit, and nor should a task that waits for it.
-    pub async fn reserve_read(self: &Arc<Self>, bytes: u64, retained: u64) -> ReadPermit {
-        let try_now = || {
-            let windows = self.used_by(Consumer::Windows) + retained;
-            let is_within_share = retained == 0 || windows <= self.percent(WINDOWS_PERCENT);
-            is_within_share && self.make_room(bytes, self.limit, Tier::Cache)
-        };
+    pub async fn reserve_read(self: &Arc<Self>, bytes: u64) -> ReadPermit {
+        let try_now = || self.make_room(bytes, self.limit, Tier::Cache);
         if bytes == 0 || (self.waiting.load(SeqCst) == 0 && try_now()) {
             return self.permit(bytes);
         }
@@ -227,11 +233,6 @@ impl MemoryPool {
             released.await;
         }
         // Windows in use are evicted only now, as waiting might have seen them to their end.
-        if retained > 0 {
-            for tier in [Tier::StaleWindow, Tier::Window, Tier::ImposedWindow] {
-                self.keep_to_share(Consumer::Windows, retained, WINDOWS_PERCENT, tier);
-            }
-        }
         ReadPermit::new(self.charge(Consumer::Batches, bytes))
     }
 
@@ -360,14 +361,6 @@ impl ReadPermit {
         reservation.pool.permits.fetch_add(1, SeqCst);
         Self(reservation)
     }
-
-    /// Hands some of its bytes on to a block that outlives the read.
-    pub fn split_off(&mut self, consumer: Consumer, bytes: u64) -> Reservation {
-        let own = &mut self.0;
-        own.bytes = own.bytes.checked_sub(bytes).expect("a permit hands on only what it has");
-        own.pool.used_by[own.consumer as usize].fetch_sub(bytes, SeqCst);
-        own.pool.reservation(consumer, bytes)
-    }
 }
 
 impl Drop for ReadPermit {
@@ -442,12 +435,12 @@ mod tests {
     #[test]
     fn reads_wait_in_turn_for_the_permits_before_them() {
         let pool = MemoryPool::new(1000);
-        let first = pool.reserve_read(800, 0).now_or_never().unwrap();
-        let mut large = pool.reserve_read(800, 0).boxed();
-        let mut small = pool.reserve_read(100, 0).boxed();
+        let first = pool.reserve_read(800).now_or_never().unwrap();
+        let mut large = pool.reserve_read(800).boxed();
+        let mut small = pool.reserve_read(100).boxed();
         assert!((&mut large).now_or_never().is_none());
         assert!((&mut small).now_or_never().is_none(), "it would fit, but came later");
-        assert!(pool.reserve_read(0, 0).now_or_never().is_some());
+        assert!(pool.reserve_read(0).now_or_never().is_some());
 
         drop(first);
         let permits = [large, small].map(|read| read.now_or_never().unwrap());
@@ -460,8 +453,8 @@ mod tests {
     fn one_read_at_a_time_passes_the_limit_when_waiting_cannot_help() {
         let pool = MemoryPool::new(1000);
         let _unsent = pool.charge(Consumer::Batches, 900);
-        let first = pool.reserve_read(5000, 0).now_or_never().unwrap();
-        let mut second = pool.reserve_read(5000, 0).boxed();
+        let first = pool.reserve_read(5000).now_or_never().unwrap();
+        let mut second = pool.reserve_read(5000).boxed();
         assert!((&mut second).now_or_never().is_none());
         drop(first);
         assert!(second.now_or_never().is_some());
@@ -470,8 +463,8 @@ mod tests {
     #[test]
     fn a_read_does_not_wait_for_ever_on_a_busy_job() {
         let pool = MemoryPool::new(1000);
-        let _busy = pool.reserve_read(800, 0).now_or_never().unwrap();
-        let mut read = pool.reserve_read(800, 0).boxed();
+        let _busy = pool.reserve_read(800).now_or_never().unwrap();
+        let mut read = pool.reserve_read(800).boxed();
         for _ in 0..MAX_WAIT_TICKS {
             assert!((&mut read).now_or_never().is_none());
             pool.handle_tick(Instant::now());
@@ -480,32 +473,17 @@ mod tests {
     }
 
     #[test]
-    fn imposed_blocks_give_way_to_each_other_and_never_to_batches() {
-        let pool = MemoryPool::new(1000);
-        let imposed = hold(&pool, Tier::ImposedWindow, Consumer::Windows, 300);
-        let order = hold(&pool, Tier::Order, Consumer::Windows, 10);
-        drop(pool.charge(Consumer::Batches, 2000));
-        drop(pool.reserve_read(2000, 0).now_or_never().unwrap());
-        drop(pool.reserve_read(400, 200).now_or_never().unwrap());
-        assert_eq!(are_held([&imposed, &order]), [true, true]);
-        drop(pool.reserve_read(600, 300).now_or_never().unwrap());
-        assert_eq!(are_held([&imposed, &order]), [false, true]);
-    }
-
-    #[test]
     fn a_cancelled_read_holds_up_no_other() {
         let pool = MemoryPool::new(1000);
-        let _first = pool.reserve_read(800, 0).now_or_never().unwrap();
-        assert!(pool.reserve_read(800, 0).now_or_never().is_none());
-        assert!(pool.reserve_read(100, 0).now_or_never().is_some());
+        let _first = pool.reserve_read(800).now_or_never().unwrap();
+        assert!(pool.reserve_read(800).now_or_never().is_none());
+        assert!(pool.reserve_read(100).now_or_never().is_some());
     }
 
     #[test]
     fn a_reservation_follows_the_real_size() {
         let pool = MemoryPool::new(1000);
-        let mut permit = pool.reserve_read(300, 0).now_or_never().unwrap();
-        let mut block = permit.split_off(Consumer::Windows, 200);
-        drop(permit);
+        let mut block = pool.charge(Consumer::Windows, 300);
         for bytes in [200, 1500, 50] {
             block.resize(bytes);
             assert_eq!((pool.used(), pool.used_by(Consumer::Windows)), (bytes, bytes));

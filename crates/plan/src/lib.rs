@@ -49,7 +49,7 @@ pub use sources::Source;
 pub use stages::Stage;
 pub use state::{Identity, State, Unordered};
 pub use text::{human_bytes, parse_bytes};
-pub use window::{Piece, Slot, Window, WindowId};
+pub use window::{Piece, Slot, Unit, Window, WindowId};
 
 #[cfg(test)]
 mod properties;

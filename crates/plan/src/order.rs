@@ -10,8 +10,8 @@ use std::{ops::Range, sync::Arc};
 use sha2::{Digest, Sha256};
 
 use crate::{
-    Block, Bundle, Draws, Manifest, Mixing, Piece, RecordId, Sequence, ShuffleSizes, Slot, Span,
-    Window, WindowId,
+    Block, Bundle, Draws, Manifest, Mixing, Piece, RecordId, Sequence, ShuffleSizes, Span, Window,
+    WindowId,
     bundles::{Bundles, bundle_count},
     draws::derive,
     group::{Member, Windows},
@@ -159,6 +159,16 @@ impl Order {
         (shard, record.number - self.shard_starts[shard])
     }
 
+    /// The number of a block's first record.
+    pub fn first_number(&self, block: &Block) -> u64 {
+        self.shard_starts[block.shard] + block.records.start
+    }
+
+    /// The positions in an epoch, or `None` if it repeats its batches or has no end.
+    pub fn epoch_len(&self) -> Option<u64> {
+        self.lens.last().copied().flatten().filter(|_| self.sequence.rounds.is_none())
+    }
+
     /// Blocks that hold exactly these records, in this order. Neighbours share a block.
     pub fn blocks_of(&self, records: &[RecordId]) -> Vec<Block> {
         let mut blocks: Vec<Block> = Vec::new();
@@ -212,25 +222,23 @@ impl Order {
     /// A window's blocks and the order of their records.
     pub fn window(&self, id: WindowId) -> Window {
         let blocks = self.window_blocks(id);
-        let mut slots = Vec::with_capacity(blocks.iter().map(Block::len).sum::<u64>() as usize);
-        for (index, block) in (0..).zip(&blocks) {
-            slots.extend((0..block.len() as u32).map(|row| Slot { block: index, row }));
-        }
-        if let Some(key) = self.bundle_key(2, id.bundle) {
-            Draws::new(derive(key, id.number)).shuffle(&mut slots);
-        }
         let first = |block: &Block| RecordId {
             repeat: id.bundle.group.repeat,
-            ..RecordId::new(self.shard_starts[block.shard] + block.records.start)
+            ..RecordId::new(self.first_number(block))
         };
-        Window { firsts: blocks.iter().map(first).collect(), blocks, slots }
+        let firsts = blocks.iter().map(first).collect();
+        Window::new(blocks, firsts, self.bundle_key(2, id.bundle).map(|key| derive(key, id.number)))
     }
 
     /// The records of a span, in order. This builds each window anew, so it is not for hot paths.
     pub fn records(&self, span: Span) -> Vec<RecordId> {
         let records = |piece: Piece| {
             let window = self.window(piece.window);
-            window.slots[piece.slots].iter().map(|&slot| window.record(slot)).collect::<Vec<_>>()
+            window
+                .slots(piece.slots)
+                .into_iter()
+                .map(|slot| window.record(slot))
+                .collect::<Vec<_>>()
         };
         self.pieces(span).into_iter().flat_map(records).collect()
     }

@@ -2,20 +2,13 @@
 
 use std::ops::Range;
 
-use crate::{Block, RecordId};
+use crate::{Block, Draws, RecordId, Span};
 
 /// Names a window within a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct WindowId {
     pub(crate) bundle: BundleId,
     pub(crate) number: u64,
-}
-
-impl WindowId {
-    /// The pass that it belongs to: its epoch and its repeat.
-    pub fn pass(&self) -> (u64, u64) {
-        (self.bundle.group.epoch, self.bundle.group.repeat)
-    }
 }
 
 /// Names a group within a job.
@@ -38,7 +31,7 @@ pub(crate) struct BundleId {
 pub struct Piece {
     /// The window.
     pub window: WindowId,
-    /// The positions, as indices into [`Window::slots`].
+    /// The positions, counted from the start of the window.
     pub slots: Range<usize>,
     /// The whole run of positions that these are part of, as [`crate::Order::window_around`] has it.
     pub positions: Range<u64>,
@@ -58,13 +51,42 @@ pub struct Slot {
 pub struct Window {
     /// The blocks.
     pub blocks: Vec<Block>,
-    /// The records, in their order.
-    pub slots: Vec<Slot>,
     /// The id of each block's first record.
-    pub(crate) firsts: Vec<RecordId>,
+    firsts: Vec<RecordId>,
+    /// How many records come before each block, and then how many there are in all.
+    starts: Vec<u64>,
+    /// The records in their order, counted through the blocks. `None` if they are not shuffled.
+    shuffled: Option<Vec<u32>>,
 }
 
 impl Window {
+    /// With no `key`, the records stay in the order of the blocks.
+    pub(crate) fn new(blocks: Vec<Block>, firsts: Vec<RecordId>, key: Option<u64>) -> Self {
+        let (mut starts, mut len) = (vec![0], 0);
+        for block in &blocks {
+            len += block.len();
+            starts.push(len);
+        }
+        let shuffled = key.map(|key| {
+            let mut records: Vec<u32> = (0..len).map(|record| record as u32).collect();
+            Draws::new(key).shuffle(&mut records);
+            records
+        });
+        Self { blocks, firsts, starts, shuffled }
+    }
+
+    /// Where the records at some of its positions are.
+    pub fn slots(&self, positions: Range<usize>) -> Vec<Slot> {
+        let slot = |record: u64| {
+            let block = self.starts.partition_point(|&start| start <= record) - 1;
+            Slot { block: block as u32, row: (record - self.starts[block]) as u32 }
+        };
+        match &self.shuffled {
+            Some(records) => records[positions].iter().map(|&record| slot(record.into())).collect(),
+            None => positions.map(|position| slot(position as u64)).collect(),
+        }
+    }
+
     /// The id of a slot's record.
     pub fn record(&self, slot: Slot) -> RecordId {
         let first = self.firsts[slot.block as usize];
@@ -74,11 +96,22 @@ impl Window {
     /// The number of records.
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> u64 {
-        self.slots.len() as u64
+        self.starts[self.blocks.len()]
     }
 
     /// The bytes of memory that it takes.
     pub fn held_bytes(&self) -> usize {
-        size_of_val(&self.blocks[..]) + size_of_val(&self.slots[..]) + size_of_val(&self.firsts[..])
+        let per_block = size_of::<Block>() + size_of::<RecordId>() + size_of::<u64>();
+        let order = self.shuffled.as_deref().map_or(0, size_of_val);
+        self.blocks.len() * per_block + order
     }
+}
+
+/// What one worker, its *owner*, reads on behalf of all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Unit {
+    /// The window at these positions, which are all of its run.
+    Window(Span),
+    /// The imposed block that begins with the record of this number.
+    Block(u64),
 }

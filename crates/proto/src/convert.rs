@@ -1,12 +1,14 @@
 //! Between Forebay's own types and their messages. Errors become gRPC statuses here and nowhere else.
 
-use forebay_plan::{Error, ErrorKind, ErrorOrigin, Result, Span};
+use forebay_plan::{Error, ErrorKind, ErrorOrigin, Result, Span, Unit};
 use prost::Message;
 use tonic::{Code, Status};
 
 use crate::transport::broken;
 use crate::v1::{self, FailureKind, FailureOrigin, fetch_request, fetch_response};
-use crate::v1::{read_request, read_response, work_request, work_response};
+use crate::v1::{
+    read_records_response, read_request, read_response, unit, work_request, work_response,
+};
 
 const KINDS: [(ErrorKind, FailureKind, Code); 6] = [
     (ErrorKind::Internal, FailureKind::Internal, Code::Internal),
@@ -145,6 +147,30 @@ impl TryFrom<v1::Span> for Span {
     }
 }
 
+impl From<Unit> for v1::Unit {
+    fn from(unit: Unit) -> Self {
+        let kind = match unit {
+            Unit::Window(span) => unit::Kind::Window(span.into()),
+            Unit::Block(first) => unit::Kind::Block(first),
+        };
+        Self { kind: Some(kind) }
+    }
+}
+
+impl TryFrom<v1::Unit> for Unit {
+    type Error = Error;
+
+    fn try_from(unit: v1::Unit) -> Result<Self> {
+        match unit.kind {
+            Some(unit::Kind::Window(span)) if span.start < span.end => {
+                Ok(Self::Window(span.try_into()?))
+            }
+            Some(unit::Kind::Block(first)) => Ok(Self::Block(first)),
+            _ => Err(Error::pipeline("that is no window or block")),
+        }
+    }
+}
+
 impl v1::Bottleneck {
     /// Its name in metrics and in `forebay status`.
     pub fn name(self) -> &'static str {
@@ -168,6 +194,7 @@ macro_rules! envelopes {
     )*};
 }
 envelopes!(fetch_request => FetchRequest, fetch_response => FetchResponse);
+envelopes!(read_records_response => ReadRecordsResponse);
 envelopes!(read_request => ReadRequest, read_response => ReadResponse);
 envelopes!(work_request => WorkRequest, work_response => WorkResponse);
 

@@ -36,6 +36,8 @@ struct Settings {
     prefetch: Option<usize>,
     threads: Option<usize>,
     memory: Option<String>,
+    spill: Option<PathBuf>,
+    spill_size: Option<String>,
     timeout: f64,
     index: Option<String>,
     token: Option<String>,
@@ -55,6 +57,13 @@ impl Settings {
         }
         if let Some(threads) = self.threads {
             options = options.threads(threads);
+        }
+        if let Some(folder) = self.spill {
+            options = options.spill(folder);
+        }
+        if let Some(text) = self.spill_size {
+            options =
+                options.spill_size(forebay_plan::parse_bytes(&text).map_err(Error::pipeline)?);
         }
         if let Some(text) = self.memory {
             options = options.memory(forebay_plan::parse_bytes(&text).map_err(Error::pipeline)?);

@@ -17,9 +17,12 @@ use forebay_storage::Storage;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use crate::registration::Dispatcher;
+use crate::{
+    peers::{JobPeers, PeerLinks},
+    registration::Dispatcher,
+};
 
-/// How long a job outlives its last reader. Readers come and go as splits do.
+/// How long a job outlives its last use, unless the dispatcher says that it is still being read.
 const LINGER: Duration = Duration::from_secs(10);
 const MAX_ID_BYTES: usize = 128;
 /// Keeps a heartbeat small, whatever a stage puts in its error.
@@ -29,12 +32,18 @@ const MAX_ERROR_CHARS: usize = 2000;
 pub(crate) struct LoadedJob {
     pub id: JobId,
     pub executor: Arc<BatchExecutor>,
+    peers: Arc<JobPeers>,
     /// The records made since the last heartbeat.
     pub records: AtomicU64,
     latest_error: Arc<Mutex<Option<Error>>>,
 }
 
 impl LoadedJob {
+    /// A number that changes while this worker, or an owner that it waits for, unpacks a block.
+    pub fn unpacking_progress(&self) -> u64 {
+        self.executor.unpacking_progress() + self.peers.progress()
+    }
+
     /// Keeps a batch's failure for the next heartbeat.
     pub fn note_failure(&self, error: &Error) {
         *self.latest_error.lock() = Some(error.clone());
@@ -46,6 +55,14 @@ struct Entry {
     used: Instant,
     /// The job's busy time as of the last heartbeat.
     reported: Duration,
+}
+
+impl Entry {
+    /// Whether a call holds the job, or is loading it.
+    fn is_in_use(&self) -> bool {
+        let is_held = self.job.get().is_some_and(|job| Arc::strong_count(job) > 1);
+        is_held || Arc::strong_count(&self.job) > 1
+    }
 }
 
 /// Thread time in seconds, in all and by kind of stage.
@@ -69,6 +86,7 @@ pub(crate) struct Jobs {
     engine: Engine,
     storage: Storage,
     dispatcher: Arc<Dispatcher>,
+    peers: Arc<PeerLinks>,
     entries: Mutex<HashMap<JobId, Entry>>,
     /// Of the jobs that have been dropped. Locked after `entries`.
     past: Mutex<Times>,
@@ -77,11 +95,17 @@ pub(crate) struct Jobs {
 }
 
 impl Jobs {
-    pub fn new(engine: Engine, storage: Storage, dispatcher: Arc<Dispatcher>) -> Self {
+    pub fn new(
+        engine: Engine,
+        storage: Storage,
+        dispatcher: Arc<Dispatcher>,
+        peers: Arc<PeerLinks>,
+    ) -> Self {
         Self {
             engine,
             storage,
             dispatcher,
+            peers,
             entries: Mutex::default(),
             past: Mutex::default(),
             error: Arc::default(),
@@ -101,7 +125,12 @@ impl Jobs {
         let id = JobId::from(id);
         let entry =
             || Entry { job: Arc::default(), used: Instant::now(), reported: Duration::ZERO };
-        let cell = Arc::clone(&self.entries.lock().entry(id.clone()).or_insert_with(entry).job);
+        let cell = {
+            let mut entries = self.entries.lock();
+            let entry = entries.entry(id.clone()).or_insert_with(entry);
+            entry.used = Instant::now();
+            Arc::clone(&entry.job)
+        };
         let fetch = async || {
             let definition = self.dispatcher.job(&id).await?;
             let plan =
@@ -109,12 +138,18 @@ impl Jobs {
             let plan = plan
                 .await
                 .map_err(|error| Error::internal(error.to_string()).caused_by(error))??;
-            let data = JobData::Files(self.storage.clone(), self.dispatcher.clone());
+            let peers = JobPeers::start(id.clone(), Arc::clone(&self.peers));
+            let data = JobData::Files {
+                storage: self.storage.clone(),
+                indexes: self.dispatcher.clone(),
+                peers: Some(peers.clone()),
+            };
             let executor = BatchExecutor::new(&self.engine, Arc::new(plan), data)
                 .inspect_err(|error| *self.error.lock() = Some(error.clone()))?;
             Ok(Arc::new(LoadedJob {
                 id: id.clone(),
                 executor,
+                peers,
                 records: AtomicU64::new(0),
                 latest_error: Arc::clone(&self.error),
             }))
@@ -151,11 +186,29 @@ impl Jobs {
         times
     }
 
-    /// Drops the jobs that no reader has used for a while.
+    /// The jobs that are loaded, but that no call uses.
+    pub fn idle_ids(&self) -> Vec<String> {
+        let entries = self.entries.lock();
+        let idle =
+            entries.iter().filter(|(_, entry)| entry.job.initialized() && !entry.is_in_use());
+        idle.map(|(id, _)| id.to_string()).collect()
+    }
+
+    /// Keeps these jobs a while longer. Their trainers may only be pausing, or this worker may own a
+    /// block that is yet to be needed.
+    pub fn keep(&self, ids: &[String]) {
+        let mut entries = self.entries.lock();
+        for id in ids {
+            if let Some(entry) = entries.get_mut(&JobId::from(id.as_str())) {
+                entry.used = Instant::now();
+            }
+        }
+    }
+
+    /// Drops the jobs that have not been used or kept for a while.
     pub fn drop_idle(&self) {
         self.entries.lock().retain(|_, entry| {
-            let reading = entry.job.get().is_some_and(|job| Arc::strong_count(job) > 1);
-            if reading || Arc::strong_count(&entry.job) > 1 {
+            if entry.is_in_use() {
                 entry.used = Instant::now();
             }
             let keep = entry.used.elapsed() < LINGER;

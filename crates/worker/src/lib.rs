@@ -1,11 +1,14 @@
 //! Makes batches and streams them to trainers on credit.
 //!
-//! [`forebay_cores::worker::Scheduler`] makes every decision. This crate drives it.
+//! [`forebay_cores::worker::Scheduler`] and [`forebay_cores::peers::PeerCore`] make every
+//! decision. This crate drives them.
 
 mod advertise;
 mod batches;
 mod jobs;
 mod metrics;
+mod owner;
+mod peers;
 mod reader;
 mod registration;
 mod tasks;
@@ -18,25 +21,29 @@ use std::{
 };
 
 use forebay_compile::KERNEL_VERSION;
-use forebay_engine::{Engine, Python, Resources};
+use forebay_engine::{Engine, Python, Resources, SpillOptions};
 use forebay_plan::Result;
 use forebay_proto::{
     PROTOCOL_VERSION,
     fetch::FetchServer,
     server::Server,
-    v1::{self, worker_service_server::SERVICE_NAME},
+    v1::{self, peer_service_server::PeerServiceServer, worker_service_server::SERVICE_NAME},
 };
 use forebay_storage::Storage;
 use forebay_telemetry::http::{self, Http, Router};
 use tokio::{runtime::Handle, sync::watch};
 use tonic::service::{LayerExt, Routes};
 
-use crate::{batches::Batches, jobs::Jobs, registration::Dispatcher};
+use crate::{
+    batches::Batches, jobs::Jobs, owner::Owner, peers::PeerLinks, registration::Dispatcher,
+};
 
 /// A reader may call just after the drain begins, on a lease that it got just before.
 const MIN_DRAIN: Duration = Duration::from_millis(100);
 /// One batch may go over the memory budget, but only up to this size.
 const OVERSIZE_BATCH: u64 = 2 << 30;
+/// Another worker asks for the records of at most one part, which is well under a million.
+const MAX_PEER_REQUEST: usize = 16 << 20;
 
 /// How a worker is set up.
 #[derive(Clone, Debug)]
@@ -47,6 +54,8 @@ pub struct Config {
     pub advertise: Option<String>,
     /// Its threads and memory.
     pub resources: Resources,
+    /// Where it unpacks the blocks that do not fit its memory.
+    pub spill: SpillOptions,
     /// How long it goes on serving its readers after it is told to stop.
     pub drain_timeout: Duration,
     /// The Python that its jobs may run.
@@ -59,6 +68,7 @@ pub struct Config {
 struct Shared {
     jobs: Jobs,
     batches: Arc<Batches>,
+    peers: Arc<PeerLinks>,
     draining: watch::Receiver<bool>,
     /// The calls that are open.
     readers: watch::Sender<usize>,
@@ -79,6 +89,7 @@ pub async fn run(
     let Config { resources, drain_timeout, .. } = config;
     let local = server.address();
     let address = advertise::fixed(config.advertise.as_deref(), local)?;
+    let engine = Engine::new(resources, config.spill, &Handle::current());
     let registration = v1::Register {
         protocol_version: PROTOCOL_VERSION,
         worker_id: RandomState::new().hash_one(std::process::id()),
@@ -88,18 +99,21 @@ pub async fn run(
         kernel_version: KERNEL_VERSION,
         python_modules: config.python.modules.clone(),
         task_kinds: tasks::TASK_KINDS.map(Into::into).to_vec(),
+        serves_peers: true,
+        spill_bytes: engine.spill_budget(),
     };
     forebay_columns::limit_pool(resources.memory as usize);
     let (storage, dispatcher) = (
         Storage::new(Handle::current()),
         Dispatcher::new(config.dispatcher, server.credentials().clone())?,
     );
-    let engine = Engine::new(resources, &Handle::current());
+    let peers = PeerLinks::new(registration.worker_id, Arc::clone(&dispatcher));
     engine.start_python(config.python)?;
     let (drain, draining) = watch::channel(false);
     let shared = Arc::new(Shared {
-        jobs: Jobs::new(engine, storage.clone(), Arc::clone(&dispatcher)),
+        jobs: Jobs::new(engine, storage.clone(), Arc::clone(&dispatcher), Arc::clone(&peers)),
         batches: Batches::new(resources),
+        peers,
         draining,
         readers: watch::Sender::new(0),
         max_streams: config.max_streams,
@@ -109,7 +123,10 @@ pub async fn run(
     metrics::observe(&shared, storage.clone(), resources);
     let serving = Arc::clone(&shared);
     let service = FetchServer(move |requests| reader::serve(&serving, requests));
-    let routes = Routes::new(forebay_telemetry::traces::layer().named_layer(service));
+    let routes = Routes::new(forebay_telemetry::traces::layer().named_layer(service)).add_service(
+        PeerServiceServer::new(Owner(Arc::clone(&shared)))
+            .max_decoding_message_size(MAX_PEER_REQUEST),
+    );
     let drained = async {
         stop.await;
         tracing::info!("draining");

@@ -1,8 +1,11 @@
 //! The worker's metrics. docs/monitoring.md lists them.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
-use forebay_engine::Resources;
+use forebay_engine::{Resources, SpillStats};
 use forebay_memory::Consumer;
 use forebay_storage::{Stats, Storage};
 use forebay_telemetry::metrics::{Observer, by, one};
@@ -17,6 +20,9 @@ struct Snapshot {
     busy_seconds: f64,
     stage_seconds: BTreeMap<String, f64>,
     storage: Stats,
+    spill: SpillStats,
+    peer_sent_bytes: u64,
+    lost_owners: u64,
     readers: usize,
     registered: bool,
 }
@@ -35,6 +41,9 @@ pub(crate) fn observe(shared: &Arc<Shared>, storage: Storage, resources: Resourc
             busy_seconds: times.busy,
             stage_seconds: times.stages,
             storage: storage.stats(),
+            spill: shared.jobs.engine().spill_stats(),
+            peer_sent_bytes: shared.peers.sent_bytes.load(Relaxed),
+            lost_owners: shared.peers.lost_owners.load(Relaxed),
             readers: *shared.readers.borrow(),
             registered: *shared.ready.borrow(),
         })
@@ -99,6 +108,34 @@ pub(crate) fn observe(shared: &Arc<Shared>, storage: Storage, resources: Resourc
         let usage = forebay_columns::pool_usage();
         by("state", [("live", usage.live as f64), ("idle", usage.idle as f64)])
     });
+
+    all.gauge(
+        "forebay.worker.spill_budget",
+        "By",
+        "The most that the spill folder may hold",
+        |now| one(now.spill.budget as f64),
+    );
+    all.gauge("forebay.worker.spill_used", "By", "What the spill folder holds", |now| {
+        one(now.spill.used as f64)
+    });
+    all.counter("forebay.worker.spill_written", "By", "Bytes written to the spill folder", |now| {
+        one(now.spill.written as f64)
+    });
+    all.counter("forebay.worker.spill_read", "By", "Bytes read from the spill folder", |now| {
+        one(now.spill.read as f64)
+    });
+    all.counter(
+        "forebay.worker.peer_sent",
+        "By",
+        "Bytes of the records sent to other workers",
+        |now| one(now.peer_sent_bytes as f64),
+    );
+    all.counter(
+        "forebay.worker.lost_owners",
+        "{worker}",
+        "Times that another worker did not hand over the records that it owns",
+        |now| one(now.lost_owners as f64),
+    );
 
     all.counter(
         "forebay.storage.requests",

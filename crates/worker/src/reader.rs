@@ -13,7 +13,7 @@ use forebay_telemetry::traces::{Attribute, Parent, Span};
 use futures::{StreamExt, stream, stream::BoxStream};
 use tokio::{sync::mpsc, time::Instant};
 
-use crate::{Shared, batches::Subscription};
+use crate::{Shared, batches::Subscription, jobs::LoadedJob};
 
 /// A reader that has granted credit and then takes nothing for this long is dropped, which frees
 /// its batch. One that was only suspended calls again.
@@ -55,15 +55,21 @@ struct FrameQueue {
     frames: VecDeque<Bytes>,
     /// How many of them it takes to finish the batch being sent, if there is one.
     frames_left_in_batch: Option<usize>,
+    last_pong: Option<Bytes>,
 }
 
 impl FrameQueue {
     fn push(&mut self, kind: Kind) {
-        let frame = frame(&v1::FetchResponse::from(kind));
+        let is_pong = matches!(kind, Kind::Pong(_));
         // One pong answers any number of pings.
-        if self.frames.back() != Some(&frame) {
-            self.frames.push_back(frame);
+        if is_pong && self.last_pong.is_some() && self.frames.back() == self.last_pong.as_ref() {
+            return;
         }
+        let frame = frame(&v1::FetchResponse::from(kind));
+        if is_pong {
+            self.last_pong = Some(frame.clone());
+        }
+        self.frames.push_back(frame);
     }
 }
 
@@ -92,7 +98,7 @@ async fn run_call(
         }
         .record();
     }
-    let mut subscription = shared.batches.subscribe(job, !hello.reader_finishes);
+    let mut subscription = shared.batches.subscribe(Arc::clone(&job), !hello.reader_finishes);
     let mut outbox = FrameQueue::default();
     let mut draining = shared.draining.clone();
     let mut has_sent_draining = false;
@@ -127,7 +133,7 @@ async fn run_call(
                 outbox.frames_left_in_batch = Some(outbox.frames.len());
             }
             request = requests.next() => match request? {
-                Some(request) => handle_request(request, shared, &subscription, &mut outbox)?,
+                Some(request) => handle_request(request, shared, &job, &subscription, &mut outbox)?,
                 None => return Ok(()),
             },
             true = async { draining.wait_for(|draining| *draining).await.is_ok() }, if !has_sent_draining => {
@@ -146,13 +152,14 @@ async fn run_call(
 fn handle_request(
     request: v1::FetchRequest,
     shared: &Shared,
+    job: &LoadedJob,
     subscription: &Subscription,
     outbox: &mut FrameQueue,
 ) -> Result<()> {
     use fetch_request::Kind::{Hello, Ping, Revoke, Wants};
     match request.kind {
         Some(Hello(_)) => return Err(Error::pipeline("a call serves only one job")),
-        Some(Ping(_)) => outbox.push(Kind::Pong(v1::Pong {})),
+        Some(Ping(_)) => outbox.push(Kind::Pong(v1::Pong { progress: job.unpacking_progress() })),
         Some(Revoke(v1::Revoke { ids })) => subscription.revoke(ids),
         Some(Wants(v1::Wants { wants })) => {
             subscription.want(wants, &request.traceparents, shared.max_batch_bytes)?

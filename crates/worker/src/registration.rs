@@ -95,6 +95,16 @@ impl Dispatcher {
         download(client.get_job(request), |reply| reply.chunk).await
     }
 
+    /// The worker that owns a unit.
+    pub async fn find_owner(&self, request: v1::FindOwnerRequest) -> Result<v1::FindOwnerResponse> {
+        Ok(wait_for_answer(self.client()?.find_owner(request)).await?.into_inner())
+    }
+
+    /// A new connection to another worker, guarded as the one to the dispatcher is.
+    pub async fn connect_peer(&self, address: &str) -> Result<transport::Channel> {
+        transport::connect_worker(address, &self.address, &self.credentials).await
+    }
+
     /// Registers, and again whenever the connection is lost. Ends only if the dispatcher refuses.
     /// A registration with no address gets one from the route to the dispatcher and from `local`.
     pub async fn stay_registered(
@@ -180,7 +190,10 @@ impl Dispatcher {
                     }
                     let requests = requests.clone();
                     match reply.kind {
-                        Some(work_response::Kind::Ack(ack)) => *desired_workers = ack.desired_workers,
+                        Some(work_response::Kind::Ack(ack)) => {
+                            *desired_workers = ack.desired_workers;
+                            shared.jobs.keep(&ack.open_job_ids);
+                        }
                         Some(work_response::Kind::Scan(scan)) => {
                             let id = scan.id;
                             let result = tasks::scan(scan, storage.clone());
@@ -211,6 +224,7 @@ impl Dispatcher {
                 storage_seconds: times.storage_seconds - reported_times.storage_seconds,
                 batch_error: shared.jobs.take_error(),
                 desired_workers: earlier_desired_workers.take().unwrap_or(0),
+                idle_job_ids: shared.jobs.idle_ids(),
             }));
             reported_times = times;
             shared.jobs.drop_idle();

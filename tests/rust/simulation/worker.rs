@@ -149,7 +149,7 @@ impl Worker {
                 network.close(end, Error::unavailable("no such job"))
             }
             Message::Fetch(fetch_request::Kind::Ping(_)) => {
-                network.send(end, Message::FetchReply(Kind::Pong(v1::Pong {})))
+                network.send(end, Message::FetchReply(Kind::Pong(v1::Pong::default())))
             }
             Message::Fetch(fetch_request::Kind::Revoke(revoke)) => {
                 revoke.ids.into_iter().for_each(|id| self.scheduler.handle_revoke(reader, id));

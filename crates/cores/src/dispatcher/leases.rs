@@ -161,6 +161,16 @@ impl LeaseTable {
         Some(Lease { split: split.span, worker_id })
     }
 
+    /// The worker that makes the batches of a window, if that is short enough to have only one or two.
+    pub fn maker_of(&mut self, window: Span, fleet: &Fleet) -> Option<u64> {
+        if window.len() > 2 * self.split_len {
+            return None;
+        }
+        let cursor = Cursor { epoch: window.epoch, position: window.start };
+        let start = BatchStart { cursor, window: Some(window.start..window.end) };
+        Some(self.locate(&start, &BTreeSet::new(), fleet)?.worker_id)
+    }
+
     /// Learns a worker's speed from what it did since its last heartbeat.
     pub fn record_load(&mut self, worker_id: u64, load: &v1::JobLoad) {
         if load.busy_seconds.is_finite() && load.busy_seconds > 0.0 {
@@ -201,9 +211,7 @@ impl LeaseTable {
         let mut len = match profile.reading {
             Reading::Direct => SMALL_SPLIT_BYTES / row_bytes,
             // Windows vary a little in length, and one of the usual size should stay whole.
-            Reading::Windows => {
-                profile.window_rows.max(profile.window_bytes / profile.input_row_bytes) * 5 / 4
-            }
+            Reading::Windows => profile.window_rows * 5 / 4,
         };
         // The remaining limits only help workers to share the job.
         if workers.len() > 1 {
@@ -275,7 +283,7 @@ impl LeaseTable {
     }
 }
 
-fn may_run(worker: &v1::Register, job: &PlannedJob) -> bool {
+pub(super) fn may_run(worker: &v1::Register, job: &PlannedJob) -> bool {
     job.plan.job.plan.python_modules().all(|module| allows_module(&worker.python_modules, module))
 }
 

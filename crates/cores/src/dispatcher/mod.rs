@@ -1,10 +1,11 @@
-//! The dispatcher's decisions: which workers and jobs there are, which worker has which split, and
-//! how many workers are needed. [`DispatcherCore`] explains how to drive it.
+//! The dispatcher's decisions: which workers and jobs there are, which worker has which split and
+//! owns which unit, and how many workers are needed. [`DispatcherCore`] explains how to drive it.
 
 mod fleet;
 mod history;
 mod job;
 mod leases;
+mod owners;
 mod rates;
 mod readers;
 mod request;
@@ -62,6 +63,7 @@ pub struct ConnectionId(pub u64);
 /// | a worker's call begins | [`handle_register`](Self::handle_register) |
 /// | it sends a heartbeat | [`handle_heartbeat`](Self::handle_heartbeat) |
 /// | it sends part of a task's result | [`handle_sign_of_life`](Self::handle_sign_of_life) |
+/// | it asks who owns a window or a block | [`handle_find_owner`](Self::handle_find_owner) |
 /// | its call ends, for any reason | [`handle_worker_gone`](Self::handle_worker_gone) |
 /// | a reader's pipeline has become a [`PlannedJob`] | [`handle_open`](Self::handle_open) |
 /// | it sends another request | [`PreparedRequest::new`], then [`handle_request`](Self::handle_request) |
@@ -193,6 +195,12 @@ impl DispatcherCore {
     /// A job that has readers, or had some just now.
     pub fn job(&self, id: &JobId) -> Option<Arc<PlannedJob>> {
         self.jobs.get(id).map(|active| Arc::clone(&active.job))
+    }
+
+    /// Those of these jobs that have readers, or had some just now.
+    pub fn open_jobs(&self, ids: &[String]) -> Vec<String> {
+        let is_open = |id: &&String| self.jobs.contains_key(&JobId::from(id.as_str()));
+        ids.iter().filter(is_open).cloned().collect()
     }
 
     /// Counts the workers that are not draining, by whether they run tasks of this kind.

@@ -13,6 +13,7 @@ use super::{
     ConnectionId, DispatcherCore, MAX_READER_SILENCE, PlannedJob, PreparedRequest,
     fleet::Fleet,
     leases::LeaseTable,
+    owners::OwnerTable,
     rates::{ReadRates, ReaderMeter},
     request::{BatchStart, RequestKind},
     scaling::JobDemand,
@@ -45,6 +46,7 @@ pub(super) struct ActiveJob {
     pub job: Arc<PlannedJob>,
     pub readers: BTreeMap<ConnectionId, ConnectedReader>,
     pub leases: LeaseTable,
+    pub owners: OwnerTable,
     pub demand: JobDemand,
     /// Once this is set, every request about the job gets it as the answer.
     pub failure: Option<Error>,
@@ -58,6 +60,7 @@ impl ActiveJob {
             job,
             readers: BTreeMap::new(),
             leases: LeaseTable::default(),
+            owners: OwnerTable::default(),
             demand: JobDemand::default(),
             failure: None,
             unused_since: None,

@@ -9,7 +9,7 @@ use forebay_proto::v1::{self, read_request};
 use super::PlannedJob;
 
 /// The most batches, or workers to avoid, in one `Locate`. It bounds the time under the lock.
-const MAX_LOCATE: usize = 4096;
+pub(super) const MAX_LOCATE: usize = 4096;
 
 /// A reader's request that has been checked, with all that it needs looked up in the job's order.
 pub struct PreparedRequest(pub(super) RequestKind);

@@ -69,6 +69,9 @@ impl<B> ReaderCore<B> {
                     self.steps.arrive(id, Err(error), 0);
                 }
             }
+            fetch_response::Kind::Pong(pong) => {
+                self.progress += u64::from(worker.handle_pong(pong))
+            }
             _ => {}
         }
         self.advance(now);

@@ -15,6 +15,9 @@ impl<B> ReaderCore<B> {
             && worker.is_serving()
         {
             let address = &worker.address;
+            if worker.call.as_ref().is_some_and(|call| call.is_unpacking) {
+                return format!("a large shard to be unpacked for worker {address}");
+            }
             return format!("worker {address} to make the next batch; add workers if it is busy");
         }
         if let Some(error) = &self.session.last_error {

@@ -47,6 +47,10 @@ pub(super) struct FetchCall {
     silent_since: Option<Instant>,
     /// Whether a ping, or the hello, has had no answer yet.
     is_pinged: bool,
+    /// The number in its last pong.
+    progress: u64,
+    /// Whether that differed from the one before, so that a batch may be waiting for a large block.
+    pub is_unpacking: bool,
 }
 
 impl FetchCall {
@@ -172,6 +176,14 @@ impl KnownWorker {
         }
     }
 
+    /// Returns whether the worker has got on with unpacking a block.
+    pub fn handle_pong(&mut self, pong: v1::Pong) -> bool {
+        let Some(call) = &mut self.call else { return false };
+        call.is_unpacking = call.progress != pong.progress;
+        call.progress = pong.progress;
+        call.is_unpacking
+    }
+
     pub fn handle_ready(&mut self) {
         if let Some(call) = &mut self.call {
             call.has_loaded_job = true;
@@ -245,6 +257,8 @@ impl KnownWorker {
             last_heard: None,
             silent_since: Some(now),
             is_pinged: true,
+            progress: 0,
+            is_unpacking: false,
         });
         self.last_used = now;
         let hello = v1::Hello {

@@ -14,8 +14,7 @@ use std::{
 
 use forebay_columns::{Table, unify_fields};
 use forebay_compile::InputPlan;
-use forebay_formats::Rows;
-use forebay_memory::{Consumer, LruMap, MemoryPool, Reservation, Tier};
+use forebay_memory::{Consumer, LruMap, MemoryPool, Reservation, Tier, admitted_bytes};
 use forebay_plan::{Block, Error, ErrorKind, RecordId, Result};
 use forebay_storage::{BestEffort, OWN_SUFFIX, Storage};
 use forebay_transforms::Phase;
@@ -23,8 +22,7 @@ use tokio::sync::OnceCell;
 
 use super::{Hit, entry, make_shareable};
 use crate::{
-    blocks::{BlockReader, SharedRows, charge_buffers},
-    picks::{MAX_IDLE_TIME, MAX_IDLE_WINDOWS},
+    blocks::{BlockReader, charge_buffers},
     stages::{Fetched, StageRunner},
     task::{SharedLoad, TaskContext, yield_now},
 };
@@ -38,8 +36,6 @@ const MAX_GROWTH: u64 = 2;
 const SAMPLE_RECORDS: u64 = 8;
 /// A block that is being made exists as the source's records, as a table and as an entry.
 const COPIES_WHILE_LOADING: u64 = 3;
-/// The most of the memory pool that one job's loaded blocks take.
-const MAX_RETAINED_PERCENT: u64 = 45;
 /// No subfolder gets more entries than this.
 const ENTRIES_IN_FOLDER: u64 = 4096;
 /// A store that takes longer than this is done without.
@@ -88,7 +84,6 @@ impl FolderCache {
             input,
             reader,
             stages,
-            imposed_blocks: LruMap::new(memory, Tier::ImposedWindow, Some(MAX_IDLE_TIME)),
             latest_block_bytes: AtomicU64::new(MAX_BLOCK_BYTES),
             has_warned: AtomicBool::new(false),
         };
@@ -111,7 +106,7 @@ impl FolderCache {
         let unloaded = wanted.keys().filter(|&&first| !self.blocks.contains(first)).count();
         let block_bytes = self.folder.latest_block_bytes.load(Relaxed);
         // Blocks that other workers serve the rest of would otherwise pile up here.
-        let max_bytes = task.job.memory.limit() / 100 * MAX_RETAINED_PERCENT;
+        let max_bytes = admitted_bytes(task.job.memory.limit());
         self.blocks.shrink_to((max_bytes / block_bytes.max(1)) as usize);
         task.begin_read(unloaded as u64 * COPIES_WHILE_LOADING * block_bytes).await;
         let loads: Vec<_> =
@@ -169,9 +164,6 @@ struct Folder {
     input: Arc<InputPlan>,
     reader: Arc<dyn BlockReader>,
     stages: StageRunner,
-    /// The source's blocks that can only be read whole, by the number of their first record. Each
-    /// fills many of the cache's blocks.
-    imposed_blocks: Arc<LruMap<u64, SharedLoad<SharedRows>>>,
     /// The size of the block that was loaded last, as a guess at the next ones'.
     latest_block_bytes: AtomicU64,
     has_warned: AtomicBool,
@@ -234,7 +226,10 @@ impl Folder {
     /// Takes a block through the stages before the cache. Bad records leave holes, and each is
     /// reported when a batch asks for it and it fails again.
     async fn make(&self, block: NumberedBlock, task: &TaskContext) -> Result<(Table, Vec<u32>)> {
-        let rows = self.read_source(&block, task).await?;
+        let blocks = std::slice::from_ref(&block.block);
+        let bytes = self.reader.read_size(blocks, task).await?;
+        let _reading = task.job.memory.charge(Consumer::Windows, bytes);
+        let rows = self.reader.read(blocks, task).await?;
         let len = rows.table.rows as u32;
         let part_rows = self.stages.plan.profile.part_rows as u32;
         let record_at = |row: u32| RecordId::new(block.first + u64::from(row));
@@ -259,49 +254,6 @@ impl Folder {
         Ok((Table::concat(tables)?, holes))
     }
 
-    /// A block's records as the source has them.
-    async fn read_source(&self, wanted: &NumberedBlock, task: &TaskContext) -> Result<Rows> {
-        let Block { shard, ref records } = wanted.block;
-        let imposed_lens = &self.input.manifest.shards[shard].summary.blocks;
-        if imposed_lens.is_empty() {
-            return Ok(read_block(&self.reader, &wanted.block, task).await?.0);
-        }
-        let mut overlaps = Vec::new();
-        let mut end = 0;
-        for &len in imposed_lens {
-            let start = end;
-            end += len;
-            let overlap = records.start.max(start)..records.end.min(end);
-            if overlap.is_empty() {
-                continue;
-            }
-            let first = wanted.first - records.start + start;
-            let load = self.load_imposed(first, Block { shard, records: start..end }, task);
-            let whole = load.wait().await.inspect_err(|_| self.imposed_blocks.remove(first))?;
-            self.imposed_blocks.mark_served(first, overlap.end - overlap.start, len);
-            let rows = (overlap.start - start) as u32..(overlap.end - start) as u32;
-            overlaps.push(whole.rows.slice(rows)?);
-        }
-        Rows::concat(overlaps)
-    }
-
-    fn load_imposed(
-        &self,
-        first: u64,
-        block: Block,
-        task: &TaskContext,
-    ) -> Arc<SharedLoad<SharedRows>> {
-        let blocks_in_window = self.input.read.window_rows.div_ceil(block.len()) as usize;
-        self.imposed_blocks.shrink_to(MAX_IDLE_WINDOWS * blocks_in_window);
-        self.imposed_blocks.get_or_insert_with(first, || {
-            let reader = Arc::clone(&self.reader);
-            task.spawn_shared(|task| async move {
-                let (rows, reservation) = read_block(&reader, &block, &task).await?;
-                Ok(SharedRows::new(rows, reservation))
-            })
-        })
-    }
-
     /// Trouble with the folder only ever costs time.
     fn tolerate<T>(&self, outcome: Result<T>) -> Option<T> {
         outcome.inspect_err(|error| self.warn(error)).ok()
@@ -314,18 +266,6 @@ impl Folder {
     }
 }
 
-/// A block of the source, and the memory that was charged for reading it.
-async fn read_block(
-    reader: &Arc<dyn BlockReader>,
-    block: &Block,
-    task: &TaskContext,
-) -> Result<(Rows, Reservation)> {
-    let blocks = std::slice::from_ref(block);
-    let bytes = reader.read_size(blocks, task).await?;
-    let reservation = task.job.memory.charge(Consumer::Windows, bytes);
-    Ok((reader.read_joined(blocks, task).await?, reservation))
-}
-
 #[cfg(test)]
 mod tests {
     use futures::executor::block_on;
@@ -335,9 +275,9 @@ mod tests {
 
     #[test]
     fn a_second_run_reads_nothing_and_a_bad_record_stays_a_miss() {
-        for (imposed, memory) in [(false, 1 << 20), (true, 1 << 20), (true, 10)] {
+        for memory in [1 << 20, 10] {
             let folder = tempfile::tempdir().unwrap();
-            let plan = plan("{ kind = 'skip_errors' }, { kind = 'cache' }", &[0, 30, 9], imposed);
+            let plan = plan("{ kind = 'skip_errors' }, { kind = 'cache' }", &[0, 30, 9], false);
             let run = || {
                 let (input, harness) = (Arc::clone(&plan.inputs[0]), Harness::new(memory));
                 let reader = FakeReader::new(&input);

@@ -27,13 +27,13 @@ pub(crate) enum CacheStore {
 }
 
 pub(crate) struct Cached {
-    inner: Box<dyn RecordSource>,
+    inner: Arc<dyn RecordSource>,
     store: CacheStore,
     stages: StageRunner,
 }
 
 impl Cached {
-    pub fn new(inner: Box<dyn RecordSource>, store: CacheStore, stages: StageRunner) -> Self {
+    pub fn new(inner: Arc<dyn RecordSource>, store: CacheStore, stages: StageRunner) -> Self {
         Self { inner, store, stages }
     }
 
@@ -124,7 +124,7 @@ mod tests {
         let (input, harness) = (&plan.inputs[0], Harness::new(1 << 20));
         let reader = FakeReader::new(input);
         reader.bad_record.store(3, Relaxed);
-        let direct = Box::new(Direct::new(Arc::clone(input), reader.clone()));
+        let direct = Arc::new(Direct::new(Arc::clone(input), reader.clone()));
         let store = CacheStore::Memory(MemoryCaches::new(harness.memory.clone()).open("key"));
         let cached = Cached::new(direct, store, harness.stages(&plan));
 

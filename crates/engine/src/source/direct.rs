@@ -23,7 +23,7 @@ impl Direct {
     pub(super) async fn read(&self, records: &[RecordId], task: &TaskContext) -> Result<Rows> {
         let blocks = self.input.order.blocks_of(records);
         task.begin_read(self.reader.read_size(&blocks, task).await?).await;
-        self.reader.read_joined(&blocks, task).await
+        self.reader.read(&blocks, task).await
     }
 }
 

@@ -40,8 +40,7 @@ impl BlockReader for InMemory {
         future::ok(blocks.iter().map(|block| block.len() * row_bytes).collect()).boxed()
     }
 
-    fn read<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<Rows>>> {
-        let rows = blocks.iter().map(|block| self.gather(block.records.clone()));
-        future::ready(rows.collect()).boxed()
+    fn read<'a>(&'a self, blocks: &'a [Block], _: &'a TaskContext) -> BoxFuture<'a, Result<Rows>> {
+        future::ready(self.gather(blocks.iter().flat_map(|block| block.records.clone()))).boxed()
     }
 }

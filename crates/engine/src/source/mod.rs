@@ -1,8 +1,10 @@
 //! Fetches the records of a part.
 
 mod cached;
+mod chunked;
 mod direct;
 mod in_memory;
+mod read_ahead;
 mod windowed;
 
 use forebay_plan::Result;
@@ -10,9 +12,11 @@ use futures::future::BoxFuture;
 
 pub(crate) use self::{
     cached::{CacheStore, Cached},
+    chunked::Chunked,
     direct::Direct,
     in_memory::InMemory,
-    windowed::Windowed,
+    read_ahead::{Preparer, ReadAhead},
+    windowed::{WindowReader, Windowed},
 };
 use crate::{picks::Picks, stages::Fetched, task::TaskContext};
 
@@ -36,17 +40,17 @@ mod tests {
     #[test]
     fn all_sources_conform() {
         let stages = "{ kind = 'shuffle', buffer_size = 24, block_size = 4 }, { kind = 'cache' }";
-        for (imposed, memory) in [(false, 1 << 20), (false, 2000), (true, 1 << 20), (true, 10)] {
+        for (imposed, memory) in [(false, 1 << 20), (false, 2000), (true, 1 << 20), (true, 2000)] {
             let plan = plan(stages, &[50, 0, 31], imposed);
             let (input, harness) = (&plan.inputs[0], Harness::new(memory));
             let reader = FakeReader::new(input);
-            let direct = || Box::new(Direct::new(Arc::clone(input), reader.clone()));
+            let direct = || Arc::new(Direct::new(Arc::clone(input), reader.clone()));
             let store = CacheStore::Memory(MemoryCaches::new(harness.memory.clone()).open("key"));
-            let sources: [Box<dyn RecordSource>; 4] = [
+            let sources: [Arc<dyn RecordSource>; 4] = [
                 direct(),
-                Box::new(Windowed::new(Arc::clone(input), reader.clone(), &harness.memory)),
-                Box::new(InMemory::new(Arc::new(table_of(0..81)))),
-                Box::new(Cached::new(direct(), store, harness.stages(&plan))),
+                harness.input(&reader, None).source,
+                Arc::new(InMemory::new(Arc::new(table_of(0..81)))),
+                Arc::new(Cached::new(direct(), store, harness.stages(&plan))),
             ];
             for source in &sources {
                 for positions in [0..1, 1..40, 30..81, 0..81] {

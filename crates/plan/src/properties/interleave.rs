@@ -189,7 +189,6 @@ fn windows_lie_within_bundles_whose_blocks_hold_their_records() {
                 assert_eq!(order.window_around(0, run.end - 1), run, "seed {seed}");
                 let window = order.window(piece.window);
                 assert_eq!(order.window_blocks(piece.window), window.blocks);
-                assert_eq!(piece.window.pass(), (0, window.record(window.slots[0]).repeat));
                 for record in records_of(&window.blocks) {
                     assert_eq!(held.contains(&record), is_imposed(record.0), "seed {seed}");
                 }

@@ -69,7 +69,7 @@ pub(super) fn from_source(
             (plan.clone(), dataset.clone(), shared.clone(), io.clone());
         let work = move |encoder: &Encoder| {
             let read = |blocks: &[Block]| io.block_on(dataset.read(blocks));
-            encode_slots(&plan, &shared, &shared.window.slots[piece.slots], read, encoder)
+            encode_slots(&plan, &shared, &shared.window.slots(piece.slots), read, encoder)
         };
         Some(Ok(Chunk { positions: start..end, work: Box::new(work) }))
     };

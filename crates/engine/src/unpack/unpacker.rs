@@ -1,0 +1,174 @@
+//! What the unpacking of all jobs in a process shares.
+
+use std::{
+    io,
+    path::PathBuf,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use forebay_compile::InputPlan;
+use forebay_memory::{Consumer, MemoryPool, Reservation};
+use forebay_plan::{Error, Result, human_bytes};
+use forebay_spill::SpillFolder;
+use forebay_storage::Storage;
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit, SetOnce};
+
+use super::{ImposedBlocks, blocks::Eviction};
+use crate::{blocks::SliceReader, threads::LazyPool};
+
+/// The buffers of the blocks that are being unpacked take up to this share of the memory.
+const BUFFER_SHARE: u64 = 5;
+/// Turns are counted in this many bytes of buffers.
+const TURN_BYTES: u64 = 64 << 10;
+/// A thread that waits for an object store should not hold up every other block.
+const MIN_THREADS: usize = 2;
+const SPILL_FLAGS: &str = "the worker's --spill or --spill-size, or the embedded loader's spill or \
+                           spill_size";
+
+/// Where an engine unpacks the blocks that do not fit its memory.
+#[derive(Clone, Debug, Default)]
+pub struct SpillOptions {
+    /// By default, `spill` in the user's cache folder.
+    pub folder: Option<PathBuf>,
+    /// The most bytes to keep there. By default, half of what is free.
+    pub size: Option<u64>,
+    /// Whether other ranks on this host may be reading the same blocks.
+    pub is_shared: bool,
+}
+
+pub(crate) struct Unpacker {
+    pub spill: Arc<SpillFolder>,
+    pub(super) is_shared: bool,
+    pub(super) memory: Arc<MemoryPool>,
+    /// The memory that jobs are admitted for.
+    pub(super) admission_memory: u64,
+    pub threads: LazyPool,
+    turns: Semaphore,
+    /// Blocks that are only read ahead get half of the turns, so that one which is needed never waits
+    /// for them.
+    turns_ahead: Semaphore,
+    most_turns_per_block: u32,
+    data_sets: Mutex<Vec<Weak<ImposedBlocks>>>,
+    has_warned: AtomicBool,
+}
+
+/// The right to unpack one block, and the memory for its buffers.
+pub(super) struct Turn<'a> {
+    _permits: (SemaphorePermit<'a>, Option<SemaphorePermit<'a>>),
+    _buffers: Reservation,
+}
+
+impl Unpacker {
+    pub fn new(
+        options: SpillOptions,
+        threads: usize,
+        memory: Arc<MemoryPool>,
+        admission_memory: u64,
+    ) -> Arc<Self> {
+        let default_folder = || Some(PathBuf::from(forebay_formats::cache_folder()?).join("spill"));
+        let half = (memory.limit() / BUFFER_SHARE / TURN_BYTES / 2).clamp(1, 1 << 24) as u32;
+        Arc::new(Self {
+            spill: SpillFolder::new(options.folder.or_else(default_folder), options.size),
+            is_shared: options.is_shared,
+            memory,
+            admission_memory,
+            threads: LazyPool::new(threads.max(MIN_THREADS)),
+            turns: Semaphore::new(2 * half as usize),
+            turns_ahead: Semaphore::new(half as usize),
+            most_turns_per_block: half,
+            data_sets: Mutex::default(),
+            has_warned: AtomicBool::new(false),
+        })
+    }
+
+    /// The blocks of an input, which it shares with any other job that reads the same fields of the
+    /// same data. It is refused if there is no room for the blocks that it needs at a time.
+    pub fn open(
+        self: &Arc<Self>,
+        input: &Arc<InputPlan>,
+        reader: Arc<dyn SliceReader>,
+        storage: Storage,
+    ) -> Result<Arc<ImposedBlocks>> {
+        self.check_room(input.read.unpacked_bytes)?;
+        let mut data_sets = self.data_sets.lock();
+        data_sets.retain(|blocks| blocks.strong_count() > 0);
+        if let Some(known) =
+            data_sets.iter().filter_map(Weak::upgrade).find(|own| own.serves(input))
+        {
+            return Ok(known);
+        }
+        let blocks = ImposedBlocks::new(Arc::clone(self), Arc::clone(input), reader, storage);
+        data_sets.push(Arc::downgrade(&blocks));
+        Ok(blocks)
+    }
+
+    fn check_room(&self, bytes: u64) -> Result<()> {
+        if bytes <= forebay_memory::admitted_bytes(self.admission_memory) {
+            return Ok(());
+        }
+        let problem = match self.spill.budget() {
+            Ok(budget) if bytes <= budget => return Ok(()),
+            Ok(budget) => io::Error::other(format!("its budget is {}", human_bytes(budget))),
+            Err(error) => error,
+        };
+        Err(self.no_room(&format!("{} at a time", human_bytes(bytes)), problem))
+    }
+
+    /// The error for blocks that fit neither in memory nor, because of `problem`, on disk.
+    pub(super) fn no_room(&self, how_much: &str, problem: io::Error) -> Error {
+        Error::pipeline(format!(
+            "this data has to be unpacked {how_much}, which does not fit in memory, and {}; change \
+             {SPILL_FLAGS}",
+            self.describe(&problem),
+        ))
+        .caused_by(problem)
+    }
+
+    /// Says, the first time, that the spill folder had to be done without.
+    pub fn warn(&self, problem: &io::Error) {
+        if !self.has_warned.swap(true, Relaxed) {
+            let problem = self.describe(problem);
+            tracing::warn!(
+                "{problem}, so large shards may be slow or refused; change {SPILL_FLAGS}"
+            );
+        }
+    }
+
+    fn describe(&self, problem: &io::Error) -> String {
+        let problem = problem.to_string().to_lowercase();
+        match self.spill.path() {
+            Ok(path) => format!("the spill folder {} has no room ({problem})", path.display()),
+            Err(_) => format!("there is no spill folder ({problem})"),
+        }
+    }
+
+    /// Waits until there is room for a block's buffers. `needed` is set once a batch waits for it.
+    pub(super) async fn wait_for_turn(&self, buffer_bytes: u64, needed: &SetOnce<()>) -> Turn<'_> {
+        let count = buffer_bytes.div_ceil(TURN_BYTES).min(self.most_turns_per_block.into()) as u32;
+        let ahead = tokio::select! {
+            biased;
+            _ = needed.wait() => None,
+            permit = self.turns_ahead.acquire_many(count) => permit.ok(),
+        };
+        let permit = self.turns.acquire_many(count).await.expect("the semaphore is never closed");
+        let buffers = self.memory.charge(Consumer::Windows, u64::from(count) * TURN_BYTES);
+        Turn { _permits: (permit, ahead), _buffers: buffers }
+    }
+
+    /// Drops the least recently used block of any job that `eviction` allows. Returns whether there
+    /// was one.
+    pub(super) fn evict(&self, eviction: Eviction) -> bool {
+        let data_sets: Vec<_> = self.data_sets.lock().iter().filter_map(Weak::upgrade).collect();
+        let candidates = data_sets.iter().filter_map(|own| Some((own.oldest(eviction)?, own)));
+        let Some(((_, block), blocks)) = candidates.min_by_key(|((last_used, _), _)| *last_used)
+        else {
+            return false;
+        };
+        blocks.remove(&block);
+        true
+    }
+}
