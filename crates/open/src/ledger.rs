@@ -19,7 +19,7 @@ pub struct Ledger {
     pub classes: Vec<String>,
     /// Empty if the records were copied as they were.
     pub fields: Vec<StoredField>,
-    /// Names the source and every setting that has a say in the shards' bytes.
+    /// Names the source, every setting that has a say in the shards' bytes, and the kind of shuffle.
     pub recipe: String,
     /// Where an unfinished run goes on.
     pub next: ResumePoint,
@@ -42,9 +42,9 @@ pub struct StoredField {
 /// A point between two packed records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ResumePoint {
-    /// Where the chunk that holds it begins.
+    /// The position from which a run reads to get there.
     pub position: u64,
-    /// How many of that chunk's records come before it.
+    /// How many of the records that it then makes come before the point.
     pub taken: usize,
 }
 

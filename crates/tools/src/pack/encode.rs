@@ -23,7 +23,6 @@ pub(super) struct Encoder {
     rounded: Vec<AtomicBool>,
     settings: Settings,
     pub resized: AtomicU64,
-    pub skipped: AtomicU64,
 }
 
 impl Encoder {
@@ -48,7 +47,7 @@ impl Encoder {
         }
         let flags = || fields.iter().map(|_| AtomicBool::new(false)).collect();
         let (missing, rounded, settings) = (flags(), flags(), settings.clone());
-        Ok(Self { fields, missing, rounded, settings, resized: 0.into(), skipped: 0.into() })
+        Ok(Self { fields, missing, rounded, settings, resized: 0.into() })
     }
 
     pub fn fields(&self) -> Vec<StoredField> {

@@ -61,6 +61,13 @@ impl Folder {
         Ok(Some(folder))
     }
 
+    /// Whether it holds shards that were packed by this recipe.
+    pub async fn holds(&self, recipe: &str) -> bool {
+        // `claim` reports a ledger that cannot be read.
+        let found = Ledger::load(&self.url, &self.storage).await;
+        matches!(found, Ok(Some(ledger)) if ledger.recipe == recipe && !ledger.shards.is_empty())
+    }
+
     /// The ledger to go on with: that of an earlier run of the same recipe, or else `fresh`.
     pub async fn claim(&self, fresh: Ledger, source: &Manifest, overwrite: bool) -> Result<Ledger> {
         let (found, files) = (Ledger::load(&self.url, &self.storage).await, self.files().await?);

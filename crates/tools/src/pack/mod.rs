@@ -2,36 +2,41 @@
 //!
 //! Threads turn chunks of records into Examples, and one writer cuts those into shards in order.
 //! So the shards depend on the source and the settings alone, and a run can go on after any shard.
+//! Where the job's own order would not be a uniform shuffle, a `Shuffler` stands between the two.
 
+mod blocks;
+mod copy;
 mod encode;
 mod folder;
 mod read;
 mod shrink;
+mod shuffle;
+mod slices;
+mod sorter;
 mod write;
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    path::PathBuf,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use clap::builder::RangedU64ValueParser;
 use forebay_client::LoaderOptions;
 use forebay_compile::JobPlan;
 use forebay_formats::{Dataset, IndexStore};
-use forebay_open::ledger::{self, Ledger, ResumePoint};
+use forebay_open::ledger::{self, Ledger};
 use forebay_plan::{
     Error, Layout, Pipeline, Plan, Result, Stage, human_bytes, parse_bytes,
     sources::Format,
     stages::{self, Role},
 };
 use forebay_storage::Storage;
-use futures::{StreamExt, TryStreamExt};
 
 use self::{
-    encode::Encoder,
-    folder::Folder,
-    read::{Chunk, Chunks},
+    copy::Copier, encode::Encoder, folder::Folder, shuffle::Shuffler, sorter::Scratch,
     write::Writer,
 };
 use crate::{
-    progress::Progress,
     source::{self, Data, stage},
     text::{count, say, visible},
 };
@@ -49,7 +54,7 @@ pub struct Arguments {
     output: String,
     #[command(flatten)]
     settings: Settings,
-    /// Write the records in a random order
+    /// Write the records in a uniformly random order
     #[arg(long)]
     shuffle: bool,
     /// The seed of that order
@@ -64,6 +69,12 @@ pub struct Arguments {
     /// A folder or bucket to keep indexes in [default: the user's cache folder]
     #[arg(long, env = "FOREBAY_INDEX", value_name = "URL")]
     index: Option<String>,
+    /// A local folder for scratch data, such as that of --shuffle [default: spill, in the user's cache folder]
+    #[arg(long, env = "FOREBAY_SPILL", value_name = "DIR")]
+    spill: Option<PathBuf>,
+    /// The records to sort in memory at a time. Tests lower it; it changes no byte of the shards
+    #[arg(long, hide = true, default_value = "128MiB", value_parser = parse_bytes)]
+    sort_memory: u64,
 }
 
 /// What decides the bytes of the shards, besides the job.
@@ -111,7 +122,18 @@ fn shard_size(text: &str) -> Result<u64, String> {
 }
 
 pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
-    let Arguments { data, output, settings, shuffle, seed, overwrite, threads, index } = arguments;
+    let Arguments {
+        data,
+        output,
+        settings,
+        shuffle,
+        seed,
+        overwrite,
+        threads,
+        index,
+        spill,
+        sort_memory,
+    } = arguments;
     let pipeline = once_through(data.pipeline(storage).await?, shuffle)?;
     let indexes = IndexStore::new(storage.clone(), index.as_deref())?;
     let plan = Arc::new(JobPlan::new(source::open(pipeline, seed, storage, &indexes).await?, 1)?);
@@ -128,12 +150,25 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
         let message = "packing this is unfinished; run that `forebay pack` again first";
         return Err(Error::pipeline(message).in_file(manifest.root()));
     }
-    let classes = manifest.classes.clone();
-    let chosen = serde_json::to_string(&settings).expect("settings have only string keys");
-    let fresh = Ledger::new(format!("{} {chosen}", job.legacy_id()), classes, encoder.fields());
     let folder = Folder::new(&output, storage)?;
     folder.check_apart_from(job.plan.source())?;
     let _lock = folder.lock()?;
+    let chosen = serde_json::to_string(&settings).expect("settings have only string keys");
+    let mut recipe = format!("{} {chosen}", job.legacy_id());
+    let mut is_two_pass = shuffle && !shuffle::is_uniform(&plan, total);
+    if is_two_pass && !overwrite && folder.holds(&recipe).await {
+        // Release 0.1.0 used the job's own order here too, and a run has to end as it began.
+        tracing::warn!(
+            "{} was begun with a weaker shuffle, which it keeps; for a uniform one, pack into \
+             another folder or pass --overwrite",
+            visible(&output)
+        );
+        is_two_pass = false;
+    }
+    if is_two_pass {
+        recipe += " two-pass shuffle";
+    }
+    let fresh = Ledger::new(recipe, manifest.classes.clone(), encoder.fields());
     let ledger = folder.claim(fresh, manifest, overwrite).await?;
     if ledger.complete {
         say(format_args!("nothing to do: {} already holds {}", visible(&output), held(&ledger)));
@@ -145,35 +180,46 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
 
     let threads = threads.unwrap_or_else(forebay_engine::cpu_quota);
     let positions = ledger.next.position..total;
-    let only_chooses =
-        |stage: &Stage| stage.role() == Role::Choose || matches!(stage, Stage::SkipErrors(_));
-    let chunks = if job.plan.stages().iter().all(only_chooses) {
-        read::from_source(
-            plan.clone(),
-            Dataset::of_all_fields(job, storage.clone(), Arc::new(indexes.clone()))?,
-            positions,
-        )
-    } else {
-        let mut options = LoaderOptions::new().service("").rank(0, 1).threads(threads);
-        if let Some(index) = index {
-            options = options.index(index);
-        }
-        read::from_loader(&plan, options, positions).await?
+    let mut loader = LoaderOptions::new().service("").rank(0, 1).threads(threads);
+    if let Some(index) = index {
+        loader = loader.index(index);
+    }
+    let default_spill = || Some(PathBuf::from(forebay_formats::cache_folder()?).join("spill"));
+    let scratch = Scratch { folder: spill.or_else(default_spill), memory: sort_memory as usize };
+    let dataset = Dataset::of_all_fields(job, storage.clone(), Arc::new(indexes.clone()))?;
+    let copier = Copier {
+        plan: if is_two_pass { Arc::new(shuffle::first_pass(job)?) } else { plan.clone() },
+        dataset: Arc::new(dataset),
+        loader,
+        encoder: encoder.clone(),
+        threads,
+        scratch,
     };
-    let writer = Writer {
+    let mut writer = Writer {
         folder,
         storage: storage.clone(),
         indexes,
         settings,
         encoder: encoder.clone(),
         threads,
+        already_written: ledger.next.taken,
         ledger,
         open: Default::default(),
         writing: Default::default(),
     };
-    let ledger = copy(chunks, writer, total).await?;
+    if is_two_pass {
+        let mut shuffler = Shuffler::new(seed, &copier.scratch);
+        copier.copy(positions, "shuffling", &mut shuffler).await?;
+        shuffler.drain_into(&mut writer).await?;
+    } else {
+        copier.copy(positions, "packing", &mut writer).await?;
+    }
+    report(&writer.finish().await?, &output, total, &encoder);
+    Ok(())
+}
 
-    say(format_args!("packed {} into {}", held(&ledger), visible(&output)));
+fn report(ledger: &Ledger, output: &str, total: u64, encoder: &Encoder) {
+    say(format_args!("packed {} into {}", held(ledger), visible(output)));
     let skipped = total.saturating_sub(ledger.shards.iter().map(|shard| shard.records).sum());
     if skipped > 0 {
         say(format_args!("skipped {}", count(skipped, "bad record")));
@@ -185,31 +231,6 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
         say(format_args!("the class names are in {}", ledger::NAME));
     }
     say("`forebay inspect` on that folder prints a pipeline that reads it");
-    Ok(())
-}
-
-async fn copy(chunks: Chunks, mut writer: Writer, total: u64) -> Result<Ledger> {
-    let (encoder, resumed) = (writer.encoder.clone(), writer.ledger.next);
-    let start = |chunk: Result<Chunk>| {
-        let encoder = encoder.clone();
-        async move {
-            let Chunk { positions, work } = chunk?;
-            let records = tokio::task::spawn_blocking(move || work(&encoder)).await;
-            Ok::<_, Error>((positions, records.map_err(|e| Error::internal(e.to_string()))??))
-        }
-    };
-    let mut encoded = chunks.map(start).buffered(writer.threads + 1);
-    let progress = Progress::new("packing", "record", resumed.position);
-    while let Some((positions, records)) = encoded.try_next().await? {
-        let position = positions.start;
-        let written = if position == resumed.position { resumed.taken } else { 0 };
-        for (index, record) in records.iter().enumerate().skip(written) {
-            writer.push(record, ResumePoint { position, taken: index + 1 }).await?;
-        }
-        writer.settle(usize::MAX).await?;
-        progress.set(positions.end, total);
-    }
-    writer.finish().await
 }
 
 /// The pipeline that yields each record once, unbatched.

@@ -1,15 +1,13 @@
 //! Reads the records to pack, in chunks that any thread can finish.
 
-use std::{
-    ops::Range,
-    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
-};
+use std::{ops::Range, sync::Arc};
 
 use forebay_client::{Loader, LoaderOptions};
 use forebay_compile::JobPlan;
 use forebay_formats::{Dataset, Rows};
 use forebay_image::Renderer;
-use forebay_plan::{Block, Error, Result, Shape, Slot, Span, Window, stages};
+use forebay_open::ledger::ResumePoint;
+use forebay_plan::{Error, RecordId, Result, Shape, Span, stages};
 use futures::{
     StreamExt,
     stream::{self, LocalBoxStream},
@@ -22,104 +20,112 @@ use crate::source::stage;
 const CHUNK_BYTES: u64 = 4 << 20;
 const MAX_CHUNK_RECORDS: u64 = 4096;
 
-type Work = Box<dyn FnOnce(&Encoder) -> Result<Vec<Vec<u8>>> + Send>;
+/// Encodes a chunk. It blocks.
+pub(super) type Work = Box<dyn FnOnce(&Encoder) -> Result<Encoded> + Send>;
 
-/// Consecutive positions.
-pub(super) struct Chunk {
-    pub positions: Range<u64>,
-    /// Makes their framed records. It blocks.
-    pub work: Work,
+#[derive(Default)]
+pub(super) struct Encoded {
+    /// Framed, each with the point after it.
+    pub records: Vec<(Vec<u8>, ResumePoint)>,
+    /// What is wrong with each record that `skip_errors` may leave out.
+    pub bad_records: Vec<Error>,
 }
 
-pub(super) type Chunks = LocalBoxStream<'static, Result<Chunk>>;
-
-/// A window, with the rows of those blocks that can only be read whole.
-struct Shared {
-    window: Window,
-    whole: Vec<OnceLock<Result<Rows>>>,
+pub(super) enum Step<T> {
+    /// Some records, before or after encoding.
+    Chunk(T),
+    /// Drop any chunks that are held, and hold those that follow: their row group may yet prove
+    /// damaged, which makes all its records bad.
+    Hold,
+    /// The chunks that are held are final.
+    Release,
 }
 
-fn chunk_records(record_bytes: u64) -> u64 {
+pub(super) type Steps = LocalBoxStream<'static, Result<Step<Work>>>;
+
+pub(super) fn chunk_records(record_bytes: u64) -> u64 {
     (CHUNK_BYTES / record_bytes.max(1)).clamp(1, MAX_CHUNK_RECORDS)
 }
 
-/// The source's own records. Unlike a batch, these may differ in shape and lack values.
+/// Encodes the source's own records. Unlike a batch, these may differ in shape and lack values.
+pub(super) struct ChunkBuilder<'a> {
+    plan: &'a JobPlan,
+    encoder: &'a Encoder,
+    renderer: Renderer,
+    pub encoded: Encoded,
+}
+
+impl<'a> ChunkBuilder<'a> {
+    pub fn new(plan: &'a JobPlan, encoder: &'a Encoder) -> Self {
+        Self { plan, encoder, renderer: Renderer::default(), encoded: Encoded::default() }
+    }
+
+    /// Adds a row, which is that record of that shard. `next` is the point after it.
+    pub fn add(
+        &mut self,
+        rows: &Rows,
+        row: usize,
+        (shard, record): (usize, u64),
+        next: ResumePoint,
+    ) -> Result<()> {
+        let url = &self.plan.job.manifest.shards[shard].file.url;
+        let locate = |error: Error| error.in_file(url).at_record(record);
+        if let Some(fault) = rows.fault(row) {
+            if self.plan.program.error_limit().is_none() {
+                let remedy = "to leave it out, pack a pipeline file with skip_errors";
+                return Err(locate(Error::data(format!("{}; {remedy}", fault.message))));
+            }
+            self.encoded.bad_records.push(locate(Error::data(&fault.message)));
+        } else {
+            let framed = self.encoder.record(&rows.table, row, &mut self.renderer, &locate)?;
+            self.encoded.records.push((framed, next));
+        }
+        Ok(())
+    }
+}
+
+/// The records of a source that can be read at any record.
 pub(super) fn from_source(
-    plan: Arc<JobPlan>,
-    dataset: Dataset,
+    plan: &Arc<JobPlan>,
+    dataset: &Arc<Dataset>,
     mut positions: Range<u64>,
-) -> Chunks {
-    let (dataset, io) = (Arc::new(dataset), Handle::current());
+) -> Steps {
+    let (plan, dataset) = (plan.clone(), dataset.clone());
     let size = chunk_records(plan.profile.input_row_bytes);
-    let input = Arc::clone(&plan.inputs[0]);
-    let imposed = input.read.has_imposed_blocks;
     let mut current = None;
     let next = move || {
+        let order = &plan.inputs[0].order;
         let start = positions.clone().next()?;
-        let end = input.order.window_around(0, start).end.min(start + size).min(positions.end);
+        let end = order.window_around(0, start).end.min(start + size).min(positions.end);
         positions.start = end;
-        let piece = input.order.pieces(Span { epoch: 0, start, end }).remove(0);
+        let piece = order.pieces(Span { epoch: 0, start, end }).remove(0);
         current.take_if(|(id, _)| *id != piece.window);
-        let (_, shared) = current.get_or_insert_with(|| {
-            let window = input.order.window(piece.window);
-            let count = if imposed { window.blocks.len() } else { 0 };
-            (piece.window, Arc::new(Shared { window, whole: vec![OnceLock::new(); count] }))
-        });
-        let (plan, dataset, shared, io) =
-            (plan.clone(), dataset.clone(), shared.clone(), io.clone());
-        let work = move |encoder: &Encoder| {
-            let read = |blocks: &[Block]| io.block_on(dataset.read(blocks));
-            encode_slots(&plan, &shared, &shared.window.slots(piece.slots), read, encoder)
-        };
-        Some(Ok(Chunk { positions: start..end, work: Box::new(work) }))
+        let (_, window) = current.get_or_insert_with(|| (piece.window, order.window(piece.window)));
+        let ids: Vec<_> = window.slots[piece.slots].iter().map(|&s| window.record(s)).collect();
+        let (plan, dataset) = (plan.clone(), dataset.clone());
+        let work = move |encoder: &Encoder| encode_records(&plan, &dataset, &ids, start, encoder);
+        Some(Ok(Step::Chunk(Box::new(work) as Work)))
     };
     stream::iter(std::iter::from_fn(next)).boxed_local()
 }
 
-fn encode_slots(
+/// Reads and encodes the chunk that begins at `position`.
+fn encode_records(
     plan: &JobPlan,
-    Shared { window, whole }: &Shared,
-    slots: &[Slot],
-    read: impl Fn(&[Block]) -> Result<Vec<Rows>>,
+    dataset: &Dataset,
+    ids: &[RecordId],
+    position: u64,
     encoder: &Encoder,
-) -> Result<Vec<Vec<u8>>> {
-    let order = &plan.inputs[0].order;
-    let origin = |slot| order.origin(window.record(slot));
-    let (mut renderer, mut records) = (Renderer::default(), Vec::with_capacity(slots.len()));
-    let mut encode = |rows: &Rows, row: usize, (shard, record): (usize, u64)| {
-        let url = &plan.job.manifest.shards[shard].file.url;
-        let locate = |error: Error| error.in_file(url).at_record(record);
-        if let Some(fault) = rows.fault(row) {
-            let Some(limit) = plan.program.error_limit() else {
-                let remedy = "to leave it out, pack a pipeline file with skip_errors";
-                return Err(locate(Error::data(format!("{}; {remedy}", fault.message))));
-            };
-            let error = locate(Error::data(&fault.message));
-            if encoder.skipped.fetch_add(1, Relaxed) >= limit {
-                return Err(forebay_compile::too_many_skipped(&error, limit));
-            }
-            tracing::warn!("skipped {error}");
-            return Ok(());
-        }
-        records.push(encoder.record(&rows.table, row, &mut renderer, &locate)?);
-        Ok(())
-    };
-    if whole.is_empty() {
-        let ids: Vec<_> = slots.iter().map(|&slot| window.record(slot)).collect();
-        let blocks = order.blocks_of(&ids);
-        for (block, rows) in blocks.iter().zip(read(&blocks)?) {
-            for (row, record) in block.records.clone().enumerate() {
-                encode(&rows, row, (block.shard, record))?;
-            }
-        }
-    } else {
-        for &slot @ Slot { block, row } in slots {
-            let load = || Ok(read(&window.blocks[block as usize..][..1])?.remove(0));
-            let rows = whole[block as usize].get_or_init(load).as_ref().map_err(Error::clone)?;
-            encode(rows, row as usize, origin(slot))?;
+) -> Result<Encoded> {
+    let blocks = plan.inputs[0].order.blocks_of(ids);
+    let mut chunk = ChunkBuilder::new(plan, encoder);
+    for (block, rows) in blocks.iter().zip(Handle::current().block_on(dataset.read(&blocks))?) {
+        for (row, record) in block.records.clone().enumerate() {
+            let next = ResumePoint { position, taken: chunk.encoded.records.len() + 1 };
+            chunk.add(&rows, row, (block.shard, record), next)?;
         }
     }
-    Ok(records)
+    Ok(chunk.encoded)
 }
 
 /// The records after the pipeline's stages.
@@ -127,7 +133,7 @@ pub(super) async fn from_loader(
     plan: &JobPlan,
     options: LoaderOptions,
     positions: Range<u64>,
-) -> Result<Chunks> {
+) -> Result<Steps> {
     let mut shapes = plan.program.schema().fields.iter().map(|field| &field.shape);
     let agree = shapes.all(|shape| matches!(shape, Shape::Ragged(_)) || shape.dims().is_some());
     let output = plan.profile.output_row_bytes.unwrap_or(0);
@@ -139,16 +145,18 @@ pub(super) async fn from_loader(
     let mut loader = Loader::open(&pipeline, options.seed(plan.job.seed)).await?;
     loader.begin();
     let batches = stream::poll_fn(move |context| loader.poll_next(context));
-    let end = positions.end;
-    let chunks =
-        stream::iter(positions.step_by(size as usize)).zip(batches).map(move |(start, batch)| {
-            let batch = batch?;
-            let work = move |encoder: &Encoder| {
-                let mut renderer = Renderer::default();
-                let record = |row| encoder.record(&batch, row, &mut renderer, &|error| error);
-                (0..batch.rows).map(record).collect()
-            };
-            Ok(Chunk { positions: start..end.min(start + size), work: Box::new(work) })
-        });
+    let starts = stream::iter(positions.step_by(size as usize));
+    let chunks = starts.zip(batches).map(move |(position, batch)| {
+        let batch = batch?;
+        let work = move |encoder: &Encoder| {
+            let (mut renderer, mut encoded) = (Renderer::default(), Encoded::default());
+            for row in 0..batch.rows {
+                let framed = encoder.record(&batch, row, &mut renderer, &|error| error)?;
+                encoded.records.push((framed, ResumePoint { position, taken: row + 1 }));
+            }
+            Ok(encoded)
+        };
+        Ok(Step::Chunk(Box::new(work) as Work))
+    });
     Ok(chunks.boxed_local())
 }

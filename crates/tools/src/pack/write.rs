@@ -10,12 +10,15 @@ use tokio::task::JoinHandle;
 
 use super::{
     Compression, Settings,
+    copy::Sink,
     encode::Encoder,
     folder::{Folder, shard_name},
 };
 
 /// The memory for shards that are being compressed and written, beyond the first.
-const WRITING_BYTES: u64 = 1 << 30;
+const WRITING_BYTES: u64 = 128 << 20;
+/// The same for gzip, which is so slow that it needs many threads to keep up.
+const GZIP_WRITING_BYTES: u64 = 1 << 30;
 
 pub(super) struct Writer {
     pub folder: Folder,
@@ -25,6 +28,8 @@ pub(super) struct Writer {
     pub encoder: Arc<Encoder>,
     pub threads: usize,
     pub ledger: Ledger,
+    /// How many of the next records an earlier run has written.
+    pub already_written: usize,
     pub open: Open,
     /// In order, each with the point after its last record.
     pub writing: VecDeque<(JoinHandle<Result<WrittenShard>>, ResumePoint)>,
@@ -38,18 +43,23 @@ pub(super) struct Open {
     next: ResumePoint,
 }
 
-impl Writer {
-    /// Adds a framed record. `next` is the point after it.
-    pub async fn push(&mut self, record: &[u8], next: ResumePoint) -> Result<()> {
+impl Sink for Writer {
+    async fn push(&mut self, record: &[u8], next: ResumePoint) -> Result<()> {
+        if self.already_written > 0 {
+            self.already_written -= 1;
+            return Ok(());
+        }
         let size = (self.open.bytes.len() + record.len()) as u64;
         if self.open.records > 0 && size > self.settings.shard_size {
             self.close().await?;
         }
         self.open.bytes.extend_from_slice(record);
         (self.open.records, self.open.next) = (self.open.records + 1, next);
-        Ok(())
+        self.settle(usize::MAX).await
     }
+}
 
+impl Writer {
     pub async fn finish(mut self) -> Result<Ledger> {
         // No records make one empty shard, so that the folder still opens.
         if self.open.records > 0 || self.ledger.shards.len() + self.writing.len() == 0 {
@@ -62,7 +72,9 @@ impl Writer {
     }
 
     async fn close(&mut self) -> Result<()> {
-        let most = (WRITING_BYTES / self.settings.shard_size) as usize;
+        let is_gzip = matches!(self.settings.compress, Some(Compression::Gzip));
+        let memory = if is_gzip { GZIP_WRITING_BYTES } else { WRITING_BYTES };
+        let most = (memory / self.settings.shard_size) as usize;
         self.settle(most.min(self.threads - 1)).await?;
         let Open { bytes, records, next } = std::mem::take(&mut self.open);
         let compression = self.settings.compress;
@@ -89,7 +101,7 @@ impl Writer {
     }
 
     /// Notes finished shards in the ledger, waiting until at most `left` are being written.
-    pub async fn settle(&mut self, left: usize) -> Result<()> {
+    async fn settle(&mut self, left: usize) -> Result<()> {
         while let Some((task, _)) = self.writing.front()
             && (task.is_finished() || self.writing.len() > left)
         {

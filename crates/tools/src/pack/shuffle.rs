@@ -1,0 +1,90 @@
+//! `--shuffle` in two passes: each record gets a random key, and the records are sorted by key.
+
+use forebay_compile::JobPlan;
+use forebay_open::ledger::ResumePoint;
+use forebay_plan::{Draws, Job, Plan, RecordId, Result, Stage, StageKey};
+
+use super::{
+    blocks::{blocks_in, kept_records},
+    copy::Sink,
+    sorter::{Scratch, Sorter},
+};
+use crate::progress::Progress;
+
+/// Whether the order of a job with a `shuffle` stage makes every permutation equally likely.
+///
+/// Such a job is packed in that order. The answer thus decides the shards, and can never change.
+pub(super) fn is_uniform(plan: &JobPlan, total: u64) -> bool {
+    let (order, shards) = (&plan.inputs[0].order, &plan.job.manifest.shards);
+    let is_one_window = total == 0 || order.window_around(0, 0).end >= total;
+    if is_one_window || shards.iter().all(|shard| shard.summary.records <= 1) {
+        return true;
+    }
+    // Blocks of one record are permuted uniformly, but only within each group of shards.
+    let kept = kept_records(&plan.job);
+    let mut kept_shards = Vec::new();
+    for numbered in blocks_in(&plan.job.manifest, kept.clone()) {
+        let is_imposed = !shards[numbered.block.shard].summary.blocks.is_empty();
+        if numbered.block.len() > 1 && (is_imposed || order.sizes().block > 1) {
+            return false;
+        }
+        kept_shards.push(numbered.block.shard);
+    }
+    kept_shards.dedup();
+    let bytes = kept_shards.iter().map(|&shard| shards[shard].summary.bytes).sum();
+    is_one_group(kept_shards.len(), bytes, (kept.end - kept.start) / order.sizes().window)
+}
+
+/// Whether `Order` leaves that many shards in one group.
+fn is_one_group(shards: usize, bytes: u64, whole_windows: u64) -> bool {
+    whole_windows < 2 || shards < 128 || (shards <= 1024 && bytes <= 256 << 30)
+}
+
+/// The job whose records a [`Shuffler`] is given. It reads the source from front to back, unless a
+/// `skip` or a `take` chooses from the order of its `shuffle` stage.
+pub(super) fn first_pass(job: &Job) -> Result<JobPlan> {
+    let mut pipeline = job.plan.pipeline().clone();
+    for (index, stage) in job.plan.stages().iter().enumerate().rev() {
+        match stage {
+            Stage::Skip(_) | Stage::Take(_) => break,
+            Stage::Shuffle(_) => drop(pipeline.stages.remove(index)),
+            _ => {}
+        }
+    }
+    JobPlan::new(Job { plan: Plan::new(pipeline)?, ..job.clone() }, 1)
+}
+
+/// Takes all records, and then gives them in an order that their count and the seed alone decide.
+pub(super) struct Shuffler {
+    sorter: Sorter,
+    /// The keys, one draw for each record. No value comes twice, so there are no ties.
+    keys: Draws,
+    records: u64,
+}
+
+impl Shuffler {
+    pub fn new(seed: u64, scratch: &Scratch) -> Self {
+        let keys = StageKey::new("pack", 0).draws(seed, 0, RecordId::new(0));
+        Self { sorter: Sorter::new(scratch), keys, records: 0 }
+    }
+
+    pub async fn drain_into(self, sink: &mut impl Sink) -> Result<()> {
+        let (progress, mut taken) = (Progress::new("packing", "record", 0), 0);
+        let pass_on = async |_, record: &[u8]| {
+            taken += 1;
+            if taken % 256 == 0 {
+                progress.set(taken as u64, self.records);
+            }
+            // Any record may come next, so a run that goes on from here reads from the start.
+            sink.push(record, ResumePoint { position: 0, taken }).await
+        };
+        self.sorter.drain(pass_on).await
+    }
+}
+
+impl Sink for Shuffler {
+    async fn push(&mut self, record: &[u8], _: ResumePoint) -> Result<()> {
+        self.records += 1;
+        self.sorter.add(self.keys.bits(), record)
+    }
+}
