@@ -131,14 +131,19 @@ def test_the_seed_decides_the_order_and_a_take_keeps_its_records(tmp_path):
         pack(rows, out := tmp_path / str(seed), "--shuffle", "--seed", seed)
         chosen = ids(fb.Loader(rows.batch(50), seed=seed))
         assert sorted(stored_ids(out)) == sorted(chosen)
-        assert len({number // 100 for number in stored_ids(out)[:50]}) == 5
+        blocks_first = {number // 100 for number in stored_ids(out)[:100]}
+        assert blocks_first == {number // 100 for number in chosen}
     assert stored_ids(tmp_path / "0") != stored_ids(tmp_path / "1")
 
 
 @pytest.mark.parametrize("kind", ["zstd", "parquet"])
 def test_a_pipeline_is_packed_in_the_order_of_its_loader(tmp_path, kind):
     rows = write_blocks(tmp_path / "data", kind, 5, 300)
+    if kind == "zstd":
+        lines = (json.dumps({"id": n, "text": "x"}) + "\n" for n in range(1500, 1800))
+        (tmp_path / "data/002-plain.jsonl").write_text("".join(lines))
     cases = {
+        "interleaved": (rows.shuffle(100, interleave=2), []),
         "subset": (rows.skip(100).take(1000).skip(250), []),
         "windows": (rows.skip(10).shuffle(600).skip(5).take(1400), []),
         # One window is a uniform shuffle already.
@@ -184,18 +189,20 @@ def test_scratch_data_is_private_and_a_full_disk_names_the_flag(tmp_path, monkey
 
 @pytest.mark.parametrize("flags", [[], ["--shuffle"]])
 def test_a_row_group_that_is_damaged_near_its_end_is_left_out_whole(tmp_path, flags):
-    table = pa.table({"id": range(6000), "text": [f"{n:04}" * 1000 for n in range(6000)]})
+    table = pa.table({"id": range(8000), "text": [f"{n:04}" * 1000 for n in range(8000)]})
     options = {"write_page_checksum": True, "use_dictionary": False, "write_batch_size": 100}
     pq.write_table(table, file := io.BytesIO(), row_group_size=2000, **options)
-    content, chunk = bytearray(file.getvalue()), pq.read_metadata(file).row_group(1).column(1)
-    content[chunk.data_page_offset + chunk.total_compressed_size - 1] ^= 1
+    content = bytearray(file.getvalue())
+    for group in 1, 3:
+        chunk = pq.read_metadata(file).row_group(group).column(1)
+        content[chunk.data_page_offset + chunk.total_compressed_size - 1] ^= 1
     (tmp_path / "a.parquet").write_bytes(content)
     rows = fb.read_parquet(tmp_path / "a.parquet")
     rows = rows.shuffle(2000) if flags else rows
     out = tmp_path / "out"
-    assert "more than 1999 bad" in pack(rows.skip_errors(1999), out, *flags, command=refusal)
-    done = pack(rows.skip_errors(2000), out, *flags, "--sort-memory=1MiB")
-    assert "skipped 2,000 bad records" in done.stdout
+    assert "more than 3999 bad" in pack(rows.skip_errors(3999), out, *flags, command=refusal)
+    done = pack(rows.skip_errors(4000), out, *flags, "--sort-memory=1MiB")
+    assert "skipped 4,000 bad records" in done.stdout
     assert sorted(stored_ids(out)) == [*range(2000), *range(4000, 6000)]
 
 

@@ -10,6 +10,7 @@ use forebay_plan::{Error, Result, Stage, stages::Role};
 use futures::TryStreamExt;
 
 use super::{
+    blocks::{blocks_in, kept_records},
     encode::Encoder,
     read::{self, Encoded, Step, Steps},
     slices::{self, Stretch},
@@ -90,11 +91,12 @@ impl Copier {
         if !plan.job.plan.sequence().is_shuffled() {
             return self.run(slices::in_order(plan, dataset, positions), tally, sink).await;
         }
+        let blocks = blocks_in(&plan.job.manifest, kept_records(&plan.job));
         let mut rest = positions;
         while !rest.is_empty() {
             let stretch = Stretch::take_from(plan, &mut rest);
             let mut reorder = Reorder(Sorter::new(&self.scratch));
-            self.run(stretch.in_stored_order(plan, dataset), tally, &mut reorder).await?;
+            self.run(stretch.in_stored_order(plan, dataset, &blocks), tally, &mut reorder).await?;
             reorder.drain_into(sink).await?;
         }
         Ok(())

@@ -24,8 +24,7 @@ pub(super) fn is_uniform(plan: &JobPlan, total: u64) -> bool {
     let kept = kept_records(&plan.job);
     let mut kept_shards = Vec::new();
     for numbered in blocks_in(&plan.job.manifest, kept.clone()) {
-        let is_imposed = !shards[numbered.block.shard].summary.blocks.is_empty();
-        if numbered.block.len() > 1 && (is_imposed || order.sizes().block > 1) {
+        if numbered.block.len() > 1 && (numbered.is_imposed || order.sizes().block > 1) {
             return false;
         }
         kept_shards.push(numbered.block.shard);

@@ -21,8 +21,8 @@ use super::{
 const OPEN_BLOCKS: usize = 3;
 /// The chunks that each of those may have ready.
 const CHUNKS_AHEAD: usize = 4;
-/// A stretch ends with the window that takes it past this many positions.
-const STRETCH_POSITIONS: usize = 1 << 20;
+/// Bounds a stretch's table of positions, unless a single window has more.
+const STRETCH_POSITIONS: usize = 4 << 20;
 
 /// The position of the record with a given number, or `None` if it is not wanted.
 type PositionOf = Arc<dyn Fn(u64) -> Option<u64> + Send + Sync>;
@@ -38,7 +38,8 @@ pub(super) fn in_order(
     read_blocks(plan, dataset, blocks, Arc::new(move |number| Some(number - first)))
 }
 
-/// Consecutive windows of a job that shuffles, which are read together.
+/// Positions of a job that shuffles, which are read together: a window, or with `interleave` as
+/// many windows of one bundle as fit.
 pub(super) struct Stretch {
     /// Each record's number and its position, in the order of the numbers.
     records: Vec<(u64, u64)>,
@@ -48,9 +49,10 @@ impl Stretch {
     /// Takes a stretch off the front of `positions`.
     pub fn take_from(plan: &JobPlan, positions: &mut Range<u64>) -> Self {
         let (order, mut records) = (&plan.inputs[0].order, Vec::new());
-        while !positions.is_empty() && records.len() < STRETCH_POSITIONS {
+        let bundle_end = order.bundle_around(0, positions.start).positions.end.min(positions.end);
+        while positions.start < bundle_end && records.len() < STRETCH_POSITIONS {
             let start = positions.start;
-            let end = order.window_around(0, start).end.min(positions.end);
+            let end = order.window_around(0, start).end.min(bundle_end);
             let piece = order.pieces(Span { epoch: 0, start, end }).remove(0);
             let window = order.window(piece.window);
             for (position, &slot) in (start..).zip(&window.slots[piece.slots]) {
@@ -62,13 +64,27 @@ impl Stretch {
         Self { records }
     }
 
-    /// Its records as they are stored, each with its position.
-    pub fn in_stored_order(self, plan: &Arc<JobPlan>, dataset: &Arc<Dataset>) -> Steps {
-        let records = self.records;
-        // Whole blocks, so that damage is found however few of their records are wanted.
-        let mut blocks = blocks_in(&plan.job.manifest, kept_records(&plan.job));
-        let count_below = |limit: u64| records.partition_point(|&(number, _)| number < limit);
-        blocks.retain(|own| count_below(own.first) < count_below(own.first + own.block.len()));
+    /// Its records as they are stored, each with its position. `all_blocks` are the whole job's.
+    pub fn in_stored_order(
+        self,
+        plan: &Arc<JobPlan>,
+        dataset: &Arc<Dataset>,
+        all_blocks: &[NumberedBlock],
+    ) -> Steps {
+        let (records, mut blocks) = (self.records, Vec::<NumberedBlock>::new());
+        for run in records.chunk_by(|a, b| a.0 + 1 == b.0) {
+            let numbers = run[0].0..run[0].0 + run.len() as u64;
+            let from = all_blocks.partition_point(|block| block.end() <= numbers.start);
+            let to = all_blocks.partition_point(|block| block.first < numbers.end);
+            for block in &all_blocks[from..to] {
+                if !block.is_imposed {
+                    blocks.push(block.within(&numbers));
+                } else if blocks.last().is_none_or(|last| last.first != block.first) {
+                    // All of it, so that damage is found however few of its records are wanted.
+                    blocks.push(block.clone());
+                }
+            }
+        }
         let position_of = move |wanted| {
             let index = records.binary_search_by_key(&wanted, |&(number, _)| number).ok()?;
             Some(records[index].1)
@@ -142,7 +158,7 @@ impl BlockReader {
     /// Encodes some rows of a slice, which follows `rows_before` rows of the block.
     fn chunk(self: Arc<Self>, slice: Arc<Rows>, rows_before: u64, rows: Range<usize>) -> Work {
         Box::new(move |encoder: &Encoder| {
-            let NumberedBlock { block, first } = &self.block;
+            let NumberedBlock { block, first, .. } = &self.block;
             let mut chunk = ChunkBuilder::new(&self.plan, encoder);
             for row in rows {
                 let offset = rows_before + row as u64;
