@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import os
 import resource
 import shutil
 import stat
@@ -68,7 +69,9 @@ def peak_memory(*arguments):
         "import atexit, runpy; atexit.register(lambda: print(open('/proc/self/status').read()));"
         "runpy.run_module('forebay', run_name='__main__')"
     )
-    output = subprocess.check_output([sys.executable, "-c", code, *arguments], text=True)
+    # Otherwise the peak would depend on how soon the allocator returns what was freed.
+    env = os.environ | {"MIMALLOC_PURGE_DELAY": "0", "MIMALLOC_ALLOW_THP": "0"}
+    output = subprocess.check_output([sys.executable, "-c", code, *arguments], text=True, env=env)
     return int(output.split("VmHWM:")[1].split()[0]) << 10
 
 

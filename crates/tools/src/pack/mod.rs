@@ -267,6 +267,16 @@ fn once_through(given: Pipeline, shuffle: bool) -> Result<Pipeline> {
     Ok(pipeline)
 }
 
+/// Adds to a buffer that may grow to `full` bytes. Once it is large it takes that size in one step:
+/// doubling would leave as much again behind with the allocator, whereas unused pages cost nothing.
+fn append(buffer: &mut Vec<u8>, bytes: &[u8], full: usize) {
+    const LARGE: usize = 1 << 20;
+    if buffer.len() + bytes.len() > LARGE {
+        buffer.reserve_exact(full.saturating_sub(buffer.len()));
+    }
+    buffer.extend_from_slice(bytes);
+}
+
 fn held(ledger: &Ledger) -> String {
     let shards = &ledger.shards;
     let records = count(shards.iter().map(|shard| shard.records).sum(), "record");

@@ -16,6 +16,8 @@ use std::{
 
 use forebay_plan::{Error, ErrorOrigin, Result};
 
+use super::append;
+
 /// Larger reads and writes are no faster.
 const MAX_BUFFER_BYTES: usize = 256 << 10;
 const MIN_BUFFER_BYTES: usize = 512;
@@ -77,12 +79,13 @@ impl Sorter {
     }
 
     pub fn add(&mut self, key: u64, record: &[u8]) -> Result<()> {
-        let start = self.bytes.len();
-        self.bytes.extend_from_slice(record);
-        self.entries.push(Entry { key, bytes: start..self.bytes.len() });
-        if self.bytes.len() + size_of_val(&self.entries[..]) > self.scratch.memory {
+        let held = self.bytes.len() + size_of_val(&self.entries[..]);
+        if held > 0 && held + record.len() > self.scratch.memory {
             self.write_run().map_err(|error| self.scratch.error(error))?;
         }
+        let start = self.bytes.len();
+        append(&mut self.bytes, record, self.scratch.memory);
+        self.entries.push(Entry { key, bytes: start..self.bytes.len() });
         Ok(())
     }
 

@@ -9,14 +9,14 @@ use forebay_storage::Storage;
 use tokio::task::JoinHandle;
 
 use super::{
-    Compression, Settings,
+    Compression, Settings, append,
     copy::Sink,
     encode::Encoder,
     folder::{Folder, shard_name},
 };
 
 /// The memory for shards that are being compressed and written, beyond the first.
-const WRITING_BYTES: u64 = 128 << 20;
+const WRITING_BYTES: u64 = 64 << 20;
 /// The same for gzip, which is so slow that it needs many threads to keep up.
 const GZIP_WRITING_BYTES: u64 = 1 << 30;
 
@@ -53,7 +53,7 @@ impl Sink for Writer {
         if self.open.records > 0 && size > self.settings.shard_size {
             self.close().await?;
         }
-        self.open.bytes.extend_from_slice(record);
+        append(&mut self.open.bytes, record, self.settings.shard_size as usize);
         (self.open.records, self.open.next) = (self.open.records + 1, next);
         self.settle(usize::MAX).await
     }
