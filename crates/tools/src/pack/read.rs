@@ -101,7 +101,7 @@ pub(super) fn from_source(
         let piece = order.pieces(Span { epoch: 0, start, end }).remove(0);
         current.take_if(|(id, _)| *id != piece.window);
         let (_, window) = current.get_or_insert_with(|| (piece.window, order.window(piece.window)));
-        let ids: Vec<_> = window.slots[piece.slots].iter().map(|&s| window.record(s)).collect();
+        let ids: Vec<_> = window.slots(piece.slots).iter().map(|&s| window.record(s)).collect();
         let (plan, dataset) = (plan.clone(), dataset.clone());
         let work = move |encoder: &Encoder| encode_records(&plan, &dataset, &ids, start, encoder);
         Some(Ok(Step::Chunk(Box::new(work) as Work)))

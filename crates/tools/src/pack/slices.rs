@@ -55,7 +55,7 @@ impl Stretch {
             let end = order.window_around(0, start).end.min(bundle_end);
             let piece = order.pieces(Span { epoch: 0, start, end }).remove(0);
             let window = order.window(piece.window);
-            for (position, &slot) in (start..).zip(&window.slots[piece.slots]) {
+            for (position, &slot) in (start..).zip(&window.slots(piece.slots)) {
                 records.push((window.record(slot).number, position));
             }
             positions.start = end;
