@@ -21,6 +21,12 @@ const MIN_SPLITS_PER_WORKER: u64 = 4;
 const MIN_SPLITS_IN_MEMORY: u64 = 4;
 /// A new worker helps only once the split in hand is done, so slow records get shorter splits.
 const MAX_SPLIT_SECONDS: f64 = 2.0;
+/// Where workers share a window, long splits save nothing, and make batches arrive in bursts.
+const SHARED_SPLIT_SECONDS: f64 = 0.25;
+/// The batches in such a split until the workers' speed is known.
+const FIRST_SPLIT_BATCHES: u64 = 2;
+/// Splits get a new length when the median speed has changed by this factor.
+const SPEED_CHANGE: f64 = 1.5;
 /// Speeds within this factor of the median count as equal, since the difference may be noise.
 const SPEED_TOLERANCE: f64 = 1.5;
 /// Even the slowest worker gets some splits, or nobody would notice it recover.
@@ -65,8 +71,9 @@ pub(super) struct LeaseTable {
     loads: BTreeMap<u64, WorkDone>,
     /// In records a second for each thread.
     median_speed: Option<f64>,
-    /// The positions in a new split.
+    /// The positions in a new split, and the median speed that this was chosen for.
     split_len: u64,
+    split_speed: Option<f64>,
     /// How many batches all ranks together have to want, to keep all workers busy.
     batches_ahead: u64,
     /// The fleet's counters when the fields above were last brought up to date.
@@ -75,11 +82,24 @@ pub(super) struct LeaseTable {
 }
 
 impl LeaseTable {
-    /// Catches up with the fleet. It costs nothing if that has not changed.
+    /// Catches up with the fleet and its speed. It costs nothing if neither has changed.
     pub fn update_for_fleet(&mut self, fleet: &Fleet, job: &PlannedJob) {
-        if self.fleet_generation == fleet.generation {
-            return;
+        if self.fleet_generation != fleet.generation {
+            self.update_turns(fleet, job);
+            self.update_split_len(fleet, job);
+        } else if self.has_speed_changed() {
+            self.update_split_len(fleet, job);
         }
+    }
+
+    fn has_speed_changed(&self) -> bool {
+        match (self.split_speed, self.median_speed) {
+            (Some(old), Some(new)) => old.max(new) > SPEED_CHANGE * old.min(new),
+            (old, new) => old.is_none() && new.is_some(),
+        }
+    }
+
+    fn update_turns(&mut self, fleet: &Fleet, job: &PlannedJob) {
         // Giving all splits out anew lets a new worker have its share at once.
         if self.fleet_joins != fleet.joins {
             self.splits_by_start.clear();
@@ -88,10 +108,15 @@ impl LeaseTable {
         self.fleet_joins = fleet.joins;
         self.loads.retain(|&worker_id, _| fleet.is_serving(worker_id));
 
+        let able_workers = fleet.serving().filter(|worker| may_run(worker, job));
+        self.turns = able_workers.map(|worker| first_turn(worker.worker_id, job)).collect();
+        self.unable_workers = fleet.serving().count() - self.turns.len();
+    }
+
+    fn update_split_len(&mut self, fleet: &Fleet, job: &PlannedJob) {
         let able_workers: Vec<_> = fleet.serving().filter(|worker| may_run(worker, job)).collect();
-        self.unable_workers = fleet.serving().count() - able_workers.len();
-        self.turns = able_workers.iter().map(|worker| first_turn(worker.worker_id, job)).collect();
         self.split_len = self.choose_split_len(&able_workers, job);
+        self.split_speed = self.median_speed;
 
         // Each worker needs batches for its threads. For all of them to have any, the wants have to
         // reach across a split for each worker but the last.
@@ -150,7 +175,8 @@ impl LeaseTable {
             if !split.backup_id.is_some_and(is_usable) {
                 split.backup_id = self.take_turn(records, avoided_ids, fleet);
             }
-            worker_id = split.backup_id.unwrap_or(worker_id);
+            // If all are avoided they take turns, or one that has recovered would never be tried.
+            worker_id = split.backup_id.or_else(|| self.take_turn(records, &nobody, fleet))?;
         }
         let start = Cursor { epoch: split.span.epoch, position: split.span.start };
         self.splits_by_start.insert(start, split);
@@ -217,10 +243,19 @@ impl LeaseTable {
         if workers.len() > 1 {
             let least_memory = workers.iter().map(|worker| worker.memory_bytes).min().unwrap_or(0);
             len = len.min(least_memory / MIN_SPLITS_IN_MEMORY / row_bytes);
-            if let Some(speed) = self.median_speed {
-                let fewest_threads = workers.iter().map(|worker| worker.threads).min().unwrap_or(1);
-                len = len.min((speed * f64::from(fewest_threads) * MAX_SPLIT_SECONDS) as u64);
+            let fewest_threads = workers.iter().map(|worker| worker.threads).min().unwrap_or(1);
+            let made_in = |seconds: f64| {
+                self.median_speed.map(|speed| (speed * f64::from(fewest_threads) * seconds) as u64)
+            };
+            let has_owners = profile.reading == Reading::Windows
+                && workers.iter().all(|worker| worker.serves_peers);
+            if has_owners
+                && made_in(MAX_SPLIT_SECONDS).is_none_or(|most| most < profile.window_rows)
+            {
+                let first_len = FIRST_SPLIT_BATCHES * profile.batch_size;
+                len = len.min(made_in(SHARED_SPLIT_SECONDS).unwrap_or(first_len));
             }
+            len = len.min(made_in(MAX_SPLIT_SECONDS).unwrap_or(u64::MAX));
             len = len.min(job.records() / (MIN_SPLITS_PER_WORKER * workers.len() as u64));
         }
         (len / profile.batch_size).max(1) * profile.batch_size
