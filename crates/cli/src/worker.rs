@@ -92,16 +92,26 @@ impl Limits {
     }
 }
 
-/// The allocator's huge pages save 5 to 13% of the CPU time, but their unused parts come to 45 MiB
-/// or more. A small budget does not leave that much to spare.
+/// The allocator's huge pages save 5 to 13% of the CPU time, but their unused parts come to 45 MiB,
+/// and to up to a third of the buffers on them. A small budget does not leave that much to spare, and
+/// nor does a larger one that fills up.
 #[cfg(target_os = "linux")]
-fn avoid_huge_pages_if_tight(memory: u64) {
+fn avoid_huge_pages_when_tight(memory: u64) {
     const MIN_MEMORY_FOR_HUGE_PAGES: u64 = 512 << 20;
-    if memory < MIN_MEMORY_FOR_HUGE_PAGES
-        && let Err(error) = rustix::thread::disable_transparent_huge_pages(true)
-    {
-        tracing::debug!("cannot turn off huge pages: {error}");
+    let turn_off = || {
+        if let Err(error) = rustix::thread::disable_transparent_huge_pages(true) {
+            tracing::debug!("cannot turn off huge pages: {error}");
+        }
+    };
+    if memory < MIN_MEMORY_FOR_HUGE_PAGES {
+        return turn_off();
     }
+    tokio::spawn(async move {
+        while (forebay_columns::pool_usage().live as u64) < memory / 4 {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        turn_off();
+    });
 }
 
 pub(crate) async fn run(
@@ -112,7 +122,7 @@ pub(crate) async fn run(
     let Arguments { dispatcher, listen, advertise, limits, serving } = arguments;
     let (mut stop, resources) = (Stop::new()?, limits.resources(1));
     #[cfg(target_os = "linux")]
-    avoid_huge_pages_if_tight(resources.memory);
+    avoid_huge_pages_when_tight(resources.memory);
     let interpreter = match launcher {
         Launcher::Python(interpreter) => Some(interpreter.clone()),
         Launcher::Binary => None,
