@@ -72,16 +72,18 @@ def test_every_call_needs_the_token_and_nothing_shows_it(cluster, pipeline, tmp_
         with pytest.raises(fb.AccessError, match=problem) as caught:
             read(pipeline, cluster.address, token=token)
         shown.append(str(caught.value))
-    methods = [DISPATCHER + name for name in ("Read", "Work", "GetJob", "GetIndex", "GetStatus")]
+    names = ("Read", "Work", "GetJob", "GetIndex", "FindOwner", "GetStatus")
+    methods = [DISPATCHER + name for name in names]
     methods.append("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo")
     for method in methods:
         assert refusal(cluster.address, method, b"")[0] == "UNAUTHENTICATED"
-    assert refusal(f"127.0.0.1:{port}", FETCH, b"", token="no")[0] == "UNAUTHENTICATED"
+    for method in (FETCH, "/forebay.v1.PeerService/ReadRecords"):
+        assert refusal(f"127.0.0.1:{port}", method, b"", token="no")[0] == "UNAUTHENTICATED"
     stranger = cluster.start_worker(wait=False, env={"FOREBAY_TOKEN": "no"})
     assert stranger.wait(30) == 1
     assert "token is wrong" in stranger.log()
     assert "needs a token" in run("status", "--service", cluster.address, check=False).stderr
-    assert scrape(worker)["forebay_refused_calls_total"] == 1
+    assert scrape(worker)["forebay_refused_calls_total"] == 2
 
     monkeypatch.setenv("FOREBAY_TOKEN", TOKEN)
     assert read(pipeline, cluster.address) == ALL

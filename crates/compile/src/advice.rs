@@ -59,25 +59,13 @@ pub fn needed_interleave(order: &Order, manifest: &Manifest) -> Option<u64> {
 }
 
 fn good_interleave(mixing: Mixing, manifest: &Manifest) -> u64 {
-    let affordable = BUNDLE_BYTES / largest_block_bytes(manifest).max(1);
+    let affordable = BUNDLE_BYTES / manifest.largest_imposed_bytes().max(1);
     affordable.clamp(MIN_INTERLEAVE, USUAL_INTERLEAVE).min(mixing.blocks)
-}
-
-/// The size of the largest imposed block once unpacked, about.
-fn largest_block_bytes(manifest: &Manifest) -> u64 {
-    let mut largest = 0;
-    for summary in manifest.shards.iter().map(|shard| &shard.summary) {
-        if let Some(&records) = summary.blocks.iter().max() {
-            let share = records as f64 / summary.records as f64;
-            largest = largest.max((share * summary.bytes as f64) as u64);
-        }
-    }
-    largest
 }
 
 /// Names an `interleave` with its price.
 fn use_interleave(interleave: u64, manifest: &Manifest) -> String {
-    let spill = largest_block_bytes(manifest).saturating_mul(SPILLED_BUNDLES * interleave);
+    let spill = manifest.largest_imposed_bytes().saturating_mul(SPILLED_BUNDLES * interleave);
     format!(
         "use shuffle(interleave={interleave}), which needs up to {} of spill room across the workers",
         human_bytes(spill.min(manifest.bytes()))
@@ -138,7 +126,7 @@ fn amplification(input: &InputPlan, ranks: u64) -> Option<String> {
 }
 
 fn huge_blocks(input: &InputPlan) -> Option<String> {
-    let bytes = largest_block_bytes(&input.manifest);
+    let bytes = input.manifest.largest_imposed_bytes();
     if bytes < HUGE_BLOCK || input.order.is_interleaved() {
         return None;
     }

@@ -67,13 +67,8 @@ impl ReadProfile {
         let (manifest, sequence, sizes) = (&job.manifest, job.plan.sequence(), order.sizes());
         let total_bytes = manifest.bytes();
         let row_bytes = (total_bytes / manifest.records().max(1)).max(1);
-        let (mut longest_block, mut largest_block) = (0, 0);
-        for summary in manifest.shards.iter().map(|shard| &shard.summary) {
-            if let Some(&rows) = summary.blocks.iter().max() {
-                longest_block = longest_block.max(rows);
-                largest_block = largest_block.max(rows * (summary.bytes / summary.records));
-            }
-        }
+        let imposed_lens = manifest.shards.iter().flat_map(|shard| &shard.summary.blocks);
+        let longest_block = imposed_lens.copied().max().unwrap_or(0);
         let has_imposed_blocks = longest_block > 0;
         let is_local =
             manifest.resident || manifest.shards.iter().all(|shard| shard.file.is_local());
@@ -94,7 +89,7 @@ impl ReadProfile {
 
         let mut window_rows = sizes.window;
         let rows = sizes.window.min(manifest.records());
-        let mut unpacked_bytes = largest_block;
+        let mut unpacked_bytes = manifest.largest_imposed_bytes();
         if has_imposed_blocks && !order.is_interleaved() {
             window_rows = window_rows.max(longest_block);
             unpacked_bytes = unpacked_bytes.max(rows * row_bytes);

@@ -124,10 +124,15 @@ impl Order {
         Mixing::new(&self.members, self.sizes, self.interleave)
     }
 
+    /// Whether all shards are shuffled together.
+    pub fn is_one_group(&self) -> bool {
+        self.groups == 1
+    }
+
     /// Whether every pass is a single window, so that each epoch's window has the same blocks.
     pub fn is_one_window(&self) -> bool {
         let group = GroupId { epoch: 0, repeat: 0, number: 0 };
-        self.groups == 1
+        self.is_one_group()
             && self.bundles(group).is_none_or(|bundles| bundles.count() == 1)
             && self.windows(BundleId { group, number: 0 }).count() <= 1
     }

@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 use forebay_cores::peers::TICK;
-use forebay_plan::{Result, Unit};
+use forebay_plan::{Error, Result, Unit};
 use forebay_proto::{
     chunks, to_status,
     v1::{self, peer_service_server::PeerService, read_records_response::Kind},
@@ -55,6 +55,10 @@ async fn read(
     let unit = Unit::try_from(request.unit.unwrap_or_default())?;
     let job = shared.jobs.get(&request.job_id).await?;
     let job = loaded.get_or_init(|| job);
+    let row_bytes = job.executor.plan().profile.input_row_bytes;
+    if (request.records.len() as u64).saturating_mul(row_bytes) > shared.max_batch_bytes {
+        return Err(Error::pipeline("more records were asked for than a batch may hold"));
+    }
     let message = job.executor.serve(unit, request.records).await?;
     shared.peers.sent_bytes.fetch_add(message.len() as u64, Relaxed);
     Ok(message)

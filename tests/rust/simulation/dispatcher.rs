@@ -31,6 +31,7 @@ impl Dispatcher {
                 Message::Heartbeat(id, beat) => {
                     core.handle_heartbeat(now, call, id, &beat).map(|()| Message::Ack)
                 }
+                Message::FindOwner(request) => core.handle_find_owner(&request).map(Message::Owner),
                 Message::Closed(error) => Err(error),
                 other => panic!("the dispatcher got {other:?}"),
             };

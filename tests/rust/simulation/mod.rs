@@ -1,10 +1,11 @@
-//! The real dispatcher, worker and reader cores, on a virtual clock and network, under seeded faults.
+//! The real dispatcher, worker, peer and reader cores, on a virtual clock and network, under seeded faults.
 //!
 //! A failure names its seed. `SIMULATION_SEED=N cargo test simulation` replays that one alone, and
 //! `SIMULATION_SEEDS=N` runs more than the default.
 
 mod dispatcher;
 mod network;
+mod peers;
 mod reader;
 mod worker;
 mod world;
@@ -58,6 +59,28 @@ fn a_record_that_kills_workers_fails_its_job_and_spares_the_fleet() {
 }
 
 #[test]
+fn each_window_is_unpacked_by_one_worker_however_many_there_are() {
+    for seed in seeds(32) {
+        let mut world = World::calm(seed, 1 + seed as usize % 16, Duration::from_millis(600));
+        assert_eq!((world.run(), world.most_unpacks()), (Ok(()), 1), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_lost_owner_is_replaced_in_the_time_that_noticing_and_unpacking_take() {
+    const UNPACK_TIME: Duration = Duration::from_secs(3);
+    for seed in seeds(30) {
+        for (freezes, to_notice) in [(false, 300), (true, 1000)] {
+            let time = World::calm(seed, 4, UNPACK_TIME).time_to_replace_owner(freezes).unwrap();
+            assert!(
+                time <= UNPACK_TIME + Duration::from_millis(to_notice),
+                "seed {seed}: {time:?}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let history = || {
         let mut world = World::new(3);
@@ -72,6 +95,7 @@ fn planted_bugs_are_caught() {
         (Bug::IgnoreCredit, "without credit"),
         (Bug::RemakeFromEpochZero, "wrong records"),
         (Bug::HideLostCalls, "stalled"),
+        (Bug::WaitForOwners, "stalled"),
     ] {
         let caught = |seed| {
             World::new(seed).with_bug(bug).run().is_err_and(|problem| problem.contains(symptom))

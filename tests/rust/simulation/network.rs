@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forebay_plan::{Draws, Error};
+use forebay_plan::{Draws, Error, Span, Unit};
 use forebay_proto::v1::{self, fetch_request, fetch_response, read_request, read_response};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +28,12 @@ pub enum Message {
     Fetch(fetch_request::Kind),
     FetchReply(fetch_response::Kind),
     Batch(v1::BatchHeader, Batch),
+    FindOwner(v1::FindOwnerRequest),
+    Owner(v1::FindOwnerResponse),
+    /// Asks an owner for the records at these positions.
+    ReadRecords(Unit, Span),
+    Unpacking,
+    Records(Batch),
     /// The other end has closed.
     Closed(Error),
 }

@@ -15,6 +15,7 @@ use forebay_proto::{
 
 use super::{
     network::{Batch, Host, Message, Network},
+    peers::Peers,
     world::{Bug, Setup},
 };
 
@@ -31,6 +32,7 @@ pub struct Worker {
     host: Host,
     registration: v1::Register,
     scheduler: Scheduler<Batch>,
+    pub peers: Peers,
     /// Its end of the call to the dispatcher, and when it last heard on it.
     dispatcher: Option<(u64, Instant)>,
     next_beat: Instant,
@@ -55,12 +57,14 @@ impl Worker {
             threads: 1,
             memory_bytes: setup.budget * 2,
             kernel_version: forebay_compile::KERNEL_VERSION,
+            serves_peers: true,
             ..Default::default()
         };
         Self {
             host: Host::Worker(index),
             registration,
             scheduler: Scheduler::new(1, setup.budget),
+            peers: Peers::new(Host::Worker(index), id),
             dispatcher: None,
             next_beat: now,
             calls: BTreeMap::new(),
@@ -92,8 +96,13 @@ impl Worker {
         setup: &Setup,
         offered: bool,
         elapsed: Duration,
+        tick: bool,
     ) -> Result<(), String> {
         while let Some((end, message)) = network.receive(self.host) {
+            self.has_job |= offered && matches!(message, Message::ReadRecords(..));
+            let Some(message) = self.peers.handle(network, end, message, self.has_job) else {
+                continue;
+            };
             self.handle(network, end, message, &setup.job, offered, setup.bug);
             self.act(network, setup)?;
         }
@@ -105,7 +114,8 @@ impl Worker {
             self.scheduler.handle_sent(ReaderId(end));
         }
         self.act(network, setup)?;
-        self.work(setup, elapsed);
+        self.peers.step(network, setup, elapsed / self.slowdown, tick);
+        self.work(network, setup, elapsed);
         self.act(network, setup)?;
         // Each reader may pin the batch on its way, and one more is always admitted.
         let allowed = setup.budget + (self.calls.len() as u64 + 2) * setup.batch_bytes;
@@ -192,17 +202,19 @@ impl Worker {
             (0, 0.0, network.now + HEARTBEAT);
     }
 
-    /// Spends `elapsed` on the first batch.
-    fn work(&mut self, setup: &Setup, elapsed: Duration) {
-        let Some((_, _, left)) = self.making.front_mut() else { return };
+    /// Spends `elapsed` on the first batch that has its records.
+    fn work(&mut self, network: &mut Network, setup: &Setup, elapsed: Duration) {
+        let has_records = |(ticket, ..): &(Ticket, Span, Duration)| self.peers.has_records(*ticket);
+        let Some(index) = self.making.iter().position(has_records) else { return };
+        let (ticket, span, left) = self.making[index];
         self.load.busy_seconds += elapsed.as_secs_f64();
-        *left = left.saturating_sub(elapsed / self.slowdown);
-        if let Some((ticket, mut span, _)) = self.making.pop_front_if(|(_, _, left)| left.is_zero())
-        {
+        self.making[index].2 = left.saturating_sub(elapsed / self.slowdown);
+        if self.making[index].2.is_zero() {
+            self.making.remove(index);
+            let mut batch = self.peers.take(network, ticket);
             if self.is_replacement && setup.bug == Some(Bug::RemakeFromEpochZero) {
-                span.epoch = 0;
+                batch = setup.records(Span { epoch: 0, ..span });
             }
-            let batch = setup.records(span);
             self.poisoned |=
                 span.epoch == 0 && setup.poison.is_some_and(|poison| batch.contains(&poison));
             self.load.records += span.len();
@@ -216,9 +228,13 @@ impl Worker {
         while let Some(action) = self.scheduler.poll_action() {
             match action {
                 Action::Make { ticket, span, .. } => {
-                    self.making.push_back((ticket, span, setup.make_time))
+                    self.peers.fetch(network, setup, ticket, span);
+                    self.making.push_back((ticket, span, setup.make_time));
                 }
-                Action::Cancel(ticket) => self.making.retain(|(own, ..)| *own != ticket),
+                Action::Cancel(ticket) => {
+                    self.peers.take(network, ticket);
+                    self.making.retain(|(own, ..)| *own != ticket);
+                }
                 Action::Send { reader, id, batch } => {
                     let call =
                         self.calls.get_mut(&reader.0).ok_or("a batch went to a closed call")?;

@@ -8,7 +8,7 @@ use std::{
 
 use forebay_cores::dispatcher::{PipelineKey, PlannedJob};
 use forebay_plan::{
-    DType, Draws, Field, File, Job, Layout, Manifest, Plan, Schema, Shard, Span, Summary,
+    DType, Draws, Field, File, Job, Layout, Manifest, Plan, Schema, Shard, Span, Summary, Unit,
 };
 
 use super::{
@@ -32,12 +32,15 @@ pub enum Bug {
     IgnoreCredit,
     RemakeFromEpochZero,
     HideLostCalls,
+    WaitForOwners,
 }
 
 /// What stays the same throughout a run.
 pub struct Setup {
     pub job: Arc<PlannedJob>,
     pub make_time: Duration,
+    /// How long the owner of a window takes before it can hand out records.
+    pub unpack_time: Duration,
     /// How long readers take over the closing stages of a batch, if there are any.
     pub finish_time: Option<Duration>,
     pub budget: u64,
@@ -81,6 +84,7 @@ impl Setup {
             orders: (0..EPOCHS).map(order).collect(),
             job,
             make_time: STEP * (1 + draws.below(8) as u32),
+            unpack_time: STEP * draws.below(10) as u32,
             budget: size * 8 * (1 << draws.below(7)),
             batch_bytes: size * 8,
             finish_time: None,
@@ -136,6 +140,56 @@ impl World {
         let mut world = Self::with_shape(Draws::new(seed), 5, 1 + seed % 3, 0);
         world.setup.poison = Some(world.draws.below(world.setup.orders[0].len() as u64));
         world
+    }
+
+    /// A calm cluster with a quick network, whose windows take this long to unpack.
+    pub fn calm(seed: u64, workers: usize, unpack_time: Duration) -> Self {
+        let mut world = Self::with_shape(Draws::new(seed), workers, 1 + seed % 3, 0);
+        world.setup.unpack_time = unpack_time;
+        world.network.most_delay = STEP;
+        world
+    }
+
+    /// Runs until a reader waits for a window that a worker is unpacking, and then freezes or kills
+    /// that worker. Returns how long it takes until another has unpacked the window.
+    pub fn time_to_replace_owner(&mut self, freezes: bool) -> Result<Duration, String> {
+        let mut lost = None;
+        for step in 1..=MAX_RUN.div_duration_f64(STEP) as u32 {
+            self.network.now += STEP;
+            self.step(step.is_multiple_of(STEPS_PER_TICK))?;
+            let first_window = self.setup.job.plan.inputs[0].order.window_around(0, 0);
+            let unit = Unit::Window(Span { epoch: 0, start: 0, end: first_window.end });
+            let has_left = |worker: &Option<Worker>, most| {
+                worker
+                    .as_ref()
+                    .and_then(|own| own.peers.unpacked.get(&unit))
+                    .is_some_and(|left| *left <= most)
+            };
+            if let Some(since) = lost {
+                if self.workers.iter().any(|worker| has_left(worker, Duration::ZERO)) {
+                    return Ok(self.network.now - since);
+                }
+            } else if let Some(owner) =
+                self.workers.iter().position(|worker| has_left(worker, STEP))
+            {
+                lost = Some(self.network.now);
+                if freezes {
+                    self.frozen.push(Host::Worker(owner));
+                } else {
+                    self.kill(Host::Worker(owner), false);
+                }
+            }
+        }
+        Err("the window was never unpacked".into())
+    }
+
+    /// The most workers that have unpacked any one window.
+    pub fn most_unpacks(&self) -> usize {
+        let mut counts = BTreeMap::new();
+        for unit in self.workers.iter().flatten().flat_map(|worker| worker.peers.unpacked.keys()) {
+            *counts.entry(unit).or_insert(0) += 1;
+        }
+        counts.into_values().max().unwrap_or(0)
     }
 
     pub fn with_finish_time(mut self, time: Duration) -> Self {
@@ -225,7 +279,7 @@ impl World {
             };
             if !frozen.contains(&host) {
                 let registered = has_dispatcher && network.joins(host, Host::Dispatcher);
-                worker.step(network, setup, registered && has_job, STEP)?;
+                worker.step(network, setup, registered && has_job, STEP, tick)?;
                 healthy.extend(
                     (registered && worker.slowdown == 1 && !worker.draining).then_some(host),
                 );
@@ -278,8 +332,10 @@ impl World {
                 format!("{host:?} freezes")
             }
             8..12 => {
-                let other = if server == Host::Dispatcher || self.draws.chance(0.7) {
+                let other = if server == Host::Dispatcher || self.draws.chance(0.55) {
                     Host::Reader(reader)
+                } else if self.draws.chance(0.5) {
+                    Host::Worker((index + 1) % self.workers.len())
                 } else {
                     Host::Dispatcher
                 };

@@ -23,7 +23,7 @@ use crate::{blocks::SliceReader, threads::LazyPool};
 /// The buffers of the blocks that are being unpacked take up to this share of the memory.
 const BUFFER_SHARE: u64 = 5;
 /// Turns are counted in this many bytes of buffers.
-const TURN_BYTES: u64 = 64 << 10;
+const TURN_BYTES: u64 = 1 << 10;
 /// A thread that waits for an object store should not hold up every other block.
 const MIN_THREADS: usize = 2;
 const SPILL_FLAGS: &str = "the worker's --spill or --spill-size, or the embedded loader's spill or \
@@ -139,9 +139,10 @@ impl Unpacker {
     }
 
     fn describe(&self, problem: &io::Error) -> String {
-        let problem = problem.to_string().to_lowercase();
         match self.spill.path() {
-            Ok(path) => format!("the spill folder {} has no room ({problem})", path.display()),
+            Ok(path) => {
+                format!("the spill folder {} cannot be written to ({problem})", path.display())
+            }
             Err(_) => format!("there is no spill folder ({problem})"),
         }
     }

@@ -100,7 +100,7 @@ impl Writer {
             self.prefers_memory = !self.is_shared && origin.suits_memory(bytes);
             task.job.free_excess_buffers();
             if is_whole {
-                self.store(reader.read(&blocks, task).await?).await?;
+                self.store(reader.read(&blocks, task).await?, task).await?;
             } else {
                 self.store_stream(Arc::clone(reader).slices(self.block.clone()).await?, task)
                     .await?;
@@ -184,7 +184,7 @@ impl Writer {
             // Another thread unpacks the next slice while this one is stored.
             reading = read_next(slices);
             match slice? {
-                Slice::Rows(rows) => self.store(rows).await?,
+                Slice::Rows(rows) => self.store(rows, task).await?,
                 Slice::StartOver => self.slices = SliceList::default(),
             }
             // Each publication copies the list, so they grow rarer as it grows.
@@ -197,11 +197,14 @@ impl Writer {
     }
 
     /// Keeps the block's next rows, wherever there is room.
-    async fn store(&mut self, rows: Rows) -> Result<()> {
+    async fn store(&mut self, rows: Rows, task: &TaskContext) -> Result<()> {
         self.origin.progress.fetch_add(1, Relaxed);
         let unpacker = Arc::clone(&self.origin.unpacker);
         let reserve = |rows: &Rows| {
-            unpacker.memory.try_reserve(Consumer::Windows, rows.table.held_bytes() as u64)
+            let room =
+                unpacker.memory.try_reserve(Consumer::Windows, rows.table.held_bytes() as u64);
+            task.job.free_excess_buffers();
+            room
         };
         if self.prefers_memory
             && let Some(room) = reserve(&rows)

@@ -184,6 +184,9 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     if let Some(index) = index {
         loader = loader.index(index);
     }
+    if let Some(folder) = &spill {
+        loader = loader.spill(folder);
+    }
     let default_spill = || Some(PathBuf::from(forebay_formats::cache_folder()?).join("spill"));
     let scratch = Scratch { folder: spill.or_else(default_spill), memory: sort_memory as usize };
     let dataset = Dataset::of_all_fields(job, storage.clone(), Arc::new(indexes.clone()))?;

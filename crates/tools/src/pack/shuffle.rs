@@ -21,22 +21,11 @@ pub(super) fn is_uniform(plan: &JobPlan, total: u64) -> bool {
         return true;
     }
     // Blocks of one record are permuted uniformly, but only within each group of shards.
-    let kept = kept_records(&plan.job);
-    let mut kept_shards = Vec::new();
-    for numbered in blocks_in(&plan.job.manifest, kept.clone()) {
-        if numbered.block.len() > 1 && (numbered.is_imposed || order.sizes().block > 1) {
-            return false;
-        }
-        kept_shards.push(numbered.block.shard);
-    }
-    kept_shards.dedup();
-    let bytes = kept_shards.iter().map(|&shard| shards[shard].summary.bytes).sum();
-    is_one_group(kept_shards.len(), bytes, (kept.end - kept.start) / order.sizes().window)
-}
-
-/// Whether `Order` leaves that many shards in one group.
-fn is_one_group(shards: usize, bytes: u64, whole_windows: u64) -> bool {
-    whole_windows < 2 || shards < 128 || (shards <= 1024 && bytes <= 256 << 30)
+    let has_larger_blocks =
+        blocks_in(&plan.job.manifest, kept_records(&plan.job)).into_iter().any(|numbered| {
+            numbered.block.len() > 1 && (numbered.is_imposed || order.sizes().block > 1)
+        });
+    !has_larger_blocks && order.is_one_group() && !order.is_interleaved()
 }
 
 /// The job whose records a [`Shuffler`] is given. It reads the source from front to back, unless a
