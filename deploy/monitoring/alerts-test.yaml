@@ -19,6 +19,9 @@ tests:
       - { series: 'forebay_worker_ready{job="f"}', values: 1x60 }
       - { series: 'forebay_process_resident_bytes{job="f"}', values: 120x60 }
       - { series: 'forebay_worker_memory_budget_bytes{job="f"}', values: 100x60 }
+      - { series: 'forebay_worker_spill_used_bytes{job="f"}', values: 80x60 }
+      - { series: 'forebay_worker_spill_budget_bytes{job="f"}', values: 100x60 }
+      - { series: 'forebay_worker_lost_owners_total{job="f"}', values: 5x60 }
       - { series: 'forebay_storage_requests_total{job="f"}', values: 0+1000x60 }
       - { series: 'forebay_storage_retries_total{job="f"}', values: 0+10x60 }
       - { series: 'forebay_storage_throttles_total{job="f"}', values: 0+10x60 }
@@ -141,6 +144,29 @@ tests:
     promql_expr_test:
       - { expr: *firing, eval_time: 4m, exp_samples: [] }
       - { expr: *firing, eval_time: 6m, exp_samples: [{ labels: '{alertname="ForebayWorkerMemoryHigh"}', value: 1 }] }
+
+  - name: a spill folder fills for a while, and then stays full, beside one that is unused
+    interval: 1m
+    input_series:
+      - { series: 'forebay_worker_spill_used_bytes{job="f", instance="a"}', values: 99x9 20x9 99x29 20x9 }
+      - { series: 'forebay_worker_spill_budget_bytes{job="f", instance="a"}', values: 100x60 }
+      - { series: 'forebay_worker_spill_used_bytes{job="f", instance="b"}', values: 0x60 }
+      - { series: 'forebay_worker_spill_budget_bytes{job="f", instance="b"}', values: 0x60 }
+    promql_expr_test:
+      - { expr: *firing, eval_time: 16m, exp_samples: [] }
+      - { expr: *firing, eval_time: 35m, exp_samples: [] }
+      - { expr: *firing, eval_time: 45m, exp_samples: [{ labels: '{alertname="ForebaySpillNearlyFull"}', value: 1 }] }
+      - { expr: *firing, eval_time: 55m, exp_samples: [] }
+
+  - name: many workers lose one owner at once, and later owners keep being lost
+    interval: 1m
+    input_series:
+      - { series: 'forebay_worker_lost_owners_total{job="f"}', values: 0 50x23 51+1x24 75x10 }
+    promql_expr_test:
+      - { expr: *firing, eval_time: 3m, exp_samples: [] }
+      - { expr: *firing, eval_time: 20m, exp_samples: [] }
+      - { expr: *firing, eval_time: 45m, exp_samples: [{ labels: '{alertname="ForebayOwnersLost"}', value: 1 }] }
+      - { expr: *firing, eval_time: 58m, exp_samples: [] }
 
   - name: a job fails and is closed
     interval: 1m

@@ -90,6 +90,24 @@ groups:
         annotations:
           summary: Worker {{ $labels.instance }} uses {{ $value | humanizePercentage }} of its memory budget
 
+      - alert: ForebaySpillNearlyFull
+        # The budget is 0 until the folder has been found to work.
+        expr: |
+          avg_over_time(forebay_worker_spill_used_bytes{job!=""}[5m])
+          / (forebay_worker_spill_budget_bytes{job!=""} > 0) > 0.9
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: The spill folder of worker {{ $labels.instance }} is {{ $value | humanizePercentage }} full
+
+      - alert: ForebayOwnersLost
+        # One worker that goes is counted by every other at once, so only lasting losses matter.
+        expr: sum by (namespace, job) (rate(forebay_worker_lost_owners_total{job!=""}[5m])) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Workers of {{ $labels.job }} keep failing to get records from each other
+
       - alert: ForebayJobFailed
         expr: max by (namespace, job) (max_over_time(forebay_jobs{job!="", state="failed"}[10m])) > 0
         labels: { severity: warning }
