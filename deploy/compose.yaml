@@ -38,6 +38,11 @@ services:
   worker:
     <<: *server
     command: [worker, --dispatcher=dispatcher:5050, --listen=0.0.0.0:5051, --http=0.0.0.0:9464]
+    environment:
+      <<: *environment
+      # On the volume that each container has at /tmp.
+      FOREBAY_SPILL: /tmp/spill
+      FOREBAY_SPILL_SIZE: ${FOREBAY_SPILL_SIZE:-10GiB}
     depends_on: [dispatcher]
     # Longer than a worker's drain.
     stop_grace_period: 30s

@@ -18,7 +18,10 @@ trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
 forebay dispatcher --listen "0.0.0.0:$port" --allow "$data" &
 
 # Each worker advertises the address by which it reaches the dispatcher. Training outlives a lost one.
+# It spills to its node's own disk, as the default is in the home folder, which is usually shared.
+# shellcheck disable=SC2016 # each node expands its own scratch folder
 srun --het-group=1 --cpus-per-task=32 --no-kill --kill-on-bad-exit=0 \
+    bash -c 'FOREBAY_SPILL=${FOREBAY_SPILL:-${SLURM_TMPDIR:-/tmp}} exec "$@"' - \
     forebay worker --dispatcher "$FOREBAY_SERVICE" --listen 0.0.0.0:0 &
 
 # shellcheck disable=SC2016 # each task expands its own rank

@@ -1,9 +1,12 @@
 """The Helm chart, against a real API server and the real controllers."""
 
 import base64
+import gzip
 import itertools
 import json
+import os
 import re
+from pathlib import Path
 
 import pytest
 import yaml
@@ -11,7 +14,7 @@ import yaml
 import forebay as fb
 from support import data
 from support.cluster import ROOT, eventually
-from support.kubelet import Adapter, Node
+from support.kubelet import Adapter, Node, fetch
 from support.kubernetes import CHART, ControlPlane, certificate, encoded
 from support.paced import Trainer
 
@@ -54,6 +57,10 @@ EVERYTHING = {
         "otlpEndpoint": "http://collector:4318",
     },
     "exampleJob": {"enabled": True, "data": "s3://bucket/*.tfrecord", "epochs": 10**6},
+}
+CLAIM = {
+    "worker": {"spill": {"sizeGiB": 2_000_000, "storageClassName": "ssd"}},
+    "podSecurityContext": {"fsGroup": 65532},
 }
 BARE = LEAST | {
     "autoscaling": {"mode": "none", "minWorkers": 40},
@@ -130,8 +137,9 @@ def validate(plane, objects, namespace):
         ("v1.2", BARE),
         ("true", LEAST | {"autoscaling": {"mode": "external", "cpuUtilization": 0}}),
         ("2024", LEAST),
+        ("forebay", LEAST | CLAIM),
     ],
-    ids=["defaults", "everything", "bare", "external", "numbered"],
+    ids=["defaults", "everything", "bare", "external", "numbered", "claim"],
 )
 def test_the_api_server_accepts_every_object(plane, release, values):
     namespace = plane.namespace()
@@ -159,6 +167,9 @@ def test_that_validation_catches_mistakes(plane):
         ({"worker": {"maxUnavailable": 0}}, "maxUnavailable"),
         ({"worker": {"allowPython": ["augment"]}}, "needs worker.image"),
         ({"worker": {"resources": {"requests": {"cpu": None}}}}, "requests.cpu"),
+        ({"worker": {"spill": {"sizeGiB": "10Gi"}}}, "sizeGiB"),
+        ({"worker": CLAIM["worker"]}, "needs podSecurityContext.fsGroup"),
+        ({"worker": {"spill": {"storageClassName": "a", "volume": {"emptyDir": {}}}}}, "not both"),
         ({"autoscaling": {"mode": "hpa"}}, "mode"),
         ({"autoscaling": {"mode": "keda"}}, "needs autoscaling.prometheusUrl"),
         ({"autoscaling": {"minWorkers": 20}}, "is above autoscaling.maxWorkers"),
@@ -194,6 +205,42 @@ def test_an_empty_list_of_peers_admits_nobody(plane):
     assert [rule["from"] for rule in policy["ingress"]] == [[{"podSelector": {"matchLabels": own}}]]
 
 
+def test_workers_may_call_each_other_when_egress_is_limited(plane):
+    objects = render(plane, EVERYTHING)
+    policy = objects["NetworkPolicy", "forebay"]["spec"]
+    (rule,) = [rule for rule in policy["egress"] if {"port": 5051} in rule["ports"]]
+    assert rule["to"] == [{"podSelector": policy["podSelector"]}]
+    assert {"port": 5051} in policy["ingress"][0]["ports"]
+
+
+def spill_of(plane, values):
+    """A worker's spill volume, its budget there, and its request for the node's disk."""
+    pod = render(plane, LEAST | values)["Deployment", "forebay-worker"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert container["securityContext"]["readOnlyRootFilesystem"]
+    env = {variable["name"]: variable.get("value") for variable in container["env"]}
+    assert {"name": "spill", "mountPath": env["FOREBAY_SPILL"]} in container["volumeMounts"]
+    (volume,) = [volume for volume in pod["volumes"] if volume.pop("name") == "spill"]
+    requests = container["resources"]["requests"]
+    return volume, env["FOREBAY_SPILL_SIZE"], requests.get("ephemeral-storage")
+
+
+def test_a_worker_s_spill_budget_fits_its_volume(plane):
+    assert spill_of(plane, {}) == ({"emptyDir": {"sizeLimit": "10Gi"}}, "9216MiB", "10Gi")
+    for kind, request in {"requests": "30Gi", "limits": None}.items():
+        own = {"worker": {"resources": {kind: {"ephemeral-storage": "30Gi"}}}}
+        assert spill_of(plane, own)[2] == request
+
+    volume, budget, request = spill_of(plane, CLAIM)
+    claim = volume["ephemeral"]["volumeClaimTemplate"]["spec"]
+    assert claim["storageClassName"] == "ssd"
+    assert claim["resources"] == {"requests": {"storage": "2000000Gi"}}
+    assert (budget, request) == ("1843200000MiB", None)
+
+    disk = {"hostPath": {"path": "/mnt/ssd"}}
+    assert spill_of(plane, {"worker": {"spill": {"volume": disk}}}) == (disk, "9216MiB", None)
+
+
 def test_each_release_has_the_dashboard_and_alerts_of_its_own(plane):
     objects = render(plane, EVERYTHING, "vision", "ml")
     dashboard = objects["ConfigMap", "vision-forebay-dashboard"]["data"]["forebay.json"]
@@ -227,12 +274,17 @@ def ready(node, component):
     return node.deployment(f"forebay-{component}")["status"].get("readyReplicas", 0)
 
 
+def create_tls_secret(node, folder):
+    # Only the Service's name is in the certificate, as no pod's address is known beforehand.
+    cert, key = certificate(folder, "forebay", f"IP:{node.service_address}")
+    files = {"tls.crt": encoded(cert), "tls.key": encoded(key), "ca.crt": encoded(cert)}
+    node.plane.request(f"{node.path}/secrets", "POST", {"metadata": {"name": "tls"}, "data": files})
+    return cert, key
+
+
 def test_the_example_job_trains_with_tls_and_client_certificates(plane, node, tmp_path):
     folder = data.write_images(tmp_path / "photos", data.photos(10), shards=2)
-    # Only the Service's name is in the certificate, as no pod's address is known beforehand.
-    cert, key = certificate(tmp_path, "forebay", f"IP:{node.service_address}")
-    files = {"tls.crt": encoded(cert), "tls.key": encoded(key), "ca.crt": encoded(cert)}
-    plane.request(f"{node.path}/secrets", "POST", {"metadata": {"name": "tls"}, "data": files})
+    cert, _ = create_tls_secret(node, tmp_path)
     job = {"enabled": True, "data": f"{folder}/*.tfrecord", "epochs": 1, "batchSize": 2}
     values = {
         "allow": [str(folder)],
@@ -272,6 +324,38 @@ def test_the_example_job_trains_with_tls_and_client_certificates(plane, node, tm
 def connect(node, pipeline, **options):
     service, token = f"{node.service_address}:5050", token_of(node.plane, node.namespace)
     return fb.Loader(pipeline, service=service, token=token, timeout=60, **options)
+
+
+def has_spill_file(pod):
+    """Spill files have no names, so only the process's descriptors show them."""
+    paths = map(os.path.realpath, Path(f"/proc/{pod.process.pid}/fd").iterdir())
+    return any(path.startswith(f"{pod.root}/spill/") for path in paths)
+
+
+def test_workers_spill_to_their_volumes_and_call_each_other_over_tls(plane, node, tmp_path):
+    (shard := tmp_path / "data/0.jsonl.gz").parent.mkdir()
+    lines = (json.dumps({"id": number, "text": "x" * 4000}) for number in range(5000))
+    shard.write_bytes(gzip.compress("\n".join(lines).encode()))
+    cert, key = create_tls_secret(node, tmp_path)
+    values = {
+        "allow": [str(shard.parent)],
+        "tls": {"existingSecret": "tls", "clientCertificates": True},
+        "autoscaling": {"mode": "none", "minWorkers": 2},
+        "worker": {"resources": {"requests": {"cpu": 1}}, "extraArgs": ["--memory=64MiB"]},
+    }
+    plane.helm("install", "forebay", node.namespace, values)
+    eventually(lambda: ready(node, "worker") == 2, "both workers", timeout=60)
+    pipeline = fb.read_jsonl(shard).shuffle().batch(10)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FOREBAY_TLS_CERT", str(cert))
+        patch.setenv("FOREBAY_TLS_KEY", str(key))
+        with connect(node, pipeline, tls_ca=cert) as loader:
+            assert sorted(data.ids(loader)) == list(range(5000))
+            pods = node.running("worker")
+            assert any(map(has_spill_file, pods))
+    metrics = "".join(fetch(pod.url("http", "/metrics")) for pod in pods)
+    assert f"forebay_worker_spill_budget_bytes {9216 << 20}" in metrics
+    assert re.search("^forebay_worker_peer_sent_bytes_total [1-9]", metrics, re.MULTILINE)
 
 
 def test_a_starved_trainer_is_fed_and_then_its_workers_are_given_back(plane, node, tmp_path):

@@ -43,6 +43,7 @@ def sbatch(tmp_path, *arguments):
         (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
         (tmp_path / name).chmod(0o755)
     env = {"SLURM_JOB_ID": "4321987", "SLURMD_NODENAME": "localhost"}
+    env["SLURM_TMPDIR"] = str(tmp_path / "scratch")
     env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
     script = '"$@" || echo "status $?"; echo left: $(cat /proc/[0-9]*/comm)'
     return isolated(script, DEPLOY / "slurm/train.sbatch", *arguments, env=env)
@@ -59,6 +60,13 @@ def test_the_slurm_script_ends_as_the_training_does(tmp_path, photos):
     done = sbatch(tmp_path, photos, "bash", "-c", "until forebay status; do :; done; exit 7")
     assert "status 7" in done.stdout, done.stderr
     assert "python" not in done.stdout.split("left:")[1]
+
+
+def test_the_slurm_script_s_workers_spill_to_the_node_s_scratch(tmp_path, photos, monkeypatch):
+    monkeypatch.delenv("FOREBAY_SPILL", raising=False)
+    find = f"until grep -qsxz FOREBAY_SPILL={tmp_path}/scratch /proc/*/environ; do sleep 0.1; done"
+    done = sbatch(tmp_path, photos, "timeout", "30", "bash", "-c", find)
+    assert done.stdout.startswith("left:"), done.stdout + done.stderr
 
 
 @pytest.fixture
@@ -85,6 +93,13 @@ def test_the_compose_file_s_commands_make_a_service(photos, services):
     done = isolated(script, *TRAIN, photos / "*.tfrecord", env=env)
     assert done.returncode == 0, done.stderr
     assert "epoch 0: 10 records" in done.stdout
+
+
+def test_the_compose_file_s_workers_spill_to_a_volume(services):
+    worker = services["worker"]
+    folder = os.path.dirname(worker["environment"]["FOREBAY_SPILL"])
+    assert {"type": "volume", "target": folder} in worker["volumes"]
+    assert services["dispatcher"]["environment"].items() <= worker["environment"].items()
 
 
 def test_the_compose_file_mounts_files_that_exist_and_publishes_only_on_loopback(services):

@@ -93,6 +93,8 @@ class Pod:
         return fields[source["fieldRef"]["fieldPath"]]
 
     def localize(self, text):
+        if text in [mount["mountPath"] for mount in self.container["volumeMounts"]]:
+            return f"{self.root}{text}"
         text = text.replace("0.0.0.0", self.address)
         text = text.replace("/etc/forebay", f"{self.root}/etc/forebay")
         return text.replace(self.node.service_name, self.node.service_address)

@@ -61,6 +61,15 @@ worker:
   resources:
     requests: { cpu: 4, memory: 8Gi }
     limits: { memory: 8Gi }
+  # Where a worker unpacks compressed shards and row groups that do not fit its memory.
+  spill:
+    # The volume's size. A worker fills up to 90% of it.
+    sizeGiB: 10
+    # By default it is an emptyDir, which is requested as ephemeral-storage. With a class, each pod
+    # gets a claim of its own instead, and podSecurityContext.fsGroup has to be set.
+    storageClassName: ""
+    # Or any other volume that the pod's user can write to, in Kubernetes' own syntax and with no name.
+    volume: {}
   # How long a worker that is told to stop goes on serving its trainers.
   drainSeconds: 20
   # How many workers node maintenance may evict at once: a number or a percentage.
@@ -96,7 +105,7 @@ networkPolicy:
     - podSelector: {}
   monitoring:
     - namespaceSelector: {}
-  # Egress rules for storage and the collector. With any, all else but DNS and the dispatcher is blocked.
+  # Egress rules for storage and the collector. With any, all else but DNS and the other servers is blocked.
   egress: []
 
 monitoring:

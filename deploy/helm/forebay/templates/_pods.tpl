@@ -61,7 +61,27 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* A server's pod template. Takes `root`, `component`, `image`, `port`, `args`, `env` and `grace`. */}}
+{{/* The source of a worker's spill volume. Takes `worker.spill`. */}}
+{{- define "forebay.spillVolume" -}}
+{{- if .volume }}
+{{- toYaml .volume }}
+{{- else if .storageClassName -}}
+ephemeral:
+  volumeClaimTemplate:
+    spec:
+      accessModes: [ReadWriteOnce]
+      storageClassName: {{ quote .storageClassName }}
+      resources:
+        requests: { storage: {{ int .sizeGiB }}Gi }
+{{- else -}}
+emptyDir: { sizeLimit: {{ int .sizeGiB }}Gi }
+{{- end }}
+{{- end }}
+
+{{/*
+A server's pod template. Takes `root`, `component`, `image`, `port`, `args`, `env` and `grace`, and
+for a worker `resources` and `spill`.
+*/}}
 {{- define "forebay.server" -}}
 {{- $values := .root.Values }}
 {{- $own := get $values .component }}
@@ -131,16 +151,23 @@ spec:
         timeoutSeconds: 5
         failureThreshold: 6
       resources:
-        {{- toYaml $own.resources | nindent 8 }}
+        {{- .resources | default $own.resources | toYaml | nindent 8 }}
       securityContext:
         {{- toYaml $values.securityContext | nindent 8 }}
       volumeMounts:
         {{- include "forebay.volumeMounts" .root | nindent 8 }}
+        {{- if .spill }}
+        - { name: spill, mountPath: /spill }
+        {{- end }}
         {{- with $values.volumeMounts }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
   volumes:
     {{- include "forebay.volumes" .root | nindent 4 }}
+    {{- with .spill }}
+    - name: spill
+      {{- include "forebay.spillVolume" . | nindent 6 }}
+    {{- end }}
     {{- with $values.volumes }}
     {{- toYaml . | nindent 4 }}
     {{- end }}

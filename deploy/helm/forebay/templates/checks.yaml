@@ -17,6 +17,14 @@
 {{- if not (or (dig "requests" "cpu" "" .Values.worker.resources) (dig "limits" "cpu" "" .Values.worker.resources)) }}
 {{- $mistakes = append $mistakes "set worker.resources.requests.cpu, from which a worker sizes its threads" }}
 {{- end }}
+{{- with .Values.worker.spill }}
+{{- if and .storageClassName .volume }}
+{{- $mistakes = append $mistakes "set worker.spill.storageClassName or worker.spill.volume, not both" }}
+{{- end }}
+{{- if and .storageClassName (not (hasKey $.Values.podSecurityContext "fsGroup")) }}
+{{- $mistakes = append $mistakes "worker.spill.storageClassName needs podSecurityContext.fsGroup, such as 65532, or only root could write to the claim" }}
+{{- end }}
+{{- end }}
 {{- if and .Values.tls.clientCertificates (not .Values.tls.existingSecret) }}
 {{- $mistakes = append $mistakes "tls.clientCertificates needs tls.existingSecret" }}
 {{- end }}

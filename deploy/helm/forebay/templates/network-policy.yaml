@@ -28,7 +28,7 @@ spec:
   {{- with $policy.egress }}
   egress:
     - ports: [{ port: 53, protocol: UDP }, { port: 53, protocol: TCP }]
-    - ports: [{ port: 5050 }]
+    - ports: [{ port: 5050 }, { port: 5051 }]
       to:
         - podSelector:
             {{- include "forebay.servers" $ | nindent 12 }}

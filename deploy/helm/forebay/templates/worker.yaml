@@ -3,11 +3,20 @@
 {{- range $worker.allowPython }}
 {{- $args = append $args (print "--allow-python=" .) }}
 {{- end }}
-{{- /* Trainers connect to each worker by its pod's address, so workers need no Service. */}}
+{{- /* Trainers and other workers connect to a worker by its pod's address, so it needs no Service. */}}
 {{- $env := list (dict "name" "FOREBAY_ADVERTISE" "valueFrom" (dict "fieldRef" (dict "fieldPath" "status.podIP"))) }}
 {{- /* Without a limit there is no quota, and a worker would size itself for the whole node. */}}
 {{- if not (dig "limits" "cpu" "" $worker.resources) }}
 {{- $env = append $env (dict "name" "FOREBAY_THREADS" "valueFrom" (dict "resourceFieldRef" (dict "resource" "requests.cpu" "divisor" "1"))) }}
+{{- end }}
+{{- /* A tenth is left for the file system's own use. As variables, they give way to `extraArgs`. */}}
+{{- $spill := $worker.spill }}
+{{- $env = append $env (dict "name" "FOREBAY_SPILL" "value" "/spill") }}
+{{- $env = append $env (dict "name" "FOREBAY_SPILL_SIZE" "value" (printf "%dMiB" (div (mul $spill.sizeGiB 1024 9) 10))) }}
+{{- /* The scheduler does not count an emptyDir's size limit, so the room has to be requested. */}}
+{{- $resources := deepCopy $worker.resources }}
+{{- if not (or $spill.volume $spill.storageClassName (dig "limits" "ephemeral-storage" "" $resources)) }}
+{{- $resources = merge $resources (dict "requests" (dict "ephemeral-storage" (printf "%dGi" (int $spill.sizeGiB)))) }}
 {{- end }}
 apiVersion: apps/v1
 kind: Deployment
@@ -26,7 +35,7 @@ spec:
       {{- include "forebay.selector" . | nindent 6 }}
       app.kubernetes.io/component: worker
   template:
-    {{- dict "root" . "component" "worker" "image" ($worker.image | default (include "forebay.image" .)) "port" 5051 "args" $args "env" $env "grace" (add $worker.drainSeconds 10) | include "forebay.server" | nindent 4 }}
+    {{- dict "root" . "component" "worker" "image" ($worker.image | default (include "forebay.image" .)) "port" 5051 "args" $args "env" $env "resources" $resources "spill" $spill "grace" (add $worker.drainSeconds 10) | include "forebay.server" | nindent 4 }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
