@@ -7,6 +7,7 @@ only a debug build allows, so run `cargo build` first.
 import argparse
 import http.server
 import os
+import subprocess
 import sys
 import tempfile
 import threading
@@ -17,12 +18,14 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from shards import write_zstd
 
 import forebay as fb
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from support import data
-from support.cluster import Cluster
+from support.cluster import Cluster, Server
+from support.operations import HTTP, scrape
 
 
 def rate(batches: Iterator[Any], seconds: float) -> float:
@@ -32,22 +35,67 @@ def rate(batches: Iterator[Any], seconds: float) -> float:
     return records / elapsed
 
 
+def records_made(cluster: Cluster) -> float:
+    return sum(scrape(worker)["forebay_worker_records_total"] for worker in cluster.workers)
+
+
 def scaling(folder: Path, seconds: float) -> None:
-    """One rank's records a second, from workers that each make about 1,000."""
-    records = data.numbered(data.write_numbered(folder, [25_000] * 4, 256))
-    pipeline, one = records.shuffle(1024).repeat().batch(64), 0.0
-    for workers in (1, 2, 4, 8, 16):
-        (logs := folder / str(workers)).mkdir()
-        with Cluster(logs, folder) as cluster:
-            service = cluster.start(workers, fault="sleep=1000").address
-            with fb.Loader(pipeline, service=service) as loader:
-                batches = iter(loader)
-                rate(batches, 3)
-                result = rate(batches, seconds)
-        one = one or result
-        print(
-            f"{workers:2} workers: {result:6.0f} records/s, {result / one / workers:.0%} of linear"
-        )
+    """One rank's records a second, from workers that each make about 1,000.
+
+    Compressed shards have long splits, which workers make side by side and the trainer takes in
+    turn. So it receives them in bursts about 12 s apart, and its rate needs `--seconds 120` to
+    settle. The rate at which workers make records is steady.
+    """
+    plain = data.numbered(data.write_numbered(folder / "plain", [25_000] * 4, 256))
+    data.write_numbered(folder / "zstd", [25_000] * 4, 256)
+    subprocess.run(["zstd", "-q", "--rm", *(folder / "zstd").iterdir()], check=True)
+    for shard in (folder / "zstd").glob("*.zst"):
+        shard.rename(shard.with_suffix(""))  # compression is recognised by content
+    compressed = data.numbered(folder / "zstd")
+    cases = {
+        "plain shards, shuffle(1024)": plain.shuffle(1024),
+        # A window is then one shard, which all workers get from its owner.
+        "zstd shards, shuffle(1024)": compressed.shuffle(1024),
+        "zstd shards, shuffle()": compressed.shuffle(),
+        "zstd shards, shuffle(interleave=4)": compressed.shuffle(interleave=4),
+    }
+    for name, records in cases.items():
+        print(name)
+        one = None
+        for workers in (1, 2, 4, 8, 16):
+            with Cluster(Path(tempfile.mkdtemp(dir=folder)), folder) as cluster:
+                service = cluster.start(workers, *HTTP, fault="sleep=1000").address
+                with fb.Loader(records.repeat().batch(64), service=service) as loader:
+                    batches = iter(loader)
+                    next(batches)
+                    rate(batches, 3)
+                    start, made_before = time.perf_counter(), records_made(cluster)
+                    received = rate(batches, seconds)
+                    elapsed = time.perf_counter() - start
+                    made = (records_made(cluster) - made_before) / elapsed
+            one = one or made
+            linear = one * workers
+            print(
+                f"{workers:2} workers: {received:6.0f} records/s received, "
+                f"{received / linear:4.0%} of linear; {made:6.0f} made, {made / linear:4.0%}"
+            )
+
+
+def waits(
+    folder: Path, records: fb.Pipeline, fault: Callable[[Cluster], Any], seconds: float
+) -> tuple[float, float]:
+    """The wait for the first batch once the data is open, and the longest wait after the fault."""
+    with Cluster(Path(tempfile.mkdtemp(dir=folder)), folder) as cluster:
+        service = cluster.start(3, *HTTP, fault="sleep=200").address
+        with fb.Loader(records.shuffle(512).repeat().batch(64), service=service) as loader:
+            _ = loader.fingerprint  # opens the data
+            start, times = time.perf_counter(), []
+            for step, _ in enumerate(islice(loader, 50 + int(seconds * 50))):
+                times.append(time.perf_counter())
+                if step == 50:
+                    threading.Thread(target=fault, args=[cluster], daemon=True).start()
+                time.sleep(0.02)
+    return times[0] - start, max(b - a for a, b in pairwise(times[50:])) - 0.02
 
 
 def stalls(folder: Path, seconds: float) -> None:
@@ -76,17 +124,27 @@ def stalls(folder: Path, seconds: float) -> None:
     }
     records = data.numbered(data.write_numbered(folder, [25_000] * 4, 256))
     for name, fault in faults.items():
-        (logs := folder / name).mkdir()
-        with Cluster(logs, folder) as cluster:
-            service = cluster.start(3, fault="sleep=200").address
-            with fb.Loader(records.shuffle(512).repeat().batch(64), service=service) as loader:
-                times = []
-                for step, _ in enumerate(islice(loader, 50 + int(seconds * 50))):
-                    times.append(time.perf_counter())
-                    if step == 50:
-                        threading.Thread(target=fault, args=[cluster], daemon=True).start()
-                    time.sleep(0.02)
-        print(f"{name:30} {max(b - a for a, b in pairwise(times[50:])) - 0.02:.2f} s")
+        _, stall = waits(folder, records, fault, seconds)
+        print(f"{name:30} {stall:.2f} s")
+
+    def owner(cluster: Cluster) -> Server:
+        """The fault comes within the first shard, so only its owner has sent any records."""
+        sent = {w: scrape(w)["forebay_worker_peer_sent_bytes_total"] for w in cluster.workers}
+        assert any(sent.values())
+        return max(sent, key=sent.get)
+
+    owner_faults: dict[str, Callable[[Cluster], Any]] = {
+        "none": lambda cluster: None,
+        "owner killed": lambda cluster: owner(cluster).end(),
+        "owner frozen": lambda cluster: owner(cluster).freeze(),
+    }
+    write_zstd(folder, records=50_000, shards=3)
+    # A shuffled batch needs nearly all of its shard, and with one shard nothing is read ahead.
+    unpacking, _ = waits(folder, fb.read_jsonl(folder / "0.jsonl.zst"), faults["none"], 0.1)
+    print(f"\n{'unpacking a 100 MB zstd shard':30} {unpacking:.2f} s")
+    for name, fault in owner_faults.items():
+        _, stall = waits(folder, fb.read_jsonl(folder / "*.jsonl.zst"), fault, seconds)
+        print(f"{name:30} {stall:.2f} s")
 
 
 def unordered(folder: Path, seconds: float) -> None:
