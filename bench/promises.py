@@ -35,17 +35,8 @@ def rate(batches: Iterator[Any], seconds: float) -> float:
     return records / elapsed
 
 
-def records_made(cluster: Cluster) -> float:
-    return sum(scrape(worker)["forebay_worker_records_total"] for worker in cluster.workers)
-
-
 def scaling(folder: Path, seconds: float) -> None:
-    """One rank's records a second, from workers that each make about 1,000.
-
-    Compressed shards have long splits, which workers make side by side and the trainer takes in
-    turn. So it receives them in bursts about 12 s apart, and its rate needs `--seconds 120` to
-    settle. The rate at which workers make records is steady.
-    """
+    """One rank's records a second, from workers that each make about 1,000."""
     plain = data.numbered(data.write_numbered(folder / "plain", [25_000] * 4, 256))
     data.write_numbered(folder / "zstd", [25_000] * 4, 256)
     subprocess.run(["zstd", "-q", "--rm", *(folder / "zstd").iterdir()], check=True)
@@ -64,21 +55,15 @@ def scaling(folder: Path, seconds: float) -> None:
         one = None
         for workers in (1, 2, 4, 8, 16):
             with Cluster(Path(tempfile.mkdtemp(dir=folder)), folder) as cluster:
-                service = cluster.start(workers, *HTTP, fault="sleep=1000").address
+                service = cluster.start(workers, fault="sleep=1000").address
                 with fb.Loader(records.repeat().batch(64), service=service) as loader:
                     batches = iter(loader)
                     next(batches)
                     rate(batches, 3)
-                    start, made_before = time.perf_counter(), records_made(cluster)
-                    received = rate(batches, seconds)
-                    elapsed = time.perf_counter() - start
-                    made = (records_made(cluster) - made_before) / elapsed
-            one = one or made
-            linear = one * workers
-            print(
-                f"{workers:2} workers: {received:6.0f} records/s received, "
-                f"{received / linear:4.0%} of linear; {made:6.0f} made, {made / linear:4.0%}"
-            )
+                    result = rate(batches, seconds)
+            one = one or result
+            share = result / one / workers
+            print(f"{workers:2} workers: {result:6.0f} records/s, {share:.0%} of linear")
 
 
 def waits(

@@ -26,8 +26,15 @@ async fn read(choice: usize, bytes: &[u8]) -> Result<()> {
     let storage = Storage::new(IO.handle().clone());
     let store = IndexStore::new(storage.clone(), Some(root))?;
     let files = forebay_formats::list(&storage, plan.source(), &Allow::all()).await?;
-    let manifest =
-        forebay_formats::manifest(plan.source(), files, &store, &storage, &|_, _| ()).await?;
+    let manifest = forebay_formats::manifest(
+        plan.source(),
+        files,
+        &store,
+        &storage,
+        &Default::default(),
+        &mut |_, _| Ok(()),
+    )
+    .await?;
     let records = manifest.records().min(1000);
     let job = Job { plan, manifest: Arc::new(manifest), seed: 0, kernel_version: 0 };
     let dataset = Dataset::of_all_fields(&job, storage, Arc::new(store))?;

@@ -10,7 +10,9 @@ use forebay_compile::{JobPlan, KERNEL_VERSION, Profile};
 use forebay_engine::{
     BatchExecutor, BatchOutput, BatchRequest, BatchTask, Engine, JobData, Python, Resources,
 };
-use forebay_formats::IndexStore;
+use forebay_formats::{IndexStore, LocalScanner, ScanProgress};
+use forebay_memory::MemoryPool;
+use forebay_open::Indexer;
 use forebay_plan::{Error, Job, Plan, Result};
 use forebay_storage::{Allow, Storage};
 use futures::task::AtomicWaker;
@@ -27,13 +29,21 @@ use crate::{
 /// One batch is made while another waits, however little memory there is.
 const MIN_DEPTH: usize = 2;
 
+/// A scanner for a process that runs no engine. It has the threads and memory of a default one.
+pub fn default_scanner(storage: &Storage) -> LocalScanner {
+    let threads = forebay_engine::cpu_quota();
+    let pool = MemoryPool::new(forebay_engine::default_memory(threads));
+    LocalScanner::new(storage.clone(), threads, pool)
+}
+
 /// A pipeline's data, opened in this process.
 pub(crate) async fn open(
     plan: Plan,
     arrays: Option<Arc<Table>>,
     options: &LoaderOptions,
     storage: &Storage,
-    progress: &(dyn Fn(u64, u64) + Sync),
+    scanner: &LocalScanner,
+    progress: &ScanProgress,
 ) -> Result<(Job, JobData)> {
     let seed = options.seed;
     if let Some(table) = arrays {
@@ -43,7 +53,8 @@ pub(crate) async fn open(
     }
     let indexes = IndexStore::new(storage.clone(), options.index.as_deref())?;
     let files = forebay_formats::list(storage, plan.source(), &Allow::all()).await?;
-    let job = forebay_open::open(plan, files, seed, storage, &indexes, storage, progress).await?;
+    let indexer = Indexer { storage, indexes: &indexes, scanner, progress };
+    let job = indexer.open(plan, files, seed).await?;
     Ok((job, JobData::Files { storage: storage.clone(), indexes: Arc::new(indexes), peers: None }))
 }
 
@@ -81,14 +92,13 @@ struct Production {
     job: Option<Result<OpenJob>>,
     /// The batches in progress, by the id of their step.
     tasks: BTreeMap<u64, BatchTask>,
-    shards_indexed: u64,
-    shards: u64,
     arrivals: u64,
     latest_batch_bytes: Option<u64>,
 }
 
 struct Shared {
     production: Mutex<Production>,
+    scan: ScanProgress,
     resources: Resources,
     waker: Arc<AtomicWaker>,
 }
@@ -119,12 +129,15 @@ impl Embedded {
             steps,
             job: None,
             tasks: BTreeMap::new(),
-            shards_indexed: 0,
-            shards: 0,
             arrivals: 0,
             latest_batch_bytes: None,
         });
-        let shared = Arc::new(Shared { production, resources, waker: Arc::clone(&waker) });
+        let shared = Arc::new(Shared {
+            production,
+            scan: ScanProgress::default(),
+            resources,
+            waker: Arc::clone(&waker),
+        });
         let feed = Self {
             shared: Arc::clone(&shared),
             storage: storage.clone(),
@@ -132,14 +145,11 @@ impl Embedded {
         };
 
         let python = start_python(pipeline, &plan, &engine, &storage);
+        let scanner = LocalScanner::new(storage.clone(), threads, Arc::clone(engine.memory()))
+            .refusing_beyond(engine.room());
         let (arrays, engine) = (pipeline.arrays.clone(), Arc::downgrade(&engine));
         io.spawn(async move {
-            let progress = |shards_indexed, shards| {
-                let mut production = shared.production.lock();
-                production.shards_indexed = shards_indexed;
-                production.shards = shards;
-            };
-            let opening = open(plan, arrays, &options, &storage, &progress);
+            let opening = open(plan, arrays, &options, &storage, &scanner, &shared.scan);
             let opened = futures::future::try_join(opening, python).await;
             let job = opened.and_then(|((job, data), ())| shared.prepare(job, data, &engine));
             shared.production.lock().job = Some(job);
@@ -245,7 +255,12 @@ impl Feed for Embedded {
             Some(Ok(job)) => job.executor.unpacking_progress(),
             _ => 0,
         };
-        production.arrivals + production.shards_indexed + unpacking + self.storage.stats().bytes
+        let scan = self.shared.scan.counts();
+        production.arrivals
+            + scan.shards_indexed
+            + scan.bytes_scanned
+            + unpacking
+            + self.storage.stats().bytes
     }
 
     fn supply(&self) -> Supply {
@@ -256,15 +271,11 @@ impl Feed for Embedded {
     }
 
     fn waiting_for(&self) -> String {
-        let Production { job, shards_indexed, shards, .. } = &*self.shared.production.lock();
-        match (job, shards) {
+        let scan = self.shared.scan.counts();
+        match (&self.shared.production.lock().job, scan.shards) {
             (Some(_), _) => "this process's threads to read and make the next batch".into(),
             (None, 0) => "the list of files".into(),
-            (None, _) => {
-                format!(
-                    "the first scan of the data: {shards_indexed} of {shards} shards are indexed"
-                )
-            }
+            (None, _) => format!("the first scan of the data: {scan}"),
         }
     }
 }

@@ -26,6 +26,7 @@ mod waiting;
 
 use forebay_cores::reader::Steps;
 
+pub use embedded::default_scanner;
 pub use epochs::Ticket;
 pub use loader::{Batch, Epoch, Loader, Peeked};
 pub use options::LoaderOptions;

@@ -141,7 +141,9 @@ impl Pipeline {
         let (to_open, arrays) = (plan.clone(), self.arrays.clone());
         let opening = runtime.handle.spawn(async move {
             let options = LoaderOptions::new();
-            let (job, _) = embedded::open(to_open, arrays, &options, &storage, &|_, _| ()).await?;
+            let (scanner, progress) = (embedded::default_scanner(&storage), Default::default());
+            let (job, _) =
+                embedded::open(to_open, arrays, &options, &storage, &scanner, &progress).await?;
             JobPlan::new(job, 1)
         });
         let opened = opening.await.map_err(|e| Error::internal(e.to_string()).caused_by(e))?;

@@ -2,7 +2,7 @@
 
 use forebay_plan::{Manifest, Mixing, Order, human_bytes};
 
-use crate::{InputPlan, JobPlan, Reading};
+use crate::{Extent, InputPlan, JobPlan, Reading};
 
 const MANY_FILES: usize = 2000;
 const TINY_FILE: u64 = 1 << 20;
@@ -59,13 +59,13 @@ pub fn needed_interleave(order: &Order, manifest: &Manifest) -> Option<u64> {
 }
 
 fn good_interleave(mixing: Mixing, manifest: &Manifest) -> u64 {
-    let affordable = BUNDLE_BYTES / manifest.largest_imposed_bytes().max(1);
+    let affordable = BUNDLE_BYTES / Extent::of(manifest).largest_block.max(1);
     affordable.clamp(MIN_INTERLEAVE, USUAL_INTERLEAVE).min(mixing.blocks)
 }
 
 /// Names an `interleave` with its price.
 fn use_interleave(interleave: u64, manifest: &Manifest) -> String {
-    let spill = manifest.largest_imposed_bytes().saturating_mul(SPILLED_BUNDLES * interleave);
+    let spill = Extent::of(manifest).largest_block.saturating_mul(SPILLED_BUNDLES * interleave);
     format!(
         "use shuffle(interleave={interleave}), which needs up to {} of spill room across the workers",
         human_bytes(spill.min(manifest.bytes()))
@@ -126,7 +126,7 @@ fn amplification(input: &InputPlan, ranks: u64) -> Option<String> {
 }
 
 fn huge_blocks(input: &InputPlan) -> Option<String> {
-    let bytes = input.manifest.largest_imposed_bytes();
+    let bytes = Extent::of(&input.manifest).largest_block;
     if bytes < HUGE_BLOCK || input.order.is_interleaved() {
         return None;
     }

@@ -18,7 +18,7 @@ use forebay_transforms::Program;
 pub use crate::{
     advice::needed_interleave,
     input::InputPlan,
-    profile::{Profile, ReadProfile, Reading},
+    profile::{Extent, Profile, ReadProfile, Reading},
 };
 
 /// A job, and all that follows from its definition.

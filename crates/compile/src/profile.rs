@@ -1,6 +1,6 @@
 //! How a job's batches are best made. Nothing here changes a byte of them.
 
-use forebay_plan::{Job, Order};
+use forebay_plan::{Job, Manifest, Order, Sequence, Summary};
 use forebay_transforms::Program;
 
 /// From this size on, a local read for each record costs less than holding a window.
@@ -36,6 +36,52 @@ pub enum Reading {
     Windows,
 }
 
+/// The sizes of a data set that more shards can only raise, so that a few shards bound its needs.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Extent {
+    records: u64,
+    /// The most records in an imposed block.
+    longest_block: u64,
+    /// The most bytes in an imposed block.
+    pub largest_block: u64,
+}
+
+impl Extent {
+    /// That of all shards.
+    pub(crate) fn of(manifest: &Manifest) -> Self {
+        let mut extent = Self::default();
+        for shard in &manifest.shards {
+            extent.add(&shard.summary);
+        }
+        extent
+    }
+
+    /// Takes in one more shard.
+    pub fn add(&mut self, summary: &Summary) {
+        self.records += summary.records;
+        if let Some(&rows) = summary.blocks.iter().max() {
+            self.longest_block = self.longest_block.max(rows);
+            self.largest_block = self.largest_block.max(rows * (summary.bytes / summary.records));
+        }
+    }
+
+    /// Whether a window has to hold the order of whole imposed blocks.
+    pub fn shuffles_whole_blocks(&self, sequence: &Sequence) -> bool {
+        self.longest_block > 0 && sequence.shuffle().is_some_and(|own| own.interleave.is_none())
+    }
+
+    /// A lower bound for [`ReadProfile::window_bytes`]. It counts only the order of the records,
+    /// since other shards may lower their mean size.
+    pub fn least_window_bytes(&self, sequence: &Sequence) -> u64 {
+        let buffer_size = sequence.shuffle().and_then(|shuffle| shuffle.buffer_size);
+        let mut slots = buffer_size.unwrap_or(0).min(u32::MAX.into());
+        if self.shuffles_whole_blocks(sequence) {
+            slots = slots.max(self.longest_block);
+        }
+        slots.min(self.records) * SLOT_BYTES
+    }
+}
+
 /// How one input is best read.
 #[derive(Clone, Copy, Debug)]
 pub struct ReadProfile {
@@ -67,8 +113,7 @@ impl ReadProfile {
         let (manifest, sequence, sizes) = (&job.manifest, job.plan.sequence(), order.sizes());
         let total_bytes = manifest.bytes();
         let row_bytes = (total_bytes / manifest.records().max(1)).max(1);
-        let imposed_lens = manifest.shards.iter().flat_map(|shard| &shard.summary.blocks);
-        let longest_block = imposed_lens.copied().max().unwrap_or(0);
+        let Extent { longest_block, largest_block, .. } = Extent::of(manifest);
         let has_imposed_blocks = longest_block > 0;
         let is_local =
             manifest.resident || manifest.shards.iter().all(|shard| shard.file.is_local());
@@ -89,7 +134,7 @@ impl ReadProfile {
 
         let mut window_rows = sizes.window;
         let rows = sizes.window.min(manifest.records());
-        let mut unpacked_bytes = manifest.largest_imposed_bytes();
+        let mut unpacked_bytes = largest_block;
         if has_imposed_blocks && !order.is_interleaved() {
             window_rows = window_rows.max(longest_block);
             unpacked_bytes = unpacked_bytes.max(rows * row_bytes);

@@ -116,6 +116,7 @@ async fn tick_forever(dispatcher: &Dispatcher) -> Infallible {
         let closed_jobs = {
             let mut core = dispatcher.core.lock();
             core.set_jobs_opening(jobs_opening);
+            dispatcher.tasks.set_room(core.room());
             core.handle_tick(Instant::now())
         };
         if !closed_jobs.is_empty() {

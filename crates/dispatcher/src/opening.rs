@@ -6,14 +6,18 @@ use std::{
 };
 
 use forebay_cores::dispatcher::{PipelineKey, PlannedJob};
-use forebay_formats::IndexStore;
+use forebay_formats::{IndexStore, ScanProgress};
+use forebay_open::Indexer;
 use forebay_plan::{Error, Plan, Result};
 use forebay_proto::v1::{self, TaskKind};
 use forebay_storage::{Allow, Storage};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{run_blocking, tasks::TaskQueue};
+use crate::{
+    run_blocking,
+    tasks::{FleetScanner, TaskQueue},
+};
 
 /// The most different pipelines that are opened at once. The readers of others ask again.
 const MAX_OPENINGS: usize = 64;
@@ -42,23 +46,16 @@ pub(crate) enum Opening {
     Done(Result<Arc<PlannedJob>>),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct OpeningProgress {
-    /// Both counts are 0 while files are being listed.
-    pub shards_indexed: u64,
-    pub shards: u64,
+    pub scan: Arc<ScanProgress>,
     /// What it needs of workers now.
     pub task_kind: TaskKind,
 }
 
 impl Opening {
-    fn indexing(shards_indexed: u64, shards: u64) -> Self {
-        Self::Underway(OpeningProgress { shards_indexed, shards, task_kind: TaskKind::Scan })
-    }
-
-    fn inferring(shards: u64) -> Self {
-        let task_kind = TaskKind::InferFeatures;
-        Self::Underway(OpeningProgress { shards_indexed: shards, shards, task_kind })
+    fn underway(scan: &Arc<ScanProgress>, task_kind: TaskKind) -> Self {
+        Self::Underway(OpeningProgress { scan: Arc::clone(scan), task_kind })
     }
 }
 
@@ -100,7 +97,7 @@ impl Opener {
             let (_, receiver) = watch::channel(Opening::Done(Err(Error::unavailable(busy))));
             return receiver;
         }
-        let (sender, receiver) = watch::channel(Opening::indexing(0, 0));
+        let (sender, receiver) = watch::channel(Opening::underway(&Arc::default(), TaskKind::Scan));
         underway.insert(request.key.clone(), sender.clone());
         tokio::spawn(Arc::clone(self).run_opening(Arc::clone(request), sender));
         receiver
@@ -143,22 +140,19 @@ impl Opener {
             return Ok(job);
         }
 
-        let report_indexed = |shards_indexed, shards| {
-            progress.send_replace(Opening::indexing(shards_indexed, shards));
+        let scan = Arc::default();
+        progress.send_replace(Opening::underway(&scan, TaskKind::Scan));
+        // A reader that opens again may be ahead of the workers that have been running its job.
+        let scanner = FleetScanner { queue: &self.tasks, may_refuse: message.job_id.is_empty() };
+        let indexer = Indexer {
+            storage: &self.storage,
+            indexes: &self.indexes,
+            scanner: &scanner,
+            progress: &scan,
         };
-        let mut job = forebay_open::index(
-            plan.clone(),
-            files,
-            message.seed,
-            &self.storage,
-            &self.indexes,
-            &*self.tasks,
-            &report_indexed,
-        )
-        .await?;
+        let mut job = indexer.index(plan.clone(), files, message.seed).await?;
         if job.plan.stage_to_infer().is_some() {
-            let shards = job.manifest.shards.len() as u64;
-            progress.send_replace(Opening::inferring(shards));
+            progress.send_replace(Opening::underway(&scan, TaskKind::InferFeatures));
             let features = self.tasks.infer_features(&job).await?;
             job.plan = job.plan.with_features(features)?;
         }

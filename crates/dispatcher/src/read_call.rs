@@ -107,22 +107,28 @@ impl ReadCall {
         loop {
             let progress = match &*opening.borrow() {
                 Opening::Done(result) => return Ok(result.clone()?),
-                Opening::Underway(progress) => *progress,
+                Opening::Underway(progress) => progress.clone(),
             };
             let workers = self.dispatcher.core.lock().workers_for(progress.task_kind);
-            if workers.able > 0 || workers.unable == 0 {
+            let counts = progress.scan.counts();
+            // Features are inferred after the scan, which is wasted if no worker can do that.
+            let inferring = self.dispatcher.core.lock().workers_for(v1::TaskKind::InferFeatures);
+            let will_infer = counts.shards > 0 && request.plan.stage_to_infer().is_some();
+            if !will_infer || inferring.able > 0 || inferring.unable == 0 {
                 only_unable_since = None;
             } else {
                 let since: &Instant = only_unable_since.get_or_insert_with(Instant::now);
                 // A reader that is opening again reads on from the workers that it knows, so it
                 // can wait until they are upgraded.
                 if request.message.job_id.is_empty() && since.elapsed() > UNABLE_WORKERS_PATIENCE {
-                    return Err(unable_workers_error(workers.unable).into());
+                    return Err(unable_workers_error(inferring.unable).into());
                 }
             }
             let progress = v1::Progress {
-                shards_indexed: progress.shards_indexed,
-                shards: progress.shards,
+                shards_indexed: counts.shards_indexed,
+                shards: counts.shards,
+                bytes_scanned: counts.bytes_scanned,
+                bytes: counts.bytes,
                 workers: workers.able,
                 unable_workers: workers.unable,
             };

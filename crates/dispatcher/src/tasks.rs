@@ -4,25 +4,45 @@
 //! that the worker can run into its [`AssignedTasks`], and hands them back if the worker goes.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
+    collections::{BTreeMap, HashMap, VecDeque},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use forebay_formats::Scanner;
+use forebay_formats::{Scanner, is_long_scan};
+use forebay_memory::{FleetRoom, Room};
 use forebay_plan::{Error, File, Job, Result, Source, stages::Features};
 use forebay_proto::v1::{self, TaskKind, work_response};
+use futures::{FutureExt, future::select_all};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot};
+use tokio::{
+    sync::{Notify, oneshot},
+    time::{Instant, sleep_until},
+};
 
 /// A task that kills workers must not kill them all.
 const MAX_LOST_WORKERS: u32 = 3;
 const MAX_RESULT_BYTES: usize = 1 << 30;
+/// A worker that has taken a long scan leaves the next to the others for this long, so that a few
+/// spread over the fleet even if one worker has threads for all.
+const LONG_SCAN_PAUSE: Duration = Duration::from_millis(5);
+
+struct ScanTask {
+    message: v1::Scan,
+    is_long: bool,
+    may_refuse: bool,
+    /// The stored bytes that it has got past.
+    progress: Arc<AtomicU64>,
+}
 
 /// What a worker is asked to do.
 enum Task {
-    Scan(v1::Scan),
+    Scan(ScanTask),
     InferFeatures(v1::InferFeatures),
 }
 
@@ -34,9 +54,21 @@ impl Task {
         }
     }
 
-    fn to_message(&self, id: u64) -> work_response::Kind {
+    fn is_long_scan(&self) -> bool {
+        matches!(self, Self::Scan(scan) if scan.is_long)
+    }
+
+    fn to_message(&self, id: u64, room: Option<FleetRoom>) -> work_response::Kind {
         let kind = match self {
-            Self::Scan(scan) => return work_response::Kind::Scan(v1::Scan { id, ..scan.clone() }),
+            Self::Scan(scan) => {
+                let mut message = v1::Scan { id, ..scan.message.clone() };
+                if scan.may_refuse
+                    && let Some(FleetRoom { memory, spill }) = room
+                {
+                    message.room = Some(v1::FleetRoom { memory_bytes: memory, spill_bytes: spill });
+                }
+                return work_response::Kind::Scan(message);
+            }
             Self::InferFeatures(task) => v1::task::Kind::InferFeatures(task.clone()),
         };
         work_response::Kind::Task(v1::Task { id, kind: Some(kind) })
@@ -45,9 +77,8 @@ impl Task {
     fn lost_workers_error(&self) -> Error {
         let lost = format!("{MAX_LOST_WORKERS} workers were lost");
         match self {
-            Self::Scan(scan) => {
-                Error::data(format!("{lost} while indexing it; see their logs")).in_file(&scan.url)
-            }
+            Self::Scan(scan) => Error::data(format!("{lost} while indexing it; see their logs"))
+                .in_file(&scan.message.url),
             Self::InferFeatures(_) => Error::data(format!(
                 "parse_example: {lost} while inferring features; see their logs, or name the features"
             )),
@@ -57,7 +88,7 @@ impl Task {
     fn oversized_result_error(&self) -> Error {
         match self {
             Self::Scan(scan) => {
-                Error::data("its index is over 1 GiB; split the file").in_file(&scan.url)
+                Error::data("its index is over 1 GiB; split the file").in_file(&scan.message.url)
             }
             Self::InferFeatures(_) => {
                 Error::data("parse_example: the inferred features are over 1 GiB; name them")
@@ -103,9 +134,17 @@ impl Lane {
 #[derive(Default)]
 pub(crate) struct TaskQueue {
     lanes: Mutex<BTreeMap<TaskKind, Arc<Lane>>>,
+    /// These wait apart from other scans, since a worker takes only one for each thread.
+    long_scans: Lane,
+    room: Mutex<Option<FleetRoom>>,
 }
 
 impl TaskQueue {
+    /// Notes the room that the fleet has now.
+    pub fn set_room(&self, room: Option<FleetRoom>) {
+        *self.room.lock() = room;
+    }
+
     /// Has a worker infer the features that a job leaves open.
     pub async fn infer_features(&self, job: &Job) -> Result<Features> {
         let job = forebay_open::sample_job(job)?.encode().into();
@@ -124,7 +163,8 @@ impl TaskQueue {
     }
 
     fn push(&self, queued: QueuedTask) {
-        let lane = self.lane(queued.task.kind());
+        let of_kind = self.lane(queued.task.kind());
+        let lane = if queued.task.is_long_scan() { &self.long_scans } else { &*of_kind };
         let mut tasks = lane.tasks.lock();
         tasks.retain(|earlier| !earlier.result.is_closed());
         tasks.push_back(queued);
@@ -136,12 +176,27 @@ impl TaskQueue {
     }
 }
 
+/// Has the workers run one opening's scans.
+pub(crate) struct FleetScanner<'a> {
+    pub queue: &'a TaskQueue,
+    /// Whether a job that fits none of the present workers is refused.
+    pub may_refuse: bool,
+}
+
 #[async_trait]
-impl Scanner for TaskQueue {
-    async fn scan(&self, source: &Source, file: &File) -> Result<Bytes> {
+impl Scanner for FleetScanner<'_> {
+    async fn scan(&self, source: &Source, file: &File, progress: Arc<AtomicU64>) -> Result<Bytes> {
         let File { url, size, version } = file.clone();
         let pipeline = source.to_pipeline().to_toml();
-        self.run(Task::Scan(v1::Scan { id: 0, pipeline, url, size, version })).await
+        let message = v1::Scan { pipeline, url, size, version, ..Default::default() };
+        let is_long = is_long_scan(source, file);
+        let scan = ScanTask { message, is_long, may_refuse: self.may_refuse, progress };
+        self.queue.run(Task::Scan(scan)).await
+    }
+
+    fn room(&self) -> Option<Arc<dyn Room>> {
+        let room = self.queue.room.lock().filter(|_| self.may_refuse)?;
+        Some(Arc::new(room))
     }
 }
 
@@ -159,13 +214,17 @@ pub(crate) struct AssignedTasks<'a> {
     lanes: Vec<Arc<Lane>>,
     by_id: BTreeMap<u64, AssignedTask>,
     last_id: u64,
+    threads: usize,
+    /// When it last took a long scan.
+    last_long_scan: Option<Instant>,
 }
 
 impl<'a> AssignedTasks<'a> {
     pub fn new(queue: &'a TaskQueue, worker: &v1::Register) -> Self {
         let kinds = forebay_cores::dispatcher::task_kinds(worker);
         let lanes = kinds.into_iter().map(|kind| queue.lane(kind)).collect();
-        Self { queue, lanes, by_id: BTreeMap::new(), last_id: 0 }
+        let threads = worker.threads.max(1) as usize;
+        Self { queue, lanes, by_id: BTreeMap::new(), last_id: 0, threads, last_long_scan: None }
     }
 
     pub fn len(&self) -> usize {
@@ -174,13 +233,41 @@ impl<'a> AssignedTasks<'a> {
 
     /// Waits for a task, assigns it, and returns the message for the worker. Safe to cancel.
     pub async fn next(&mut self) -> work_response::Kind {
-        let pops = self.lanes.iter().map(|lane| Box::pin(lane.pop()));
-        let (queued, ..) = futures::future::select_all(pops).await;
+        let mut pops = Vec::new();
+        let long_scans = self.by_id.values().filter(|own| own.queued.task.is_long_scan()).count();
+        // Long scans come first, so that the short ones fill the time around them.
+        if long_scans < self.threads {
+            pops.push(self.pop_long_scan().boxed());
+        }
+        for lane in &self.lanes {
+            pops.push(lane.pop().boxed());
+        }
+        let queued = select_all(pops).await.0;
+        if queued.task.is_long_scan() {
+            self.last_long_scan = Some(Instant::now());
+        }
         self.last_id += 1;
-        let message = queued.task.to_message(self.last_id);
+        let message = queued.task.to_message(self.last_id, *self.queue.room.lock());
         self.by_id
             .insert(self.last_id, AssignedTask { queued, chunks: Vec::new(), result_bytes: 0 });
         message
+    }
+
+    async fn pop_long_scan(&self) -> QueuedTask {
+        if let Some(last) = self.last_long_scan {
+            sleep_until(last + LONG_SCAN_PAUSE).await;
+        }
+        self.queue.long_scans.pop().await
+    }
+
+    /// Takes in how far the worker has got with each scan.
+    pub fn handle_progress(&self, bytes_scanned: &HashMap<u64, u64>) {
+        for (id, assigned) in &self.by_id {
+            if let (Task::Scan(scan), Some(&bytes)) = (&assigned.queued.task, bytes_scanned.get(id))
+            {
+                scan.progress.store(bytes.min(scan.message.size), Relaxed);
+            }
+        }
     }
 
     /// Queues the unfinished tasks for other workers, without counting this one as lost.
@@ -225,8 +312,6 @@ impl Drop for AssignedTasks<'_> {
 
 #[cfg(test)]
 mod tests {
-    use futures::FutureExt;
-
     use super::*;
 
     fn inferring_worker(queue: &TaskQueue) -> AssignedTasks<'_> {

@@ -16,7 +16,7 @@ use crate::{
     tasks::AssignedTasks,
 };
 
-/// Tasks mostly wait for storage, so a worker takes several for each thread.
+/// Tasks other than long scans mostly wait for storage, so a worker takes several for each thread.
 const TASKS_PER_THREAD: usize = 4;
 /// On a slow link, heartbeats wait in the network's buffers behind the chunks of a large result.
 /// So a chunk counts as a heartbeat if none has been answered for this long.
@@ -33,6 +33,7 @@ pub(crate) async fn serve(
     };
     let registered = registration.clone();
     dispatcher.core.lock().handle_register(Instant::now(), worker.connection, registered)?;
+    dispatcher.tasks.set_room(dispatcher.core.lock().room());
     let result = serve_registered(&dispatcher, &worker, &registration, requests).await;
     dispatcher.core.lock().handle_worker_gone(worker.connection);
     result
@@ -65,6 +66,7 @@ async fn serve_registered(
                 let mut core = dispatcher.core.lock();
                 core.handle_heartbeat(Instant::now(), connection, worker_id, &heartbeat)?;
                 drop(core);
+                tasks.handle_progress(&heartbeat.bytes_scanned);
                 if heartbeat.draining {
                     max_tasks = 0;
                     tasks.hand_back();

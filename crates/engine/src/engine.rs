@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forebay_memory::MemoryPool;
+use forebay_memory::{MemoryPool, Room};
 use forebay_plan::Result;
 use forebay_spill::SpillStats;
 use tokio::{runtime::Handle, task::AbortHandle};
@@ -111,6 +111,11 @@ impl Engine {
     /// The most that its spill folder may hold. If the folder does not work, that is 0 and a warning.
     pub fn spill_budget(&self) -> u64 {
         self.unpacker.spill.budget().inspect_err(|problem| self.unpacker.warn(problem)).unwrap_or(0)
+    }
+
+    /// The room that it admits jobs for.
+    pub fn room(&self) -> Arc<dyn Room> {
+        self.unpacker.clone()
     }
 
     /// The bytes of its spill folder.

@@ -17,7 +17,7 @@ use bytes::Bytes;
 use forebay_columns::Table;
 use forebay_compile::{InputPlan, JobPlan, Reading, Selection};
 use forebay_memory::{Consumer, Reservation};
-use forebay_plan::{Error, ErrorKind, RecordId, Result, Span, Unit, human_bytes};
+use forebay_plan::{Error, ErrorKind, RecordId, Result, Span, Unit};
 use forebay_transforms::{Cost, Phase};
 use parking_lot::Mutex;
 
@@ -339,24 +339,10 @@ impl BatchExecutor {
 }
 
 fn check_window_fits(plan: &JobPlan, memory: u64) -> Result<()> {
-    let needed = forebay_memory::limit_to_admit(plan.profile.window_bytes);
-    if needed <= memory {
-        return Ok(());
-    }
     let shuffles_whole_blocks =
         |input: &Arc<InputPlan>| input.read.has_imposed_blocks && !input.order.is_interleaved();
-    let remedy = if plan.inputs.iter().any(shuffles_whole_blocks) {
-        "it holds the order of whole shards or row groups, so use shuffle(interleave=4)"
-    } else {
-        "lower shuffle's buffer_size"
-    };
-    Err(Error::pipeline(format!(
-        "one window of this data takes {}, which needs a memory budget of {} and has {}; {remedy}, \
-         or raise the worker's --memory or the embedded loader's memory",
-        human_bytes(plan.profile.window_bytes),
-        human_bytes(needed),
-        human_bytes(memory),
-    )))
+    let whole_blocks = plan.inputs.iter().any(shuffles_whole_blocks);
+    forebay_memory::check_window(plan.profile.window_bytes, memory, whole_blocks)
 }
 
 /// Where a plan's functions run. The dispatcher is not trusted to have checked their modules.

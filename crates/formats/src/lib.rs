@@ -22,7 +22,9 @@ mod numpy;
 mod open;
 mod packing;
 mod parquet;
+mod progress;
 mod rows;
+mod scanner;
 mod selection;
 mod slices;
 mod store;
@@ -37,9 +39,11 @@ pub mod write;
 pub use dataset::Dataset;
 pub use format::{COMPRESSED_EXTENSIONS, MAX_BLOCK_BYTES, MAX_RECORD_BYTES};
 pub use open::{
-    Listing, Scanner, check, folder_url, index_key, list, manifest, scan, scan_counting,
+    Listing, ShardCheck, check, folder_url, index_key, list, manifest, scan, scan_counting,
 };
 pub use packing::decompress_head;
+pub use progress::{ScanCounts, ScanProgress};
 pub use rows::Rows;
+pub use scanner::{LocalScanner, Scanner, is_long_scan};
 pub use slices::{Slice, Slices};
 pub use store::{IndexSource, IndexStore, cache_folder};

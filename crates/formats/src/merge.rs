@@ -80,6 +80,11 @@ impl<'a> Merger<'a> {
         self.try_add(url, index).map_err(|error| error.in_file(url))
     }
 
+    /// The schema so far, once later shards can change only the types in it.
+    pub fn settled_names(&self) -> Option<&Schema> {
+        (self.first.is_some() && !self.rules.sparse).then_some(&self.schema)
+    }
+
     fn try_add(&mut self, url: &str, index: Index) -> Result<()> {
         let Index { summary, mut schema, untyped, units, warnings, long_integers, .. } = index;
         self.long_integers.extend(long_integers);

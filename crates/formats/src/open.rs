@@ -2,10 +2,7 @@
 
 use std::{
     collections::HashSet,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::AtomicU64},
 };
 
 use async_trait::async_trait;
@@ -15,7 +12,7 @@ use forebay_storage::{Allow, Cursor, Filter, Storage, absolute, is_local, roots,
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::{
-    IndexStore,
+    IndexStore, ScanProgress, Scanner,
     format::{self, Options},
     index::{self, Index},
     merge::Merger,
@@ -116,43 +113,41 @@ pub fn index_key(source: &Source, file: &File) -> String {
     digest(&(index::VERSION, kind, args, source.accepts_truncated(), file))
 }
 
-/// Whoever runs scans.
-#[async_trait]
-pub trait Scanner: Send + Sync {
-    /// The result of [`scan`].
-    async fn scan(&self, source: &Source, file: &File) -> Result<Bytes>;
-}
-
+/// Scans with no limit but the storage's own, for small files.
 #[async_trait]
 impl Scanner for Storage {
-    async fn scan(&self, source: &Source, file: &File) -> Result<Bytes> {
-        scan(self, source, file).await
+    async fn scan(&self, source: &Source, file: &File, progress: Arc<AtomicU64>) -> Result<Bytes> {
+        scan_counting(self, source, file, progress).await
     }
 }
 
-/// Counts the records of the files, scanning those that `store` has no index for. `progress` is told
-/// the shards done and their total. If several shards are bad, the error is the first one's.
+/// Sees each shard's summary in source order, and may end the scan with an error. With the first
+/// shard that has records it gets the schema, if no later shard can change the fields' names.
+pub type ShardCheck<'a> = &'a mut (dyn FnMut(&Summary, Option<&Schema>) -> Result<()> + Send);
+
+/// Counts the records of the files, scanning those that `store` has no index for. If several shards
+/// are bad, the error is the first one's.
 pub async fn manifest(
     source: &Source,
     Listing { files, subfolders, warning }: Listing,
     store: &IndexStore,
     scanner: &dyn Scanner,
-    progress: &(dyn Fn(u64, u64) + Sync),
+    progress: &ScanProgress,
+    check_shard: ShardCheck<'_>,
 ) -> Result<Manifest> {
     let format = format::of(source)?;
-    let (mut manifest, total) = (Manifest::default(), files.len() as u64);
+    let mut manifest = Manifest::default();
+    progress.begin(&files);
     manifest.warnings.extend(warning);
     if source.format.has_one_record_per_file() {
-        let summary = |file: &File| Summary { records: 1, bytes: file.size, ..Summary::default() };
-        manifest.shards =
-            files.into_iter().map(|file| Shard { summary: summary(&file), file }).collect();
-        progress(total, total);
+        for file in files {
+            progress.finish_shard(&file, None);
+            let summary = Summary { records: 1, bytes: file.size, ..Summary::default() };
+            manifest.shards.push(Shard { file, summary });
+        }
     } else {
-        let done = &AtomicU64::new(0);
-        progress(0, total);
         let open = |file: File| async move {
-            let index = index_of(source, &file, store, scanner).await?;
-            progress(done.fetch_add(1, Relaxed) + 1, total);
+            let index = index_of(source, &file, store, scanner, progress).await?;
             Ok::<_, Error>((file, index))
         };
         // Each scan holds a lock file open.
@@ -161,7 +156,11 @@ pub async fn manifest(
         let mut merger = Merger::new(format.rules());
         while let Some((file, index)) = opened.try_next().await? {
             let summary = index.summary.clone();
+            let had_names = merger.settled_names().is_some();
             merger.add(&file.url, index)?;
+            // The format's own schema has been checked already.
+            let names = merger.settled_names().filter(|_| !had_names && format.schema().is_none());
+            check_shard(&summary, names)?;
             manifest.shards.push(Shard { file, summary });
         }
         let merged = merger.finish(&mut manifest.warnings)?;
@@ -176,28 +175,33 @@ async fn index_of(
     file: &File,
     store: &IndexStore,
     scanner: &dyn Scanner,
+    progress: &ScanProgress,
 ) -> Result<Index> {
     let key = index_key(source, file);
     let stored = || async { Index::decode_header(&store.get(&key).await?).ok() };
     if let Some(index) = stored().await {
+        progress.finish_shard(file, None);
         return Ok(index);
     }
+    let counter = progress.begin_scan();
     let scan = async {
         // The process that held the lock has probably done the work.
         if let Some(index) = stored().await {
             return Ok(index);
         }
-        let bytes = scanner.scan(source, file).await?;
+        let bytes = scanner.scan(source, file, Arc::clone(&counter)).await?;
         let index = Index::decode_header(&bytes).map_err(|error| error.in_file(&file.url))?;
         store.put(&key, bytes).await;
-        Ok(index)
+        Ok::<_, Error>(index)
     };
-    store.exclusively(&key, scan).await
+    let index = store.exclusively(&key, &counter, scan).await?;
+    progress.finish_shard(file, Some(&counter));
+    Ok(index)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
+    use std::{fs, sync::atomic::Ordering::Relaxed};
 
     use super::*;
     use crate::{
@@ -209,7 +213,7 @@ mod tests {
 
     #[async_trait]
     impl Scanner for Counting {
-        async fn scan(&self, source: &Source, file: &File) -> Result<Bytes> {
+        async fn scan(&self, source: &Source, file: &File, _: Arc<AtomicU64>) -> Result<Bytes> {
             self.1.fetch_add(1, Relaxed);
             scan(&self.0, source, file).await
         }
@@ -227,8 +231,11 @@ mod tests {
         let files = &block_on(list(&scanner.0, source, &Allow::all())).unwrap().files;
         let open = |location: &'static str| async move {
             let store = IndexStore::new(scanner.0.clone(), Some(&format!("{root}/{location}")));
+            let (listing, progress) = (files.clone().into(), ScanProgress::default());
             let opened =
-                manifest(source, files.clone().into(), &store.unwrap(), scanner, &|_, _| ()).await;
+                manifest(source, listing, &store.unwrap(), scanner, &progress, &mut |_, _| Ok(()))
+                    .await;
+            assert_eq!(progress.counts().bytes_scanned, files[0].size);
             assert_eq!(opened.unwrap().records(), 70);
             scanner.1.load(Relaxed)
         };

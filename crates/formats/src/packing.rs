@@ -1,5 +1,6 @@
 //! Compression and text encodings that cover a whole file, which then has to be read from its start.
 
+mod head;
 mod utf16;
 
 use std::{
@@ -15,7 +16,7 @@ use forebay_storage::{OpenFile, RangeReader};
 use liblzma::{bufread::XzDecoder, stream as xz};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::utf16::Utf16;
+pub(crate) use self::{head::zstd_content_size, utf16::Utf16};
 use crate::slices::READ_AHEAD_BYTES;
 
 /// The largest zstd window, which is what `zstd --long=30` writes.

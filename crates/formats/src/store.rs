@@ -2,9 +2,11 @@
 
 use std::{
     fs::{self, TryLockError},
+    os::unix::fs::FileExt,
     path::PathBuf,
     pin::pin,
     sync::Arc,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::{Duration, SystemTime},
 };
 
@@ -81,11 +83,21 @@ impl IndexStore {
         if is_key { Some(format!("{url}/{key}{OWN_SUFFIX}")) } else { None }
     }
 
-    /// Runs `work` once no other live process on this host is at work on `key`.
-    pub(crate) async fn exclusively<T>(&self, key: &str, work: impl Future<Output = T>) -> T {
-        let Some(lock) = self.lock(key).await else { return work.await };
+    /// Runs `work` once no other live process on this host is at work on `key`. The holder of
+    /// the lock keeps its `progress` in the lock file, and those who wait take it for theirs.
+    pub(crate) async fn exclusively<T>(
+        &self,
+        key: &str,
+        progress: &AtomicU64,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let lock = self.lock(key, progress).await;
+        // If the holder did not finish, the work starts again.
+        progress.store(0, Relaxed);
+        let Some(lock) = lock else { return work.await };
         let heartbeat = async {
             while self.storage.sleep(HEARTBEAT).await.is_ok() {
+                let _ = lock.file.write_all_at(&progress.load(Relaxed).to_le_bytes(), 0);
                 let _ = lock.file.set_modified(SystemTime::now());
             }
         };
@@ -95,12 +107,14 @@ impl IndexStore {
         }
     }
 
-    async fn lock(&self, key: &str) -> Option<Lock> {
+    async fn lock(&self, key: &str, progress: &AtomicU64) -> Option<Lock> {
         let folder = self.locks.clone()?;
         let path = folder.join(format!(".{key}.lock"));
         let open = move || {
             fs::create_dir_all(folder)?;
-            fs::File::options().append(true).create(true).open(&path).map(|file| (file, path))
+            let file =
+                fs::File::options().read(true).write(true).create(true).truncate(false).open(&path);
+            file.map(|file| (file, path))
         };
         let (file, path) = self.storage.unblock(open).await.ok()?.ok()?;
         let mut pause = Duration::from_millis(5);
@@ -109,6 +123,10 @@ impl IndexStore {
             let silence = silence.unwrap_or_else(|ahead| ahead.duration());
             if !matches!(error, TryLockError::WouldBlock) || silence > MAX_SILENCE {
                 return None;
+            }
+            let mut count = [0; 8];
+            if file.read_exact_at(&mut count, 0).is_ok() {
+                progress.store(u64::from_le_bytes(count), Relaxed);
             }
             self.storage.sleep(pause).await.ok()?;
             pause = (2 * pause).min(Duration::from_millis(250));

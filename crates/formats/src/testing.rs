@@ -61,7 +61,15 @@ impl Opened {
         let store = IndexStore::new(storage.clone(), Some(&format!("{root}/indexes")))?;
         let manifest = block_on(async {
             let files = crate::list(&storage, plan.source(), &Allow::all()).await?;
-            crate::manifest(plan.source(), files, &store, &storage, &|_, _| ()).await
+            crate::manifest(
+                plan.source(),
+                files,
+                &store,
+                &storage,
+                &Default::default(),
+                &mut |_, _| Ok(()),
+            )
+            .await
         })?;
         let job = Job { plan, manifest: Arc::new(manifest), seed: 0, kernel_version: 1 };
         let dataset = Arc::new(Dataset::of_all_fields(&job, storage.clone(), Arc::new(store))?);

@@ -6,6 +6,7 @@
 
 mod lru;
 mod pool;
+mod room;
 
 pub use crate::{
     lru::LruMap,
@@ -13,4 +14,5 @@ pub use crate::{
         Candidate, Consumer, Evictable, MemoryPool, ReadPermit, Reservation, Tier, admitted_bytes,
         limit_to_admit,
     },
+    room::{FleetRoom, Room, SPILL_FLAGS, check_window, no_room_error},
 };

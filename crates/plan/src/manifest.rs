@@ -102,18 +102,6 @@ impl Manifest {
         self.shards.iter().any(|shard| !shard.summary.blocks.is_empty())
     }
 
-    /// The size of the largest imposed block once unpacked, going by its shard's mean record.
-    pub fn largest_imposed_bytes(&self) -> u64 {
-        let mut largest = 0;
-        for summary in self.shards.iter().map(|shard| &shard.summary) {
-            if let Some(&records) = summary.blocks.iter().max() {
-                let share = records as f64 / summary.records as f64;
-                largest = largest.max((share * summary.bytes as f64) as u64);
-            }
-        }
-        largest
-    }
-
     /// Names the data by relative names, sizes and counts, so it survives a move.
     pub fn fingerprint(&self) -> String {
         let root = self.root().len();

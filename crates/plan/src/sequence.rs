@@ -64,6 +64,11 @@ impl Sequence {
         self.batching().map_or(1, |batching| batching.size)
     }
 
+    /// The pipeline's `shuffle`, if it has one.
+    pub fn shuffle(&self) -> Option<Shuffle> {
+        self.shuffle
+    }
+
     /// Whether the pipeline shuffles.
     pub fn is_shuffled(&self) -> bool {
         self.shuffle.is_some()

@@ -22,6 +22,8 @@ const REMOTE_READ: Range<u64> = 256 << 10..2 << 20;
 pub(crate) const MAX_REMOTE: usize = 32;
 /// The reads that those cursors together have in flight ahead of their positions.
 const MAX_AHEAD: usize = 2 * MAX_REMOTE;
+/// The most of those that one cursor has.
+const MAX_AHEAD_EACH: usize = 8;
 
 /// A buffered reader of one version of a file. Pass its errors through [`from_io`].
 pub struct Cursor {
@@ -67,6 +69,16 @@ impl Cursor {
         self.file.size()
     }
 
+    /// The most memory that it holds: its buffer, the next one, and the reads made ahead.
+    pub fn max_held_bytes(&self) -> u64 {
+        let most = if self.file.is_local() {
+            2 * LOCAL_READ.end
+        } else {
+            (2 + MAX_AHEAD_EACH as u64) * REMOTE_READ.end
+        };
+        most.min(self.size())
+    }
+
     #[cold]
     fn refill(&mut self) -> Result<()> {
         let sizes = if self.file.is_local() { LOCAL_READ } else { REMOTE_READ };
@@ -99,7 +111,8 @@ impl Cursor {
         if range.end - range.start == REMOTE_READ.end {
             let cursors = MAX_REMOTE - self.file.storage.0.remote_cursors.available_permits();
             let mut end = self.ahead.back().map_or(range.end, |ahead| ahead.range.end);
-            while self.ahead.len() < MAX_AHEAD / cursors.max(8) && end < self.size() {
+            let max_ahead = (MAX_AHEAD / cursors.max(1)).min(MAX_AHEAD_EACH);
+            while self.ahead.len() < max_ahead && end < self.size() {
                 let next = end..self.size().min(end + REMOTE_READ.end);
                 end = next.end;
                 self.ahead.push_back(self.file.fetch(next));

@@ -29,12 +29,17 @@ impl Progress {
     }
 
     pub fn set(&self, done: u64, total: u64) {
+        self.set_described(done, total, || format!("{done} of {}", count(total, self.unit)));
+    }
+
+    /// [`Self::set`], with the figures in the caller's own words.
+    pub fn set_described(&self, done: u64, total: u64, describe: impl FnOnce() -> String) {
         let mut shown = self.shown.lock();
         if shown.elapsed() < Duration::from_millis(if self.terminal { 100 } else { 5000 }) {
             return;
         }
         *shown = Instant::now();
-        let mut figures = format!("{done} of {}", count(total, self.unit));
+        let mut figures = describe();
         if done > self.began.1 {
             let each = self.began.0.elapsed().as_secs_f64() / (done - self.began.1) as f64;
             let left = (each * total.saturating_sub(done) as f64) as u64;

@@ -1,6 +1,9 @@
 //! The data that a command is pointed at.
 
-use forebay_formats::IndexStore;
+use std::{pin::pin, time::Duration};
+
+use forebay_formats::{IndexStore, ScanProgress};
+use forebay_open::Indexer;
 use forebay_plan::{Args, Error, Job, Pipeline, Plan, Result, Source, StageCall};
 use forebay_storage::{Allow, Storage, absolute, is_local};
 
@@ -8,6 +11,8 @@ use crate::{
     progress::Progress,
     recognise::{Format, recognise},
 };
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Paths or a pipeline file.
 #[derive(clap::Args)]
@@ -52,9 +57,17 @@ pub(crate) async fn open(
     }
     let plan = Plan::new(pipeline)?;
     let files = forebay_open::list(&plan, storage, &Allow::all()).await?;
-    let progress = Progress::new("indexing", "shard", 0);
-    let report = |done, total| progress.set(done, total);
-    forebay_open::open(plan, files, seed, storage, indexes, storage, &report).await
+    let (scanner, progress) = (forebay_client::default_scanner(storage), ScanProgress::default());
+    let indexer = Indexer { storage, indexes, scanner: &scanner, progress: &progress };
+    let mut opening = pin!(indexer.open(plan, files, seed));
+    let bar = Progress::new("indexing", "byte", 0);
+    loop {
+        if let Ok(job) = tokio::time::timeout(PROGRESS_INTERVAL, &mut opening).await {
+            return job;
+        }
+        let counts = progress.counts();
+        bar.set_described(counts.bytes_scanned, counts.bytes, || counts.to_string());
+    }
 }
 
 /// The pipeline without the stages that have no say in how its files are indexed.

@@ -20,6 +20,15 @@ pub fn check(plan: &Plan, source: Option<&Schema>) -> Result<()> {
     Checked::new(plan, source).map(drop)
 }
 
+/// [`check`], for a source of which only the fields' names are certain.
+pub fn check_names(plan: &Plan, source: &Schema) -> Result<()> {
+    let mut scope = Scope::new(Some(source));
+    for (_, known) in &mut scope.fields {
+        *known = None;
+    }
+    Checked::from_scope(plan, scope).map(drop)
+}
+
 /// A pipeline without mistakes.
 pub(crate) struct Checked {
     /// One of them ends in [`End::Collate`].
@@ -58,8 +67,12 @@ pub(crate) struct Node {
 
 impl Checked {
     pub fn new(plan: &Plan, source: Option<&Schema>) -> Result<Self> {
+        Self::from_scope(plan, Scope::new(source))
+    }
+
+    fn from_scope(plan: &Plan, mut scope: Scope) -> Result<Self> {
         let mut batcher = Batcher::new(plan);
-        let (mut scope, mut collated) = (Scope::new(source), Scope::default());
+        let mut collated = Scope::default();
         let (mut sections, mut start) = (Vec::new(), 0);
         for (stop, end) in section_ends(plan) {
             let entry = scope.clone();

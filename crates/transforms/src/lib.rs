@@ -24,7 +24,7 @@ mod stages;
 #[cfg(test)]
 mod tests;
 
-pub use checker::check;
+pub use checker::{check, check_names};
 pub use cost::Cost;
 pub use example::infer_features;
 pub use forebay_image::KERNEL_VERSION;

@@ -22,6 +22,7 @@ use std::{
 
 use forebay_compile::KERNEL_VERSION;
 use forebay_engine::{Engine, Python, Resources, SpillOptions};
+use forebay_formats::LocalScanner;
 use forebay_plan::Result;
 use forebay_proto::{
     PROTOCOL_VERSION,
@@ -69,6 +70,7 @@ struct Shared {
     jobs: Jobs,
     batches: Arc<Batches>,
     peers: Arc<PeerLinks>,
+    scanner: LocalScanner,
     draining: watch::Receiver<bool>,
     /// The calls that are open.
     readers: watch::Sender<usize>,
@@ -111,6 +113,7 @@ pub async fn run(
     engine.start_python(config.python)?;
     let (drain, draining) = watch::channel(false);
     let shared = Arc::new(Shared {
+        scanner: LocalScanner::new(storage.clone(), resources.threads, Arc::clone(engine.memory())),
         jobs: Jobs::new(engine, storage.clone(), Arc::clone(&dispatcher), Arc::clone(&peers)),
         batches: Batches::new(resources),
         peers,

@@ -23,7 +23,7 @@ use tonic::{Status, Streaming};
 
 use crate::{
     Shared, advertise,
-    tasks::{self, RequestQueue},
+    tasks::{self, RequestQueue, ScanCounters},
 };
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
@@ -170,6 +170,7 @@ impl Dispatcher {
         heartbeat_timer.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let mut draining = shared.draining.clone();
         let mut running_tasks = JoinSet::new();
+        let mut scan_counters = ScanCounters::default();
         let mut is_registered = false;
         let mut last_heard = Instant::now();
         let mut reported_times = TimeTotals::measure(shared, storage);
@@ -196,7 +197,7 @@ impl Dispatcher {
                         }
                         Some(work_response::Kind::Scan(scan)) => {
                             let id = scan.id;
-                            let result = tasks::scan(scan, storage.clone());
+                            let result = tasks::scan(scan, shared.scanner.clone(), scan_counters.add(id));
                             running_tasks.spawn(async move { requests.send_result(id, result.await) });
                         }
                         Some(work_response::Kind::Task(task)) => {
@@ -225,6 +226,7 @@ impl Dispatcher {
                 batch_error: shared.jobs.take_error(),
                 desired_workers: earlier_desired_workers.take().unwrap_or(0),
                 idle_job_ids: shared.jobs.idle_ids(),
+                bytes_scanned: scan_counters.read(),
             }));
             reported_times = times;
             shared.jobs.drop_idle();

@@ -1,9 +1,17 @@
 //! The tasks that the dispatcher hands to a worker, and the queue that takes their results back.
 
-use std::{sync::Arc, task::Poll};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    task::Poll,
+};
 
 use bytes::Bytes;
-use forebay_formats::{IndexSource, Scanner};
+use forebay_formats::{IndexSource, LocalScanner, Scanner};
+use forebay_memory::FleetRoom;
 use forebay_plan::{Error, File, Job, Plan, Result};
 use forebay_proto::v1::{self, TaskKind, work_request};
 use forebay_storage::Storage;
@@ -61,11 +69,42 @@ impl RequestQueue {
     }
 }
 
+/// The byte counters of a call's scans, by id. A counter goes when its scan ends.
+#[derive(Default)]
+pub(crate) struct ScanCounters(HashMap<u64, Weak<AtomicU64>>);
+
+impl ScanCounters {
+    pub fn add(&mut self, id: u64) -> Arc<AtomicU64> {
+        let counter = Arc::default();
+        self.0.insert(id, Arc::downgrade(&counter));
+        counter
+    }
+
+    /// The stored bytes that each running scan has got past.
+    pub fn read(&mut self) -> HashMap<u64, u64> {
+        self.0.retain(|_, counter| counter.strong_count() > 0);
+        let mut counts = HashMap::new();
+        for (&id, counter) in &self.0 {
+            if let Some(counter) = counter.upgrade() {
+                counts.insert(id, counter.load(Relaxed));
+            }
+        }
+        counts
+    }
+}
+
 /// Indexes a shard. The reading and parsing run on the storage's threads.
-pub(crate) async fn scan(scan: v1::Scan, storage: Storage) -> Result<Bytes> {
-    let v1::Scan { pipeline, url, size, version, .. } = scan;
+pub(crate) async fn scan(
+    scan: v1::Scan,
+    mut scanner: LocalScanner,
+    progress: Arc<AtomicU64>,
+) -> Result<Bytes> {
+    let v1::Scan { pipeline, url, size, version, room, .. } = scan;
+    if let Some(v1::FleetRoom { memory_bytes: memory, spill_bytes: spill }) = room {
+        scanner = scanner.refusing_beyond(Arc::new(FleetRoom { memory, spill }));
+    }
     let plan = run_blocking(move || Plan::from_toml(&pipeline)).await?;
-    storage.scan(plan.source(), &File { url, size, version }).await
+    scanner.scan(plan.source(), &File { url, size, version }, progress).await
 }
 
 /// Runs any other task.

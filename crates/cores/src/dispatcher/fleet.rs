@@ -6,6 +6,7 @@ use std::{
 };
 
 use forebay_compile::KERNEL_VERSION;
+use forebay_memory::FleetRoom;
 use forebay_plan::{Error, JobId, Result};
 use forebay_proto::v1::{self, TaskKind};
 
@@ -88,6 +89,20 @@ impl Fleet {
             }
         }
         counts
+    }
+
+    pub fn room(&self) -> Option<FleetRoom> {
+        let mut room = None;
+        for worker in self.serving() {
+            // A worker of release 0.1.0 admits jobs by other rules.
+            if !worker.serves_peers {
+                return None;
+            }
+            let FleetRoom { memory, spill } = room.get_or_insert_default();
+            *memory = worker.memory_bytes.max(*memory);
+            *spill = worker.spill_bytes.max(*spill);
+        }
+        room
     }
 
     pub fn register(

@@ -20,6 +20,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use forebay_memory::FleetRoom;
 use forebay_plan::{Error, JobId, Result};
 use forebay_proto::v1;
 
@@ -201,6 +202,11 @@ impl DispatcherCore {
     pub fn open_jobs(&self, ids: &[String]) -> Vec<String> {
         let is_open = |id: &&String| self.jobs.contains_key(&JobId::from(id.as_str()));
         ids.iter().filter(is_open).cloned().collect()
+    }
+
+    /// The most room that a worker has for a job, if there are workers and all have told theirs.
+    pub fn room(&self) -> Option<FleetRoom> {
+        self.fleet.room()
     }
 
     /// Counts the workers that are not draining, by whether they run tasks of this kind.

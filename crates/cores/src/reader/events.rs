@@ -164,15 +164,19 @@ impl<B> ReaderCore<B> {
     }
 
     fn handle_opening_progress(&mut self, progress: v1::Progress) {
-        let has_indexed_more = progress.shards_indexed > self.most_shards_indexed;
+        let has_indexed_more = progress.shards_indexed > self.most_shards_indexed
+            || progress.bytes_scanned > self.session.most_bytes_scanned;
+        self.session.most_bytes_scanned =
+            self.session.most_bytes_scanned.max(progress.bytes_scanned);
         self.most_shards_indexed = self.most_shards_indexed.max(progress.shards_indexed);
-        // Any message shows that the connection works again. Only a new index shows that storage
-        // does.
+        // Any message shows that the connection works again. Only a scan that gets further shows
+        // that storage does.
         let was_storage_down = self.session.last_error.as_ref().is_some_and(is_storage_error);
         if has_indexed_more || !was_storage_down {
             self.session.last_error = None;
         }
-        // The count stands still while one large shard is scanned, which must not look like a stall.
+        // The counts stand still while scans wait behind another job's, or run on a worker that
+        // reports no bytes. That must not look like a stall.
         let is_scanning =
             progress.shards > 0 && progress.workers > 0 && self.session.last_error.is_none();
         if self.opened.is_none() && (has_indexed_more || is_scanning) {

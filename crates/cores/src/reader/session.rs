@@ -24,6 +24,8 @@ pub(super) struct DispatcherSession {
     /// Whether the job is open on the current call.
     pub is_open: bool,
     pub opening_progress: v1::Progress,
+    /// The furthest that the scan has got on any call.
+    pub most_bytes_scanned: u64,
     pub fleet: v1::Fleet,
     pub leases: LeaseCache,
     /// Why the last call ended, until a new one shows that the fault has passed.
@@ -49,6 +51,7 @@ impl DispatcherSession {
             call: None,
             is_open: false,
             opening_progress: v1::Progress::default(),
+            most_bytes_scanned: 0,
             fleet: v1::Fleet::default(),
             leases: LeaseCache::default(),
             last_error: None,

@@ -1,5 +1,6 @@
 //! Says in words what a reader is waiting for, and what the user can do about it.
 
+use forebay_plan::human_bytes;
 use forebay_proto::v1;
 
 use super::{ReaderCore, is_storage_error, workers::KnownWorker};
@@ -51,11 +52,18 @@ impl<B> ReaderCore<B> {
 }
 
 fn describe_opening(progress: v1::Progress, dispatcher: &str) -> String {
-    let v1::Progress { shards_indexed, shards, workers, unable_workers } = progress;
+    let v1::Progress { shards_indexed, shards, workers, unable_workers, bytes_scanned, bytes } =
+        progress;
     if shards == 0 {
         format!("the dispatcher at {dispatcher} to answer and list the files")
     } else if workers > 0 {
-        format!("the first scan of the data: {shards_indexed} of {shards} shards are indexed")
+        let mut figures = format!("{shards_indexed} of {shards} shards");
+        // A dispatcher of release 0.1.0 counts no bytes.
+        if bytes > 0 {
+            figures =
+                format!("{} of {}, {figures}", human_bytes(bytes_scanned), human_bytes(bytes));
+        }
+        format!("the first scan of the data: {figures}")
     } else if unable_workers > 0 {
         format!(
             "a worker that can infer the features of parse_example: none of the {unable_workers} \

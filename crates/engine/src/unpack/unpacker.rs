@@ -10,7 +10,7 @@ use std::{
 };
 
 use forebay_compile::InputPlan;
-use forebay_memory::{Consumer, MemoryPool, Reservation};
+use forebay_memory::{Consumer, MemoryPool, Reservation, Room, SPILL_FLAGS, no_room_error};
 use forebay_plan::{Error, Result, human_bytes};
 use forebay_spill::SpillFolder;
 use forebay_storage::Storage;
@@ -26,8 +26,6 @@ const BUFFER_SHARE: u64 = 5;
 const TURN_BYTES: u64 = 1 << 10;
 /// A thread that waits for an object store should not hold up every other block.
 const MIN_THREADS: usize = 2;
-const SPILL_FLAGS: &str = "the worker's --spill or --spill-size, or the embedded loader's spill or \
-                           spill_size";
 
 /// Where an engine unpacks the blocks that do not fit its memory.
 #[derive(Clone, Debug, Default)]
@@ -93,7 +91,7 @@ impl Unpacker {
         reader: Arc<dyn SliceReader>,
         storage: Storage,
     ) -> Result<Arc<ImposedBlocks>> {
-        self.check_room(input.read.unpacked_bytes)?;
+        self.check_blocks(input.read.unpacked_bytes)?;
         let mut data_sets = self.data_sets.lock();
         data_sets.retain(|blocks| blocks.strong_count() > 0);
         if let Some(known) =
@@ -106,26 +104,9 @@ impl Unpacker {
         Ok(blocks)
     }
 
-    fn check_room(&self, bytes: u64) -> Result<()> {
-        if bytes <= forebay_memory::admitted_bytes(self.admission_memory) {
-            return Ok(());
-        }
-        let problem = match self.spill.budget() {
-            Ok(budget) if bytes <= budget => return Ok(()),
-            Ok(budget) => io::Error::other(format!("its budget is {}", human_bytes(budget))),
-            Err(error) => error,
-        };
-        Err(self.no_room(&format!("{} at a time", human_bytes(bytes)), problem))
-    }
-
     /// The error for blocks that fit neither in memory nor, because of `problem`, on disk.
     pub(super) fn no_room(&self, how_much: &str, problem: io::Error) -> Error {
-        Error::pipeline(format!(
-            "this data has to be unpacked {how_much}, which does not fit in memory, and {}; change \
-             {SPILL_FLAGS}",
-            self.describe(&problem),
-        ))
-        .caused_by(problem)
+        no_room_error(how_much, &self.describe(&problem)).caused_by(problem)
     }
 
     /// Says, the first time, that the spill folder had to be done without.
@@ -171,5 +152,20 @@ impl Unpacker {
         };
         blocks.remove(&block);
         true
+    }
+}
+
+impl Room for Unpacker {
+    fn memory(&self) -> u64 {
+        self.admission_memory
+    }
+
+    fn check_spill(&self, bytes: u64) -> Result<()> {
+        let problem = match self.spill.budget() {
+            Ok(budget) if bytes <= budget => return Ok(()),
+            Ok(budget) => io::Error::other(format!("its budget is {}", human_bytes(budget))),
+            Err(error) => error,
+        };
+        Err(self.no_room(&format!("{} at a time", human_bytes(bytes)), problem))
     }
 }

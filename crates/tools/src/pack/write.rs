@@ -89,8 +89,15 @@ impl Writer {
             let files = folder.write(&name, packed.into()).await?;
             let format = Format::TfRecord(Default::default());
             let source = Source { paths: Vec::new(), format, skip_errors: None };
-            let read =
-                forebay_formats::manifest(&source, files.into(), &indexes, &storage, &|_, _| ());
+            let (progress, accept) = (Default::default(), &mut |_: &_, _: Option<&_>| Ok(()));
+            let read = forebay_formats::manifest(
+                &source,
+                files.into(),
+                &indexes,
+                &storage,
+                &progress,
+                accept,
+            );
             if read.await?.records() != records {
                 return Err(Error::data("it does not read back as written").in_file(name));
             }
