@@ -2,6 +2,7 @@
 
 import gzip
 import os
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +30,7 @@ def write_shards(folder, counts, size, extension="jsonl.zst"):
     """A shard for each count, with ids that count up from 0."""
     folder.mkdir(exist_ok=True)
     starts = np.cumsum([0, *counts])
-    for shard, (start, end) in enumerate(zip(starts, starts[1:], strict=False)):
+    for shard, (start, end) in enumerate(pairwise(starts)):
         write_jsonl(folder / f"{shard:02}.{extension}", range(start, end), size)
     return folder
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use forebay_formats::{Rows, Slice};
-use forebay_memory::{Consumer, Reservation};
+use forebay_memory::{Consumer, Reservation, admitted_bytes};
 use forebay_plan::{Block, Error, Result, digest, human_bytes};
 use forebay_spill::{Claim, SpillFile, SpilledSlice};
 use tokio::sync::{SetOnce, watch};
@@ -265,7 +265,10 @@ impl Writer {
         let Origin { unpacker, input, .. } = &*self.origin;
         let bytes = rows.table.held_bytes() as u64;
         let in_all = unpacker.memory.used_by(Consumer::Windows) + bytes;
-        if in_all <= unpacker.admission_memory / 100 * MAX_MEMORY_PERCENT {
+        // A window that suits the memory passes it only until the one before has been read.
+        let window_fits = !input.order.is_interleaved()
+            && input.read.unpacked_bytes <= admitted_bytes(unpacker.admission_memory);
+        if window_fits || in_all <= unpacker.admission_memory / 100 * MAX_MEMORY_PERCENT {
             unpacker.warn(&problem);
             return Ok(unpacker.memory.charge(Consumer::Windows, bytes));
         }
