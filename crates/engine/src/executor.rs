@@ -15,7 +15,7 @@ use std::{
 use async_task::Task;
 use bytes::Bytes;
 use forebay_columns::Table;
-use forebay_compile::{InputPlan, JobPlan, Reading, Selection};
+use forebay_compile::{InputPlan, JobPlan, Selection};
 use forebay_memory::{Consumer, Reservation};
 use forebay_plan::{Error, ErrorKind, RecordId, Result, Span, Unit};
 use forebay_transforms::{Cost, Phase};
@@ -28,8 +28,8 @@ use crate::{
     meter::{Meter, Wait},
     python::Runner,
     stages::{Part, StageRunner},
-    task::{JobContext, TaskContext, catch_panic},
-    threads::{Lane, LazyPool},
+    task::{JobContext, TaskContext, catch_panic, yield_now},
+    threads::LazyPool,
 };
 
 /// How many records are tried for the fields of a batch whose own were all skipped.
@@ -90,17 +90,16 @@ impl BatchExecutor {
         for input in &stages.plan.inputs {
             inputs.push(Input::new(engine, input, &stages, &data)?);
         }
-        let profile = stages.plan.profile;
-        let has_peers = matches!(data, JobData::Files { peers: Some(_), .. });
-        let sends_requests =
-            !profile.is_local || (has_peers && profile.reading == Reading::Windows);
         let context = JobContext {
             threads: Arc::clone(&engine.threads),
-            lane: Lane::new(sends_requests),
-            side_lane: Lane::new(false),
+            lane: Arc::default(),
+            side_lane: Arc::default(),
             memory: Arc::clone(engine.memory()),
             meter: Meter::new(resources.threads),
         };
+        if !stages.plan.profile.is_local {
+            context.lane.make_eager();
+        }
         Ok(Arc::new(Self {
             advice: stages.plan.advice(resources.threads),
             stages,
@@ -281,6 +280,10 @@ impl BatchExecutor {
         let Input { picker, source, .. } = &self.inputs[selection.input];
         let fetching = source.fetch(picker.pick(selection.span), task);
         let fetched = self.context.meter.measure(Wait::Records, fetching).await?;
+        if self.context.lane.is_eager() {
+            // A new task that did not have to wait would otherwise overtake all the older ones.
+            yield_now().await;
+        }
         self.check_not_stuck()?;
         let has_cache = self.plan().job.plan.cache().is_some();
         let phase = if has_cache { Phase::AfterCache } else { Phase::All };

@@ -37,6 +37,7 @@ impl Owners {
         let count = records.len();
         let answer = task.job.meter.measure(Wait::Storage, peers.ask_owner(unit, records)).await?;
         let Some(message) = answer else { return Ok(None) };
+        task.job.lane.make_eager();
         match forebay_spill::rows::from_message(&message) {
             Some((table, faults)) if table.rows == count => Ok(Some(Rows { table, faults })),
             _ => Err(Error::internal("another worker sent records that cannot be decoded")),

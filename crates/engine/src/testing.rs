@@ -32,7 +32,6 @@ use crate::{
     source::RecordSource,
     stages::{Fetched, StageRunner},
     task::{JobContext, TaskContext},
-    threads::Lane,
 };
 
 const RECORD_BYTES: u64 = 8;
@@ -164,8 +163,8 @@ impl Harness {
         let memory = Arc::clone(engine.memory());
         let job = JobContext {
             threads: Arc::clone(&engine.threads),
-            lane: Lane::new(false),
-            side_lane: Lane::new(false),
+            lane: Arc::default(),
+            side_lane: Arc::default(),
             memory: Arc::clone(&memory),
             meter: Meter::new(1),
         };

@@ -34,14 +34,18 @@ pub(crate) struct Lane {
     /// The time that fairness goes by. A lane that wakes up is raised to the others' level, so that
     /// it cannot claim all threads for as long as it was idle.
     charged_nanos: AtomicU64,
-    eager: bool,
+    is_eager: AtomicBool,
 }
 
 impl Lane {
-    /// In an `eager` lane, new tasks go before all others. That is for tasks that begin by sending
+    /// From now on, new tasks go before all others. That is for tasks that begin by sending
     /// requests, whose latency then overlaps the others' work instead of following it.
-    pub fn new(eager: bool) -> Arc<Self> {
-        Arc::new(Self { eager, ..Self::default() })
+    pub fn make_eager(&self) {
+        self.is_eager.store(true, Relaxed);
+    }
+
+    pub fn is_eager(&self) -> bool {
+        self.is_eager.load(Relaxed)
     }
 
     pub fn busy(&self) -> Duration {
@@ -133,7 +137,7 @@ impl ThreadPool {
         future: impl Future<Output = T> + Send + 'static,
     ) -> Task<T> {
         let (pool, lane) = (Arc::clone(self), Arc::clone(lane));
-        let goes_first = AtomicBool::new(lane.eager);
+        let goes_first = AtomicBool::new(lane.is_eager());
         let enqueue = move |runnable| {
             let priority = if goes_first.swap(false, Relaxed) { 0 } else { priority };
             pool.push(&lane, priority, Queued { runnable, handler: Arc::clone(&handler) });
@@ -326,7 +330,8 @@ mod tests {
     #[test]
     fn a_new_task_of_an_eager_lane_starts_before_a_woken_one() {
         let (pool, handler) = (ThreadPool::start(1), Arc::new(mpsc::sync_channel(1).0));
-        let (lane, log) = (Lane::new(true), Arc::new(Mutex::new(vec![])));
+        let (lane, log) = (Arc::<Lane>::default(), Arc::new(Mutex::new(vec![])));
+        lane.make_eager();
         let ((wake, woken), (first, second)) =
             (futures::channel::oneshot::channel(), (log.clone(), log.clone()));
         let old = pool.spawn(&lane, 1, handler.clone(), async move {
