@@ -1,5 +1,6 @@
 """Shards and row groups that are larger than memory, and the folder that they are unpacked into."""
 
+import gzip
 import json
 import os
 import subprocess
@@ -48,6 +49,20 @@ def test_unequal_blocks_far_over_the_budget_stay_within_it(tmp_path, cluster, ki
     assert worker.peak_memory() < MEMORY + SLACK
 
 
+def test_shards_with_long_windows_are_not_all_unpacked_at_once(tmp_path, cluster):
+    """Each decoder takes 64 MiB, so the eight together would pass the bound."""
+    shards.write_jsonl(first := tmp_path / "0.jsonl.zst", range(3500), SIZE)
+    frame = bytearray(first.read_bytes())
+    frame[5] = (26 - 10) << 3  # the window that `zstd --long=26` declares
+    first.write_bytes(frame)
+    for number in range(1, 8):
+        os.link(first, tmp_path / f"{number}.jsonl.zst")
+    (worker,) = cluster.start(1, "--memory", "384MiB", threads=2).workers
+    pipeline = fb.read_jsonl(tmp_path).select("id").shuffle(interleave=8).batch(1000)
+    assert len(data.ids(fb.Loader(pipeline, service=cluster.address))) == 8 * 3500
+    assert worker.peak_memory() < (384 << 20)
+
+
 @pytest.mark.parametrize("order", ["stored", "shuffled", "interleaved"])
 def test_every_kind_of_field_comes_back_from_the_spill_folder(tmp_path, order):
     lines = []
@@ -55,8 +70,7 @@ def test_every_kind_of_field_comes_back_from_the_spill_folder(tmp_path, order):
         record = {"id": n, "text": shards.text_of(n, 400), "tokens": [n, None][: n % 3]}
         record |= {"words": ["é"] * (n % 4), "score": None if n % 5 == 0 else n / 2}
         lines.append("{broken" if n % 1000 == 7 else json.dumps(record))
-    (tmp_path / "a.jsonl").write_text("\n".join(lines))
-    subprocess.run(["gzip", tmp_path / "a.jsonl"], check=True)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
     records = fb.read_jsonl(tmp_path / "a.jsonl.gz").skip_errors(3).fill_null({"tokens": -1})
     if order != "stored":
         records = records.shuffle(500, interleave=2 if order == "interleaved" else None)

@@ -30,7 +30,7 @@ impl JobPlan {
             if !input.manifest.resident {
                 advice.extend(tiny_files(input));
                 advice.extend(unpacking(input, threads));
-                advice.extend(amplification(input, self.ranks));
+                advice.extend(amplification(input));
             }
             if self.job.plan.sequence().is_shuffled() {
                 let weak = || weak_shuffle(input, self.profile.batch_size);
@@ -114,7 +114,8 @@ fn unpacking(input: &InputPlan, threads: usize) -> Vec<String> {
 }
 
 /// Embedded ranks share the unpacking of imposed blocks, but not their windows of plain shards.
-fn amplification(input: &InputPlan, ranks: u64) -> Option<String> {
+fn amplification(input: &InputPlan) -> Option<String> {
+    let ranks = input.read.ranks;
     let has_large_windows =
         input.read.reading == Reading::Windows && input.read.window_bytes >= MUCH_DATA;
     (ranks > 1 && has_large_windows && !input.manifest.has_imposed_blocks()).then(|| {

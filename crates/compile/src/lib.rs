@@ -31,7 +31,6 @@ pub struct JobPlan {
     pub program: Program,
     /// How its batches are best made.
     pub profile: Profile,
-    ranks: u64,
 }
 
 /// Consecutive positions in the order of one input.
@@ -58,7 +57,7 @@ impl JobPlan {
         let inputs = vec![Arc::new(InputPlan::new(&job, program.source_fields(), ranks))];
         let reads: Vec<_> = inputs.iter().map(|input| input.read).collect();
         let profile = Profile::new(&reads, &program, job.plan.sequence().batch_size());
-        Ok(Self { job, inputs, program, profile, ranks })
+        Ok(Self { job, inputs, program, profile })
     }
 
     /// The steps of one rank.

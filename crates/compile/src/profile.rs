@@ -100,6 +100,10 @@ pub struct ReadProfile {
     pub order_bytes: u64,
     /// The imposed blocks that one process needs at a time, in memory or in its spill folder.
     pub unpacked_bytes: u64,
+    /// The records in a bundle, or without `interleave` in a window, at most about.
+    pub bundle_rows: u64,
+    /// An embedded loader makes the batches of one of this many ranks. A worker has 1.
+    pub ranks: u64,
     /// Whether the ranks on a host gain by unpacking imposed blocks into files that they share.
     pub is_worth_sharing: bool,
     /// Whether some of its files can only be read a whole block at a time.
@@ -153,6 +157,11 @@ impl ReadProfile {
             window_bytes: order_bytes + data_bytes,
             order_bytes,
             unpacked_bytes,
+            bundle_rows: order
+                .interleave()
+                .map_or(window_rows, |blocks| blocks.saturating_mul(longest_block))
+                .min(manifest.records()),
+            ranks,
             is_worth_sharing: ranks > 1 && is_slow_to_unpack && total_bytes >= MIN_SHARED_BYTES,
             has_imposed_blocks,
             is_local,

@@ -21,7 +21,7 @@ const AVOID_FOR: Duration = Duration::from_secs(10);
 /// How long a dispatcher that was silent is not asked.
 const SKIP_DISPATCHER_FOR: Duration = Duration::from_secs(2);
 /// A read that this many owners have failed is done here.
-const MAX_FAILED_OWNERS: u32 = 2;
+const MAX_FAILED_OWNERS: usize = 2;
 /// If this many owners in a row are never heard, the network probably keeps workers apart, and none
 /// is tried for a while.
 const UNREACHED_BEFORE_ISOLATION: u32 = 3;
@@ -62,6 +62,7 @@ pub enum Action {
 /// | the dispatcher answers, or its call fails | [`handle_owner`](Self::handle_owner) |
 /// | an owner sends anything | [`handle_sign_of_life`](Self::handle_sign_of_life) |
 /// | the call to an owner fails | [`handle_failure`](Self::handle_failure) |
+/// | an owner answers that it cannot read the unit | [`handle_refusal`](Self::handle_refusal) |
 /// | a read has its answer, or is cancelled | [`handle_read_ended`](Self::handle_read_ended) |
 /// | every [`TICK`] | [`handle_tick`](Self::handle_tick) |
 ///
@@ -94,7 +95,7 @@ struct Read {
     unit: Unit,
     /// The worker that it has been sent to.
     asked: Option<u64>,
-    failed_owners: u32,
+    failed_owners: Vec<u64>,
 }
 
 struct KnownOwner {
@@ -145,7 +146,7 @@ impl PeerCore {
 
     /// A batch needs records of `unit`. The id must be new.
     pub fn handle_read(&mut self, now: Instant, id: ReadId, unit: Unit) {
-        self.reads.insert(id, Read { unit, asked: None, failed_owners: 0 });
+        self.reads.insert(id, Read { unit, asked: None, failed_owners: Vec::new() });
         self.route(now, id);
     }
 
@@ -187,7 +188,18 @@ impl PeerCore {
         }
     }
 
-    /// A worker cannot be reached, or cannot read what another worker might.
+    /// A worker cannot read a unit that another might, as for want of room. It keeps its other units.
+    pub fn handle_refusal(&mut self, now: Instant, id: ReadId, worker_id: u64) {
+        let Some(read) = self.reads.get(&id).filter(|read| read.asked == Some(worker_id)) else {
+            return;
+        };
+        if self.owners.get(&read.unit).is_some_and(|owner| owner.worker_id == worker_id) {
+            self.owners.remove(&read.unit);
+        }
+        self.route_again(now, id);
+    }
+
+    /// The connection to a worker has failed.
     pub fn handle_failure(&mut self, now: Instant, id: ReadId, worker_id: u64) {
         if self.reads.get(&id).is_some_and(|read| read.asked == Some(worker_id)) {
             self.lose_owner(now, worker_id);
@@ -232,10 +244,11 @@ impl PeerCore {
 
     /// Sends a read to its unit's owner, or first asks who that is.
     fn route(&mut self, now: Instant, id: ReadId) {
-        let Read { unit, failed_owners, .. } = self.reads[&id];
+        let Read { unit, ref failed_owners, .. } = self.reads[&id];
+        let mut avoid = failed_owners.clone();
         let mut owner = self.known_owner(now, unit);
         let is_alone = self.alone_until.is_some_and(|until| now < until);
-        if failed_owners >= MAX_FAILED_OWNERS || (owner.is_none() && is_alone) {
+        if avoid.len() >= MAX_FAILED_OWNERS || (owner.is_none() && is_alone) {
             self.read_here_for_now(now, unit);
             owner = Some(self.own_id);
         }
@@ -253,7 +266,7 @@ impl PeerCore {
             None => {
                 self.questions.insert(unit, 0);
                 let avoided = self.peers.iter().filter(|(_, peer)| peer.is_avoided(now));
-                let avoid = avoided.map(|(&id, _)| id).collect();
+                avoid.extend(avoided.map(|(&id, _)| id));
                 self.actions.push_back(Action::FindOwner { unit, avoid });
             }
         }
@@ -295,15 +308,80 @@ impl PeerCore {
         }
         self.owners.retain(|_, owner| owner.worker_id != worker_id);
         for id in self.reads_where(|read| read.asked == Some(worker_id)) {
-            self.reads.entry(id).and_modify(|read| {
-                read.asked = None;
-                read.failed_owners += 1;
-            });
-            self.route(now, id);
+            self.route_again(now, id);
         }
+    }
+
+    fn route_again(&mut self, now: Instant, id: ReadId) {
+        if let Some(read) = self.reads.get_mut(&id) {
+            read.failed_owners.extend(read.asked.take());
+        }
+        self.route(now, id);
     }
 
     fn reads_where(&self, condition: impl Fn(&Read) -> bool) -> Vec<ReadId> {
         self.reads.iter().filter(|(_, read)| condition(read)).map(|(&id, _)| id).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OWN_ID: u64 = 1;
+
+    struct Fixture {
+        core: PeerCore,
+        now: Instant,
+    }
+
+    impl Fixture {
+        fn new() -> Self {
+            Self { core: PeerCore::new(OWN_ID), now: Instant::now() }
+        }
+
+        /// Starts the read of this number, of the block of that number, which `worker_id` owns.
+        fn read_from(&mut self, number: u64, worker_id: u64) {
+            self.core.handle_read(self.now, ReadId(number), Unit::Block(number));
+            self.name_owner(number, worker_id);
+        }
+
+        fn name_owner(&mut self, number: u64, worker_id: u64) {
+            let owner = v1::FindOwnerResponse { worker_id, address: "there".into() };
+            self.core.handle_owner(self.now, Unit::Block(number), Some(owner));
+        }
+
+        fn actions(&mut self) -> Vec<Action> {
+            std::iter::from_fn(|| self.core.poll_action()).collect()
+        }
+    }
+
+    #[test]
+    fn an_owner_that_refuses_one_unit_keeps_the_others_and_after_two_it_is_read_here() {
+        let mut fixture = Fixture::new();
+        fixture.read_from(7, 2);
+        fixture.read_from(8, 2);
+        fixture.actions();
+        fixture.core.handle_refusal(fixture.now, ReadId(7), 2);
+        assert_eq!(fixture.actions(), [Action::FindOwner { unit: Unit::Block(7), avoid: vec![2] }]);
+
+        fixture.name_owner(7, 3);
+        fixture.core.handle_refusal(fixture.now, ReadId(7), 3);
+        assert_eq!(fixture.actions().last(), Some(&Action::ReadHere(ReadId(7))));
+    }
+
+    #[test]
+    fn a_worker_that_reaches_no_other_stops_trying_for_a_while() {
+        let mut fixture = Fixture::new();
+        for number in 2..5 {
+            fixture.read_from(number, number);
+            fixture.core.handle_failure(fixture.now, ReadId(number), number);
+        }
+        fixture.actions();
+        fixture.core.handle_read(fixture.now, ReadId(5), Unit::Block(5));
+        assert_eq!(fixture.actions(), [Action::ReadHere(ReadId(5))]);
+
+        fixture.core.handle_read(fixture.now + ISOLATED_FOR, ReadId(6), Unit::Block(5));
+        assert_eq!(fixture.actions(), [Action::FindOwner { unit: Unit::Block(5), avoid: vec![] }]);
     }
 }

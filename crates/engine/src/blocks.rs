@@ -40,6 +40,9 @@ pub(crate) trait SliceReader: BlockReader {
     /// About the bytes that each block's rows take.
     fn decoded_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>>;
 
+    /// About the memory that decompressing a shard takes, besides buffers.
+    fn decoder_bytes(&self, shard: usize) -> BoxFuture<'_, Result<u64>>;
+
     /// The rows of a block, from front to back.
     fn slices(self: Arc<Self>, block: Block) -> BoxFuture<'static, Result<SliceStream>>;
 }
@@ -69,6 +72,10 @@ impl BlockReader for Dataset {
 impl SliceReader for Dataset {
     fn decoded_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>> {
         Dataset::decoded_sizes(self, blocks).boxed()
+    }
+
+    fn decoder_bytes(&self, shard: usize) -> BoxFuture<'_, Result<u64>> {
+        Dataset::decoder_bytes(self, shard).boxed()
     }
 
     fn slices(self: Arc<Self>, block: Block) -> BoxFuture<'static, Result<SliceStream>> {

@@ -129,6 +129,10 @@ impl SliceReader for FakeReader {
         future::ok(blocks.iter().map(|block| block.len() * RECORD_BYTES).collect()).boxed()
     }
 
+    fn decoder_bytes(&self, _: usize) -> BoxFuture<'_, Result<u64>> {
+        future::ok(0).boxed()
+    }
+
     fn slices(self: Arc<Self>, block: Block) -> BoxFuture<'static, Result<SliceStream>> {
         let stream = self.read_block(&block).map(|rows| {
             let len = rows.table.rows as u32;

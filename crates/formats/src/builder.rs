@@ -5,6 +5,11 @@ use forebay_plan::{DType, Field, Shape};
 
 use crate::{Rows, format::Selected, number::Number};
 
+/// A buffer of strings grows by at most this factor at a time.
+const MAX_GROWTH: usize = 16;
+/// No buffer is copied to save less than this.
+const MAX_UNUSED_BYTES: usize = 4 << 10;
+
 /// Numbers or strings, any of which may be missing.
 pub(crate) struct Scalars {
     pub dtype: DType,
@@ -12,13 +17,15 @@ pub(crate) struct Scalars {
     views: Vec<View>,
     missing: Vec<usize>,
     len: usize,
+    /// How many values there will be, unless they are the items of lists.
+    expected: usize,
 }
 
 impl Scalars {
     pub fn new(dtype: DType, capacity: usize) -> Self {
         let data = Buffer::with_capacity(capacity * dtype.size().unwrap_or(16));
         let views = Vec::with_capacity(if dtype.size().is_none() { capacity } else { 0 });
-        Self { dtype, data, views, missing: Vec::new(), len: 0 }
+        Self { dtype, data, views, missing: Vec::new(), len: 0, expected: capacity }
     }
 
     pub fn len(&self) -> usize {
@@ -37,8 +44,23 @@ impl Scalars {
     #[inline]
     pub fn push_bytes(&mut self, bytes: &[u8]) {
         self.views.push(View::new(0, self.data.len()..self.data.len() + bytes.len()));
-        self.data.extend_from_slice(bytes);
         self.len += 1;
+        if self.data.len() + bytes.len() > self.data.capacity() && self.len < self.expected {
+            self.make_room_for_the_rest(bytes.len());
+        }
+        self.data.extend_from_slice(bytes);
+    }
+
+    /// Sizes the buffer by the strings so far, where doubling would copy them many times over.
+    #[cold]
+    fn make_room_for_the_rest(&mut self, next_bytes: usize) {
+        let needed = self.data.len() + next_bytes;
+        let likely = needed.div_ceil(self.len).saturating_mul(self.expected);
+        // The first strings may be far longer than the others.
+        let capacity = likely.saturating_add(likely / 16).min(needed.saturating_mul(MAX_GROWTH));
+        let mut larger = Buffer::with_capacity(capacity);
+        larger.extend_from_slice(&self.data);
+        self.data = larger;
     }
 
     pub fn push_missing(&mut self) {
@@ -58,7 +80,13 @@ impl Scalars {
 
     /// A column whose rows have the shape `dims`. A row with any value missing counts as missing.
     pub fn finish(self, dims: &[usize]) -> Column {
-        let Self { dtype, data, views, missing, len } = self;
+        let Self { dtype, mut data, views, missing, len, .. } = self;
+        // Strings are charged to the memory pool by their length, so little may go unused.
+        if dtype.size().is_none()
+            && data.capacity() > data.len() + data.len() / 4 + MAX_UNUSED_BYTES
+        {
+            data = Buffer::copy_of(&data);
+        }
         let per_row = item_len(dims);
         let nulls = nulls(len / per_row, missing.iter().map(|index| index / per_row));
         let column: Column = match dtype.size() {

@@ -20,6 +20,8 @@ use crate::{
     slices::{OwnedBlock, READ_AHEAD_BYTES},
 };
 
+/// Enough of a compressed file for its first header.
+const HEADER_BYTES: u64 = 64;
 /// The indexes that one call loads at a time.
 const MAX_LOADS: usize = 64;
 /// The pool of a data set outside an engine. Only indexes are charged, and keep to their share.
@@ -152,6 +154,14 @@ impl Dataset {
             decoded.saturating_mul(2).saturating_add(besides)
         };
         self.measure(blocks, read_size).await
+    }
+
+    /// About the memory that the decoder of a compressed shard takes, which its first bytes declare.
+    pub async fn decoder_bytes(&self, shard: usize) -> Result<u64> {
+        let index = self.indexes_of(vec![shard]).await?.remove(0);
+        let Some(codec) = index.packing.codec else { return Ok(0) };
+        let file = &self.manifest.shards[shard].file;
+        Ok(codec.decoder_bytes(&self.storage.read(file, 0..file.size.min(HEADER_BYTES)).await?))
     }
 
     /// About the bytes that each block's rows take once decoded, from its own offsets or from what

@@ -46,4 +46,4 @@ pub use progress::{ScanCounts, ScanProgress};
 pub use rows::Rows;
 pub use scanner::{LocalScanner, Scanner, is_long_scan};
 pub use slices::{Slice, Slices};
-pub use store::{IndexSource, IndexStore, cache_folder};
+pub use store::{IndexSource, IndexStore, default_spill_folder};

@@ -156,8 +156,13 @@ impl Drop for Lock {
     }
 }
 
+/// Where blocks are unpacked and records are sorted, unless the user names a folder.
+pub fn default_spill_folder() -> Option<PathBuf> {
+    Some(PathBuf::from(cache_folder()?).join("spill"))
+}
+
 /// Forebay's folder for caches: `FOREBAY_CACHE`, or else `forebay` in the user's cache folder.
-pub fn cache_folder() -> Option<String> {
+fn cache_folder() -> Option<String> {
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
     variable("FOREBAY_CACHE").or_else(|| {
         let usual = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };

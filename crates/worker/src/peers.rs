@@ -13,7 +13,7 @@ use bytes::Bytes;
 use forebay_columns::Buffer;
 use forebay_cores::peers::{Action, PeerCore, ReadId, TICK};
 use forebay_engine::Peers;
-use forebay_plan::{Error, ErrorKind, JobId, Result, Unit};
+use forebay_plan::{Error, ErrorKind, ErrorOrigin, JobId, Result, Unit};
 use forebay_proto::{
     from_status, transport,
     v1::{self, peer_service_client::PeerServiceClient, read_records_response::Kind},
@@ -210,10 +210,14 @@ impl JobPeers {
     ) {
         let outcome = self.download(worker_id, &address, &request).await;
         self.update(|driver, now| match outcome {
-            // Every worker would find the same fault in the data.
-            Err(error) if error.kind() != ErrorKind::Data => {
+            Err(error) if error.origin() == Some(ErrorOrigin::Network) => {
                 driver.latest_error = Some(error);
                 driver.core.handle_failure(now, id, worker_id);
+            }
+            // Only a fault in the data is the same on every worker.
+            Err(error) if error.kind() != ErrorKind::Data => {
+                tracing::info!("worker {address} cannot read some records for this one: {error}");
+                driver.core.handle_refusal(now, id, worker_id);
             }
             outcome => driver.answer(id, outcome.map(Some)),
         });

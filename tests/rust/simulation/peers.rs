@@ -93,7 +93,7 @@ impl Peers {
         });
         match (message, asked) {
             (Message::ReadRecords(unit, span), _) if has_job => {
-                drop(self.serving.insert(end, (unit, span)))
+                self.serving.insert(end, (unit, span));
             }
             (Message::ReadRecords(..), _) => network.close(end, Error::unavailable("no such job")),
             (Message::Unpacking, Some((_, worker_id, _))) => {

@@ -87,7 +87,7 @@ impl ReadAhead {
             _ => self.bundle_around(epoch, present.span.end),
         };
         if let Some(own_blocks) = &self.own_blocks {
-            own_blocks.spend_all_but(&[&present.blocks[..], &blocks].concat());
+            own_blocks.spend_all_but(&present.blocks.iter().chain(&blocks).collect());
         }
         present.preparing_next = Some(self.prepare(span, blocks, task));
     }

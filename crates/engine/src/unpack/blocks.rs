@@ -4,7 +4,7 @@
 //! is *spent* once that is all of them. A spent block is dropped when another needs its room.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -24,6 +24,7 @@ use tokio::sync::{SetOnce, watch};
 use super::{
     Unpacker,
     slices::{Located, SliceList},
+    unpacker::Queues,
     writer::{Progress, Writer},
 };
 use crate::{
@@ -34,10 +35,16 @@ use crate::{
 /// Batches that are made twice throw a block's count off, so one whose count is not exact also has
 /// to go unused for this long to be spent.
 const SPENT_WHEN_IDLE: Duration = Duration::from_secs(10);
-/// A block that was only partly read, as after a resume, is spent after this long.
+/// A block that was only partly read, as after a resume, is spent once it has gone unused for this
+/// long, and while this many bundles were unpacked. Time alone would not do, as a slow trainer
+/// comes back to an interleaved block only for each window.
 const ABANDONED_WHEN_IDLE: Duration = Duration::from_secs(60);
-/// So is one that was read ahead and never needed, after longer than a window lasts.
+const ABANDONED_AFTER_BUNDLES: u64 = 4;
+/// One that was read ahead gets longer, as it may be for a rank that lags.
 const UNNEEDED_WHEN_IDLE: Duration = Duration::from_secs(1800);
+/// An interleaved job fails for want of room once it has unpacked this many records for each one
+/// that it has read, besides its first two bundles.
+const MAX_UNPACKED_PER_READ: u64 = 4;
 /// A block stays in memory, if there is room, up to this share of it.
 const MEMORY_SHARE: u64 = 4;
 
@@ -61,8 +68,12 @@ pub(super) struct Origin {
     pub input: Arc<InputPlan>,
     pub reader: Arc<dyn SliceReader>,
     pub storage: Storage,
-    /// Grows for as long as any block is being unpacked.
-    pub progress: AtomicU64,
+    pub queues: Queues,
+    /// The records that have been unpacked here so far, and those that have been read.
+    pub unpacked_rows: AtomicU64,
+    read_rows: AtomicU64,
+    /// Grows while another rank unpacks a block that this one waits for.
+    pub other_ranks_progress: AtomicU64,
 }
 
 impl Origin {
@@ -70,11 +81,21 @@ impl Origin {
     pub fn suits_memory(&self, bytes: u64) -> bool {
         bytes <= self.unpacker.memory.limit() / MEMORY_SHARE
     }
+
+    /// Whether a bundle's blocks keep taking each other's room, so that every window unpacks some anew.
+    pub fn is_thrashing(&self) -> bool {
+        let read = self.input.read;
+        let allowed = 2 * read.bundle_rows
+            + MAX_UNPACKED_PER_READ * read.ranks * self.read_rows.load(Relaxed);
+        self.input.order.is_interleaved() && self.unpacked_rows.load(Relaxed) > allowed
+    }
 }
 
 struct Entry {
     block: Arc<UnpackedBlock>,
     last_used: Instant,
+    /// The data set's [`Origin::unpacked_rows`] at that time.
+    unpacked_rows_then: u64,
 }
 
 /// A block that is being unpacked, or has been. Dropping it cancels the work.
@@ -108,22 +129,24 @@ impl UnpackedBlock {
 }
 
 impl Entry {
-    fn is_spent(&self) -> bool {
+    fn is_spent(&self, origin: &Origin) -> bool {
         let (served, idle) = (self.block.served.load(Relaxed), self.last_used.elapsed());
         if served < self.block.len {
-            return idle > if served > 0 { ABANDONED_WHEN_IDLE } else { UNNEEDED_WHEN_IDLE };
+            let unpacked_since = origin.unpacked_rows.load(Relaxed) - self.unpacked_rows_then;
+            return unpacked_since > ABANDONED_AFTER_BUNDLES * origin.input.read.bundle_rows
+                && idle > if served > 0 { ABANDONED_WHEN_IDLE } else { UNNEEDED_WHEN_IDLE };
         }
         served.is_multiple_of(self.block.len) || idle > SPENT_WHEN_IDLE
     }
 
-    fn allows(&self, eviction: Eviction) -> bool {
+    fn allows(&self, eviction: Eviction, origin: &Origin) -> bool {
         if Arc::strong_count(&self.block) > 1 {
             return false;
         }
         let ready = &self.block.progress.borrow().ready;
         match eviction {
-            Eviction::SpentInMemory => ready.has_some_in_memory && self.is_spent(),
-            Eviction::SpentOnDisk => ready.has_some_on_disk && self.is_spent(),
+            Eviction::SpentInMemory => ready.has_some_in_memory && self.is_spent(origin),
+            Eviction::SpentOnDisk => ready.has_some_on_disk && self.is_spent(origin),
             Eviction::Any => true,
         }
     }
@@ -136,8 +159,18 @@ impl ImposedBlocks {
         reader: Arc<dyn SliceReader>,
         storage: Storage,
     ) -> Arc<Self> {
-        let (memory, progress) = (Arc::clone(&unpacker.memory), AtomicU64::new(0));
-        let origin = Origin { unpacker, input, reader, storage, progress };
+        let memory = Arc::clone(&unpacker.memory);
+        let (queues, unpacked_rows, read_rows, other_ranks_progress) = Default::default();
+        let origin = Origin {
+            unpacker,
+            input,
+            reader,
+            storage,
+            queues,
+            unpacked_rows,
+            read_rows,
+            other_ranks_progress,
+        };
         let blocks = Arc::new(Self { origin: Arc::new(origin), entries: Mutex::default() });
         memory.register(Arc::downgrade(&blocks) as _);
         blocks
@@ -151,7 +184,7 @@ impl ImposedBlocks {
 
     /// A number that changes while any block is being unpacked.
     pub fn progress(&self) -> u64 {
-        self.origin.progress.load(Relaxed)
+        self.origin.unpacked_rows.load(Relaxed) + self.origin.other_ranks_progress.load(Relaxed)
     }
 
     /// Starts to unpack blocks that will be needed soon, as far as there is room.
@@ -165,7 +198,7 @@ impl ImposedBlocks {
 
     /// Counts all blocks but these as spent. That is for a process that reads for only one rank, and
     /// so takes only some of each block's records.
-    pub fn spend_all_but(&self, blocks: &[Block]) {
+    pub fn spend_all_but(&self, blocks: &HashSet<&Block>) {
         for (block, entry) in self.entries.lock().iter() {
             if !blocks.contains(block) {
                 entry.block.served.store(entry.block.len, Relaxed);
@@ -199,6 +232,7 @@ impl ImposedBlocks {
         for (block, demand) in opened.iter().zip(&demands) {
             block.served.fetch_add(demand.rows, Relaxed);
         }
+        self.origin.read_rows.fetch_add(slots.len() as u64, Relaxed);
         if rows.is_err() {
             // The disk may have lost them, so a later attempt unpacks them anew.
             for demand in &demands {
@@ -216,16 +250,21 @@ impl ImposedBlocks {
     ) -> Vec<Arc<UnpackedBlock>> {
         let (mut opened, mut has_started) = (Vec::new(), false);
         let (mut entries, now) = (self.entries.lock(), Instant::now());
+        let unpacked_rows_then = self.origin.unpacked_rows.load(Relaxed);
         for block in blocks {
             match entries.get_mut(block) {
                 Some(entry) if entry.block.progress.borrow().failure.is_none() => {
                     entry.last_used = now;
+                    entry.unpacked_rows_then = unpacked_rows_then;
                     opened.push(Arc::clone(&entry.block));
                 }
                 _ => {
                     let started = Arc::new(self.start(block.clone(), job));
                     opened.push(Arc::clone(&started));
-                    entries.insert(block.clone(), Entry { block: started, last_used: now });
+                    entries.insert(
+                        block.clone(),
+                        Entry { block: started, last_used: now, unpacked_rows_then },
+                    );
                     has_started = true;
                 }
             }
@@ -244,8 +283,8 @@ impl ImposedBlocks {
     fn is_not_worth_keeping(&self, entry: &Entry) -> bool {
         let (origin, bytes) = (&self.origin, self.origin.input.read.total_bytes);
         let fits_on_disk = bytes <= origin.unpacker.spill.stats().budget / 2;
-        (!origin.suits_memory(bytes) && entry.allows(Eviction::SpentInMemory))
-            || (!fits_on_disk && entry.allows(Eviction::SpentOnDisk))
+        (!origin.suits_memory(bytes) && entry.allows(Eviction::SpentInMemory, origin))
+            || (!fits_on_disk && entry.allows(Eviction::SpentOnDisk, origin))
     }
 
     fn start(&self, block: Block, job: &Arc<JobContext>) -> UnpackedBlock {
@@ -265,7 +304,7 @@ impl ImposedBlocks {
     /// The least recently used block that `eviction` allows, and when that was.
     pub(super) fn oldest(&self, eviction: Eviction) -> Option<(Instant, Block)> {
         let entries = self.entries.lock();
-        let allowed = entries.iter().filter(|(_, entry)| entry.allows(eviction));
+        let allowed = entries.iter().filter(|(_, entry)| entry.allows(eviction, &self.origin));
         let (block, entry) = allowed.min_by_key(|(_, entry)| entry.last_used)?;
         Some((entry.last_used, block.clone()))
     }

@@ -184,8 +184,12 @@ fn blocks_that_fit_nowhere_give_an_error_that_names_the_flags() {
     let refused = Process::new("", harness(LITTLE_MEMORY, 1000), None).err().unwrap();
     // One block would fit, so only reading shows that a whole bundle does not.
     let stages = "{ kind = 'shuffle', buffer_size = 500, block_size = 20, interleave = 6 }";
-    let failed = Process::worker(stages, harness(LITTLE_MEMORY, 20_000)).check(0..500).unwrap_err();
-    for error in [refused, failed] {
+    let failed = Process::worker(stages, harness(LITTLE_MEMORY, 20_000)).check_most().unwrap_err();
+    // Here all but one fit, and reading a record at a time would have them take turns for ever.
+    let nearly = Process::worker(stages, harness(LITTLE_MEMORY, 140_000));
+    let thrashed = (0..RECORDS).try_for_each(|start| nearly.check(start..start + 1)).unwrap_err();
+    assert!(nearly.reader.reads.lock().len() < 5 * BLOCKS);
+    for error in [refused, failed, thrashed] {
         assert!(error.message().contains("--spill-size"), "{error}");
     }
 }

@@ -54,6 +54,20 @@ pub(crate) struct Unpacker {
     has_warned: AtomicBool,
 }
 
+/// One data set's blocks wait here first, so that data sets take turns however many blocks each has.
+#[derive(Default)]
+pub(super) struct Queues {
+    ahead: tokio::sync::Mutex<()>,
+    all: tokio::sync::Mutex<()>,
+}
+
+/// The memory that unpacking one block takes.
+#[derive(Clone, Copy)]
+pub(super) struct Buffers {
+    pub bytes: u64,
+    pub decoder_bytes: u64,
+}
+
 /// The right to unpack one block, and the memory for its buffers.
 pub(super) struct Turn<'a> {
     _permits: (SemaphorePermit<'a>, Option<SemaphorePermit<'a>>),
@@ -67,10 +81,12 @@ impl Unpacker {
         memory: Arc<MemoryPool>,
         admission_memory: u64,
     ) -> Arc<Self> {
-        let default_folder = || Some(PathBuf::from(forebay_formats::cache_folder()?).join("spill"));
         let half = (memory.limit() / BUFFER_SHARE / TURN_BYTES / 2).clamp(1, 1 << 24) as u32;
         Arc::new(Self {
-            spill: SpillFolder::new(options.folder.or_else(default_folder), options.size),
+            spill: SpillFolder::new(
+                options.folder.or_else(forebay_formats::default_spill_folder),
+                options.size,
+            ),
             is_shared: options.is_shared,
             memory,
             admission_memory,
@@ -129,15 +145,28 @@ impl Unpacker {
     }
 
     /// Waits until there is room for a block's buffers. `needed` is set once a batch waits for it.
-    pub(super) async fn wait_for_turn(&self, buffer_bytes: u64, needed: &SetOnce<()>) -> Turn<'_> {
-        let count = buffer_bytes.div_ceil(TURN_BYTES).min(self.most_turns_per_block.into()) as u32;
+    pub(super) async fn wait_for_turn(
+        &self,
+        queues: &Queues,
+        buffers: Buffers,
+        needed: &SetOnce<()>,
+    ) -> Turn<'_> {
+        // The buffers are an upper estimate, but the decoder is charged in full.
+        let most_bytes = u64::from(self.most_turns_per_block) * TURN_BYTES;
+        let bytes = (buffers.bytes + buffers.decoder_bytes).min(most_bytes);
+        let count = bytes.div_ceil(TURN_BYTES) as u32;
+        let wait_ahead = async {
+            let _first_of_its_data_set = queues.ahead.lock().await;
+            self.turns_ahead.acquire_many(count).await.ok()
+        };
         let ahead = tokio::select! {
             biased;
             _ = needed.wait() => None,
-            permit = self.turns_ahead.acquire_many(count) => permit.ok(),
+            permit = wait_ahead => permit,
         };
+        let _first_of_its_data_set = queues.all.lock().await;
         let permit = self.turns.acquire_many(count).await.expect("the semaphore is never closed");
-        let buffers = self.memory.charge(Consumer::Windows, u64::from(count) * TURN_BYTES);
+        let buffers = self.memory.charge(Consumer::Windows, bytes.max(buffers.decoder_bytes));
         Turn { _permits: (permit, ahead), _buffers: buffers }
     }
 

@@ -15,7 +15,7 @@ use tokio::sync::{SetOnce, watch};
 use super::{
     blocks::{Eviction, Origin},
     slices::{SliceList, StoredSlice},
-    unpacker::Turn,
+    unpacker::{Buffers, Turn},
 };
 use crate::{
     blocks::{SharedRows, SliceStream},
@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// About what a stream holds while it runs, with the slices on their way.
-const STREAM_BYTES: u64 = 32 << 20;
+const STREAM_BYTES: u64 = 28 << 20;
 /// A block is read in one piece up to this share of the memory, since batches gather from one table
 /// faster than from many. A compressed shard is parsed faster in slices, unless it is small.
 const WHOLE_SHARE: u64 = 16;
@@ -84,17 +84,21 @@ impl Writer {
         let bytes = reader.decoded_sizes(&blocks).await?[0];
         let is_whole = bytes <= unpacker.memory.limit() / WHOLE_SHARE
             && (input.source.format.has_row_groups() || bytes <= MAX_WHOLE_SHARD);
-        let buffer_bytes =
-            if is_whole { reader.read_sizes(&blocks).await?[0] } else { STREAM_BYTES };
+        let buffers = if is_whole {
+            Buffers { bytes: reader.read_sizes(&blocks).await?[0], decoder_bytes: 0 }
+        } else {
+            let decoder_bytes = reader.decoder_bytes(self.block.shard).await?;
+            Buffers { bytes: STREAM_BYTES, decoder_bytes }
+        };
         let is_imposed = !input.manifest.shards[self.block.shard].summary.blocks.is_empty();
         let may_share = unpacker.is_shared
             && input.read.is_worth_sharing
             && is_imposed
             && bytes >= MIN_SHARED_BLOCK;
         let turn = if may_share {
-            self.claim_or_adopt(&origin, buffer_bytes).await?
+            self.claim_or_adopt(&origin, buffers).await?
         } else {
-            Some(unpacker.wait_for_turn(buffer_bytes, &self.needed).await)
+            Some(unpacker.wait_for_turn(&origin.queues, buffers, &self.needed).await)
         };
         if turn.is_some() {
             self.prefers_memory = !self.is_shared && origin.suits_memory(bytes);
@@ -115,13 +119,13 @@ impl Writer {
     async fn claim_or_adopt<'a>(
         &mut self,
         origin: &'a Origin,
-        buffer_bytes: u64,
+        buffers: Buffers,
     ) -> Result<Option<Turn<'a>>> {
         let (unpacker, key) = (&origin.unpacker, self.key());
         let (mut written, mut last_growth) = (0, Instant::now());
         loop {
             // The turn comes first, so that a rank claims only the blocks that it can start on.
-            let turn = unpacker.wait_for_turn(buffer_bytes, &self.needed).await;
+            let turn = unpacker.wait_for_turn(&origin.queues, buffers, &self.needed).await;
             match unpacker.spill.claim(&key) {
                 Ok(Claim::Write(file)) => {
                     self.file = Some(Arc::new(file));
@@ -138,7 +142,7 @@ impl Writer {
                 Ok(Claim::Wait(bytes)) if bytes != written => {
                     written = bytes;
                     last_growth = Instant::now();
-                    origin.progress.fetch_add(1, Relaxed);
+                    origin.other_ranks_progress.fetch_add(1, Relaxed);
                 }
                 Ok(Claim::Wait(_)) if last_growth.elapsed() < MAX_SILENCE => {}
                 Ok(Claim::Wait(_)) => return Ok(Some(turn)),
@@ -198,7 +202,7 @@ impl Writer {
 
     /// Keeps the block's next rows, wherever there is room.
     async fn store(&mut self, rows: Rows, task: &TaskContext) -> Result<()> {
-        self.origin.progress.fetch_add(1, Relaxed);
+        self.origin.unpacked_rows.fetch_add(rows.table.rows as u64, Relaxed);
         let unpacker = Arc::clone(&self.origin.unpacker);
         let reserve = |rows: &Rows| {
             let room =
@@ -236,6 +240,7 @@ impl Writer {
                     self.needed.wait().await;
                     continue;
                 }
+                None if self.origin.is_thrashing() => return Err(self.no_room(problem)),
                 None if unpacker.evict(Eviction::Any) => {
                     unpacker.warn(&problem);
                     continue;
@@ -272,11 +277,14 @@ impl Writer {
             unpacker.warn(&problem);
             return Ok(unpacker.memory.charge(Consumer::Windows, bytes));
         }
-        let how_much =
-            format!("over {} at a time", human_bytes(in_all + unpacker.spill.stats().used));
-        Err(unpacker
-            .no_room(&how_much, problem)
-            .in_file(&input.manifest.shards[self.block.shard].file.url))
+        Err(self.no_room(problem))
+    }
+
+    fn no_room(&self, problem: io::Error) -> Error {
+        let Origin { unpacker, input, .. } = &*self.origin;
+        let bytes = input.read.bundle_rows.saturating_mul(input.read.row_bytes);
+        let error = unpacker.no_room(&format!("up to {} at a time", human_bytes(bytes)), problem);
+        error.in_file(&input.manifest.shards[self.block.shard].file.url)
     }
 
     fn push_in_memory(&mut self, rows: Rows, room: Reservation) {

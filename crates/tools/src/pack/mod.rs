@@ -187,8 +187,10 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     if let Some(folder) = &spill {
         loader = loader.spill(folder);
     }
-    let default_spill = || Some(PathBuf::from(forebay_formats::cache_folder()?).join("spill"));
-    let scratch = Scratch { folder: spill.or_else(default_spill), memory: sort_memory as usize };
+    let scratch = Scratch {
+        folder: spill.or_else(forebay_formats::default_spill_folder),
+        memory: sort_memory as usize,
+    };
     let dataset = Dataset::of_all_fields(job, storage.clone(), Arc::new(indexes.clone()))?;
     let copier = Copier {
         plan: if is_two_pass { Arc::new(shuffle::first_pass(job)?) } else { plan.clone() },
