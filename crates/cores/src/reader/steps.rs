@@ -16,6 +16,10 @@ use super::prefetch::{MAX_DEPTH, Prefetch};
 const MAX_DISTANCE: usize = 64;
 /// One batch travels while the trainer has a second and a third waits.
 const INITIAL_DEPTH: usize = 3;
+/// Until the loop begins the next epoch, the queue reaches this share of the way into it, or this
+/// many steps.
+const NEXT_EPOCH_SHARE: u64 = 5;
+const MIN_NEXT_EPOCH_STEPS: u64 = 16;
 
 enum StepBatch<B> {
     /// It has yet to arrive.
@@ -275,12 +279,23 @@ impl<B> Steps<B> {
         in_epoch.position(Step::is_buffered)
     }
 
-    /// Queues steps until there are `len`, or the schedule has no more.
+    /// Queues steps until there are `len`, or the schedule has no more that may be fetched yet.
     fn extend_to(&mut self, len: usize) {
         while self.queue.len() < len {
             let Some((span, cursor_after)) = self.beyond().next() else { return };
+            if span.epoch != self.cursor.epoch && self.queue.len() as u64 >= self.most_queued() {
+                return;
+            }
             self.queue.push_back(Step { span, cursor_after, batch: StepBatch::Pending });
         }
+    }
+
+    /// The rest of this epoch, and as much of the next as is worth making though it may never come.
+    fn most_queued(&self) -> u64 {
+        let least = if self.is_depth_fixed() { self.depth() as u64 } else { 0 };
+        let of_next = self.schedule.len().map_or(0, |len| len / NEXT_EPOCH_SHARE);
+        let remaining = self.schedule.remaining(self.cursor.position).unwrap_or(u64::MAX);
+        remaining.saturating_add(of_next.max(least).max(MIN_NEXT_EPOCH_STEPS))
     }
 
     fn move_cursor_past_taken_steps(&mut self) {
@@ -288,5 +303,23 @@ impl<B> Steps<B> {
             self.cursor = step.cursor_after;
             self.first_id += 1;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_plan::{Layout, Plan};
+
+    use super::*;
+
+    #[test]
+    fn the_queue_reaches_only_a_fifth_into_an_epoch_that_has_not_begun() {
+        let text = "source = { kind = 'read_files', paths = 'a' }";
+        let plan = Plan::from_toml(text).unwrap();
+        let schedule = Schedule::new(plan.sequence(), 200, Layout::new(0, 1).unwrap());
+        let mut steps = Steps::<()>::new(schedule, true, None);
+        steps.seek(Cursor { epoch: 0, position: 190 }, &[]);
+        assert!(steps.take(Instant::now()).is_none());
+        assert_eq!(steps.wanted(0, 1000), 0..10 + 40);
     }
 }

@@ -95,9 +95,11 @@ impl ReadAhead {
     /// The position in a bundle from which the next one is read ahead.
     fn start_of_read_ahead(&self, bundle: Span) -> u64 {
         // Readers prefetch the start of an epoch even if it never comes, so there it waits longer.
-        let may_be_prefetch = bundle.epoch > 0
-            && self.input.order.epoch_len().is_some_and(|len| bundle.start < len / 3);
-        bundle.start + bundle.len() / if may_be_prefetch { 2 } else { START_AFTER_SHARE }
+        let is_early = |epoch_len: u64| bundle.start < (epoch_len / 3).min(3 * bundle.len());
+        if bundle.epoch > 0 && self.input.order.epoch_len().is_some_and(is_early) {
+            return bundle.end - bundle.len().div_ceil(4);
+        }
+        bundle.start + bundle.len() / START_AFTER_SHARE
     }
 
     /// A bundle's positions, and its blocks as they are unpacked.
