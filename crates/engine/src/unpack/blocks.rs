@@ -82,6 +82,12 @@ impl Origin {
         bytes <= self.unpacker.memory.limit() / MEMORY_SHARE
     }
 
+    /// About how much of the unpacking for all ranks this one has done, from 0 to 1.
+    pub fn share_unpacked_here(&self) -> f64 {
+        let read_by_all = self.input.read.ranks * self.read_rows.load(Relaxed);
+        (self.unpacked_rows.load(Relaxed) as f64 / read_by_all.max(1) as f64).min(1.0)
+    }
+
     /// Whether a bundle's blocks keep taking each other's room, so that every window unpacks some anew.
     pub fn is_thrashing(&self) -> bool {
         let read = self.input.read;

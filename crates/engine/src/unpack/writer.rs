@@ -33,6 +33,8 @@ const MAX_WHOLE_SHARD: u64 = 8 << 20;
 const MIN_SHARED_BLOCK: u64 = 64 << 10;
 /// How often another rank's file is looked at.
 const POLL_INTERVAL: Duration = Duration::from_millis(40);
+/// How long a rank that has done all the unpacking so far leaves the next block to the others.
+const MAX_DEFERENCE: Duration = Duration::from_millis(500);
 /// A rank whose file has not grown for this long is no longer waited for.
 const MAX_SILENCE: Duration = Duration::from_secs(10);
 /// With no room on disk, blocks that are being read may take this much of the memory together.
@@ -122,6 +124,11 @@ impl Writer {
         buffers: Buffers,
     ) -> Result<Option<Turn<'a>>> {
         let (unpacker, key) = (&origin.unpacker, self.key());
+        // The rank that unpacked the last block is the first to get here, and would unpack them all.
+        tokio::select! {
+            _ = self.needed.wait() => {}
+            slept = origin.storage.sleep(MAX_DEFERENCE.mul_f64(origin.share_unpacked_here())) => slept?,
+        }
         let (mut written, mut last_growth) = (0, Instant::now());
         loop {
             // The turn comes first, so that a rank claims only the blocks that it can start on.
