@@ -93,10 +93,10 @@ impl Limits {
 }
 
 /// The allocator's huge pages save 5 to 13% of the CPU time, but their unused parts come to 45 MiB,
-/// and to up to a third of the buffers on them. A small budget does not leave that much to spare, and
-/// nor does a larger one that fills up.
+/// and to up to a third of the buffers on them. So a small budget does without them, and a larger one
+/// has them for its first sixth. Returns the bytes to set aside for that.
 #[cfg(target_os = "linux")]
-fn avoid_huge_pages_when_tight(memory: u64) {
+fn limit_huge_pages(memory: u64) -> u64 {
     const MIN_MEMORY_FOR_HUGE_PAGES: u64 = 512 << 20;
     let turn_off = || {
         if let Err(error) = rustix::thread::disable_transparent_huge_pages(true) {
@@ -104,14 +104,21 @@ fn avoid_huge_pages_when_tight(memory: u64) {
         }
     };
     if memory < MIN_MEMORY_FOR_HUGE_PAGES {
-        return turn_off();
+        turn_off();
+        return 0;
     }
     tokio::spawn(async move {
-        while (forebay_columns::pool_usage().live as u64) < memory / 4 {
+        while (forebay_columns::pool_usage().live as u64) < memory / 6 {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
         turn_off();
     });
+    memory / 16
+}
+
+#[cfg(not(target_os = "linux"))]
+fn limit_huge_pages(_: u64) -> u64 {
+    0
 }
 
 pub(crate) async fn run(
@@ -121,8 +128,6 @@ pub(crate) async fn run(
 ) -> Result<()> {
     let Arguments { dispatcher, listen, advertise, limits, serving } = arguments;
     let (mut stop, resources) = (Stop::new()?, limits.resources(1));
-    #[cfg(target_os = "linux")]
-    avoid_huge_pages_when_tight(resources.memory);
     let interpreter = match launcher {
         Launcher::Python(interpreter) => Some(interpreter.clone()),
         Launcher::Binary => None,
@@ -132,6 +137,7 @@ pub(crate) async fn run(
         dispatcher,
         advertise,
         resources,
+        allocator_bytes: limit_huge_pages(resources.memory),
         spill: SpillOptions { folder: limits.spill, size: limits.spill_size, is_shared: false },
         drain_timeout: limits.drain_timeout,
         python,

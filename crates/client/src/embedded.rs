@@ -123,7 +123,7 @@ impl Embedded {
         // Just short of the loader's own timeout, whose error could not name the record.
         let resources = Resources { threads, memory, stage_timeout: options.timeout.mul_f32(0.9) };
         // A pipeline that runs on one rank must not be refused on several.
-        let engine = Arc::new(Engine::admitting_jobs_for(undivided_memory, resources, spill, io));
+        let engine = Arc::new(Engine::new(resources, undivided_memory, spill, io));
         let storage = Storage::new(io.clone());
         let production = Mutex::new(Production {
             steps,

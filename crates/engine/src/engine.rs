@@ -55,15 +55,12 @@ pub struct Engine {
 
 impl Engine {
     /// Starts the threads, and a task on `io` that looks after them.
-    pub fn new(resources: Resources, spill: SpillOptions, io: &Handle) -> Self {
-        Self::admitting_jobs_for(resources.memory, resources, spill, io)
-    }
-
-    /// An engine that admits the jobs that one with `admission_memory` would. What then does not fit
-    /// of a window is read record by record, or for imposed blocks, is spilled.
-    pub fn admitting_jobs_for(
-        admission_memory: u64,
+    ///
+    /// It admits the jobs that would fit `admission_memory`, which may be more than it has. What then
+    /// does not fit of a window is read record by record, or for imposed blocks, is spilled.
+    pub fn new(
         resources: Resources,
+        admission_memory: u64,
         spill: SpillOptions,
         io: &Handle,
     ) -> Self {

@@ -385,7 +385,7 @@ mod tests {
         fn new(stages: &str, memory: u64) -> Result<Self> {
             let resources =
                 Resources { threads: 2, memory, stage_timeout: Duration::from_secs(60) };
-            let engine = Engine::new(resources, SpillOptions::default(), IO.handle());
+            let engine = Engine::new(resources, memory, SpillOptions::default(), IO.handle());
             let mut plan = Arc::into_inner(plan(stages, &[300], false)).unwrap();
             plan.profile.part_rows = 7;
             let data = JobData::Memory(Arc::new(table_of(0..300)));

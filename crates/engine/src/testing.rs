@@ -163,7 +163,7 @@ impl Harness {
 
     pub fn with_spill(memory: u64, spill: SpillOptions) -> Self {
         let resources = Resources { threads: 1, memory, stage_timeout: Duration::from_secs(60) };
-        let engine = Engine::new(resources, spill, IO.handle());
+        let engine = Engine::new(resources, memory, spill, IO.handle());
         let memory = Arc::clone(engine.memory());
         let job = JobContext {
             threads: Arc::clone(&engine.threads),

@@ -5,8 +5,8 @@ use forebay_plan::{DType, Field, Shape};
 
 use crate::{Rows, format::Selected, number::Number};
 
-/// A buffer of strings grows by at most this factor at a time.
-const MAX_GROWTH: usize = 16;
+/// A buffer of strings grows by at most this much at a time, unless it only doubles.
+const MAX_GROWTH_BYTES: usize = 2 << 20;
 /// No buffer is copied to save less than this.
 const MAX_UNUSED_BYTES: usize = 4 << 10;
 
@@ -57,7 +57,8 @@ impl Scalars {
         let needed = self.data.len() + next_bytes;
         let likely = needed.div_ceil(self.len).saturating_mul(self.expected);
         // The first strings may be far longer than the others.
-        let capacity = likely.saturating_add(likely / 16).min(needed.saturating_mul(MAX_GROWTH));
+        let capacity =
+            likely.saturating_add(likely / 16).min(needed + needed.max(MAX_GROWTH_BYTES));
         let mut larger = Buffer::with_capacity(capacity);
         larger.extend_from_slice(&self.data);
         self.data = larger;
@@ -81,11 +82,12 @@ impl Scalars {
     /// A column whose rows have the shape `dims`. A row with any value missing counts as missing.
     pub fn finish(self, dims: &[usize]) -> Column {
         let Self { dtype, mut data, views, missing, len, .. } = self;
-        // Strings are charged to the memory pool by their length, so little may go unused.
-        if dtype.size().is_none()
-            && data.capacity() > data.len() + data.len() / 4 + MAX_UNUSED_BYTES
-        {
-            data = Buffer::copy_of(&data);
+        if dtype.size().is_none() {
+            if data.capacity() > data.len() + data.len() / 4 + MAX_UNUSED_BYTES {
+                data = Buffer::copy_of(&data);
+            }
+            // A frozen buffer is charged by its length, so that takes in what no view points to.
+            data.extend_stale(data.capacity() - data.len());
         }
         let per_row = item_len(dims);
         let nulls = nulls(len / per_row, missing.iter().map(|index| index / per_row));

@@ -55,6 +55,8 @@ pub struct Config {
     pub advertise: Option<String>,
     /// Its threads and memory.
     pub resources: Resources,
+    /// The part of that memory which is left for what the allocator wastes.
+    pub allocator_bytes: u64,
     /// Where it unpacks the blocks that do not fit its memory.
     pub spill: SpillOptions,
     /// How long it goes on serving its readers after it is told to stop.
@@ -91,7 +93,8 @@ pub async fn run(
     let Config { resources, drain_timeout, .. } = config;
     let local = server.address();
     let address = advertise::fixed(config.advertise.as_deref(), local)?;
-    let engine = Engine::new(resources, config.spill, &Handle::current());
+    let usable = Resources { memory: resources.memory - config.allocator_bytes, ..resources };
+    let engine = Engine::new(usable, resources.memory, config.spill, &Handle::current());
     let registration = v1::Register {
         protocol_version: PROTOCOL_VERSION,
         worker_id: RandomState::new().hash_one(std::process::id()),
@@ -104,7 +107,7 @@ pub async fn run(
         serves_peers: true,
         spill_bytes: engine.spill_budget(),
     };
-    forebay_columns::limit_pool(resources.memory as usize);
+    forebay_columns::limit_pool(usable.memory as usize);
     let (storage, dispatcher) = (
         Storage::new(Handle::current()),
         Dispatcher::new(config.dispatcher, server.credentials().clone())?,
@@ -115,7 +118,7 @@ pub async fn run(
     let shared = Arc::new(Shared {
         scanner: LocalScanner::new(storage.clone(), resources.threads, Arc::clone(engine.memory())),
         jobs: Jobs::new(engine, storage.clone(), Arc::clone(&dispatcher), Arc::clone(&peers)),
-        batches: Batches::new(resources),
+        batches: Batches::new(usable),
         peers,
         draining,
         readers: watch::Sender::new(0),
