@@ -12,7 +12,7 @@ mod world;
 
 use std::time::Duration;
 
-use world::{Bug, World};
+use world::{Bug, FATAL_BATCH, World};
 
 fn seeds(default: u64) -> std::ops::Range<u64> {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
@@ -22,13 +22,14 @@ fn seeds(default: u64) -> std::ops::Range<u64> {
 
 #[test]
 fn every_record_arrives_once_through_any_faults() {
-    let (mut reassigned, mut failures) = (0, Vec::new());
+    let (mut reassigned, mut resumes, mut failures) = (0, 0, Vec::new());
     for seed in seeds(400) {
         let mut world = World::new(seed);
         failures.extend(
             world.run().err().map(|problem| format!("seed {seed}: {problem}\n{}", world.history())),
         );
         reassigned += world.reassigned();
+        resumes += world.resumes as usize;
     }
     assert!(
         failures.is_empty(),
@@ -36,6 +37,7 @@ fn every_record_arrives_once_through_any_faults() {
         failures.len(),
         failures[..failures.len().min(5)].join("\n")
     );
+    assert!(resumes <= seeds(400).count().div_ceil(200), "{resumes} jobs were stopped by chance");
     assert!(seeds(400).count() == 1 || reassigned > 1000, "the faults rarely hit: {reassigned}");
 }
 
@@ -53,7 +55,7 @@ fn a_record_that_kills_workers_fails_its_job_and_spares_the_fleet() {
     for seed in seeds(100) {
         let mut world = World::with_poison(seed);
         let problem = world.run().expect_err("the job has to fail");
-        assert!(problem.contains("each worker that made the batch"), "seed {seed}: {problem}");
+        assert!(problem.contains(FATAL_BATCH), "seed {seed}: {problem}");
         assert_eq!(world.deaths(), 3, "seed {seed}\n{}", world.history());
     }
 }

@@ -18,6 +18,8 @@ use super::{
     worker::Worker,
 };
 
+/// Part of the error for a batch that three workers were lost with.
+pub const FATAL_BATCH: &str = "each worker that made the batch";
 pub const EPOCHS: u64 = 2;
 const STEP: Duration = Duration::from_millis(20);
 const STEPS_PER_TICK: u32 = 5;
@@ -123,6 +125,7 @@ pub struct World {
     /// When a fault last struck or was repaired.
     disturbed: Instant,
     deaths: u32,
+    pub resumes: u32,
     history: Vec<String>,
 }
 
@@ -139,6 +142,10 @@ impl World {
     pub fn with_poison(seed: u64) -> Self {
         let mut world = Self::with_shape(Draws::new(seed), 5, 1 + seed % 3, 0);
         world.setup.poison = Some(world.draws.below(world.setup.orders[0].len() as u64));
+        // A worker that joins takes batches over, and their first worker may die of one uncounted.
+        world.frozen = world.readers.iter().map(|reader| reader.host).collect();
+        let all_joined = world.started + Duration::from_secs(1);
+        world.repairs.extend(world.frozen.iter().map(|&host| (all_joined, Repair::Thaw(host))));
         world
     }
 
@@ -228,6 +235,7 @@ impl World {
             started: now,
             disturbed: now,
             deaths: 0,
+            resumes: 0,
             history: Vec::new(),
         }
     }
@@ -252,12 +260,27 @@ impl World {
                 self.inject_fault();
             }
             self.repair();
-            self.step(step.is_multiple_of(STEPS_PER_TICK))?;
+            match self.step(step.is_multiple_of(STEPS_PER_TICK)) {
+                Err(problem) if problem.contains(FATAL_BATCH) && self.setup.poison.is_none() => {
+                    self.resume()
+                }
+                outcome => outcome?,
+            }
             if self.readers.iter().all(Reader::is_done) {
                 return self.check_exactly_once();
             }
         }
         Err("the run stalled short of its end".into())
+    }
+
+    /// Three unrelated losses of one batch's workers fail a job, which its user then resumes.
+    fn resume(&mut self) {
+        self.resumes += 1;
+        self.kill(Host::Dispatcher, false);
+        self.repairs.push((self.network.now, Repair::Start(Host::Dispatcher)));
+        for reader in &mut self.readers {
+            reader.restart(&mut self.network, &self.setup);
+        }
     }
 
     fn step(&mut self, tick: bool) -> Result<(), String> {

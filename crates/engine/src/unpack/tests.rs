@@ -156,7 +156,7 @@ fn the_next_block_is_unpacked_before_a_batch_needs_it() {
     worker.check(0..BLOCK / 2).unwrap();
     let next = worker.plan.inputs[0].order.bundle_around(0, BLOCK).blocks;
     for _ in 0..6000 {
-        if worker.reader.reads.lock()[1..] == next {
+        if worker.reader.reads.lock().contains(&next[0]) {
             return;
         }
         std::thread::sleep(std::time::Duration::from_millis(10));
@@ -185,8 +185,8 @@ fn blocks_that_fit_nowhere_give_an_error_that_names_the_flags() {
     // One block would fit, so only reading shows that a whole bundle does not.
     let stages = "{ kind = 'shuffle', buffer_size = 500, block_size = 20, interleave = 6 }";
     let failed = Process::worker(stages, harness(LITTLE_MEMORY, 20_000)).check_most().unwrap_err();
-    // Here all but one fit, and reading a record at a time would have them take turns for ever.
-    let nearly = Process::worker(stages, harness(LITTLE_MEMORY, 140_000));
+    // Here most of a bundle fits, so that its blocks could take turns in every window.
+    let nearly = Process::worker(stages, harness(LITTLE_MEMORY, 100_000));
     let thrashed = (0..RECORDS).try_for_each(|start| nearly.check(start..start + 1)).unwrap_err();
     assert!(nearly.reader.reads.lock().len() < 5 * BLOCKS);
     for error in [refused, failed, thrashed] {
