@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use forebay_plan::{Error, ErrorKind, Result, Schedule};
 use forebay_proto::v1::{self, fetch_response, read_response};
 
-use super::{CallId, ReaderCore, Steps, is_storage_error};
+use super::{
+    CallId, ReaderCore, Steps, is_storage_error, recovery::MIN_LATE_AFTER, workers::KnownWorker,
+};
 
 /// Bounds the time that a worker claims for a batch, so that arithmetic on it cannot overflow.
 const MAX_MAKE_SECONDS: f64 = 1e6;
@@ -235,8 +237,9 @@ impl<B> ReaderCore<B> {
                 // The batch was hedged and the second worker won, so the wait was not its fault.
                 worker.record_batch_time(make_time);
                 // If the second needed half the wait or more, the batch is slow to make anywhere.
-                // Otherwise it is the first worker that is slow.
-                if wait_time > 2 * make_time {
+                // Otherwise, or if the first is silent, it is the first worker that is slow.
+                let is_silent = |first: &KnownWorker| first.is_silent_for(now, MIN_LATE_AFTER);
+                if wait_time > 2 * make_time || self.workers.get(first_id).is_some_and(is_silent) {
                     self.abandon_late_worker(now, first_id);
                 }
             }

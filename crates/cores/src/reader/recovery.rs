@@ -24,7 +24,7 @@ const MAX_REFUSALS: u32 = 8;
 const STORAGE_RETRY_DELAY: Duration = Duration::from_secs(1);
 /// A batch is late when the reader has waited this many times as long as other workers take.
 const LATE_FACTOR: u32 = 4;
-const MIN_LATE_AFTER: Duration = Duration::from_millis(500);
+pub(super) const MIN_LATE_AFTER: Duration = Duration::from_millis(500);
 /// When a batch is late if no other worker has delivered one to compare with.
 const DEFAULT_LATE_AFTER: Duration = Duration::from_secs(1);
 /// A draining worker keeps its wants without credit this long, as they may yet get credit.
@@ -216,6 +216,14 @@ impl<B> ReaderCore<B> {
         let Some(head) = self.head_of_line else { return };
         let Some(batch) = self.pending.get(&head.id) else { return };
         let Some(first_id) = batch.replaceable_worker() else { return };
+        // Other workers may be waiting for the same one, as an owner, which makes them look slow too.
+        // So one that does not even answer a ping is late however long they take.
+        let waited = now - head.since;
+        let Some(first) = self.workers.get_mut(first_id) else { return };
+        let is_unresponsive = waited > MIN_LATE_AFTER && first.is_silent_for(now, MIN_LATE_AFTER);
+        if first.is_silent_for(now, MIN_LATE_AFTER / 2) {
+            first.ping(now, &mut self.outbox);
+        }
         let others: Vec<_> = (self.workers.iter())
             .filter(|worker| worker.id != first_id && !worker.is_avoided(now))
             .collect();
@@ -224,11 +232,17 @@ impl<B> ReaderCore<B> {
             Some(usual_time) => (usual_time * LATE_FACTOR).max(MIN_LATE_AFTER),
             None => DEFAULT_LATE_AFTER,
         };
-        if now - head.since <= late_after {
+        if waited <= late_after && !is_unresponsive {
             return;
         }
         let Some(second) = others.iter().max_by_key(|worker| worker.last_heard()) else { return };
-        if self.try_assign(now, head.id, second.id, true) {
+        let second_id = second.id;
+        // If the silence is part of a wider outage, the batch would count a second lost worker.
+        if waited <= late_after && !second.was_just_heard(now) {
+            if let Some(second) = self.workers.get_mut(second_id) {
+                second.ping(now, &mut self.outbox);
+            }
+        } else if self.try_assign(now, head.id, second_id, true) {
             self.totals.reassigned += 1;
         }
     }

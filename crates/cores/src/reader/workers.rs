@@ -153,6 +153,12 @@ impl KnownWorker {
         self.last_heard().is_some_and(|heard| now - heard <= JUST_HEARD)
     }
 
+    /// Whether it has owed an answer, and sent nothing, for longer than this.
+    pub fn is_silent_for(&self, now: Instant, time: Duration) -> bool {
+        let call = self.call.as_ref().filter(|call| call.has_loaded_job);
+        call.and_then(|call| call.silent_since).is_some_and(|since| now - since > time)
+    }
+
     /// Starts to avoid it, unless that has begun already.
     pub fn avoid(&mut self, now: Instant) {
         if now >= self.avoided_until {
