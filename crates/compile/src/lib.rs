@@ -132,11 +132,15 @@ impl JobPlan {
         )))
     }
 
-    /// What a user should know about the data before reading it.
+    /// What a user should know about the data and its order before reading it.
     pub fn warnings(&self) -> Vec<String> {
+        [self.shuffle_warnings(), self.data_warnings()].concat()
+    }
+
+    /// Those of the [warnings](Self::warnings) that hold in any order.
+    pub fn data_warnings(&self) -> Vec<String> {
         const MAX_WARNINGS: usize = 100;
-        let of_inputs = self.inputs.iter().flat_map(|input| input.warnings());
-        self.shuffle_warnings().into_iter().chain(of_inputs).take(MAX_WARNINGS).collect()
+        self.inputs.iter().flat_map(|input| input.warnings()).take(MAX_WARNINGS).collect()
     }
 }
 

@@ -137,7 +137,7 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     let pipeline = once_through(data.pipeline(storage).await?, shuffle)?;
     let indexes = IndexStore::new(storage.clone(), index.as_deref())?;
     let plan = Arc::new(JobPlan::new(source::open(pipeline, seed, storage, &indexes).await?, 1)?);
-    for warning in plan.warnings() {
+    for warning in if shuffle { plan.data_warnings() } else { plan.warnings() } {
         tracing::warn!("{warning}");
     }
     let (job, manifest) = (&plan.job, &plan.job.manifest);
