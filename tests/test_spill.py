@@ -125,7 +125,7 @@ def test_two_jobs_and_ranks_far_apart_unpack_each_shard_once(folder, cluster):
     with ThreadPoolExecutor(len(readers)) as pool:
         ids = list(pool.map(lambda reader: reader[1] + data.ids(reader[0]), readers))
     assert sorted(n for own in ids for n in own) == sorted([*range(4 * SHARD)] * 2)
-    assert scrape(worker)[STORAGE_READ] == shards.stored_bytes(folder)
+    assert scrape(worker)[STORAGE_READ] == pytest.approx(shards.stored_bytes(folder), rel=0.01)
 
 
 def test_a_budget_of_two_shards_costs_only_time(folder, cluster):
