@@ -73,6 +73,8 @@ pub struct Steps<B> {
     buffered: usize,
     /// Nothing is fetched until the first batch is asked for.
     is_started: bool,
+    /// Whether the cursor has moved on to an epoch of which the loop has yet to ask for a batch.
+    is_between_epochs: bool,
     waiting_since: Option<Instant>,
     /// The time in waits that have ended.
     waited: Duration,
@@ -92,6 +94,7 @@ impl<B> Steps<B> {
             first_id: 0,
             buffered: 0,
             is_started: false,
+            is_between_epochs: false,
             waiting_since: None,
             waited: Duration::ZERO,
             records_taken: 0,
@@ -154,8 +157,10 @@ impl<B> Steps<B> {
     /// been fetched is kept if the queue starts there already, and holds no error.
     pub fn seek(&mut self, cursor: Cursor, received: &[u64]) {
         let next_epoch = Cursor::start_of(self.cursor.epoch.wrapping_add(1));
-        let queue_starts_there =
-            cursor == self.cursor || (cursor == next_epoch && self.is_epoch_done());
+        let moves_on = cursor == next_epoch && self.is_epoch_done();
+        let queue_starts_there = cursor == self.cursor || moves_on;
+        let stays_between = cursor == self.cursor && self.is_between_epochs;
+        self.is_between_epochs = (moves_on || stays_between) && received.is_empty();
         let can_keep_queue = queue_starts_there
             && received == self.received()
             && !self.queue.iter().any(Step::has_failed);
@@ -184,6 +189,7 @@ impl<B> Steps<B> {
     /// The next batch of the cursor's epoch, if it has arrived. An error stays until a seek.
     pub fn take(&mut self, now: Instant) -> Option<Result<(Span, B)>> {
         self.is_started = true;
+        self.is_between_epochs = false;
         let Some(offset) = self.first_takeable_offset() else {
             if self.waiting_since.is_none() {
                 self.waiting_since = Some(now);
@@ -283,7 +289,8 @@ impl<B> Steps<B> {
     fn extend_to(&mut self, len: usize) {
         while self.queue.len() < len {
             let Some((span, cursor_after)) = self.beyond().next() else { return };
-            if span.epoch != self.cursor.epoch && self.queue.len() as u64 >= self.most_queued() {
+            let is_begun = span.epoch == self.cursor.epoch && !self.is_between_epochs;
+            if !is_begun && self.queue.len() as u64 >= self.most_queued() {
                 return;
             }
             self.queue.push_back(Step { span, cursor_after, batch: StepBatch::Pending });
@@ -294,7 +301,10 @@ impl<B> Steps<B> {
     fn most_queued(&self) -> u64 {
         let least = if self.is_depth_fixed() { self.depth() as u64 } else { 0 };
         let of_next = self.schedule.len().map_or(0, |len| len / NEXT_EPOCH_SHARE);
-        let remaining = self.schedule.remaining(self.cursor.position).unwrap_or(u64::MAX);
+        let mut remaining = 0;
+        if !self.is_between_epochs {
+            remaining = self.schedule.remaining(self.cursor.position).unwrap_or(u64::MAX);
+        }
         remaining.saturating_add(of_next.max(least).max(MIN_NEXT_EPOCH_STEPS))
     }
 
@@ -318,8 +328,15 @@ mod tests {
         let plan = Plan::from_toml(text).unwrap();
         let schedule = Schedule::new(plan.sequence(), 200, Layout::new(0, 1).unwrap());
         let mut steps = Steps::<()>::new(schedule, true, None);
-        steps.seek(Cursor { epoch: 0, position: 190 }, &[]);
+        steps.seek(Cursor { epoch: 0, position: 199 }, &[]);
         assert!(steps.take(Instant::now()).is_none());
-        assert_eq!(steps.wanted(0, 1000), 0..10 + 40);
+        assert_eq!(steps.wanted(0, 1000), 0..41);
+
+        steps.arrive(0, Ok(()), 1);
+        assert!(steps.take(Instant::now()).is_some());
+        steps.seek(Cursor::start_of(1), &[]);
+        assert_eq!(steps.wanted(1, 1000), 1..41);
+        assert!(steps.take(Instant::now()).is_none());
+        assert_eq!(steps.wanted(1, 1000), 1..241);
     }
 }
