@@ -145,7 +145,7 @@ def test_overload_is_backed_away_from_and_speed_returns(bucket, proxy):
         proxy.take_reads()
         # Up to 64 of these were prefetched, and cause no request.
         for batch in itertools.islice(batches, 300):
-            assert FILES.ids([batch]) == list(range(32))
+            assert sorted(FILES.ids([batch])) == list(range(32))
             if condition(list(proxy.requests)):
                 return
         pytest.fail(f"{condition.__name__} never held")
@@ -157,7 +157,9 @@ def test_overload_is_backed_away_from_and_speed_returns(bucket, proxy):
         statuses = [request.status for request in requests]
         return len(statuses) > 100 and any(statuses) and statuses[-100:].count(503) < 20
 
-    with fb.Loader(bucket.fill(FILES, [32]).repeat().batch(32), threads=2) as loader:
+    # Each batch fetches its own records, where one window of them would be fetched only once.
+    records = bucket.fill(FILES, [32]).shuffle(block_size=1)
+    with fb.Loader(records.repeat().batch(32), threads=2) as loader:
         batches = iter(loader)
         serve(1000)
         read_until(is_wide)
