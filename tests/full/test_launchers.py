@@ -17,7 +17,7 @@ TRAIN = [sys.executable, DEPLOY / "helm/forebay/files/train.py", "--epochs=1", "
 # Runs two tasks, and passes SIGTERM on to them.
 SRUN = """
 while [[ $1 == --* ]]; do shift; done
-trap 'kill $(jobs -p); wait' TERM
+trap 'kill $(jobs -p); wait; exit' TERM
 SLURM_NTASKS=2 SLURM_PROCID=0 "$@" & first=$!
 SLURM_NTASKS=2 SLURM_PROCID=1 "$@" & second=$!
 wait $first; status=$?
@@ -66,7 +66,8 @@ def test_the_slurm_script_s_workers_spill_to_the_node_s_scratch(tmp_path, photos
     monkeypatch.delenv("FOREBAY_SPILL", raising=False)
     find = f"until grep -qsxz FOREBAY_SPILL={tmp_path}/scratch /proc/*/environ; do sleep 0.1; done"
     done = sbatch(tmp_path, photos, "timeout", "30", "bash", "-c", find)
-    assert done.stdout.startswith("left:"), done.stdout + done.stderr
+    assert "left:" in done.stdout, done.stderr
+    assert "status" not in done.stdout
 
 
 @pytest.fixture
