@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, io::BufRead, ops::Range, sync::Arc};
 
-use forebay_columns::{Buffer, Table};
+use forebay_columns::{Buffer, Statistics, Table};
 use forebay_memory::MemoryPool;
 use forebay_plan::{Block, Error, Job, Manifest, Result, Shard, Source};
 use forebay_storage::{Request, Storage};
@@ -195,6 +195,18 @@ impl Dataset {
             }
         }
         Ok(measures)
+    }
+
+    /// For a block within one Parquet row group, what the footer tells about that row group's
+    /// values, by field. It is empty for any other block, and reads no records.
+    pub async fn statistics(&self, block: &Block) -> Result<Vec<(String, Statistics)>> {
+        self.check_in_manifest(std::slice::from_ref(block))?;
+        if block.records.is_empty() {
+            return Ok(Vec::new());
+        }
+        let index = self.indexes_of(vec![block.shard]).await?.remove(0);
+        let wanted = self.wanted(block, &index);
+        self.format.statistics(&wanted).map_err(|error| error.in_file(&wanted.file.url))
     }
 
     /// The rows of a block, front to back and in bounded memory. It may be any range of an imposed

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use forebay_columns::{Buffer, View};
+use forebay_columns::{Buffer, Statistics, View};
 use forebay_plan::{
     Error, Field, File, Manifest, Result, Schema, Shape, Source, human_bytes, sources,
 };
@@ -90,6 +90,11 @@ pub(crate) trait Format: Send + Sync {
         let has_lists = wanted.fields.iter().any(|f| matches!(f.field.shape, Shape::Ragged(_)));
         let scratch = stored.min(fixed) + if has_lists { 3 * stored } else { 0 };
         Ok(Sizes { decoded: stored.max(fixed), scratch })
+    }
+
+    /// What the index tells about the values of a block's fields.
+    fn statistics(&self, _wanted: &Wanted) -> Result<Vec<(String, Statistics)>> {
+        Ok(Vec::new())
     }
 
     /// Whether [`Format::slice_reader`] takes this block. Otherwise it is read whole.

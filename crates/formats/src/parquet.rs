@@ -6,6 +6,7 @@ mod chunks;
 mod depth;
 mod leaves;
 mod read;
+mod statistics;
 
 use std::{
     io::{Read, Seek, SeekFrom},
@@ -14,7 +15,7 @@ use std::{
     sync::Arc,
 };
 
-use forebay_columns::Buffer;
+use forebay_columns::{Buffer, Statistics};
 use forebay_plan::{DType, Error, Field, Result, Shape, human_bytes, sources::TableOptions};
 use forebay_storage::{Cursor, OpenFile, from_io};
 use parquet::{
@@ -27,8 +28,8 @@ use crate::{
     Rows,
     builder::assemble,
     format::{
-        Format, Options, Sizes, Wanted, check_block_records, check_block_size, check_not_pointer,
-        has_extension,
+        Format, Options, Selected, Sizes, Wanted, check_block_records, check_block_size,
+        check_not_pointer, has_extension,
     },
     index::Index,
     merge::Rules,
@@ -305,6 +306,17 @@ impl Format for Parquet {
 
     fn sizes(&self, wanted: &Wanted) -> Result<Sizes> {
         Ok(Prepared::of(wanted)?.sizes(wanted))
+    }
+
+    fn statistics(&self, wanted: &Wanted) -> Result<Vec<(String, Statistics)>> {
+        let prepared = Prepared::of(wanted)?;
+        let [group] = prepared.groups(&wanted.records) else { return Ok(Vec::new()) };
+        let mut known = Vec::new();
+        for (Selected { field, .. }, &leaf) in wanted.fields.iter().zip(&prepared.columns) {
+            let statistics = statistics::of_chunk(&prepared.footer, group.index, leaf, field);
+            known.extend(statistics.map(|statistics| (field.name.clone(), statistics)));
+        }
+        Ok(known)
     }
 
     fn can_stream(&self, wanted: &Wanted) -> Result<bool> {
