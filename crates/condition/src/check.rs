@@ -8,11 +8,12 @@ use forebay_plan::{DType, Shape};
 use crate::{
     load::is_untyped,
     mistake::{Mistake, excerpt},
-    tree::{Function, Literal, Node, Operation, Tree},
+    tree::{Arithmetic, Function, Literal, Node, Operation, Tree},
 };
 
 /// The most fields that an error lists.
 const MAX_LISTED_FIELDS: usize = 100;
+const QUOTING_HINT: &str = "; a name with / or - in it takes double quotes";
 
 /// The type of a single value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -234,7 +235,8 @@ impl<'a> Scope<'a> {
         // Booleans compare with numbers, as 0 and 1.
         match types.iter().find(|&&found| found != Scalar::String) {
             Some(other) if types.contains(&Scalar::String) => {
-                let message = format!("a string cannot be compared with {}", other.name());
+                let hint = operands.iter().find_map(quoting_hint).unwrap_or("");
+                let message = format!("a string cannot be compared with {}{hint}", other.name());
                 Err(Mistake::new(node.location, message))
             }
             _ => Ok(Scalar::Boolean),
@@ -242,7 +244,8 @@ impl<'a> Scope<'a> {
     }
 
     fn wrong_type(&self, node: &Node, found: Scalar, wanted: &str) -> Mistake {
-        let message = format!("{} is {}, but has to be {wanted}", self.subject(node), found.name());
+        let (subject, hint) = (self.subject(node), quoting_hint(node).unwrap_or(""));
+        let message = format!("{subject} is {}, but has to be {wanted}{hint}", found.name());
         Mistake::new(node.location, message)
     }
 
@@ -265,10 +268,18 @@ impl<'a> Scope<'a> {
         let hint = if is_double_quoted {
             "; double quotes name a field, and a string takes single quotes"
         } else if self.names.iter().any(begins_with_name) {
-            "; a name with / or - in it takes double quotes"
+            QUOTING_HINT
         } else {
             ""
         };
         format!("no field {:?}; the fields are {fields}{hint}", excerpt(name))
     }
+}
+
+/// A hint for arithmetic that may be meant as one name, such as `image/class/label`.
+fn quoting_hint(node: &Node) -> Option<&'static str> {
+    let Operation::Arithmetic(Arithmetic::Divide | Arithmetic::Subtract) = node.operation else {
+        return None;
+    };
+    matches!(node.operands[1].operation, Operation::Field { .. }).then_some(QUOTING_HINT)
 }

@@ -69,19 +69,28 @@ pub(crate) enum Comparison {
 }
 
 impl Comparison {
+    /// The comparison that means the same with its operands swapped.
+    pub fn swapped(self) -> Self {
+        match self {
+            Self::Less => Self::Greater,
+            Self::LessOrEqual => Self::GreaterOrEqual,
+            Self::Greater => Self::Less,
+            Self::GreaterOrEqual => Self::LessOrEqual,
+            Self::Equal | Self::NotEqual => self,
+        }
+    }
+
     /// Whether it holds for operands in this order.
     #[inline]
     pub fn holds(self, ordering: Ordering) -> bool {
-        // A bit each for less, equal and greater, from the lowest. Loops then need no branch.
-        let accepted: u8 = match self {
-            Self::Less => 0b001,
-            Self::Equal => 0b010,
-            Self::LessOrEqual => 0b011,
-            Self::Greater => 0b100,
-            Self::NotEqual => 0b101,
-            Self::GreaterOrEqual => 0b110,
-        };
-        accepted >> (ordering as i8 + 1) & 1 == 1
+        match self {
+            Self::Equal => ordering.is_eq(),
+            Self::NotEqual => ordering.is_ne(),
+            Self::Less => ordering.is_lt(),
+            Self::LessOrEqual => ordering.is_le(),
+            Self::Greater => ordering.is_gt(),
+            Self::GreaterOrEqual => ordering.is_ge(),
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The values of an expression for a run of rows, and the operations on two of them.
 
-use std::{borrow::Cow, cmp::Ordering};
+use std::borrow::Cow;
 
 use forebay_plan::DType;
 
@@ -38,7 +38,11 @@ pub(crate) enum Vector<'a> {
 
 /// Combines two operands row by row. Either may be a single value.
 #[inline]
-pub(crate) fn zip<A, B, C>(left: &[A], right: &[B], mut f: impl FnMut(&A, &B) -> C) -> Vec<C> {
+pub(crate) fn zip<'a, A, B, C>(
+    left: &'a [A],
+    right: &'a [B],
+    mut f: impl FnMut(&'a A, &'a B) -> C,
+) -> Vec<C> {
     match (left, right) {
         (_, [right]) => left.iter().map(|left| f(left, right)).collect(),
         ([left], _) => right.iter().map(|right| f(left, right)).collect(),
@@ -46,14 +50,23 @@ pub(crate) fn zip<A, B, C>(left: &[A], right: &[B], mut f: impl FnMut(&A, &B) ->
     }
 }
 
+/// The truths from the least to the greatest. `AND` gives the lesser of two, and `OR` the greater.
+/// Looking them up spares branches, which real data would make unpredictable.
+const TRUTHS: [Truth; 3] = [Some(false), None, Some(true)];
+
+#[inline]
+fn rank(truth: Truth) -> usize {
+    usize::from(truth != Some(false)) + usize::from(truth == Some(true))
+}
+
 #[inline]
 pub(crate) fn and(left: Truth, right: Truth) -> Truth {
-    if left == Some(false) || right == Some(false) { Some(false) } else { left.and(right) }
+    TRUTHS[rank(left).min(rank(right))]
 }
 
 #[inline]
 pub(crate) fn or(left: Truth, right: Truth) -> Truth {
-    if left == Some(true) || right == Some(true) { Some(true) } else { left.and(right) }
+    TRUTHS[rank(left).max(rank(right))]
 }
 
 impl<'a> Vector<'a> {
@@ -149,7 +162,6 @@ impl<'a> Vector<'a> {
     }
 
     pub fn compare(&self, comparison: Comparison, other: &Self) -> Vec<Truth> {
-        let holds = |ordering: Ordering| comparison.holds(ordering);
         let as_integers = |values: &[Truth]| {
             Self::Integers(values.iter().map(|value| value.map(i128::from)).collect())
         };
@@ -157,21 +169,28 @@ impl<'a> Vector<'a> {
             (Self::Booleans(left), _) => as_integers(left).compare(comparison, other),
             (_, Self::Booleans(right)) => self.compare(comparison, &as_integers(right)),
             (Self::Integers(left), Self::Integers(right)) => {
-                zip(left, right, |left, right| Some(holds(left.as_ref()?.cmp(right.as_ref()?))))
+                compare_by(left, comparison, right, |value| (value.unwrap_or(0), value.is_some()))
             }
             (Self::Floats { .. }, Self::Floats { .. }) => {
-                let (left, right) =
-                    (self.floats(other.float_dtype()), other.floats(self.float_dtype()));
-                zip(&left, &right, |left, right| left.partial_cmp(right).map(holds))
+                let left = self.floats(other.float_dtype());
+                compare_floats(&left, comparison, &other.floats(self.float_dtype()))
             }
-            (Self::Integers(left), Self::Floats { values: right, .. }) => {
-                compare_mixed(left, right, holds)
-            }
+            (Self::Integers(_), Self::Floats { .. }) => other.compare(comparison.swapped(), self),
             (Self::Floats { values: left, .. }, Self::Integers(right)) => {
-                compare_mixed(right, left, |ordering| holds(ordering.reverse()))
+                // `score >= 3` is common, and needs only floats.
+                if let [Some(integer)] = right[..]
+                    && let Some(exact) = exact_float(integer)
+                {
+                    return compare_floats(left, comparison, &[exact]);
+                }
+                zip(left, right, |&left, &right| {
+                    Some(comparison.holds(compare_exactly(right?, left)?.reverse()))
+                })
             }
             (Self::Strings { values: left, .. }, Self::Strings { values: right, .. }) => {
-                zip(left, right, |left, right| Some(holds(left.as_ref()?.cmp(right.as_ref()?))))
+                compare_by(left, comparison, right, |value| {
+                    (value.as_deref().unwrap_or_default(), value.is_some())
+                })
             }
             _ => vec![None],
         }
@@ -236,16 +255,32 @@ impl<'a> Vector<'a> {
     }
 }
 
-fn compare_mixed(
-    integers: &[Option<i128>],
-    floats: &[f64],
-    holds: impl Fn(Ordering) -> bool,
+fn compare_floats(left: &[f64], comparison: Comparison, right: &[f64]) -> Vec<Truth> {
+    compare_by(left, comparison, right, |value| (*value, !value.is_nan()))
+}
+
+/// Compares the values that `read` gives, each with whether it is present rather than NULL.
+/// Each comparison gets a loop of its own, without branches.
+fn compare_by<'a, T, V: PartialOrd>(
+    left: &'a [T],
+    comparison: Comparison,
+    right: &'a [T],
+    read: impl Fn(&'a T) -> (V, bool),
 ) -> Vec<Truth> {
-    // `score >= 3` is common, and needs only floats.
-    if let [Some(integer)] = integers
-        && let Some(exact) = exact_float(*integer)
-    {
-        return floats.iter().map(|float| exact.partial_cmp(float).map(&holds)).collect();
+    macro_rules! each {
+        ($operator:tt) => {
+            zip(left, right, |left, right| {
+                let ((left, has_left), (right, has_right)) = (read(left), read(right));
+                (has_left & has_right).then_some(left $operator right)
+            })
+        };
     }
-    zip(integers, floats, |&integer, &float| compare_exactly(integer?, float).map(&holds))
+    match comparison {
+        Comparison::Equal => each!(==),
+        Comparison::NotEqual => each!(!=),
+        Comparison::Less => each!(<),
+        Comparison::LessOrEqual => each!(<=),
+        Comparison::Greater => each!(>),
+        Comparison::GreaterOrEqual => each!(>=),
+    }
 }
