@@ -23,9 +23,10 @@
 
 pub use forebay_client::sources::*;
 pub use forebay_client::{
-    Batch, Epoch, Feature, Limit, Loader, LoaderOptions, Pipeline, Size, Stats, load,
+    Batch, Epoch, Feature, FieldSummary, Limit, Loader, LoaderOptions, Number, Pipeline, Size,
+    Stats, load,
 };
-pub use forebay_plan::{DType, Error, ErrorKind, ErrorOrigin, Result, State};
+pub use forebay_plan::{DType, Error, ErrorKind, ErrorOrigin, Field, Result, Schema, Shape, State};
 
 /// The columns of a [`Batch`].
 pub mod columns {

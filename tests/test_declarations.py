@@ -16,7 +16,7 @@ STAGES = [kind for kind in DECLARED if kind not in SOURCES]
 # The package works these out from the function that `map` is given.
 DERIVED = {"map": {"local", "rng"}}
 # Methods of a pipeline that add no stage.
-OTHER_METHODS = {"explain", "interleave", "prefetch", "save"}
+OTHER_METHODS = {"describe", "explain", "head", "interleave", "prefetch", "save", "schema"}
 
 
 def python_signature(kind):

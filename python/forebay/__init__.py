@@ -1,5 +1,8 @@
 """Forebay keeps accelerators fed: build a `Pipeline` from a source, and read it with a `Loader`."""
 
+import typing as _typing
+
+from forebay import _foreign
 from forebay._batch import Batch, Ragged
 from forebay._errors import (
     AccessError,
@@ -51,3 +54,6 @@ __all__ = [
     "read_tfrecord",
     "read_webdataset",
 ]
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = _foreign.module_attribute

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from forebay import _native
+from forebay._batch import Batch
 from forebay._errors import PipelineError
 from forebay._features import FixedLen, VarLen, describe
+from forebay._foreign import ForeignMethods
 from forebay._functions import Function, Hosted
 from forebay._functions import describe as describe_function
+from forebay._leaky_splits import notice_cut
+from forebay._look import Look, first_epoch
 from forebay._plain import Call, call, dtype_name
+from forebay._schema import Schema
 
 if TYPE_CHECKING:
     from forebay._arrays import Arrays
@@ -27,14 +32,18 @@ Masks = Sequence[str] | None
 atexit.register(_native.stop_calls)
 
 
-class Pipeline:
+class Pipeline(ForeignMethods):
     """A source and its stages, as immutable data. Get one from a source such as `read_tfrecord`.
 
     Each method returns a new pipeline, or raises `PipelineError` if the stage has a mistake.
+
+    `len`, indexing, iteration and `head` show what a single rank would get in its first epoch, with
+    the default seed and in this process: batches after `batch`, and otherwise records. To train,
+    use a `Loader`.
     """
 
     __module__ = "forebay"
-    __slots__ = ("_arrays", "_callables", "_native", "_paths", "_source", "_stages")
+    __slots__ = ("_arrays", "_callables", "_look", "_native", "_paths", "_source", "_stages")
 
     def __init__(
         self,
@@ -49,6 +58,7 @@ class Pipeline:
         self._native = _native.Pipeline(
             source, paths, stages, arrays.native if arrays else None, Hosted(self._callables)
         )
+        self._look = Look(self._native)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pipeline, (self._source, self._paths, self._stages, self._arrays, self._callables)
@@ -61,6 +71,12 @@ class Pipeline:
         return hash(self._identity())
 
     def __repr__(self) -> str:
+        return ".".join(self._spell_calls())
+
+    def _repr_html_(self) -> str:
+        return self._look.html(self._spell_calls())
+
+    def _spell_calls(self) -> list[str]:
         def show(kind: str, arguments: Mapping[str, Any], *first: str) -> str:
             named = (f"{name}={value!r}" for name, value in arguments.items())
             return f"{kind}({', '.join([*first, *named])})"
@@ -71,7 +87,7 @@ class Pipeline:
             data = f"[{self._paths[0]!r}, and {len(self._paths) - 1} more]"
         else:
             data = repr(self._paths)
-        return ".".join([show(*self._source, data), *(show(*stage) for stage in self._stages)])
+        return [show(*self._source, data), *(show(*stage) for stage in self._stages)]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the pipeline as a TOML file, which `forebay.load` and the commands read."""
@@ -80,6 +96,48 @@ class Pipeline:
     def explain(self) -> str:
         """The optimised plan as text. This indexes the data if that has not been done."""
         return self._native.explain()
+
+    # A look
+
+    def __len__(self) -> int:
+        return self._look.length()
+
+    def __getitem__(self, index: int) -> Batch:
+        return self._look.item(index)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return first_epoch(self)
+
+    def __bool__(self) -> bool:
+        return True  # or `if pipeline:` would open the data, and fail if it is endless
+
+    def __contains__(self, item: object) -> NoReturn:  # or `in` would read a whole epoch
+        raise TypeError("a pipeline cannot be searched; for a field, use `name in pipeline.schema`")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        """One object to NumPy, which would otherwise read every pipeline in a list of them."""
+        import numpy as np
+
+        holder = np.empty((), object)
+        holder[()] = self
+        return holder
+
+    def head(self, n: int = 5) -> list[Batch]:
+        """The first `n` records or batches. A notebook shows them as a table with thumbnails."""
+        return self._look.head(n)
+
+    @property
+    def schema(self) -> Schema:
+        """Each field's `dtype` and `shape` in one record. After a `map`, those of the first."""
+        return self._look.schema()
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        """Read an epoch for each field's `count` and `nulls`, and `min`, `max`, `mean` and `std`.
+
+        Each element of an array or a list is a value. Missing values and NaN count only as `nulls`,
+        and padding not at all. `std` divides by `count`, as NumPy's does.
+        """
+        return self._look.describe()
 
     # Order
 
@@ -104,10 +162,12 @@ class Pipeline:
 
     def take(self, n: int) -> Pipeline:
         """Keep the first `n` records: a fixed subset before `shuffle`, and steps after `batch`."""
+        notice_cut(self, "take")
         return self._add("take", n=n)
 
     def skip(self, n: int) -> Pipeline:
         """Leave out the first `n` records, or steps after `batch`."""
+        notice_cut(self, "skip")
         return self._add("skip", n=n)
 
     def repeat(self, count: int | None = None) -> Pipeline:

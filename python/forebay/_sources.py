@@ -84,7 +84,8 @@ def load(path: Path) -> Pipeline:
 
 def _read(kind: str, paths: Paths, **arguments: Any) -> Pipeline:
     try:
-        one = isinstance(paths, str | bytes | os.PathLike)
+        # A pipeline is refused as one path, rather than read as a list of them.
+        one = isinstance(paths, str | bytes | os.PathLike | Pipeline)
         names = [os.fsdecode(path) for path in ([paths] if one else paths)]  # type: ignore
     except TypeError:
         raise PipelineError(f"{kind}: {paths!r} is not a path or a list of paths") from None

@@ -1,5 +1,6 @@
 //! Whole-system tests in Rust. They share one binary, as each binary costs a link.
 
 mod client;
+mod look;
 mod release;
 mod simulation;

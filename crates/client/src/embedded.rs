@@ -10,7 +10,7 @@ use forebay_compile::{JobPlan, KERNEL_VERSION, Profile};
 use forebay_engine::{
     BatchExecutor, BatchOutput, BatchRequest, BatchTask, Engine, JobData, Python, Resources,
 };
-use forebay_formats::{IndexStore, LocalScanner, ScanProgress};
+use forebay_formats::{IndexStore, LocalScanner, ScanProgress, Scanner};
 use forebay_memory::MemoryPool;
 use forebay_open::Indexer;
 use forebay_plan::{Error, Job, Plan, Result};
@@ -42,7 +42,7 @@ pub(crate) async fn open(
     arrays: Option<Arc<Table>>,
     options: &LoaderOptions,
     storage: &Storage,
-    scanner: &LocalScanner,
+    scanner: &dyn Scanner,
     progress: &ScanProgress,
 ) -> Result<(Job, JobData)> {
     let seed = options.seed;
@@ -59,7 +59,7 @@ pub(crate) async fn open(
 }
 
 /// Runs the pipeline's functions in the trainer's Python, or else in processes of their own.
-fn start_python(
+pub(crate) fn start_python(
     pipeline: &Pipeline,
     plan: &Plan,
     engine: &Arc<Engine>,

@@ -87,6 +87,8 @@ impl Extent {
 pub struct ReadProfile {
     /// How its records are read.
     pub reading: Reading,
+    /// Whether imposed blocks are unpacked before a batch needs them.
+    pub reads_ahead: bool,
     /// The mean size of a record as read.
     pub row_bytes: u64,
     /// The size of all records as read.
@@ -151,6 +153,7 @@ impl ReadProfile {
         let is_slow_to_unpack = reads_own_rows || !job.plan.source().format.has_row_groups();
         Self {
             reading: if is_direct { Reading::Direct } else { Reading::Windows },
+            reads_ahead: true,
             row_bytes,
             total_bytes,
             window_rows,

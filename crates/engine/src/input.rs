@@ -149,7 +149,9 @@ impl Input {
             windowed = Some(own);
         }
 
-        if let Some((blocks, parts)) = &imposed {
+        if let Some((blocks, parts)) = &imposed
+            && input.read.reads_ahead
+        {
             let preparer = match &windowed {
                 Some(windowed) if !input.order.is_interleaved() => {
                     Preparer::Windows(Arc::clone(windowed))

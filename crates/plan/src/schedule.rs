@@ -171,6 +171,25 @@ impl Schedule {
         Some((span, Cursor { position: end, ..cursor }))
     }
 
+    /// The rank's batch in the first epoch's step of this number, if there is such a step.
+    pub fn nth(&self, step: u64) -> Option<Span> {
+        // `slice` counts steps from the first round, even if the epoch begins later.
+        let (rounds, position) = (self.epoch.start / self.stride, self.epoch.start % self.stride);
+        let into_round = self.round.start..position.max(self.round.start);
+        let before = rounds * self.steps_in(&self.round) + self.steps_in(&into_round);
+        let position = self.slice(Slice { skip: step.saturating_add(before), take: None }).start;
+        self.next(Cursor { epoch: 0, position }).map(|(span, _)| span)
+    }
+
+    /// The positions of all steps from the one after `position` to the last of its round.
+    pub fn stretch_from(&self, position: u64) -> Option<Range<u64>> {
+        let position = position.max(self.epoch.start).min(self.epoch.end);
+        let rounds = [position / self.stride, position / self.stride + 1].into_iter();
+        let mut stretches = rounds.map(|round| self.stretch(round, position));
+        let stretch = stretches.find(|stretch| self.steps_in(stretch) > 0)?;
+        Some(stretch.start..self.step_start(&stretch, u64::MAX))
+    }
+
     /// What is left of a round from `position` on.
     fn stretch(&self, round: u64, position: u64) -> Range<u64> {
         let base = round * self.stride;

@@ -6,8 +6,10 @@ mod errors;
 mod host;
 mod loader;
 mod logging;
+mod look;
 mod pipeline;
 mod shapes;
+mod thumbnail;
 mod values;
 mod wait;
 
@@ -29,9 +31,11 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<arrays::Arrays>()?;
     module.add_class::<loader::Loader>()?;
+    module.add_class::<look::Look>()?;
     module.add_class::<pipeline::Pipeline>()?;
     module.add_function(wrap_pyfunction!(host::stop_calls, module)?)?;
     module.add_function(wrap_pyfunction!(pipeline::declarations, module)?)?;
     module.add_function(wrap_pyfunction!(pipeline::load, module)?)?;
+    module.add_function(wrap_pyfunction!(thumbnail::thumbnail, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

@@ -23,6 +23,8 @@ pub(crate) struct Batcher {
     pub size: usize,
     pub pad: Args,
     pub mask: Option<String>,
+    /// Whether it only joins parts, and neither settles, pads, stacks nor fills them.
+    pub keeps_records: bool,
 }
 
 impl Batcher {
@@ -33,6 +35,7 @@ impl Batcher {
             size: batch.size as usize,
             pad: batch.pad.0.clone(),
             mask: batch.mask.clone(),
+            keeps_records: false,
         }
     }
 
@@ -75,6 +78,9 @@ impl Batcher {
 
     /// Applies the rules for missing values. Doing so part by part lets their records be skipped.
     pub fn settle(&self, part: &mut Table) -> Result<(), RowError> {
+        if self.keeps_records {
+            return Ok(());
+        }
         let padded = |name: &str| self.pad.contains_key(name);
         part.columns
             .iter_mut()
@@ -88,6 +94,9 @@ impl Batcher {
             }
         }
         let mut batch = Table::concat(parts).map_err(|error| RowError::new(0, error.message()))?;
+        if self.keeps_records {
+            return Ok(batch);
+        }
         for (name, column) in &mut batch.columns {
             if let Some(filler) = self.pad.get(&**name) {
                 let filler = literal::encode(filler, column.dtype());
@@ -107,6 +116,9 @@ impl Batcher {
     }
 
     pub fn finish(&self, batch: &mut Table) -> Result<(), RowError> {
+        if self.keeps_records {
+            return Ok(());
+        }
         stack(batch)?;
         if let Some(mask) = &self.mask {
             let rows = batch.rows;

@@ -129,6 +129,12 @@ impl Program {
         })
     }
 
+    /// Has batches hold their records as the stages leave them: unpadded, of any shapes, with their
+    /// missing values marked, and with no mask. That is for statistics, and no `map` of batches.
+    pub fn keep_records_as_they_are(&mut self) {
+        self.batcher.keeps_records = true;
+    }
+
     /// The fields to read, in the source's order. There may be none.
     pub fn source_fields(&self) -> &[String] {
         &self.source_fields

@@ -195,6 +195,21 @@ const FOREIGN: &[(&str, &str)] = &[
     ("padded_batch", "use batch(size, pad={field: value})"),
     ("ignore_errors", "use skip_errors"),
     ("enumerate", "use with_index"),
+    (
+        "flat_map",
+        "give all files to the source; sliding_window makes windows, and filter drops records",
+    ),
+    (
+        "unbatch",
+        "remove the earlier batch, as stages work on records; from_arrays gives a record a row",
+    ),
+    ("zip", "keep a record's fields in one source; concat and mix combine the records of several"),
+    ("concatenate", "use concat"),
+    ("sample_from_datasets", "use mix, with a weight for each input"),
+    ("choose_from_datasets", "use mix, with a weight for each input or a schedule of weights"),
+    ("rejection_resample", "use balance"),
+    ("bucket_by_sequence_length", "use shuffle, then bucket, then batch with pad"),
+    ("window", "use sliding_window"),
 ];
 
 /// From this sum of two similarities, each from 0 to 1, a name counts as a misspelling.

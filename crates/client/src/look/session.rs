@@ -1,0 +1,129 @@
+//! A pipeline's data, opened for the length of one look.
+
+use std::{
+    pin::pin,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use forebay_compile::JobPlan;
+use forebay_engine::JobData;
+use forebay_formats::{IndexStore, LocalScanner, ScanProgress, Scanner, is_long_scan};
+use forebay_plan::{Error, File, Job, Layout, Plan, Result, Schema, Source};
+use forebay_storage::Storage;
+
+use crate::{LoaderOptions, Pipeline, embedded, runtime::Runtime};
+
+pub(super) const ONLY_RANK: Layout = Layout { rank: 0, world_size: 1 };
+
+const FIRST_NOTICE: Duration = Duration::from_secs(5);
+const LATER_NOTICES: Duration = Duration::from_secs(30);
+
+/// Which of the shards that have no index may be scanned.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scans {
+    Any,
+    OnlyShort,
+}
+
+pub(super) struct Session {
+    pub pipeline: Pipeline,
+    pub plan: JobPlan,
+    pub data: JobData,
+    pub storage: Storage,
+    // Last, so that its users stop first.
+    pub runtime: Runtime,
+}
+
+impl Session {
+    /// Lists and indexes the data of `plan`, which is the pipeline's with absolute paths.
+    pub async fn open(pipeline: &Pipeline, plan: Plan, scans: Scans) -> Result<Self> {
+        let runtime = Runtime::new()?;
+        let storage = Storage::new(runtime.handle.clone());
+        let (arrays, own_storage) = (pipeline.arrays.clone(), storage.clone());
+        let opening = runtime.handle.spawn(async move {
+            let (storage, options) = (own_storage, LoaderOptions::new());
+            let scanner = LimitedScanner { inner: embedded::default_scanner(&storage), scans };
+            let progress = ScanProgress::default();
+            let opening = embedded::open(plan, arrays, &options, &storage, &scanner, &progress);
+            let (job, data) = with_notices(opening, &progress).await?;
+            Ok::<_, Error>((JobPlan::new(job, 1)?, data))
+        });
+        let (plan, data) = opening
+            .await
+            .map_err(|error| Error::internal(error.to_string()).caused_by(error))??;
+        Ok(Self { pipeline: pipeline.clone(), plan, data, storage, runtime })
+    }
+
+    /// Takes up the job of an earlier session, with no IO.
+    pub fn reopen(pipeline: &Pipeline, job: Job) -> Result<Self> {
+        let runtime = Runtime::new()?;
+        let storage = Storage::new(runtime.handle.clone());
+        let data = match &pipeline.arrays {
+            Some(table) => JobData::Memory(Arc::clone(table)),
+            None => {
+                let indexes = Arc::new(IndexStore::new(storage.clone(), None)?);
+                JobData::Files { storage: storage.clone(), indexes, peers: None }
+            }
+        };
+        let plan = JobPlan::new(job, 1)?;
+        Ok(Self { pipeline: pipeline.clone(), plan, data, storage, runtime })
+    }
+
+    /// The fields of a record, unless a `map` decides them.
+    pub fn known_schema(&self) -> Option<&Schema> {
+        Some(self.plan.program.schema()).filter(|schema| !schema.fields.is_empty())
+    }
+
+    pub fn maps_batches(&self) -> bool {
+        self.plan.program.maps_batches()
+    }
+
+    pub fn is_batched(&self) -> bool {
+        self.plan.job.plan.sequence().batching().is_some()
+    }
+
+    /// The field that tells records from the filler of a short batch.
+    pub fn mask(&self) -> Option<String> {
+        self.plan.job.plan.sequence().batching()?.mask.clone()
+    }
+
+    /// Says what the data has that the records will lack.
+    pub fn log_warnings(&self) {
+        for warning in self.plan.data_warnings() {
+            tracing::warn!("{warning}");
+        }
+    }
+}
+
+/// Says now and then what a long opening is waiting for.
+async fn with_notices<T>(opening: impl Future<Output = T>, progress: &ScanProgress) -> T {
+    let (mut opening, mut patience) = (pin!(opening), FIRST_NOTICE);
+    loop {
+        if let Ok(opened) = tokio::time::timeout(patience, &mut opening).await {
+            return opened;
+        }
+        match progress.counts() {
+            scan if scan.shards == 0 => tracing::warn!("waiting for the list of files"),
+            scan => tracing::warn!("waiting for the first scan of the data: {scan}"),
+        }
+        patience = LATER_NOTICES;
+    }
+}
+
+struct LimitedScanner {
+    inner: LocalScanner,
+    scans: Scans,
+}
+
+#[async_trait]
+impl Scanner for LimitedScanner {
+    async fn scan(&self, source: &Source, file: &File, progress: Arc<AtomicU64>) -> Result<Bytes> {
+        if self.scans == Scans::OnlyShort && is_long_scan(source, file) {
+            return Err(Error::pipeline("it has no index yet, and its first scan may take long"));
+        }
+        self.inner.scan(source, file, progress).await
+    }
+}
