@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from forebay._frameworks import warn_once
 
 if TYPE_CHECKING:
+    from forebay._arrays import Arrays
     from forebay._pipeline import Pipeline
 
 
@@ -17,7 +18,7 @@ class Cut(NamedTuple):
 
     kind: str
     pipeline_hash: int
-    arrays: weakref.ref[object] | None
+    arrays: weakref.ref[Arrays] | None
     """The hash has only their address, which other arrays may get later."""
 
 

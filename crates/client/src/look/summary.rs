@@ -3,7 +3,7 @@
 //! Each short run of values gets its mean first, and then its squared deviations from that. Runs are
 //! merged by Chan's formula, so no large sums of squares are ever subtracted.
 
-use std::sync::Arc;
+use std::{convert::identity, sync::Arc};
 
 use bytemuck::Pod;
 use forebay_columns::{Column, Table, Values};
@@ -161,26 +161,32 @@ impl Tally {
 
     fn add_numbers<'a>(&mut self, dtype: DType, arrays: impl Iterator<Item = &'a [u8]>) {
         match dtype {
-            DType::Bool | DType::U8 => self.add_arrays::<u8>(arrays),
-            DType::I8 => self.add_arrays::<i8>(arrays),
-            DType::U16 => self.add_arrays::<u16>(arrays),
-            DType::I16 => self.add_arrays::<i16>(arrays),
-            DType::U32 => self.add_arrays::<u32>(arrays),
-            DType::I32 => self.add_arrays::<i32>(arrays),
-            DType::U64 => self.add_arrays::<u64>(arrays),
-            DType::I64 => self.add_arrays::<i64>(arrays),
-            DType::F16 => self.add_arrays::<f16>(arrays),
-            DType::BF16 => self.add_arrays::<bf16>(arrays),
-            DType::F32 => self.add_arrays::<f32>(arrays),
-            DType::F64 => self.add_arrays::<f64>(arrays),
+            DType::Bool | DType::U8 => self.add_arrays(arrays, identity::<u8>),
+            DType::I8 => self.add_arrays(arrays, identity::<i8>),
+            DType::U16 => self.add_arrays(arrays, identity::<u16>),
+            DType::I16 => self.add_arrays(arrays, identity::<i16>),
+            DType::U32 => self.add_arrays(arrays, identity::<u32>),
+            DType::I32 => self.add_arrays(arrays, identity::<i32>),
+            DType::U64 => self.add_arrays(arrays, identity::<u64>),
+            DType::I64 => self.add_arrays(arrays, identity::<i64>),
+            DType::F16 => self.add_arrays(arrays, f16::to_f32_const),
+            DType::BF16 => self.add_arrays(arrays, bf16::to_f32_const),
+            DType::F32 => self.add_arrays(arrays, identity::<f32>),
+            DType::F64 => self.add_arrays(arrays, identity::<f64>),
             DType::Bytes | DType::Str => unreachable!("arrays hold numbers"),
         }
     }
 
-    fn add_arrays<'a, T: Value>(&mut self, arrays: impl Iterator<Item = &'a [u8]>) {
+    /// `widen` spares the passes over a run from converting 16-bit floats again and again.
+    fn add_arrays<'a, Stored: Pod, T: Value>(
+        &mut self,
+        arrays: impl Iterator<Item = &'a [u8]>,
+        widen: impl Fn(Stored) -> T,
+    ) {
         let mut run = Vec::<T>::with_capacity(2 * RUN_VALUES);
-        for bytes in arrays.flat_map(|array| array.chunks(RUN_VALUES * size_of::<T>())) {
-            run.extend(bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned::<T>));
+        for bytes in arrays.flat_map(|array| array.chunks(RUN_VALUES * size_of::<Stored>())) {
+            let stored = bytes.chunks_exact(size_of::<Stored>()).map(bytemuck::pod_read_unaligned);
+            run.extend(stored.map(&widen));
             if run.len() >= RUN_VALUES {
                 self.drain_run(&mut run);
             }
@@ -279,7 +285,7 @@ fn sum<T: Copy>(values: &[T], term: impl Fn(T) -> f64) -> f64 {
     sums.into_iter().chain(rest.iter().map(|&value| term(value))).sum()
 }
 
-trait Value: Pod + PartialOrd {
+trait Value: Copy + PartialOrd {
     fn number(self) -> Number;
 
     fn is_nan(&self) -> bool;
@@ -324,4 +330,4 @@ macro_rules! floats {
         }
     )*};
 }
-floats!(f16, bf16, f32, f64);
+floats!(f32, f64);
