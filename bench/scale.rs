@@ -33,17 +33,12 @@ fn job() -> Result<Job> {
         );
         let bytes = records * 110_000;
         let file = File { url, size: bytes, version: format!("{number:032x}") };
-        Shard { file, summary: Summary { records, bytes, ..Summary::default() } }
+        Shard { file: file.into(), summary: Summary { records, bytes, ..Summary::default() } }
     };
     let schema = Schema::new(vec![Field::scalar("record", DType::Bytes)]);
     let manifest =
         Manifest { shards: (0..SHARDS).map(shard).collect(), schema, ..Manifest::default() };
-    Ok(Job {
-        plan: Plan::from_toml(PIPELINE)?,
-        manifest: manifest.into(),
-        seed: 0,
-        kernel_version: forebay_compile::KERNEL_VERSION,
-    })
+    Ok(Job::new(Plan::from_toml(PIPELINE)?, manifest.into(), 0, forebay_compile::KERNEL_VERSION))
 }
 
 fn peak_megabytes() -> Option<u64> {
@@ -56,7 +51,7 @@ fn peak_megabytes() -> Option<u64> {
 
 fn plan_and_seek() -> Result<()> {
     let (job, start) = (job()?, Instant::now());
-    let (records, plan) = (job.manifest.records(), forebay_compile::JobPlan::new(job, 1)?);
+    let (records, plan) = (job.manifest().records(), forebay_compile::JobPlan::new(job, 1)?);
     let planned = start.elapsed();
     let batch =
         plan.records(Span { epoch: 7, start: records / 10 * 9, end: records / 10 * 9 + 256 });
@@ -97,7 +92,7 @@ fn dispatch() -> Result<()> {
         .map_err(|refusal| refusal.into_error(&job))?;
         let schedule = Schedule::new(
             job.plan.job.plan.sequence(),
-            job.plan.job.manifest.records(),
+            job.plan.job.manifest().records(),
             Layout::new(rank, RANKS)?,
         );
         ranks.push((schedule, Cursor::default()));

@@ -39,7 +39,7 @@ fn table(record: &[u8], slack: usize) -> Table {
 }
 
 fn parse(program: &Program, table: Table) -> Result<Table, RowError> {
-    let records = &[RecordId { input: 0, number: 0, repeat: 0 }];
+    let records = &[RecordId::new(0)];
     program.run(table, &Context { seed: 0, epoch: 0, records, progress: &AtomicUsize::new(0) })
 }
 

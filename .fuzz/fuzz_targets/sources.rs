@@ -36,7 +36,7 @@ async fn read(choice: usize, bytes: &[u8]) -> Result<()> {
     )
     .await?;
     let records = manifest.records().min(1000);
-    let job = Job { plan, manifest: Arc::new(manifest), seed: 0, kernel_version: 0 };
+    let job = Job::new(plan, Arc::new(manifest), 0, 0);
     let dataset = Dataset::of_all_fields(&job, storage, Arc::new(store))?;
 
     let blocks = [0..records, 0..records / 2, records / 2..records];

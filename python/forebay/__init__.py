@@ -17,8 +17,10 @@ from forebay._loader import Loader
 from forebay._native import __version__
 from forebay._pipeline import Pipeline
 from forebay._sources import (
+    concat,
     from_arrays,
     load,
+    mix,
     read_csv,
     read_files,
     read_image_folder,
@@ -43,8 +45,10 @@ __all__ = [
     "UnavailableError",
     "VarLen",
     "__version__",
+    "concat",
     "from_arrays",
     "load",
+    "mix",
     "read_csv",
     "read_files",
     "read_image_folder",

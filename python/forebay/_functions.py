@@ -7,8 +7,10 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-Function = Callable[..., Mapping[str, Any]]
+Function = Callable[..., Any]
 """Takes a dict of fields, and `rng` if it has that parameter, and returns a dict."""
+Predicate = Callable[[dict[str, Any]], Any]
+"""Takes a dict of fields, and returns whether to keep the record."""
 
 
 def takes_rng(function: Function) -> bool:

@@ -81,7 +81,7 @@ class Functions:
                         raise Unusable("Python is shutting down")
                     try:
                         made.append(call(fields, seed))
-                        if request["cached"] and call.drew(seed):
+                        if request["kept_by"] and call.drew(seed):
                             call.refuse_if_random(packet, row, seed, reader.layouts)
                     except Unfit as error:
                         raise Unfit(str(error), row) from None
@@ -138,7 +138,7 @@ class _Call:
 
     def __init__(self, function: Function, has_rng: bool, request: Mapping[str, Any]) -> None:
         self._function, self._has_rng, self._request = function, has_rng, request
-        if has_rng and request["cached"]:
+        if has_rng and request["kept_by"]:
             raise self._frozen()
 
     def __call__(self, fields: dict[str, Any], seed: int) -> Mapping[str, Any]:
@@ -146,6 +146,8 @@ class _Call:
             _seed(seed)
         options = {"rng": np.random.default_rng(seed)} if self._has_rng else {}
         made = self._function(fields, **options)
+        if self._request["is_predicate"]:
+            return {"value": own("value", _truth(made))}
         if not isinstance(made, Mapping):
             raise Unfit(f"{type(made).__name__}, not a dict of fields")
         if not made or not all(isinstance(name, str) for name in made):
@@ -177,10 +179,26 @@ class _Call:
             raise self._frozen()
 
     def _frozen(self) -> Unusable:
+        function, stage = self._request["function"], self._request["kept_by"]
+        if self._request["is_predicate"]:
+            return Unusable(
+                f"{function} is random, but a filter keeps the same records in every epoch; use "
+                "random_split for a random part"
+            )
         return Unusable(
-            f"{self._request['function']} is random, so with the cache after it every epoch would "
-            "get the same draws; move cache before it"
+            f"{function} is random, so with the {stage} after it every epoch would get the same "
+            f"draws; move {stage} before it"
         )
+
+
+def _truth(result: Any) -> bool:
+    """A predicate's result counts as in an `if`, unless it looks meant for a `map`."""
+    if isinstance(result, Mapping):
+        raise Unusable("the predicate returned a dict; return True or False, or use map")
+    try:
+        return bool(result)
+    except ValueError:
+        raise Unfit(f"{type(result).__name__}, which is neither true nor false") from None
 
 
 def _seed(seed: int) -> None:

@@ -12,8 +12,9 @@ from forebay._batch import Batch
 from forebay._errors import PipelineError
 from forebay._features import FixedLen, VarLen, describe
 from forebay._foreign import ForeignMethods
-from forebay._functions import Function, Hosted
+from forebay._functions import Function, Hosted, Predicate
 from forebay._functions import describe as describe_function
+from forebay._inputs import spell_inputs, weights_by_text
 from forebay._leaky_splits import notice_cut
 from forebay._look import Look, first_epoch
 from forebay._plain import Call, call, dtype_name
@@ -43,7 +44,16 @@ class Pipeline(ForeignMethods):
     """
 
     __module__ = "forebay"
-    __slots__ = ("_arrays", "_callables", "_look", "_native", "_paths", "_source", "_stages")
+    __slots__ = (
+        "_arrays",
+        "_callables",
+        "_inputs",
+        "_look",
+        "_native",
+        "_paths",
+        "_source",
+        "_stages",
+    )
 
     def __init__(
         self,
@@ -52,16 +62,23 @@ class Pipeline(ForeignMethods):
         stages: list[Call],
         arrays: Arrays | None = None,
         callables: dict[int, Function] | None = None,
+        inputs: Sequence[tuple[str | None, Pipeline]] = (),
     ) -> None:
         self._source, self._paths, self._stages, self._arrays = source, paths, stages, arrays
-        self._callables = callables or {}
+        self._callables, self._inputs = callables or {}, tuple(inputs)
         self._native = _native.Pipeline(
-            source, paths, stages, arrays.native if arrays else None, Hosted(self._callables)
+            source,
+            paths,
+            stages,
+            arrays.native if arrays else None,
+            [(name, pipeline._native) for name, pipeline in inputs],
+            Hosted({at: fn for at, fn in enumerate(self._all_callables()) if fn is not None}),
         )
         self._look = Look(self._native)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pipeline, (self._source, self._paths, self._stages, self._arrays, self._callables)
+        parts = self._source, self._paths, self._stages, self._arrays, self._callables
+        return Pipeline, (*parts, self._inputs)
 
     def __eq__(self, other: object) -> bool:
         # As text, so that a NaN among the arguments equals itself.
@@ -83,6 +100,8 @@ class Pipeline(ForeignMethods):
 
         if self._arrays:
             data = ", ".join(f"{c.name}: {c.dtype}{list(c.shape)}" for c in self._arrays.columns)
+        elif self._inputs:
+            data = spell_inputs(self._inputs)
         elif len(self._paths) > 2:
             data = f"[{self._paths[0]!r}, and {len(self._paths) - 1} more]"
         else:
@@ -94,7 +113,7 @@ class Pipeline(ForeignMethods):
         self._native.save(path)
 
     def explain(self) -> str:
-        """The optimised plan as text. This indexes the data if that has not been done."""
+        """The optimised plan as text. This indexes and measures the data, unless that was done."""
         return self._native.explain()
 
     # A look
@@ -191,6 +210,58 @@ class Pipeline(ForeignMethods):
         drop = drop_remainder or None
         return self._add("batch", size=size, drop_remainder=drop, pad=pad, mask=mask)
 
+    # Choosing records
+
+    def filter(self, condition: str | Predicate, *, version: str | int | None = None) -> Pipeline:
+        """Keep the records that meet SQL text such as "score >= 3 AND lang IN ('en', 'de')".
+
+        `condition` may also be a Python predicate, which gets a record as `map` does. The records
+        are measured once, and the result is kept for later runs. Where it depends on Python, the
+        predicate's or an earlier `map`'s, it is kept only with a `version` that names that code.
+        """
+        if isinstance(condition, str):
+            return self._add("filter", condition=condition, version=version)
+        if not callable(condition):
+            raise PipelineError(f"filter: pass SQL text or a callable, not {condition!r}")
+        named = describe_function(condition)
+        stage = call("filter", {"condition": named.pop("fn"), "version": version} | named)
+        return self._with_stage(stage, condition)
+
+    def random_split(
+        self, fractions: Sequence[float], *, seed: int = 0, by: str | None = None
+    ) -> list[Pipeline]:
+        """Disjoint random parts that cover the records, the same under every loader seed and epoch.
+
+        `fractions` add up to 1, or are counts that add up to all records. Sizes are exact, as in
+        PyTorch, unless records with one value of the field `by` have to stay together.
+        """
+        first = self._add("random_split", fractions=fractions, part=0, seed=seed, by=by)
+        kind, arguments = first._stages[-1]
+        parts = range(len(arguments["fractions"]))
+        return [self._with_stage((kind, arguments | {"part": part})) for part in parts]
+
+    def balance(self, field: str, weights: Mapping[Any, float] | None = None) -> Pipeline:
+        """Give each value of `field` an equal share of the epoch, or its share of `weights`.
+
+        The epoch keeps its length, so rare values repeat, and common ones take several epochs.
+        """
+        return self._add("balance", field=field, weights=weights_by_text(weights))
+
+    def bucket(self, field: str, size: int = 256) -> Pipeline:
+        """After `shuffle`, fill each run of `size` positions with records of similar length.
+
+        A field that holds one number counts by its value. With `size` a multiple of the batches
+        of all ranks together, they all get similar lengths at a step.
+        """
+        return self._add("bucket", field=field, size=size)
+
+    def sliding_window(self, size: int, *, stride: int = 1, by: str | None = None) -> Pipeline:
+        """Give each field a first dimension of `size` consecutive records.
+
+        Windows begin `stride` records apart, and stay within one shard and one value of `by`.
+        """
+        return self._add("sliding_window", size=size, stride=stride, by=by)
+
     # Fields
 
     def with_index(self, name: str = "index") -> Pipeline:
@@ -236,8 +307,7 @@ class Pipeline(ForeignMethods):
             raise PipelineError(f'map: fn must be a callable or "module:function", not {fn!r}')
         named = {"fn": fn} if isinstance(fn, str) else describe_function(fn)
         stage = call("map", named | {"seed_globals": None if seed_globals else False})
-        callables = self._callables | ({} if isinstance(fn, str) else {len(self._stages): fn})
-        return Pipeline(self._source, self._paths, [*self._stages, stage], self._arrays, callables)
+        return self._with_stage(stage, None if isinstance(fn, str) else fn)
 
     def cache(
         self, path: str | os.PathLike[str] | None = None, *, version: str | int | None = None
@@ -375,9 +445,20 @@ class Pipeline(ForeignMethods):
         )
 
     def _add(self, kind: str, /, **arguments: Any) -> Pipeline:
-        stages = [*self._stages, call(kind, arguments)]
-        return Pipeline(self._source, self._paths, stages, self._arrays, self._callables)
+        return self._with_stage(call(kind, arguments))
+
+    def _with_stage(self, stage: Call, fn: Function | None = None) -> Pipeline:
+        callables = self._callables | ({} if fn is None else {len(self._stages): fn})
+        stages = [*self._stages, stage]
+        return Pipeline(self._source, self._paths, stages, self._arrays, callables, self._inputs)
+
+    def _all_callables(self) -> Iterator[Function | None]:
+        """An entry for each of its stages and then its inputs', which is how the engine counts."""
+        yield from map(self._callables.get, range(len(self._stages)))
+        for _, pipeline in self._inputs:
+            yield from pipeline._all_callables()
 
     def _identity(self) -> tuple[Any, ...]:
         local = (id(fn) for at, fn in self._callables.items() if "local" in self._stages[at][1])
-        return repr((self._source, self._paths, self._stages)), id(self._arrays), *local
+        spelling = repr((self._source, self._paths, self._stages))
+        return spelling, id(self._arrays), *local, *self._inputs

@@ -11,7 +11,7 @@ from typing import Any
 from forebay import _native
 from forebay._errors import PipelineError
 from forebay._pipeline import Pipeline
-from forebay._plain import call, dtype_name
+from forebay._plain import Call, call, dtype_name
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
@@ -79,7 +79,46 @@ def from_arrays(arrays: Mapping[str, Any]) -> Pipeline:
 
 def load(path: Path) -> Pipeline:
     """Read a pipeline file, as `Pipeline.save` writes it."""
-    return Pipeline(*_native.load(path))
+    return _from_parts(*_native.load(path))
+
+
+def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
+    """The records of each pipeline in turn. A `shuffle` after it mixes them."""
+    if isinstance(pipelines, Pipeline | Mapping) or not isinstance(pipelines, Iterable):
+        raise PipelineError("concat: pass a list of pipelines, as in concat([first, second])")
+    return _combine(("concat", {}), [(None, pipeline) for pipeline in pipelines])
+
+
+def mix(
+    inputs: Mapping[str, Pipeline],
+    weights: Mapping[str, float] | Sequence[tuple[int, Mapping[str, float]]],
+    *,
+    length: int | None = None,
+    source: str | None = None,
+) -> Pipeline:
+    """Draw records from `inputs` in proportion to `weights`. Both are dicts by name.
+
+    `weights` may be a schedule, `[(position, weights), ...]`, whose positions count records from
+    the start of training. An epoch is `length` records, by default the most that repeat no input.
+    Each input goes on across epochs where it stopped. `source` names an int64 field to add, with
+    the place of each record's input.
+    """
+    if not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
+        raise PipelineError("mix: pass the inputs by name, as in mix({'a': a, 'b': b}, weights)")
+    arguments = {"weights": weights, "length": length, "source": source}
+    return _combine(call("mix", arguments), list(inputs.items()))
+
+
+def _combine(source: Call, inputs: list[tuple[str | None, Pipeline]]) -> Pipeline:
+    for _, given in inputs:
+        if not isinstance(given, Pipeline):
+            raise PipelineError(f"{source[0]}: an input is {type(given).__name__}, not a pipeline")
+    return Pipeline(source, [], [], inputs=inputs)
+
+
+def _from_parts(source: Call, paths: list[str], stages: list[Call], inputs: list[Any]) -> Pipeline:
+    pipelines = [(name, _from_parts(*parts)) for name, parts in inputs]
+    return Pipeline(source, paths, stages, inputs=pipelines)
 
 
 def _read(kind: str, paths: Paths, **arguments: Any) -> Pipeline:

@@ -53,7 +53,7 @@ pub(crate) fn manifest(table: &Table) -> Manifest {
         File { url: format!("from_arrays({hash:016x})"), size: bytes, version: String::new() };
     let summary = Summary { records: table.rows as u64, bytes, ..Summary::default() };
     Manifest {
-        shards: vec![Shard { file, summary }],
+        shards: vec![Shard { file: file.into(), summary }],
         schema: schema(table),
         resident: true,
         ..Manifest::default()

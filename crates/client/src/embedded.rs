@@ -5,16 +5,14 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use forebay_columns::Table;
-use forebay_compile::{JobPlan, KERNEL_VERSION, Profile};
+use forebay_compile::{JobPlan, Profile};
 use forebay_engine::{
     BatchExecutor, BatchOutput, BatchRequest, BatchTask, Engine, JobData, Python, Resources,
 };
-use forebay_formats::{IndexStore, LocalScanner, ScanProgress, Scanner};
+use forebay_formats::{LocalScanner, ScanProgress};
 use forebay_memory::MemoryPool;
-use forebay_open::Indexer;
 use forebay_plan::{Error, Job, Plan, Result};
-use forebay_storage::{Allow, Storage};
+use forebay_storage::Storage;
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -22,6 +20,7 @@ use tokio::runtime::Handle;
 use crate::{
     LoaderOptions, Pipeline, Steps,
     feed::{Feed, Opened, Supply},
+    local_opener::{LocalOpener, MeasuringEngine},
     local_ranks::Share,
     runtime::TICK,
 };
@@ -34,28 +33,6 @@ pub fn default_scanner(storage: &Storage) -> LocalScanner {
     let threads = forebay_engine::cpu_quota();
     let pool = MemoryPool::new(forebay_engine::default_memory(threads));
     LocalScanner::new(storage.clone(), threads, pool)
-}
-
-/// A pipeline's data, opened in this process.
-pub(crate) async fn open(
-    plan: Plan,
-    arrays: Option<Arc<Table>>,
-    options: &LoaderOptions,
-    storage: &Storage,
-    scanner: &dyn Scanner,
-    progress: &ScanProgress,
-) -> Result<(Job, JobData)> {
-    let seed = options.seed;
-    if let Some(table) = arrays {
-        let manifest = Arc::new(crate::arrays::manifest(&table));
-        let job = Job { plan, manifest, seed, kernel_version: KERNEL_VERSION };
-        return Ok((job, JobData::Memory(table)));
-    }
-    let indexes = IndexStore::new(storage.clone(), options.index.as_deref())?;
-    let files = forebay_formats::list(storage, plan.source(), &Allow::all()).await?;
-    let indexer = Indexer { storage, indexes: &indexes, scanner, progress };
-    let job = indexer.open(plan, files, seed).await?;
-    Ok((job, JobData::Files { storage: storage.clone(), indexes: Arc::new(indexes), peers: None }))
 }
 
 /// Runs the pipeline's functions in the trainer's Python, or else in processes of their own.
@@ -118,7 +95,8 @@ impl Embedded {
         io: &Handle,
         waker: Arc<AtomicWaker>,
     ) -> Result<Self> {
-        let spill = options.spill_options(steps.schedule().layout())?;
+        let layout = steps.schedule().layout();
+        let spill = options.spill_options(layout)?;
         let Share { threads, memory, undivided_memory } = options.resources();
         // Just short of the loader's own timeout, whose error could not name the record.
         let resources = Resources { threads, memory, stage_timeout: options.timeout.mul_f32(0.9) };
@@ -147,11 +125,18 @@ impl Embedded {
         let python = start_python(pipeline, &plan, &engine, &storage);
         let scanner = LocalScanner::new(storage.clone(), threads, Arc::clone(engine.memory()))
             .refusing_beyond(engine.room());
-        let (arrays, engine) = (pipeline.arrays.clone(), Arc::downgrade(&engine));
+        let (pipeline, engine) = (pipeline.clone(), Arc::downgrade(&engine));
         io.spawn(async move {
-            let opening = open(plan, arrays, &options, &storage, &scanner, &shared.scan);
-            let opened = futures::future::try_join(opening, python).await;
-            let job = opened.and_then(|((job, data), ())| shared.prepare(job, data, &engine));
+            let (pipeline, options, storage, scanner) = (&pipeline, &options, &storage, &scanner);
+            let opener =
+                LocalOpener { pipeline, options, storage, scanner, progress: &shared.scan };
+            let opening = async {
+                let (mut job, ()) = futures::future::try_join(opener.index(plan), python).await?;
+                opener.measure(&mut job, MeasuringEngine::OfLoader(engine.clone(), layout)).await?;
+                let data = opener.data(&job.plan)?;
+                shared.prepare(job, data, &engine)
+            };
+            let job = opening.await;
             shared.production.lock().job = Some(job);
             shared.waker.wake();
         });
@@ -172,9 +157,8 @@ impl Shared {
         let plan = Arc::new(JobPlan::new(job, layout.world_size)?);
         let opened = Opened {
             identity: plan.identity(),
-            classes: plan.job.manifest.classes.clone(),
+            classes: plan.classes().to_vec(),
             warnings: plan.warnings(),
-            error_limit: plan.program.error_limit(),
         };
         self.production.lock().steps.set_schedule(plan.schedule(layout));
         let engine = engine.upgrade().ok_or_else(|| Error::unavailable("the loader is closed"))?;
@@ -259,6 +243,7 @@ impl Feed for Embedded {
         production.arrivals
             + scan.shards_indexed
             + scan.bytes_scanned
+            + scan.records_measured
             + unpacking
             + self.storage.stats().bytes
     }
@@ -271,11 +256,9 @@ impl Feed for Embedded {
     }
 
     fn waiting_for(&self) -> String {
-        let scan = self.shared.scan.counts();
-        match (&self.shared.production.lock().job, scan.shards) {
-            (Some(_), _) => "this process's threads to read and make the next batch".into(),
-            (None, 0) => "the list of files".into(),
-            (None, _) => format!("the first scan of the data: {scan}"),
+        match &self.shared.production.lock().job {
+            Some(_) => "this process's threads to read and make the next batch".into(),
+            None => self.shared.scan.counts().waiting_for(),
         }
     }
 }

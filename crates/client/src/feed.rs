@@ -13,7 +13,6 @@ pub(crate) struct Opened {
     pub identity: Identity,
     pub classes: Vec<String>,
     pub warnings: Vec<String>,
-    pub error_limit: Option<u64>,
 }
 
 /// What a feed knows of where its batches come from.

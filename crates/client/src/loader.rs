@@ -14,7 +14,9 @@ use std::{
 
 use forebay_columns::Table;
 use forebay_engine::BatchOutput;
-use forebay_plan::{Cursor, Error, Layout, Plan, Result, Schedule, Span, State, Unordered};
+use forebay_plan::{
+    Cursor, Error, Layout, Plan, Result, Resumed, Resumption, Schedule, Span, State, Unordered,
+};
 use forebay_transforms::Cost;
 use futures::{Stream, task::AtomicWaker};
 
@@ -48,6 +50,9 @@ pub struct Loader {
     feed: Box<dyn Feed>,
     waker: Arc<AtomicWaker>,
     opened: Opened,
+    /// Whether the feed has been replaced, and may yet prove to have found other data.
+    is_reopening: bool,
+    pipeline: Pipeline,
     plan: Plan,
     options: LoaderOptions,
     epochs: EpochTracker,
@@ -58,6 +63,8 @@ pub struct Loader {
     skip_limit_error: Option<Error>,
     has_warned_of_empty_batch: bool,
     batches: u64,
+    /// The records received of each input of a `mix` or a `concat`.
+    input_records: Vec<u64>,
     first_asked: Option<Instant>,
     pace: Pace,
     cost: Cost,
@@ -78,8 +85,9 @@ impl Loader {
         }
         let runtime = Runtime::for_cpus(options.cpus())?;
         let waker = Arc::new(AtomicWaker::new());
+        let unknown = Schedule::new(plan.sequence(), 0, layout);
         let feed =
-            start_feed(pipeline, &plan, &options, layout, &runtime.handle, Arc::clone(&waker))?;
+            start_feed(pipeline, &plan, &options, unknown, &runtime.handle, Arc::clone(&waker))?;
         let opened = wait_until_open(&*feed, &waker, options.timeout).await?;
         for warning in &opened.warnings {
             tracing::warn!("{warning}");
@@ -94,8 +102,11 @@ impl Loader {
         Ok(Self {
             feed,
             waker,
-            skipped: SkippedRecords::new(opened.error_limit.unwrap_or(0)),
+            skipped: SkippedRecords::new(plan.error_limit().unwrap_or(0)),
             opened,
+            is_reopening: false,
+            pipeline: pipeline.clone(),
+            input_records: vec![0; plan.inputs().len()],
             plan,
             options,
             epochs: EpochTracker::new(schedule),
@@ -148,13 +159,24 @@ impl Loader {
         let Position { cursor, received } = self.epochs.position().clone();
         let is_unordered = !self.options.deterministic || !received.is_empty();
         let unordered = is_unordered.then(|| Unordered::new(self.epochs.schedule(), received));
-        State::new(self.opened.identity.clone(), cursor, unordered)
+        State::of_plan(&self.plan, &self.opened.identity, cursor, unordered)
     }
 
-    /// Moves to a saved position, which may come from another rank count or batch size.
+    /// Moves to a saved position, which may come from another rank count or batch size, and for a
+    /// `mix` from other weights or inputs.
     pub fn load_state(&mut self, state: &State) -> Result<()> {
-        let (cursor, received) = state.resume(&self.opened.identity, self.epochs.schedule())?;
-        let position = self.seek(cursor, received);
+        let Resumption { cursor, received, resumed, changes } =
+            state.resume_plan(&self.plan, &self.opened.identity, self.epochs.schedule())?;
+        if let Some(resumed) = resumed {
+            self.carry_over(resumed)?;
+        }
+        if !changes.is_empty() {
+            tracing::warn!(
+                "the mixture has changed, and each input goes on where it stopped: {}",
+                changes.join("; ")
+            );
+        }
+        let position = self.seek(cursor, &received);
         self.epochs.load(position);
         Ok(())
     }
@@ -236,9 +258,10 @@ impl Loader {
         self.pace.handle_ask(now);
         self.epochs.handle_ask();
         self.waker.register(context.waker());
-        let taken = match &self.skip_limit_error {
-            Some(error) => Taken::Error(error.clone()),
-            None => self.with_steps(|steps| take(steps, now)),
+        let taken = match (self.skip_limit_error.clone(), self.is_feed_open()) {
+            (Some(error), _) | (_, Err(error)) => Taken::Error(error),
+            (None, Ok(false)) => Taken::NotReady,
+            (None, Ok(true)) => self.with_steps(|steps| take(steps, now)),
         };
         let peeked = match taken {
             Taken::Batch { span, output, after } => match self.account_for(now, span, output) {
@@ -279,6 +302,33 @@ impl Loader {
 }
 
 impl Loader {
+    /// Where each input of a mixture stands is part of its job, so other cursors need another feed.
+    fn carry_over(&mut self, resumed: Resumed) -> Result<()> {
+        if self.plan.mix().is_none_or(|mix| mix.resumed == resumed) {
+            return Ok(());
+        }
+        let (plan, runtime) =
+            (self.plan.with_resumed(resumed)?, Runtime::for_cpus(self.options.cpus())?);
+        let (schedule, waker) = (self.epochs.schedule().clone(), Arc::clone(&self.waker));
+        self.feed =
+            start_feed(&self.pipeline, &plan, &self.options, schedule, &runtime.handle, waker)?;
+        (self.plan, self._runtime, self.is_reopening) = (plan, runtime, true);
+        Ok(())
+    }
+
+    fn is_feed_open(&mut self) -> Result<bool> {
+        if self.is_reopening {
+            let Some(opened) = self.feed.opened() else { return Ok(false) };
+            if opened.identity != self.opened.identity {
+                return Err(Error::data(
+                    "the files have changed since this loader opened them; make a new loader",
+                ));
+            }
+            self.is_reopening = false;
+        }
+        Ok(true)
+    }
+
     fn prepare_iteration(&mut self) {
         self.seek_to_position();
         if self.epochs.position().is_epoch_start() {
@@ -306,6 +356,11 @@ impl Loader {
         }
         self.skipped.add(output.skipped)?;
         self.batches += 1;
+        for (place, records) in output.input_records {
+            if let Some(total) = self.input_records.get_mut(place as usize) {
+                *total += records;
+            }
+        }
         self.cost.add(&output.cost);
         self.last_making = Some(output.making);
         if let Some(starved) = self.pace.handle_batch(now) {
@@ -317,11 +372,16 @@ impl Loader {
     fn stats_over(&self, tally: Tally) -> Stats {
         let now = Instant::now();
         let elapsed = self.first_asked.map_or(Duration::ZERO, |asked| now - asked);
+        let all = self.input_records.iter().sum::<u64>().max(1) as f64;
+        let inputs = self.plan.inputs().iter().zip(&self.input_records);
+        let shares =
+            inputs.map(|(input, &records)| (input.name.clone(), records as f64 / all)).collect();
         let counts = self.with_steps(|steps| {
             let (records, waited) = steps.totals(now);
             Stats {
                 batches: self.batches,
                 records,
+                shares,
                 waited,
                 elapsed,
                 buffered: steps.buffered(),

@@ -88,7 +88,12 @@ impl Look {
     }
 
     pub async fn len(&self) -> Result<Option<u64>> {
-        Ok(self.open(Scans::Any).await?.plan.schedule(ONLY_RANK).len())
+        let session = self.open(Scans::Any).await?;
+        let len = session.plan.schedule(ONLY_RANK).len();
+        if len == Some(0) {
+            session.log_warnings();
+        }
+        Ok(len)
     }
 
     /// Unlike the other methods, this does not list the files if that was just done.
@@ -111,12 +116,20 @@ impl Look {
     }
 
     pub async fn schema(&self) -> Result<Schema> {
-        schema_of(self.open(Scans::Any).await?).await
+        self.schema_after(Scans::Any).await
     }
 
     /// As [`Self::schema`], but it fails rather than begin a long scan.
     pub async fn quick_schema(&self) -> Result<Schema> {
-        schema_of(self.open(Scans::OnlyShort).await?).await
+        self.schema_after(Scans::OnlyShort).await
+    }
+
+    async fn schema_after(&self, scans: Scans) -> Result<Schema> {
+        match Session::planned_schema(&self.pipeline, self.pipeline.absolute_plan()?, scans).await?
+        {
+            Some(schema) => Ok(schema),
+            None => schema_of_first_record(self.open(scans).await?).await,
+        }
     }
 
     pub async fn describe(&self) -> Result<Vec<FieldSummary>> {
@@ -213,10 +226,7 @@ async fn first_items(session: Session, n: usize) -> Result<Vec<Batch>> {
     Ok(items)
 }
 
-async fn schema_of(session: Session) -> Result<Schema> {
-    if let Some(schema) = session.known_schema() {
-        return Ok(schema.clone());
-    }
+async fn schema_of_first_record(session: Session) -> Result<Schema> {
     let schedule = session.plan.schedule(ONLY_RANK);
     // A function of batches may count on getting a whole one.
     let rows = if session.maps_batches() { schedule.batch_size() } else { 1 };

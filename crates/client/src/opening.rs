@@ -2,7 +2,7 @@
 
 use std::{future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
-use forebay_plan::{Layout, Plan, Result, Schedule};
+use forebay_plan::{Plan, Result, Schedule};
 use futures::task::AtomicWaker;
 use tokio::runtime::Handle;
 
@@ -14,19 +14,18 @@ use crate::{
     waiting::Wait,
 };
 
+/// The feed replaces `schedule` once it knows the number of records.
 pub(crate) fn start_feed(
     pipeline: &Pipeline,
     plan: &Plan,
     options: &LoaderOptions,
-    layout: Layout,
+    schedule: Schedule,
     io: &Handle,
     waker: Arc<AtomicWaker>,
 ) -> Result<Box<dyn Feed>> {
-    // The feed replaces this schedule once it knows the number of records.
-    let schedule = Schedule::new(plan.sequence(), 0, layout);
     let steps = Steps::new(schedule, options.deterministic, options.prefetch);
     if let Some(address) = &options.service {
-        if pipeline.arrays.is_none() {
+        if pipeline.arrays.is_empty() {
             return Ok(Box::new(Remote::start(address, plan, options, steps, io, waker)?));
         }
         tracing::warn!("from_arrays runs in this process, so the service at {address} is not used");

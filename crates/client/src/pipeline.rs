@@ -5,11 +5,13 @@ use std::{path::Path, sync::Arc};
 use forebay_columns::Table;
 use forebay_compile::JobPlan;
 use forebay_engine::Host;
-use forebay_plan::{Args, Error, Plan, Result, SourceCall, StageCall};
+use forebay_plan::{
+    Args, Branch, Error, InputCall, Plan, Result, Schema, SourceCall, Stage, StageCall,
+};
 use forebay_storage::Storage;
 use forebay_transforms::Program;
 
-use crate::{LoaderOptions, arrays, embedded, runtime::Runtime};
+use crate::{LoaderOptions, LocalOpener, arrays, embedded, runtime::Runtime};
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
@@ -21,7 +23,8 @@ const MAX_FILE_BYTES: u64 = 64 << 20;
 #[must_use]
 pub struct Pipeline {
     pub(crate) definition: forebay_plan::Pipeline,
-    pub(crate) arrays: Option<Arc<Table>>,
+    /// The table of each `from_arrays` in it, in order.
+    pub(crate) arrays: Vec<Arc<Table>>,
     pub(crate) host: Option<Hosted>,
 }
 
@@ -59,7 +62,15 @@ pub fn load(path: impl AsRef<Path>) -> Result<Pipeline> {
 impl Pipeline {
     #[doc(hidden)]
     pub fn from_parts(definition: forebay_plan::Pipeline, arrays: Option<Arc<Table>>) -> Self {
-        Self { definition, arrays, host: None }
+        Self { definition, arrays: Vec::from_iter(arrays), host: None }
+    }
+
+    /// The same pipeline, whose source is a `mix` or a `concat`, with one more input.
+    #[doc(hidden)]
+    pub fn with_input(mut self, name: Option<String>, input: Self) -> Self {
+        self.definition.source.inputs.push(InputCall { name, pipeline: input.definition });
+        self.arrays.extend(input.arrays);
+        self
     }
 
     #[doc(hidden)]
@@ -68,7 +79,7 @@ impl Pipeline {
     }
 
     pub(crate) fn from_source(kind: &str, paths: Vec<String>) -> Self {
-        let source = SourceCall { kind: kind.into(), paths, args: Args::new() };
+        let source = SourceCall { kind: kind.into(), paths, args: Args::new(), inputs: Vec::new() };
         Self::from_parts(forebay_plan::Pipeline { source, stages: Vec::new() }, None)
     }
 
@@ -100,10 +111,8 @@ impl Pipeline {
     #[doc(hidden)]
     pub fn plan(&self) -> Result<Plan> {
         let plan = Plan::new(self.definition.clone())?;
-        match &self.arrays {
-            Some(table) => check_arrays(&plan, table)?,
-            None => forebay_open::check(&plan)?,
-        }
+        let schemas: Result<Vec<_>> = self.arrays.iter().map(|table| check_arrays(table)).collect();
+        forebay_open::check(&plan, &schemas?)?;
         Ok(plan)
     }
 
@@ -114,18 +123,21 @@ impl Pipeline {
 
     /// Writes a pipeline file, which [`load`] reads.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        if self.arrays.is_some() {
+        if !self.arrays.is_empty() {
             return Err(Error::pipeline(
                 "from_arrays: a pipeline file cannot hold arrays; read them from files",
             ));
         }
         // A pipeline with a mistake may be saved, and reports that when it is loaded.
-        if let Ok(plan) = Plan::new(self.definition.clone())
-            && let Some((index, _)) = plan.functions().find(|(_, map)| map.is_local)
+        for Branch { plan, .. } in
+            Plan::new(self.definition.clone()).iter().flat_map(Plan::branches)
         {
-            let problem = "a pipeline file holds no code; define the function with def at the top \
-                           level of an importable module";
-            return Err(plan.stage_error(index, Error::pipeline(problem)));
+            let is_local = |stage: &Stage| stage.function().is_some_and(|own| own.is_local);
+            if let Some(index) = plan.stages().iter().position(is_local) {
+                let problem = "a pipeline file holds no code; define the function with def at the top \
+                               level of an importable module";
+                return Err(plan.stage_error(index, Error::pipeline(problem)));
+            }
         }
         std::fs::write(&path, self.definition.to_toml()).map_err(|error| {
             Error::pipeline(format!("cannot write the pipeline file: {error}"))
@@ -133,18 +145,23 @@ impl Pipeline {
         })
     }
 
-    /// The optimised plan as text, with advice. This indexes the data if that has not been done.
+    /// The optimised plan as text, with advice. This indexes and measures the data if that has not been done.
     pub async fn explain(&self) -> Result<String> {
         let plan = self.absolute_plan()?;
         let runtime = Runtime::new()?;
         let storage = Storage::new(runtime.handle.clone());
-        let (to_open, arrays) = (plan.clone(), self.arrays.clone());
+        let (to_open, pipeline) = (plan.clone(), self.clone());
         let opening = runtime.handle.spawn(async move {
             let options = LoaderOptions::new();
             let (scanner, progress) = (embedded::default_scanner(&storage), Default::default());
-            let (job, _) =
-                embedded::open(to_open, arrays, &options, &storage, &scanner, &progress).await?;
-            JobPlan::new(job, 1)
+            let opener = LocalOpener {
+                pipeline: &pipeline,
+                options: &options,
+                storage: &storage,
+                scanner: &scanner,
+                progress: &progress,
+            };
+            JobPlan::new(opener.open(to_open).await?, 1)
         });
         let opened = opening.await.map_err(|e| Error::internal(e.to_string()).caused_by(e))?;
         let error = match opened {
@@ -162,7 +179,8 @@ impl Pipeline {
     }
 }
 
-fn check_arrays(plan: &Plan, table: &Table) -> Result<()> {
+/// The fields of a table that `from_arrays` can take.
+fn check_arrays(table: &Table) -> Result<Schema> {
     if table.columns.is_empty() || u32::try_from(table.rows).is_err() {
         return Err(Error::pipeline(
             "from_arrays: it needs at least one array, of under 2^32 rows",
@@ -178,5 +196,5 @@ fn check_arrays(plan: &Plan, table: &Table) -> Result<()> {
             table.rows
         )));
     }
-    forebay_transforms::check(plan, Some(&arrays::schema(table)))
+    Ok(arrays::schema(table))
 }

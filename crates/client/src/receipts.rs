@@ -66,7 +66,7 @@ impl Drop for ArrivingBatch<'_> {
 pub(crate) fn batch_output(header: &v1::BatchHeader, table: Table) -> BatchOutput {
     let skipped = header.skipped.iter().cloned().map(Into::into).collect();
     let cost = header.cost.as_ref().map(|cost| {
-        let stages = cost.stage_nanos.iter().take(MAX_STAGES + 1);
+        let stages = cost.stage_nanos.iter().take(2 * MAX_STAGES);
         Cost {
             stages: stages.copied().map(Duration::from_nanos).collect(),
             busy: Duration::from_nanos(cost.busy_nanos),
@@ -80,6 +80,7 @@ pub(crate) fn batch_output(header: &v1::BatchHeader, table: Table) -> BatchOutpu
     BatchOutput {
         table,
         skipped,
+        input_records: header.input_records.clone().into_iter().collect(),
         cost: cost.unwrap_or_default(),
         making: start..now,
         reservation: None,

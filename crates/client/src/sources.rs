@@ -46,5 +46,23 @@ pub fn from_arrays(
     let columns: Vec<(_, Column)> =
         columns.into_iter().map(|(name, column)| (name.into(), column.into())).collect();
     let table = Table { rows: columns.first().map_or(0, |(_, column)| column.rows()), columns };
-    Pipeline { arrays: Some(Arc::new(table)), ..Pipeline::from_source("from_arrays", Vec::new()) }
+    Pipeline { arrays: vec![Arc::new(table)], ..Pipeline::from_source("from_arrays", Vec::new()) }
+}
+
+/// The records of each pipeline in turn. A `shuffle` after it mixes them.
+pub fn concat(pipelines: impl IntoIterator<Item = Pipeline>) -> Pipeline {
+    let empty = Pipeline::from_source("concat", Vec::new());
+    pipelines.into_iter().fold(empty, |all, input| all.with_input(None, input))
+}
+
+/// Draws records from named `inputs` in proportion to their `weights`. For a schedule, follow it with
+/// `.with("weights", ...)` and a list of `[position, weights]`.
+pub fn mix(
+    inputs: impl IntoIterator<Item = (impl Into<String>, Pipeline)>,
+    weights: impl IntoIterator<Item = (impl Into<String>, f64)>,
+) -> Pipeline {
+    let weights: toml::Table =
+        weights.into_iter().map(|(name, weight)| (name.into(), weight.into())).collect();
+    let empty = Pipeline::from_source("mix", Vec::new()).with("weights", weights);
+    inputs.into_iter().fold(empty, |all, (name, input)| all.with_input(Some(name.into()), input))
 }

@@ -59,6 +59,33 @@ impl Pipeline {
         self.stage(stages::Shuffle::KIND)
     }
 
+    /// Keeps the records that meet a SQL `condition`, or a Python predicate named as `module:function`.
+    pub fn filter(self, condition: &str) -> Self {
+        self.stage(stages::Filter::KIND).with("condition", condition)
+    }
+
+    /// Disjoint random parts of the records, the same under every loader seed and epoch. Give all
+    /// of them the same optional arguments.
+    pub fn random_split(self, fractions: &[f64]) -> Vec<Self> {
+        let split = self.stage(stages::RandomSplit::KIND).with("fractions", fractions.to_vec());
+        (0..fractions.len() as i64).map(|part| split.clone().with("part", part)).collect()
+    }
+
+    /// Gives each value of `field` an equal share of an epoch of the same length.
+    pub fn balance(self, field: &str) -> Self {
+        self.stage(stages::Balance::KIND).with("field", field)
+    }
+
+    /// Brings records together whose `field` is of similar length.
+    pub fn bucket(self, field: &str) -> Self {
+        self.stage(stages::Bucket::KIND).with("field", field)
+    }
+
+    /// Gives each field a first dimension of `size` consecutive records of one shard.
+    pub fn sliding_window(self, size: u64) -> Self {
+        self.stage(stages::SlidingWindow::KIND).with("size", count(size))
+    }
+
     /// Keeps the first `n` records, or steps after `batch`.
     pub fn take(self, n: u64) -> Self {
         self.stage(stages::Take::KIND).with("n", count(n))

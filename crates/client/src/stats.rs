@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use forebay_plan::{Plan, Stage, stages};
-use forebay_transforms::Cost;
+use forebay_plan::Plan;
+use forebay_transforms::{Cost, timed_stages};
 
 use crate::{
     feed::Supply,
@@ -53,6 +53,8 @@ pub struct Stats {
     pub batches: u64,
     /// The records in them, counting any that were skipped.
     pub records: u64,
+    /// If the pipeline is a `mix` or a `concat`: each input's share of the records received, by name.
+    pub shares: Vec<(String, f64)>,
     /// The time spent waiting for them.
     pub waited: Duration,
     /// The time since the first was asked for.
@@ -121,7 +123,7 @@ impl Evidence<'_> {
             let limit = self.limit(&stats);
             let bottleneck = match limit {
                 Limit::Trainer | Limit::Network => limit.name(),
-                Limit::Storage => self.plan.source().format.kind(),
+                Limit::Storage => self.source_name(),
                 Limit::Stage => &stats.stages[0].0,
             };
             let remedy = self.remedy(limit, &stats);
@@ -133,28 +135,35 @@ impl Evidence<'_> {
         stats
     }
 
+    /// What reading counts as: the source, or the one that all inputs have.
+    fn source_name(&self) -> &'static str {
+        fn of(plan: &Plan) -> &'static str {
+            let mut inputs = plan.inputs().iter().map(|input| of(&input.plan));
+            let common = inputs.next().filter(|first| inputs.all(|other| other == *first));
+            common.unwrap_or(plan.source().format.kind())
+        }
+        of(self.plan)
+    }
+
     /// The threads' time by method name, the largest first.
     fn stages(&self) -> Vec<(String, Duration)> {
-        let mut totals = vec![(self.plan.source().format.kind().to_owned(), Duration::ZERO)];
+        let mut totals = vec![(self.source_name().to_owned(), Duration::ZERO)];
         let mut add =
             |kind: &str, time: Duration| match totals.iter_mut().find(|(name, _)| name == kind) {
                 Some((_, total)) => *total += time,
                 None => totals.push((kind.to_owned(), time)),
             };
-        // The cost has one more entry than the plan has stages, for joining parts into a batch.
-        let batching = Stage::Batch(stages::Batch::of(1));
-        let timed_stages = self.plan.stages().iter().chain([&batching]);
         let mut reading = self.cost.busy;
-        for (stage, &time) in timed_stages.zip(&self.cost.stages) {
+        for (kind, &time) in timed_stages(self.plan).into_iter().zip(&self.cost.stages) {
             reading = reading.saturating_sub(time);
-            if stage.takes_time() {
-                add(stage.kind(), time);
+            if let Some(kind) = kind {
+                add(kind, time);
             }
         }
         for (kind, time) in &self.supply.closing {
             add(kind, *time);
         }
-        add(self.plan.source().format.kind(), reading);
+        add(self.source_name(), reading);
         totals.sort_by_key(|(_, time)| std::cmp::Reverse(*time));
         totals
     }
@@ -223,7 +232,10 @@ impl Evidence<'_> {
     }
 
     fn runs_python(&self, kind: &str) -> bool {
-        self.plan.stages().iter().any(|stage| stage.kind() == kind && stage.function().is_some())
+        self.plan
+            .all_stages()
+            .iter()
+            .any(|stage| stage.kind() == kind && stage.function().is_some())
     }
 
     fn more_threads(&self, stats: &Stats) -> Remedy {

@@ -2,8 +2,10 @@
 
 use forebay_plan::{Manifest, Mixing, Order, human_bytes};
 
-use crate::{Extent, InputPlan, JobPlan, Reading};
+use crate::{BranchPlan, Extent, InputPlan, JobPlan, Reading};
 
+/// Advice on further inputs would mostly repeat it.
+const MAX_ADVICE: usize = 16;
 const MANY_FILES: usize = 2000;
 const TINY_FILE: u64 = 1 << 20;
 /// Fewer blocks than this leave threads of a common machine with nothing to unpack.
@@ -26,29 +28,59 @@ impl JobPlan {
     /// Changes that may make it faster on `threads` threads, or mix better, a sentence each.
     pub fn advice(&self, threads: usize) -> Vec<String> {
         let mut advice = Vec::new();
-        for input in &self.inputs {
-            if !input.manifest.resident {
-                advice.extend(tiny_files(input));
-                advice.extend(unpacking(input, threads));
-                advice.extend(amplification(input));
+        for branch in &self.branches {
+            let mut own = Vec::new();
+            if let Some(input) = self.only_input_of(branch) {
+                if !input.manifest.resident {
+                    own.extend(tiny_files(input));
+                    own.extend(unpacking(input, threads));
+                    own.extend(amplification(input));
+                }
+                if input.order.sequence().is_shuffled() {
+                    let weak = || weak_shuffle(input, self.profile.batch_size);
+                    own.extend(
+                        unmixed_blocks(input)
+                            .or_else(|| self.sampler.has_one_order().then(weak)?),
+                    );
+                    own.extend(huge_blocks(input));
+                }
             }
-            if self.job.plan.sequence().is_shuffled() {
-                let weak = || weak_shuffle(input, self.profile.batch_size);
-                advice.extend(unmixed_blocks(input).or_else(weak));
-                advice.extend(huge_blocks(input));
+            own.extend(balanced_blocks(branch));
+            own.extend(branch.program.advice(self.profile.input_row_bytes));
+            advice.extend(own.into_iter().map(|line| branch.labelled(line)));
+            if advice.len() >= MAX_ADVICE {
+                break;
             }
         }
-        advice.extend(self.program.advice(self.profile.input_row_bytes));
         advice
     }
 
     /// The advice on the shuffle that is too important to wait until a user asks for it.
     pub(crate) fn shuffle_warnings(&self) -> Vec<String> {
-        if !self.job.plan.sequence().is_shuffled() {
-            return Vec::new();
-        }
-        self.inputs.iter().filter_map(|input| unmixed_blocks(input)).collect()
+        let inputs = self.branches.iter().filter_map(|branch| self.only_input_of(branch));
+        let shuffled = inputs.filter(|input| input.order.sequence().is_shuffled());
+        let warnings =
+            shuffled.filter_map(|input| Some(input.branch.labelled(unmixed_blocks(input)?)));
+        warnings.take(MAX_ADVICE).collect()
     }
+
+    /// The input that has all of a branch's records, unless `balance` divides them.
+    pub(crate) fn only_input_of(&self, branch: &BranchPlan) -> Option<&InputPlan> {
+        let input = self.inputs.iter().find(|input| input.branch.number == branch.number)?;
+        branch.definition.classes.is_none().then_some(input)
+    }
+}
+
+fn balanced_blocks(branch: &BranchPlan) -> Option<String> {
+    let manifest = &branch.view.records().manifest;
+    let is_costly = branch.definition.classes.is_some() && manifest.has_imposed_blocks();
+    (is_costly && manifest.bytes() >= HUGE_BLOCK).then(|| {
+        format!(
+            "balance goes through each class at its own pace, so blocks are unpacked again unless the \
+             spill folders hold all {}; uncompressed shards from `forebay pack` need no room",
+            human_bytes(manifest.bytes())
+        )
+    })
 }
 
 /// The `interleave` to give a shuffle whose batches would draw on few of many imposed blocks.
@@ -192,10 +224,10 @@ mod tests {
             let file = File { url: format!("/{number}"), size: bytes / 4, version: "1".into() };
             let records = bytes >> 10;
             let summary = Summary { records, bytes, blocks: vec![records], lost_bytes: 0 };
-            manifest.shards.push(Shard { file, summary });
+            manifest.shards.push(Shard { file: file.into(), summary });
         }
         let plan = Plan::from_toml(&text).unwrap();
-        let job = Job { plan, manifest: manifest.into(), seed: 0, kernel_version: KERNEL_VERSION };
+        let job = Job::new(plan, manifest.into(), 0, KERNEL_VERSION);
         JobPlan::new(job, ranks).unwrap()
     }
 

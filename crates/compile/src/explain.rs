@@ -1,32 +1,103 @@
 //! A job's plan as text.
 
-use forebay_plan::human_bytes;
+use forebay_plan::{
+    human_bytes,
+    stages::{RandomSplit, SlidingWindow},
+    view::Choice,
+};
 
-use crate::{InputPlan, JobPlan, Reading};
+use crate::{BranchPlan, InputPlan, JobPlan, Reading};
+
+/// The branches whose stages are spelled out, and the classes that are listed.
+const MAX_SHOWN: usize = 16;
 
 impl JobPlan {
     /// The plan as text, with the [advice](Self::advice) for a process with `threads` threads.
     pub fn explain(&self, threads: usize) -> String {
-        let mut lines: Vec<_> = self.inputs.iter().flat_map(|input| explain_input(input)).collect();
-        lines.extend(self.program.explain());
+        let mut lines = Vec::new();
+        if !self.sampler.has_one_order() || self.sampler.buckets().is_some() {
+            lines.push(format!("order: {}", self.identity().order));
+        }
+        let passes = self.explain_passes();
+        for (branch, passes) in self.branches.iter().zip(passes) {
+            let mut own = explain_view(branch);
+            own.extend(passes);
+            if branch.number < MAX_SHOWN {
+                own.extend(self.only_input_of(branch).into_iter().flat_map(explain_input));
+                own.extend(branch.program.explain());
+            }
+            if branch.label.is_empty() {
+                lines.extend(own);
+            } else {
+                lines.push(format!("{}:", branch.label));
+                lines.extend(own.iter().map(|line| format!("  {line}")));
+            }
+        }
         if self.program.maps().next().is_none() {
             let fields = self.program.schema().fields.iter().map(ToString::to_string);
             lines.push(format!("fields: {}", fields.collect::<Vec<_>>().join(", ")));
         }
+        let warnings = self.branches.iter().flat_map(|branch| &branch.definition.warnings);
+        lines.extend(warnings.map(|warning| format!("warning: {warning}")));
         lines.extend(self.advice(threads).iter().map(|advice| format!("advice: {advice}")));
         lines.join("\n")
     }
+
+    /// For each branch, how much of the first epoch each of its inputs fills.
+    fn explain_passes(&self) -> Vec<Vec<String>> {
+        let mut lines = vec![Vec::new(); self.branches.len()];
+        if self.sampler.has_one_order() {
+            return lines;
+        }
+        let lens: Vec<_> = self.inputs.iter().map(|input| input.order.epoch_len()).collect();
+        let counts = self.sampler.counts(&lens);
+        let all: f64 = counts.iter().sum();
+        for (input, count) in self.inputs.iter().zip(counts) {
+            let (own, records) = (&mut lines[input.branch.number], input.view.records().len());
+            let name =
+                input.view.class().map_or("share".to_owned(), |name| format!("class {name:?}"));
+            let mut line = format!("{name}: {:.3}% of the records", 100.0 * count / all.max(1.0));
+            if self.sampler.has_end() {
+                let passes = count / records.max(1) as f64;
+                line += &format!(", so an epoch makes {passes:.2} passes over its {records}");
+            }
+            match own.len() {
+                ..MAX_SHOWN => own.push(line),
+                MAX_SHOWN => own.push("and more classes".to_owned()),
+                _ => {}
+            }
+        }
+        lines
+    }
 }
 
-fn explain_input(input: &InputPlan) -> [String; 3] {
-    let manifest = &input.manifest;
-    let source = format!(
+fn explain_view(branch: &BranchPlan) -> Vec<String> {
+    let stored = &branch.view.stored.manifest;
+    let mut lines = vec![format!(
         "{}: {} records in {} shards, {}",
-        input.source.format.kind(),
-        manifest.records(),
-        manifest.shards.len(),
-        human_bytes(manifest.bytes())
-    );
+        branch.plan.source().format.kind(),
+        stored.records(),
+        stored.shards.len(),
+        human_bytes(stored.bytes())
+    )];
+    for (step, layer) in branch.view.steps.iter().zip(&branch.view.layers) {
+        let (kept, all) = (layer.own.len(), layer.parent.len());
+        let stage = match &step.choice {
+            Choice::Slice(_) => "skip and take",
+            Choice::Split(_) => RandomSplit::KIND,
+            Choice::Stride(_) => SlidingWindow::KIND,
+            Choice::Measured { measured, .. } => branch.plan.stages()[measured.stage].kind(),
+        };
+        lines.push(match step.width {
+            Some(width) => format!("{stage}: {kept} windows of {width} records"),
+            None => format!("{stage}: keeps {kept} of {all} records"),
+        });
+    }
+    lines
+}
+
+fn explain_input(input: &InputPlan) -> [String; 2] {
+    let manifest = &input.manifest;
     let reading = match input.read.reading {
         _ if manifest.resident => "from the trainer's memory".to_owned(),
         _ if input.read.has_imposed_blocks => format!(
@@ -44,5 +115,5 @@ fn explain_input(input: &InputPlan) -> [String; 3] {
             )
         }
     };
-    [source, format!("order: {}", input.identity().order), format!("read: {reading}")]
+    [format!("order: {}", input.identity(&input.order).order), format!("read: {reading}")]
 }

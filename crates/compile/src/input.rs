@@ -1,43 +1,53 @@
-//! One source of a job's records.
+//! One stored source with its stages, and the orders in which a job reads it.
 
 use std::sync::Arc;
 
-use forebay_plan::{Identity, Job, Manifest, Order, Source};
+use forebay_plan::{
+    Error, File, Identity, Manifest, Order, Plan, RecordId, Sequence, Source, View, digest,
+    stages::Role,
+};
+use forebay_transforms::Program;
 
-use crate::ReadProfile;
+use crate::{ReadProfile, ViewPlan, profile::part_rows};
 
-/// A source with its data and its order: all that it takes to fetch the source's records.
-pub struct InputPlan {
-    /// The source.
-    pub source: Source,
-    /// Its data.
-    pub manifest: Arc<Manifest>,
-    /// The fields that the stages need of it, in the source's order.
-    pub fields: Vec<String>,
-    /// Which of its records is at each position.
-    pub order: Order,
-    /// How it is best read.
-    pub read: ReadProfile,
+/// A [branch](forebay_plan::Branch), with its data and its program.
+pub struct BranchPlan {
+    /// Its index among the job's branches.
+    pub number: usize,
+    /// Names it in messages, if the job has several.
+    pub label: String,
+    /// Which input of the outermost `mix` or `concat` it is, or is part of.
+    pub outer_input: Option<u32>,
+    /// Its source and its stages.
+    pub plan: Plan,
+    /// What its stages keep of the stored records.
+    pub view: ViewPlan,
+    /// The definition of that view, with the measurements for `balance` and `bucket`.
+    pub definition: Arc<View>,
+    /// Its per-record stages, optimised.
+    pub program: Arc<Program>,
 }
 
-impl InputPlan {
-    pub(crate) fn new(job: &Job, fields: &[String], ranks: u64) -> Self {
-        let order = Order::new(job.plan.sequence(), &job.manifest, job.seed);
-        Self {
-            source: job.plan.source().clone(),
-            manifest: Arc::clone(&job.manifest),
-            fields: fields.to_vec(),
-            read: ReadProfile::new(job, &order, ranks),
-            order,
-        }
+impl BranchPlan {
+    /// The file that holds a record that has been read, and the record's number in it.
+    pub fn origin(&self, record: RecordId) -> (&File, u64) {
+        let (shard, number) = self.view.stored.origin(record.stored);
+        (&self.view.stored.manifest.shards[shard].file, number)
     }
 
-    pub(crate) fn identity(&self) -> Identity {
-        Identity::new(&self.order, &self.manifest)
+    /// Names a record that has been read, and its file, in an error.
+    pub fn record_error(&self, record: RecordId, error: Error) -> Error {
+        let (file, number) = self.origin(record);
+        error.in_file(&file.url).at_record(number)
+    }
+
+    /// Puts its label in front of a line, if it has one.
+    pub(crate) fn labelled(&self, line: String) -> String {
+        if self.label.is_empty() { line } else { format!("{}: {line}", self.label) }
     }
 
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
-        let manifest = &self.manifest;
+        let manifest = &self.view.stored.manifest;
         let left_out = manifest.schema.left_out.iter();
         let left_out =
             left_out.map(|(name, reason)| format!("field {name:?} is left out: {reason}"));
@@ -48,6 +58,118 @@ impl InputPlan {
                 shard.file.url, shard.summary.records, shard.summary.lost_bytes
             )
         });
-        manifest.warnings.iter().cloned().chain(left_out).chain(cut)
+        let of_data = manifest.warnings.iter().cloned().chain(left_out).chain(cut);
+        of_data
+            .map(|warning| self.labelled(warning))
+            .chain(self.definition.warnings.iter().cloned())
     }
+}
+
+/// Records with an order of their own: those of a branch, or of one class of it. It has all that it
+/// takes to fetch them.
+pub struct InputPlan {
+    /// Its index among the job's inputs.
+    pub number: u32,
+    /// Its branch.
+    pub branch: Arc<BranchPlan>,
+    /// Which of the branch's records it has.
+    pub view: ViewPlan,
+    /// Whether its rows carry their stored numbers, which behind a view differ from their own.
+    pub is_numbered: bool,
+    /// The source.
+    pub source: Source,
+    /// Its records.
+    pub manifest: Arc<Manifest>,
+    /// The fields that the stages need of the source, in the source's order.
+    pub fields: Vec<String>,
+    /// Which of its records is at each position.
+    pub order: Order,
+    /// How it is best read.
+    pub read: ReadProfile,
+}
+
+impl InputPlan {
+    pub(crate) fn new(
+        number: u32,
+        branch: &Arc<BranchPlan>,
+        view: ViewPlan,
+        sequence: &Sequence,
+        seed: u64,
+        ranks: u64,
+    ) -> Self {
+        let manifest = Arc::clone(&view.records().manifest);
+        let order = Order::new(sequence, &manifest, seed).of_input(number);
+        Self {
+            number,
+            branch: Arc::clone(branch),
+            is_numbered: !view.layers.is_empty(),
+            source: branch.plan.source().clone(),
+            fields: branch.program.source_fields().to_vec(),
+            read: ReadProfile::new(&branch.plan, &view, &order, ranks),
+            manifest,
+            view,
+            order,
+        }
+    }
+
+    /// The records that its upper layers take their rows from, in source order.
+    pub fn below_upper_layers(&self) -> Self {
+        let view = self.view.prefix(self.view.lower_layers());
+        let rows =
+            Self::new(self.number, &self.branch, view, &Sequence::default(), 0, self.read.ranks);
+        Self { is_numbered: self.is_numbered, ..rows }
+    }
+
+    /// What decides its rows besides the source, the manifest and the fields.
+    pub fn view_digest(&self) -> Option<String> {
+        self.is_numbered.then(|| self.view.digest())
+    }
+
+    /// The most records to take through its stages at once.
+    pub fn part_rows(&self) -> u64 {
+        part_rows(self.read.row_bytes, self.branch.program.is_heavy())
+    }
+
+    /// What gives the positions of `order`, which is over its records, their meaning.
+    pub(crate) fn identity(&self, order: &Order) -> Identity {
+        let view = self.view.describe(&self.branch.plan);
+        Identity::of_view(order, &self.view.stored.manifest, &view, self.view.records().len())
+    }
+
+    /// If it has a `cache`: a name for all that decides what that holds of its records. `format` is
+    /// the version of the cache's own format.
+    pub fn cache_key(&self, format: u32) -> Option<String> {
+        let plan = &self.branch.plan;
+        let (index, cache) = plan.cache()?;
+        let source = &self.source.format;
+        Some(digest(&(
+            (format, env!("CARGO_PKG_VERSION"), crate::KERNEL_VERSION),
+            (
+                source.kind(),
+                source.normalized_args().to_string(),
+                &self.manifest,
+                self.view_digest(),
+            ),
+            changes_before(plan, index),
+            self.branch.program.cached_fields(),
+            &cache.version,
+        )))
+    }
+}
+
+/// The stages before `index` that change records, for a key.
+pub(crate) fn changes_before(plan: &Plan, index: usize) -> Vec<(&'static str, String, u64)> {
+    let mut changes = Vec::new();
+    for (index, stage) in plan.stages()[..index].iter().enumerate() {
+        if stage.role() == Role::Transform
+            || plan.sliding_window().is_some_and(|(own, _)| own == index)
+        {
+            changes.push((
+                stage.kind(),
+                stage.normalized().args.to_string(),
+                plan.place(index).first_index,
+            ));
+        }
+    }
+    changes
 }

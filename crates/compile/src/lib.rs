@@ -3,145 +3,233 @@
 
 mod advice;
 mod explain;
+mod identity;
 mod input;
+mod measuring;
 mod profile;
+mod selection;
+mod view;
 
 use std::{ops::Range, sync::Arc};
 
 use forebay_plan::{
-    Cursor, Error, File, Identity, Job, Layout, RecordId, Result, Schedule, Span, digest,
-    stages::Role,
+    Cursor, Data, Error, InputOrder, Job, Layout, Order, RecordId, Result, Sampler, Schedule,
+    Sizes, Span,
 };
 pub use forebay_transforms::KERNEL_VERSION;
 use forebay_transforms::Program;
 
 pub use crate::{
     advice::needed_interleave,
-    input::InputPlan,
+    input::{BranchPlan, InputPlan},
+    measuring::{MeasuringJob, MeasuringPlan},
     profile::{Extent, Profile, ReadProfile, Reading},
+    selection::Selection,
+    view::ViewPlan,
 };
 
 /// A job, and all that follows from its definition.
 pub struct JobPlan {
     /// The job.
     pub job: Job,
-    /// Where its records come from. [`RecordId::input`] is an index into these.
+    /// Its stored sources, each with its stages.
+    pub branches: Vec<Arc<BranchPlan>>,
+    /// The orders in which it reads them. [`RecordId::input`] is an index into these.
     pub inputs: Vec<Arc<InputPlan>>,
-    /// Its per-record stages and its batching, optimised.
-    pub program: Program,
+    /// Which input fills each position.
+    pub sampler: Sampler,
+    /// The first branch's program, which joins and finishes the parts of all.
+    pub program: Arc<Program>,
     /// How its batches are best made.
     pub profile: Profile,
-}
-
-/// Consecutive positions in the order of one input.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Selection {
-    /// The input's index in [`JobPlan::inputs`].
-    pub input: usize,
-    /// The positions.
-    pub span: Span,
+    orders: Vec<InputOrder>,
+    /// The most positions that `bucket` sorts together.
+    pool_len: u64,
 }
 
 impl JobPlan {
     /// Plans a job for a process that makes the batches of one rank in `ranks`. A worker, which
     /// reads for all ranks, passes 1.
     pub fn new(job: Job, ranks: u64) -> Result<Self> {
-        if job.kernel_version != KERNEL_VERSION {
-            return Err(Error::pipeline(format!(
-                "the job needs kernel version {}, but this process has {KERNEL_VERSION}; run the \
-                 same release of Forebay everywhere",
-                job.kernel_version
-            )));
+        let branches = plan_branches(&job, |_| ())?;
+        Self::of_branches(job, branches, ranks)
+    }
+
+    /// A plan whose batches [hold records as they are](Program::keep_records_as_they_are).
+    pub fn for_statistics(job: Job) -> Result<Self> {
+        let branches = plan_branches(&job, Program::keep_records_as_they_are)?;
+        Self::of_branches(job, branches, 1)
+    }
+
+    fn of_branches(job: Job, branches: Vec<Arc<BranchPlan>>, ranks: u64) -> Result<Self> {
+        let sizes: Vec<_> = branches.iter().map(|branch| sizes_of(branch)).collect();
+        let (sampler, orders) = Sampler::new(&job.plan, &sizes, job.seed)?;
+
+        let mut class_chunks = vec![None; branches.len()];
+        let mut inputs = Vec::new();
+        for (number, InputOrder { branch, class, sequence, seed, .. }) in (0..).zip(&orders) {
+            let (chunks, branch) = (&mut class_chunks[*branch], &branches[*branch]);
+            let view = match class.zip(branch.definition.classes.as_ref()) {
+                Some((class, classes)) => {
+                    let chunks = chunks.get_or_insert_with(|| branch.view.chunks(false));
+                    branch.view.of_class(&classes.measured, chunks, &classes.counts[class])
+                }
+                None => branch.view.clone(),
+            };
+            inputs.push(Arc::new(InputPlan::new(number, branch, view, sequence, *seed, ranks)));
         }
-        let program = Program::compile(&job.plan, &job.manifest.schema)?;
-        let inputs = vec![Arc::new(InputPlan::new(&job, program.source_fields(), ranks))];
-        let reads: Vec<_> = inputs.iter().map(|input| input.read).collect();
-        let profile = Profile::new(&reads, &program, job.plan.sequence().batch_size());
-        Ok(Self { job, inputs, program, profile })
+        let program = Arc::clone(&branches[0].program);
+        let profile = Profile::new(&inputs, &sampler, &program, job.plan.sequence().batch_size());
+        let mut plan =
+            Self { job, branches, inputs, sampler, program, profile, orders, pool_len: 1 };
+        if let Some(buckets) = plan.sampler.buckets() {
+            plan.pool_len = selection::pool_len(buckets.size(), plan.shortest_mixed_window());
+        }
+        Ok(plan)
+    }
+
+    /// An input's order as it would be under any weights.
+    fn unhalved_order(&self, input: usize) -> Order {
+        let own = &self.orders[input];
+        Order::new(&own.unhalved_sequence(), &self.inputs[input].manifest, own.seed)
+    }
+
+    /// About the positions of a mixture for which one window of each input lasts, unless every
+    /// input is one window.
+    fn shortest_mixed_window(&self) -> Option<u64> {
+        let inputs = self.inputs.iter().filter(|_| !self.sampler.has_one_order());
+        let windows =
+            inputs.map(|input| (self.unhalved_order(input.number as usize).sizes().window, input));
+        windows
+            .filter(|(window, input)| *window < input.view.records().len())
+            .map(|(window, _)| window)
+            .min()
     }
 
     /// The steps of one rank.
     pub fn schedule(&self, layout: Layout) -> Schedule {
-        Schedule::new(self.job.plan.sequence(), self.job.manifest.records(), layout)
-    }
-
-    /// Whether an epoch has no positions.
-    pub fn is_empty(&self) -> bool {
-        self.inputs.iter().all(|input| input.order.is_empty())
+        Schedule::new(self.job.plan.sequence(), self.sampler.records(), layout)
     }
 
     /// Whether `span` could be one of its batches.
     pub fn is_batch(&self, span: Span) -> bool {
-        span.len() <= self.profile.batch_size && !self.is_empty()
+        span.len() <= self.profile.batch_size
+            && self.job.plan.sequence().round_len(self.sampler.records()) != Some(0)
     }
 
-    /// Which input fills each stretch of a span's positions, in order.
-    ///
-    /// A pipeline has one input, whose positions are the job's. Only this method and the two after
-    /// it rely on that.
-    pub fn select(&self, span: Span) -> Vec<Selection> {
-        vec![Selection { input: 0, span }]
+    /// The positions around `cursor` that are read together, unless several inputs take turns there.
+    /// The job must not be empty.
+    pub fn window_around(&self, cursor: Cursor) -> Option<Range<u64>> {
+        self.has_positions_of_input()
+            .then(|| self.inputs[0].order.window_around(cursor.epoch, cursor.position))
     }
 
-    /// The positions around `cursor` that are read together. The job must not be empty.
-    pub fn window_around(&self, cursor: Cursor) -> Range<u64> {
-        self.inputs[0].order.window_around(cursor.epoch, cursor.position)
+    /// Whether each window of its one input has the same positions in the job.
+    pub fn has_positions_of_input(&self) -> bool {
+        self.sampler.has_one_order()
+            && self.sampler.buckets().is_none_or(|buckets| buckets.keeps_positions())
     }
 
-    /// What gives its positions their meaning.
-    pub fn identity(&self) -> Identity {
-        self.inputs[0].identity()
-    }
-
-    /// The records of a span, in order. This builds each window anew, so it is not for hot paths.
+    /// The records of a span from before any `bucket`, in order. This builds each window anew, so it
+    /// is not for hot paths.
     pub fn records(&self, span: Span) -> Vec<RecordId> {
-        let selections = self.select(span).into_iter();
-        selections.flat_map(|own| self.inputs[own.input].order.records(own.span)).collect()
-    }
-
-    /// The file that holds a record, and the record's number in it.
-    pub fn origin(&self, record: RecordId) -> (&File, u64) {
-        let input = &self.inputs[record.input as usize];
-        let (shard, number) = input.order.origin(record);
-        (&input.manifest.shards[shard].file, number)
-    }
-
-    /// Names a record, and its file, in an error.
-    pub fn record_error(&self, record: RecordId, error: Error) -> Error {
-        let (file, number) = self.origin(record);
-        error.in_file(&file.url).at_record(number)
-    }
-
-    /// If the job has a `cache`: a name for all that decides what it holds of `input`'s records.
-    /// `format` is the version of the cache's own format.
-    pub fn cache_key(&self, input: &InputPlan, format: u32) -> Option<String> {
-        let (index, cache) = self.job.plan.cache()?;
-        let mut stages = Vec::new();
-        for stage in &self.job.plan.stages()[..index] {
-            if stage.role() == Role::Transform {
-                stages.push((stage.kind(), stage.normalized().args.to_string()));
+        let (mut records, mut rows) = (Vec::new(), Vec::<u32>::new());
+        for Selection { input, epoch, positions, rows: own_rows } in self.select(span, u64::MAX) {
+            for Range { start, end } in positions {
+                records.extend(self.inputs[input].order.records(Span { epoch, start, end }));
             }
+            rows.extend(own_rows);
         }
-        let source = &input.source.format;
-        Some(digest(&(
-            (format, env!("CARGO_PKG_VERSION"), self.job.kernel_version),
-            (source.kind(), source.normalized_args().to_string(), &input.manifest),
-            stages,
-            self.program.cached_fields(),
-            &cache.version,
-        )))
+        let mut in_order = records.clone();
+        for (row, record) in rows.into_iter().zip(records) {
+            in_order[row as usize] = record;
+        }
+        in_order
+    }
+
+    /// Names a record that has been read, and its file, in an error.
+    pub fn record_error(&self, record: RecordId, error: Error) -> Error {
+        self.inputs[record.input as usize].branch.record_error(record, error)
+    }
+
+    /// An image folder's labels, by number, if all branches that have any agree on them.
+    pub fn classes(&self) -> &[String] {
+        let classes = self.job.data.iter().map(|data| &data.manifest.classes);
+        let mut classes = classes.filter(|classes| !classes.is_empty());
+        let first = classes.next().filter(|first| classes.all(|other| other == *first));
+        first.map_or(&[], Vec::as_slice)
     }
 
     /// What a user should know about the data and its order before reading it.
     pub fn warnings(&self) -> Vec<String> {
-        [self.shuffle_warnings(), self.data_warnings()].concat()
+        let mut warnings = [self.shuffle_warnings(), self.data_warnings()].concat();
+        warnings.truncate(MAX_WARNINGS);
+        warnings
     }
 
     /// Those of the [warnings](Self::warnings) that hold in any order.
     pub fn data_warnings(&self) -> Vec<String> {
-        const MAX_WARNINGS: usize = 100;
-        self.inputs.iter().flat_map(|input| input.warnings()).take(MAX_WARNINGS).collect()
+        let has_classes = self.job.data.iter().any(|data| !data.manifest.classes.is_empty());
+        let clash = (has_classes && self.classes().is_empty()).then(|| {
+            "the inputs' image folders have different classes, so one label means different things; \
+             give them the same subfolders, even if empty"
+                .to_owned()
+        });
+        let of_branches = self.branches.iter().flat_map(|branch| branch.warnings());
+        clash.into_iter().chain(of_branches).take(MAX_WARNINGS).collect()
     }
+}
+
+const MAX_WARNINGS: usize = 100;
+
+fn check_kernel_version(version: u32) -> Result<()> {
+    if version == KERNEL_VERSION {
+        return Ok(());
+    }
+    Err(Error::pipeline(format!(
+        "the job needs kernel version {version}, but this process has {KERNEL_VERSION}; run the same \
+         release of Forebay everywhere"
+    )))
+}
+
+fn plan_branches(job: &Job, adjust: impl FnMut(&mut Program)) -> Result<Vec<Arc<BranchPlan>>> {
+    check_kernel_version(job.kernel_version)?;
+    let counts = job.record_counts();
+    let mut branches = job.plan.branches();
+    if branches.len() != job.data.len() {
+        return Err(Error::internal("the job lacks the data of some input"));
+    }
+    for branch in &mut branches {
+        branch.plan = branch.plan.clone().with_record_counts(&counts);
+    }
+    let schemas: Vec<_> = job.data.iter().map(|data| &data.manifest.schema).collect();
+    let mut programs = Program::compile_branches(&job.plan, &branches, &schemas)?;
+    programs.iter_mut().for_each(adjust);
+    let inputs = job.plan.inputs().iter().enumerate();
+    let mut outer_inputs =
+        inputs.flat_map(|(index, input)| vec![index as u32; input.plan.branch_count()]);
+    let mut planned = Vec::new();
+    for ((branch, program), Data { manifest, view }) in
+        branches.into_iter().zip(programs).zip(&job.data)
+    {
+        planned.push(Arc::new(BranchPlan {
+            number: planned.len(),
+            view: ViewPlan::new(branch.plan.source(), Arc::clone(manifest), &view.steps),
+            label: branch.label,
+            outer_input: outer_inputs.next(),
+            plan: branch.plan,
+            definition: Arc::clone(view),
+            program: Arc::new(program),
+        }));
+    }
+    Ok(planned)
+}
+
+fn sizes_of(branch: &BranchPlan) -> Sizes {
+    let classes = branch.definition.classes.iter().flat_map(|classes| &classes.counts);
+    let classes =
+        classes.map(|(name, counts)| (name.clone(), counts.iter().map(|(_, count)| count).sum()));
+    Sizes { records: branch.view.records().len(), classes: classes.collect() }
 }
 
 /// The error for the bad record that takes an epoch past the limit of `skip_errors`.
@@ -151,7 +239,7 @@ pub fn too_many_skipped(last: &Error, limit: u64) -> Error {
 
 #[cfg(test)]
 mod tests {
-    use forebay_plan::{DType, Field, Manifest, Plan, Schema, Shard, Summary};
+    use forebay_plan::{DType, Field, File, Manifest, Plan, Schema, Shard, Summary};
 
     use super::*;
 
@@ -160,14 +248,14 @@ mod tests {
         let file = File { url: "/a".into(), size: 9, version: "1".into() };
         let summary = Summary { records: 1, bytes: 9, ..Summary::default() };
         let manifest = Manifest {
-            shards: vec![Shard { file, summary }],
+            shards: vec![Shard { file: file.into(), summary }],
             schema: Schema::new(vec![Field::scalar("data", DType::Bytes)]),
             ..Manifest::default()
         };
         let plan = Plan::from_toml(&text).unwrap();
-        let job = Job { plan, manifest: manifest.into(), seed: 0, kernel_version: KERNEL_VERSION };
+        let job = Job::new(plan, manifest.into(), 0, KERNEL_VERSION);
         let plan = JobPlan::new(job, 1).unwrap();
-        plan.cache_key(&plan.inputs[0], 1).unwrap()
+        plan.inputs[0].cache_key(1).unwrap()
     }
 
     #[test]

@@ -1,7 +1,11 @@
 //! How a job's batches are best made. Nothing here changes a byte of them.
 
-use forebay_plan::{Job, Manifest, Order, Sequence, Summary};
+use std::sync::Arc;
+
+use forebay_plan::{Manifest, Order, Plan, Sampler, Sequence, Summary};
 use forebay_transforms::Program;
+
+use crate::{InputPlan, ViewPlan};
 
 /// From this size on, a local read for each record costs less than holding a window.
 const LARGE_RECORD: u64 = 8 << 10;
@@ -108,15 +112,17 @@ pub struct ReadProfile {
     pub ranks: u64,
     /// Whether the ranks on a host gain by unpacking imposed blocks into files that they share.
     pub is_worth_sharing: bool,
-    /// Whether some of its files can only be read a whole block at a time.
+    /// Whether some of its records can only be read a whole block at a time. Those of a view's upper
+    /// layers never are, as the blocks are unpacked below them.
     pub has_imposed_blocks: bool,
     /// Whether it is all on this machine, so that small reads are cheap.
     pub is_local: bool,
 }
 
 impl ReadProfile {
-    pub(crate) fn new(job: &Job, order: &Order, ranks: u64) -> Self {
-        let (manifest, sequence, sizes) = (&job.manifest, job.plan.sequence(), order.sizes());
+    pub(crate) fn new(branch: &Plan, view: &ViewPlan, order: &Order, ranks: u64) -> Self {
+        let (manifest, sequence, sizes) =
+            (&view.records().manifest, order.sequence(), order.sizes());
         let total_bytes = manifest.bytes();
         let row_bytes = (total_bytes / manifest.records().max(1)).max(1);
         let Extent { longest_block, largest_block, .. } = Extent::of(manifest);
@@ -127,11 +133,11 @@ impl ReadProfile {
         let reads_own_rows =
             ranks > 1 && ranks * (row_bytes + ROW_OVERHEAD_BYTES) >= SPILL_READ_BYTES;
         let is_direct = if has_imposed_blocks {
-            order.is_interleaved() && reads_own_rows
+            order.is_interleaved() && reads_own_rows && !view.has_upper_layers()
         } else if manifest.resident || sizes.block == 1 {
             true
         } else if !sequence.is_shuffled() {
-            is_local || sequence.batch_size() * row_bytes >= LARGE_REQUEST
+            is_local || branch.sequence().batch_size() * row_bytes >= LARGE_REQUEST
         } else if row_bytes >= LARGE_RECORD {
             is_local || ranks > 1
         } else {
@@ -150,7 +156,7 @@ impl ReadProfile {
         let order_bytes = slots * SLOT_BYTES + rows / sizes.block * BLOCK_BYTES;
         let data_bytes = if is_direct || has_imposed_blocks { 0 } else { rows * row_bytes };
         // Small rows come out of a row group as quickly as out of a spill file.
-        let is_slow_to_unpack = reads_own_rows || !job.plan.source().format.has_row_groups();
+        let is_slow_to_unpack = reads_own_rows || !branch.source().format.has_row_groups();
         Self {
             reading: if is_direct { Reading::Direct } else { Reading::Windows },
             reads_ahead: true,
@@ -166,7 +172,7 @@ impl ReadProfile {
                 .min(manifest.records()),
             ranks,
             is_worth_sharing: ranks > 1 && is_slow_to_unpack && total_bytes >= MIN_SHARED_BYTES,
-            has_imposed_blocks,
+            has_imposed_blocks: has_imposed_blocks && !view.has_upper_layers(),
             is_local,
         }
     }
@@ -194,24 +200,28 @@ pub struct Profile {
 }
 
 impl Profile {
-    pub(crate) fn new(inputs: &[ReadProfile], program: &Program, batch_size: u64) -> Self {
-        let input_row_bytes = inputs.iter().map(|input| input.row_bytes).max().unwrap_or(1);
-        let part_rows = match PART_BYTES / input_row_bytes {
-            _ if program.is_heavy() => HEAVY_PART_ROWS,
-            // A part has costs of its own, which a few large records have to share.
-            few @ ..16 => (4 * few).min(16),
-            rows => rows,
-        };
-        let has_windows = inputs.iter().any(|input| input.reading == Reading::Windows);
+    pub(crate) fn new(
+        inputs: &[Arc<InputPlan>],
+        sampler: &Sampler,
+        program: &Program,
+        batch_size: u64,
+    ) -> Self {
+        let read = |input: u32| inputs[input as usize].read;
+        let has_windows = inputs.iter().any(|input| input.read.reading == Reading::Windows);
         Self {
             reading: if has_windows { Reading::Windows } else { Reading::Direct },
             batch_size,
-            input_row_bytes,
+            input_row_bytes: inputs.iter().map(|input| input.read.row_bytes).max().unwrap_or(1),
             output_row_bytes: program.row_bytes().map(|(sent, _)| sent as u64),
-            window_rows: inputs.iter().map(|input| input.window_rows).sum(),
-            window_bytes: inputs.iter().map(|input| input.window_bytes).sum(),
-            is_local: inputs.iter().all(|input| input.is_local),
-            part_rows: part_rows.clamp(1, batch_size),
+            window_rows: sampler.need(|input| read(input).window_rows),
+            window_bytes: sampler.need(|input| read(input).window_bytes),
+            is_local: inputs.iter().all(|input| input.read.is_local),
+            part_rows: inputs
+                .iter()
+                .map(|input| input.part_rows())
+                .min()
+                .unwrap_or(1)
+                .min(batch_size),
         }
     }
 
@@ -230,5 +240,15 @@ impl Profile {
     /// in a part and in the batch, and a read from an object store may hold it for a while before.
     pub fn making_bytes(&self, output_row_bytes: u64) -> u64 {
         2 * output_row_bytes + if self.is_local { 0 } else { self.input_row_bytes }
+    }
+}
+
+/// The most records of this size in a part.
+pub(crate) fn part_rows(row_bytes: u64, is_heavy: bool) -> u64 {
+    match PART_BYTES / row_bytes {
+        _ if is_heavy => HEAVY_PART_ROWS,
+        // A part has costs of its own, which a few large records have to share.
+        few @ ..16 => (4 * few).clamp(1, 16),
+        rows => rows,
     }
 }

@@ -342,13 +342,13 @@ mod tests {
 
         /// Starts the read of this number, of the block of that number, which `worker_id` owns.
         fn read_from(&mut self, number: u64, worker_id: u64) {
-            self.core.handle_read(self.now, ReadId(number), Unit::Block(number));
+            self.core.handle_read(self.now, ReadId(number), Unit::Block(0, number));
             self.name_owner(number, worker_id);
         }
 
         fn name_owner(&mut self, number: u64, worker_id: u64) {
             let owner = v1::FindOwnerResponse { worker_id, address: "there".into() };
-            self.core.handle_owner(self.now, Unit::Block(number), Some(owner));
+            self.core.handle_owner(self.now, Unit::Block(0, number), Some(owner));
         }
 
         fn actions(&mut self) -> Vec<Action> {
@@ -363,7 +363,10 @@ mod tests {
         fixture.read_from(8, 2);
         fixture.actions();
         fixture.core.handle_refusal(fixture.now, ReadId(7), 2);
-        assert_eq!(fixture.actions(), [Action::FindOwner { unit: Unit::Block(7), avoid: vec![2] }]);
+        assert_eq!(
+            fixture.actions(),
+            [Action::FindOwner { unit: Unit::Block(0, 7), avoid: vec![2] }]
+        );
 
         fixture.name_owner(7, 3);
         fixture.core.handle_refusal(fixture.now, ReadId(7), 3);
@@ -378,10 +381,13 @@ mod tests {
             fixture.core.handle_failure(fixture.now, ReadId(number), number);
         }
         fixture.actions();
-        fixture.core.handle_read(fixture.now, ReadId(5), Unit::Block(5));
+        fixture.core.handle_read(fixture.now, ReadId(5), Unit::Block(0, 5));
         assert_eq!(fixture.actions(), [Action::ReadHere(ReadId(5))]);
 
-        fixture.core.handle_read(fixture.now + ISOLATED_FOR, ReadId(6), Unit::Block(5));
-        assert_eq!(fixture.actions(), [Action::FindOwner { unit: Unit::Block(5), avoid: vec![] }]);
+        fixture.core.handle_read(fixture.now + ISOLATED_FOR, ReadId(6), Unit::Block(0, 5));
+        assert_eq!(
+            fixture.actions(),
+            [Action::FindOwner { unit: Unit::Block(0, 5), avoid: vec![] }]
+        );
     }
 }

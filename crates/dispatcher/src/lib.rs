@@ -8,6 +8,7 @@
 //! a worker (`tasks.rs`).
 
 mod call;
+mod measuring;
 mod metrics;
 mod opening;
 mod page;

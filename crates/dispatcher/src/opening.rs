@@ -7,7 +7,7 @@ use std::{
 
 use forebay_cores::dispatcher::{PipelineKey, PlannedJob};
 use forebay_formats::{IndexStore, ScanProgress};
-use forebay_open::Indexer;
+use forebay_open::{Found, Indexer};
 use forebay_plan::{Error, Plan, Result};
 use forebay_proto::v1::{self, TaskKind};
 use forebay_storage::{Allow, Storage};
@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::{
+    measuring::FleetMeasurer,
     run_blocking,
     tasks::{FleetScanner, TaskQueue},
 };
@@ -131,11 +132,11 @@ impl Opener {
         progress: &watch::Sender<Opening>,
     ) -> Result<Arc<PlannedJob>> {
         let OpenRequest { message, plan, key } = request;
-        forebay_open::check(plan)?;
+        forebay_open::check(plan, &[])?;
         let files = forebay_open::list(plan, &self.storage, &self.allow).await?;
         let latest_job = self.latest_jobs.lock().get(key).and_then(Weak::upgrade);
         if let Some(job) = latest_job
-            && files.gave(&job.plan.job.manifest)
+            && files.iter().zip(&job.plan.job.data).all(|(files, data)| files.gave(&data.manifest))
         {
             return Ok(job);
         }
@@ -150,11 +151,17 @@ impl Opener {
             scanner: &scanner,
             progress: &scan,
         };
-        let mut job = indexer.index(plan.clone(), files, message.seed).await?;
-        if job.plan.stage_to_infer().is_some() {
+        let found = files.into_iter().map(Found::Files).collect();
+        let mut job = indexer.index(plan.clone(), found, message.seed).await?;
+        let infer = |sample| {
             progress.send_replace(Opening::underway(&scan, TaskKind::InferFeatures));
-            let features = self.tasks.infer_features(&job).await?;
-            job.plan = job.plan.with_features(features)?;
+            self.tasks.infer_features(sample)
+        };
+        forebay_open::fill_in_features(&mut job, infer).await?;
+        if !plan.is_plain() {
+            progress.send_replace(Opening::underway(&scan, TaskKind::Measure));
+            forebay_open::measure(&mut job, &self.indexes, &FleetMeasurer(&self.tasks), &scan)
+                .await?;
         }
 
         let job = Arc::new(PlannedJob::new(key.clone(), job)?);

@@ -109,10 +109,13 @@ impl ReadCall {
                 Opening::Done(result) => return Ok(result.clone()?),
                 Opening::Underway(progress) => progress.clone(),
             };
-            let workers = self.dispatcher.core.lock().workers_for(progress.task_kind);
+            let is_measuring = progress.task_kind == v1::TaskKind::Measure;
+            let modules: Vec<_> = request.plan.python_modules().filter(|_| is_measuring).collect();
+            let workers = self.dispatcher.core.lock().workers_for(progress.task_kind, &modules);
             let counts = progress.scan.counts();
             // Features are inferred after the scan, which is wasted if no worker can do that.
-            let inferring = self.dispatcher.core.lock().workers_for(v1::TaskKind::InferFeatures);
+            let inferring =
+                self.dispatcher.core.lock().workers_for(v1::TaskKind::InferFeatures, &[]);
             let will_infer = counts.shards > 0 && request.plan.stage_to_infer().is_some();
             if !will_infer || inferring.able > 0 || inferring.unable == 0 {
                 only_unable_since = None;
@@ -129,6 +132,8 @@ impl ReadCall {
                 shards: counts.shards,
                 bytes_scanned: counts.bytes_scanned,
                 bytes: counts.bytes,
+                records_measured: counts.records_measured,
+                records_to_measure: counts.records_to_measure,
                 workers: workers.able,
                 unable_workers: workers.unable,
             };

@@ -51,10 +51,12 @@ impl DispatcherService for Service {
         request: Request<v1::GetJobRequest>,
     ) -> Result<Response<Self::GetJobStream>, Status> {
         let job_id = JobId::from(request.get_ref().job_id.as_str());
-        let Some(job) = self.0.core.lock().job(&job_id) else {
+        let definition = self.0.core.lock().job(&job_id).map(|job| job.definition().clone());
+        let Some(definition) = definition.or_else(|| self.0.tasks.measuring.definition(&job_id))
+        else {
             return Err(to_status(Error::unavailable("the dispatcher has no such job")));
         };
-        let replies = chunks(job.definition().clone()).map(|chunk| v1::GetJobResponse { chunk });
+        let replies = chunks(definition).map(|chunk| v1::GetJobResponse { chunk });
         Ok(Response::new(stream::iter(replies.map(Ok)).boxed()))
     }
 

@@ -25,14 +25,16 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
+use crate::measuring::{MeasureTask, MeasuringJobs};
+
 /// A task that kills workers must not kill them all.
 const MAX_LOST_WORKERS: u32 = 3;
 const MAX_RESULT_BYTES: usize = 1 << 30;
-/// A worker that has taken a long scan leaves the next to the others for this long, so that a few
+/// A worker that has taken a long task leaves the next to the others for this long, so that a few
 /// spread over the fleet even if one worker has threads for all.
-const LONG_SCAN_PAUSE: Duration = Duration::from_millis(5);
+const LONG_TASK_PAUSE: Duration = Duration::from_millis(5);
 
-struct ScanTask {
+pub(crate) struct ScanTask {
     message: v1::Scan,
     is_long: bool,
     may_refuse: bool,
@@ -41,9 +43,10 @@ struct ScanTask {
 }
 
 /// What a worker is asked to do.
-enum Task {
+pub(crate) enum Task {
     Scan(ScanTask),
     InferFeatures(v1::InferFeatures),
+    Measure(MeasureTask),
 }
 
 impl Task {
@@ -51,11 +54,17 @@ impl Task {
         match self {
             Self::Scan(_) => TaskKind::Scan,
             Self::InferFeatures(_) => TaskKind::InferFeatures,
+            Self::Measure(_) => TaskKind::Measure,
         }
     }
 
-    fn is_long_scan(&self) -> bool {
-        matches!(self, Self::Scan(scan) if scan.is_long)
+    /// Whether it is likely to keep a thread busy for long.
+    fn is_long(&self) -> bool {
+        match self {
+            Self::Scan(scan) => scan.is_long,
+            Self::InferFeatures(_) => false,
+            Self::Measure(measure) => measure.is_long(),
+        }
     }
 
     fn to_message(&self, id: u64, room: Option<FleetRoom>) -> work_response::Kind {
@@ -70,6 +79,7 @@ impl Task {
                 return work_response::Kind::Scan(message);
             }
             Self::InferFeatures(task) => v1::task::Kind::InferFeatures(task.clone()),
+            Self::Measure(task) => v1::task::Kind::Measure(task.message.clone()),
         };
         work_response::Kind::Task(v1::Task { id, kind: Some(kind) })
     }
@@ -82,6 +92,7 @@ impl Task {
             Self::InferFeatures(_) => Error::data(format!(
                 "parse_example: {lost} while inferring features; see their logs, or name the features"
             )),
+            Self::Measure(task) => task.error(format!("{lost} while measuring it; see their logs")),
         }
     }
 
@@ -92,6 +103,9 @@ impl Task {
             }
             Self::InferFeatures(_) => {
                 Error::data("parse_example: the inferred features are over 1 GiB; name them")
+            }
+            Self::Measure(task) => {
+                task.error("its measurement is over 1 GiB; split the file".into())
             }
         }
     }
@@ -104,8 +118,16 @@ struct QueuedTask {
     result: oneshot::Sender<Result<Vec<Bytes>>>,
 }
 
-/// The tasks of one kind that wait for a worker. Each kind has its own, so that a new task wakes
-/// just one worker, and one that can run it.
+/// The tasks that wait for a worker.
+#[derive(Default)]
+pub(crate) struct TaskQueue {
+    /// A worker takes only one long task for each thread, so those wait apart from the others.
+    lanes: Mutex<BTreeMap<(TaskKind, bool), Arc<Lane>>>,
+    room: Mutex<Option<FleetRoom>>,
+    pub measuring: MeasuringJobs,
+}
+
+/// The tasks of one kind, long or short. So a new task wakes only workers that run its kind.
 #[derive(Default)]
 struct Lane {
     tasks: Mutex<VecDeque<QueuedTask>>,
@@ -113,30 +135,28 @@ struct Lane {
 }
 
 impl Lane {
-    /// Waits for a task that is still wanted. Safe to cancel.
-    async fn pop(&self) -> QueuedTask {
+    /// Waits for a task that is still wanted, and whose Python is among `modules`. Safe to cancel.
+    async fn pop(&self, modules: &[String]) -> QueuedTask {
+        let may_run = |queued: &QueuedTask| match &queued.task {
+            _ if queued.result.is_closed() => false,
+            Task::Measure(task) => task.is_allowed_by(modules),
+            _ => true,
+        };
         loop {
-            let next = self.tasks.lock().pop_front();
-            match next {
-                Some(queued) if queued.result.is_closed() => {}
-                Some(queued) => {
-                    // More tasks may wait than workers were woken, so wake the next one.
-                    self.added.notify_one();
-                    return queued;
-                }
-                None => self.added.notified().await,
-            }
+            let added = self.added.notified();
+            let next = {
+                let mut tasks = self.tasks.lock();
+                tasks.iter().position(may_run).and_then(|index| tasks.remove(index))
+            };
+            let Some(queued) = next else {
+                added.await;
+                continue;
+            };
+            // More tasks may wait than workers were woken, so wake the next one.
+            self.added.notify_one();
+            return queued;
         }
     }
-}
-
-/// The tasks that wait for a worker.
-#[derive(Default)]
-pub(crate) struct TaskQueue {
-    lanes: Mutex<BTreeMap<TaskKind, Arc<Lane>>>,
-    /// These wait apart from other scans, since a worker takes only one for each thread.
-    long_scans: Lane,
-    room: Mutex<Option<FleetRoom>>,
 }
 
 impl TaskQueue {
@@ -145,15 +165,15 @@ impl TaskQueue {
         *self.room.lock() = room;
     }
 
-    /// Has a worker infer the features that a job leaves open.
-    pub async fn infer_features(&self, job: &Job) -> Result<Features> {
-        let job = forebay_open::sample_job(job)?.encode().into();
+    /// Has a worker infer the features that a small job leaves open.
+    pub async fn infer_features(&self, sample: Job) -> Result<Features> {
+        let job = sample.encode().into();
         let encoded = self.run(Task::InferFeatures(v1::InferFeatures { job })).await?;
         forebay_open::decode_features(&encoded)
     }
 
     /// Waits, for as long as it takes, until a worker has run the task.
-    async fn run(&self, task: Task) -> Result<Bytes> {
+    pub async fn run(&self, task: Task) -> Result<Bytes> {
         let (result, receiver) = oneshot::channel();
         self.push(QueuedTask { task, lost_workers: 0, result });
         let chunks =
@@ -163,16 +183,17 @@ impl TaskQueue {
     }
 
     fn push(&self, queued: QueuedTask) {
-        let of_kind = self.lane(queued.task.kind());
-        let lane = if queued.task.is_long_scan() { &self.long_scans } else { &*of_kind };
+        let lane = self.lane(queued.task.kind(), queued.task.is_long());
+        let is_for_some = matches!(queued.task, Task::Measure(_));
         let mut tasks = lane.tasks.lock();
         tasks.retain(|earlier| !earlier.result.is_closed());
         tasks.push_back(queued);
-        lane.added.notify_one();
+        // The one worker that would be woken may not have its Python.
+        if is_for_some { lane.added.notify_waiters() } else { lane.added.notify_one() }
     }
 
-    fn lane(&self, kind: TaskKind) -> Arc<Lane> {
-        Arc::clone(self.lanes.lock().entry(kind).or_default())
+    fn lane(&self, kind: TaskKind, is_long: bool) -> Arc<Lane> {
+        Arc::clone(self.lanes.lock().entry((kind, is_long)).or_default())
     }
 }
 
@@ -212,19 +233,29 @@ pub(crate) struct AssignedTasks<'a> {
     queue: &'a TaskQueue,
     /// The lanes of the kinds that the worker runs, in order of preference.
     lanes: Vec<Arc<Lane>>,
+    long_lanes: Vec<Arc<Lane>>,
+    python_modules: Vec<String>,
     by_id: BTreeMap<u64, AssignedTask>,
     last_id: u64,
     threads: usize,
-    /// When it last took a long scan.
-    last_long_scan: Option<Instant>,
+    /// When it last took a long task.
+    last_long_task: Option<Instant>,
 }
 
 impl<'a> AssignedTasks<'a> {
     pub fn new(queue: &'a TaskQueue, worker: &v1::Register) -> Self {
         let kinds = forebay_cores::dispatcher::task_kinds(worker);
-        let lanes = kinds.into_iter().map(|kind| queue.lane(kind)).collect();
-        let threads = worker.threads.max(1) as usize;
-        Self { queue, lanes, by_id: BTreeMap::new(), last_id: 0, threads, last_long_scan: None }
+        let lanes = |is_long| kinds.iter().map(|&kind| queue.lane(kind, is_long)).collect();
+        Self {
+            queue,
+            lanes: lanes(false),
+            long_lanes: lanes(true),
+            python_modules: worker.python_modules.clone(),
+            by_id: BTreeMap::new(),
+            last_id: 0,
+            threads: worker.threads.max(1) as usize,
+            last_long_task: None,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -234,17 +265,17 @@ impl<'a> AssignedTasks<'a> {
     /// Waits for a task, assigns it, and returns the message for the worker. Safe to cancel.
     pub async fn next(&mut self) -> work_response::Kind {
         let mut pops = Vec::new();
-        let long_scans = self.by_id.values().filter(|own| own.queued.task.is_long_scan()).count();
-        // Long scans come first, so that the short ones fill the time around them.
-        if long_scans < self.threads {
-            pops.push(self.pop_long_scan().boxed());
+        let long_tasks = self.by_id.values().filter(|own| own.queued.task.is_long()).count();
+        // Long tasks come first, so that the short ones fill the time around them.
+        if long_tasks < self.threads {
+            pops.extend(self.long_lanes.iter().map(|lane| self.pop_long_task(lane).boxed()));
         }
         for lane in &self.lanes {
-            pops.push(lane.pop().boxed());
+            pops.push(lane.pop(&self.python_modules).boxed());
         }
         let queued = select_all(pops).await.0;
-        if queued.task.is_long_scan() {
-            self.last_long_scan = Some(Instant::now());
+        if queued.task.is_long() {
+            self.last_long_task = Some(Instant::now());
         }
         self.last_id += 1;
         let message = queued.task.to_message(self.last_id, *self.queue.room.lock());
@@ -253,19 +284,20 @@ impl<'a> AssignedTasks<'a> {
         message
     }
 
-    async fn pop_long_scan(&self) -> QueuedTask {
-        if let Some(last) = self.last_long_scan {
-            sleep_until(last + LONG_SCAN_PAUSE).await;
+    async fn pop_long_task(&self, lane: &Lane) -> QueuedTask {
+        if let Some(last) = self.last_long_task {
+            sleep_until(last + LONG_TASK_PAUSE).await;
         }
-        self.queue.long_scans.pop().await
+        lane.pop(&self.python_modules).await
     }
 
-    /// Takes in how far the worker has got with each scan.
-    pub fn handle_progress(&self, bytes_scanned: &HashMap<u64, u64>) {
-        for (id, assigned) in &self.by_id {
-            if let (Task::Scan(scan), Some(&bytes)) = (&assigned.queued.task, bytes_scanned.get(id))
-            {
-                scan.progress.store(bytes.min(scan.message.size), Relaxed);
+    /// Takes in how far the worker has got with each task.
+    pub fn handle_progress(&self, by_id: &HashMap<u64, u64>) {
+        for (id, &done) in by_id {
+            match self.by_id.get(id).map(|assigned| &assigned.queued.task) {
+                Some(Task::Scan(scan)) => scan.progress.store(done.min(scan.message.size), Relaxed),
+                Some(Task::Measure(task)) => task.progress.store(done.min(task.records()), Relaxed),
+                _ => {}
             }
         }
     }

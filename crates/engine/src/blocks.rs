@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use forebay_columns::{Arrays, Column, Strings, Table, Values};
+use forebay_columns::{Arrays, Column, Statistics, Strings, Table, Values};
 use forebay_formats::{Dataset, Rows, Slice};
 use forebay_memory::Reservation;
 use forebay_plan::{Block, Result};
-use futures::{FutureExt, future::BoxFuture};
+use futures::{FutureExt, future, future::BoxFuture};
 
 use crate::{meter::Wait, task::TaskContext};
 
@@ -39,6 +39,16 @@ impl dyn BlockReader {
 pub(crate) trait SliceReader: BlockReader {
     /// About the bytes that each block's rows take.
     fn decoded_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>>;
+
+    /// As [`Self::decoded_sizes`], for all the stored rows that have to be decoded to get a block.
+    fn stored_size<'a>(&'a self, block: &'a Block) -> BoxFuture<'a, Result<u64>> {
+        async { Ok(self.decoded_sizes(std::slice::from_ref(block)).await?[0]) }.boxed()
+    }
+
+    /// What the file says of the fields in the imposed block that holds `block`, if anything.
+    fn statistics<'a>(&'a self, _: &'a Block) -> BoxFuture<'a, Result<Vec<(String, Statistics)>>> {
+        future::ok(Vec::new()).boxed()
+    }
 
     /// About the memory that decompressing a shard takes, besides buffers.
     fn decoder_bytes(&self, shard: usize) -> BoxFuture<'_, Result<u64>>;
@@ -72,6 +82,13 @@ impl BlockReader for Dataset {
 impl SliceReader for Dataset {
     fn decoded_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>> {
         Dataset::decoded_sizes(self, blocks).boxed()
+    }
+
+    fn statistics<'a>(
+        &'a self,
+        block: &'a Block,
+    ) -> BoxFuture<'a, Result<Vec<(String, Statistics)>>> {
+        Dataset::statistics(self, block).boxed()
     }
 
     fn decoder_bytes(&self, shard: usize) -> BoxFuture<'_, Result<u64>> {

@@ -49,7 +49,6 @@ pub struct Engine {
     memory: Arc<MemoryPool>,
     pub(crate) caches: MemoryCaches,
     pub(crate) python: OnceLock<Runner>,
-    pub(crate) io: Handle,
     upkeep: AbortHandle,
 }
 
@@ -81,7 +80,6 @@ impl Engine {
             caches: MemoryCaches::new(Arc::clone(&memory)),
             memory,
             python: OnceLock::new(),
-            io: io.clone(),
             upkeep: io.spawn(upkeep).abort_handle(),
         }
     }

@@ -4,6 +4,7 @@
 //! fetches them and runs the per-record stages. The batch's own task then collates the parts.
 
 use std::{
+    collections::{BTreeMap, btree_map::Entry},
     ops::Range,
     sync::{
         Arc, OnceLock,
@@ -23,13 +24,17 @@ use parking_lot::Mutex;
 
 use crate::{
     blocks::value_bytes,
+    buckets::Pools,
+    collate::{Collator, PlacedPart},
     engine::Engine,
-    input::{Input, JobData},
-    meter::{Meter, Wait},
-    python::Runner,
+    input::Input,
+    meter::Wait,
+    peers::{Owners, not_in_job},
+    resources::{JobData, JobResources},
     stages::{Part, StageRunner},
     task::{JobContext, TaskContext, catch_panic, yield_now},
     threads::LazyPool,
+    view::BranchReader,
 };
 
 /// How many records are tried for the fields of a batch whose own were all skipped.
@@ -49,10 +54,12 @@ pub struct BatchRequest {
 /// A batch, and what it took to make.
 #[derive(Debug)]
 pub struct BatchOutput {
-    /// Its records.
-    pub table: Table,
     /// The records that `skip_errors` left out.
     pub skipped: Vec<Error>,
+    /// Its records.
+    pub table: Table,
+    /// How many of them each input of the outermost `mix` or `concat` gave, by its place.
+    pub input_records: BTreeMap<u32, u64>,
     /// The threads' time that goes with it.
     pub cost: Cost,
     /// From when it was asked for until it was ready.
@@ -68,9 +75,13 @@ pub struct BatchTask {
 
 /// Makes one job's batches.
 pub struct BatchExecutor {
-    stages: StageRunner,
+    collator: Collator,
+    /// One for each of the plan's branches.
+    stages: Vec<StageRunner>,
     /// One for each of the plan's inputs.
     inputs: Vec<Input>,
+    pools: Option<Pools>,
+    resources: Arc<JobResources>,
     context: Arc<JobContext>,
     serving_threads: Arc<LazyPool>,
     advice: Vec<String>,
@@ -82,29 +93,38 @@ pub struct BatchExecutor {
 impl BatchExecutor {
     /// Refuses a job whose windows or blocks the engine has no room for, or whose Python it may not run.
     pub fn new(engine: &Engine, plan: Arc<JobPlan>, data: JobData) -> Result<Arc<Self>> {
-        let resources = engine.resources();
         check_window_fits(&plan, engine.admission_memory)?;
-        let python = python_for(engine, &plan)?;
-        let stages = StageRunner { plan, python, timeout: resources.stage_timeout };
-        let mut inputs = Vec::new();
-        for input in &stages.plan.inputs {
-            inputs.push(Input::new(engine, input, &stages, &data)?);
+        let resources = JobResources::new(engine, data, plan.job.plan.functions())?;
+        let stages: Vec<_> =
+            plan.branches.iter().map(|branch| resources.stages(branch, plan.job.seed)).collect();
+        let owners = Owners(resources.data.peers.clone());
+        let (mut readers, mut inputs) = (BTreeMap::new(), Vec::new());
+        for input in &plan.inputs {
+            let branch = input.branch.number;
+            let reader = match readers.entry(branch) {
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => {
+                    entry.insert(BranchReader::new(&resources, input, &owners)?)
+                }
+            };
+            inputs.push(Input::new(engine, &resources, input, reader, &stages[branch])?);
         }
-        let context = JobContext {
-            threads: Arc::clone(&engine.threads),
-            lane: Arc::default(),
-            side_lane: Arc::default(),
-            memory: Arc::clone(engine.memory()),
-            meter: Meter::new(resources.threads),
-        };
-        if !stages.plan.profile.is_local {
-            context.lane.make_eager();
+        let pools = plan.sampler.buckets().map(|_| {
+            let measurements =
+                (0..plan.branches.len()).map(|branch| Some(readers.remove(&branch)?.measurements));
+            Pools::new(&plan, measurements.collect(), engine.memory())
+        });
+        if !plan.profile.is_local {
+            resources.context.lane.make_eager();
         }
         Ok(Arc::new(Self {
-            advice: stages.plan.advice(resources.threads),
+            advice: plan.advice(resources.threads),
+            collator: Collator { plan, stages: stages[0].clone() },
             stages,
             inputs,
-            context: Arc::new(context),
+            pools,
+            context: Arc::clone(&resources.context),
+            resources,
             serving_threads: Arc::clone(&engine.serving_threads),
             batches_started: AtomicU64::new(0),
             stuck: OnceLock::new(),
@@ -113,7 +133,7 @@ impl BatchExecutor {
 
     /// The job's plan.
     pub fn plan(&self) -> &Arc<JobPlan> {
-        &self.stages.plan
+        &self.collator.plan
     }
 
     /// The plan's [advice](JobPlan::advice).
@@ -144,7 +164,8 @@ impl BatchExecutor {
         let task = TaskContext::beside_batches(&self.context, self.serving_threads.get(), 0);
         task.start(|task| {
             catch_panic(async move {
-                let rows = executor.inputs[0].serve(unit, &records, &task).await?;
+                let input = executor.inputs.get(unit.input() as usize).ok_or_else(not_in_job)?;
+                let rows = input.serve(unit, &records, &task).await?;
                 Ok(forebay_spill::rows::to_message(&rows.table, &rows.faults))
             })
         })
@@ -202,11 +223,20 @@ impl BatchExecutor {
             )));
         }
         let (mut parts, parts_memory) = self.make_parts(span, task).await?;
-        let has_fields = parts.iter().any(|part| !part.table.columns.is_empty());
-        if !has_fields && program.maps().next().is_some() {
-            parts.insert(0, self.fields_of_later_record(span, task).await?);
+        let has_fields = parts.iter().any(|placed| !placed.part.table.columns.is_empty());
+        if !has_fields && self.stages.iter().any(|stages| stages.python.is_some()) {
+            let part = self.fields_of_later_record(span, task).await?;
+            parts.insert(0, PlacedPart { part, rows: Vec::new() });
         }
-        let Part { mut table, skipped, .. } = self.stages.collate(parts, span.epoch, task).await?;
+        let mut input_records = BTreeMap::new();
+        for Part { records, .. } in parts.iter().map(|placed| &placed.part) {
+            let input = records.first().map(|record| &self.plan().inputs[record.input as usize]);
+            if let Some(outer_input) = input.and_then(|input| input.branch.outer_input) {
+                *input_records.entry(outer_input).or_default() += records.len() as u64;
+            }
+        }
+        let Part { mut table, skipped, .. } =
+            self.collator.collate(parts, span.epoch, task).await?;
         if request.finish {
             table = program.finish(table)?;
         }
@@ -216,6 +246,7 @@ impl BatchExecutor {
         Ok(BatchOutput {
             table,
             skipped,
+            input_records,
             cost: self.context.meter.take_cost(program.times(), self.busy()),
             making: started..Instant::now(),
             reservation: Some(reservation),
@@ -227,27 +258,30 @@ impl BatchExecutor {
         self: &Arc<Self>,
         span: Span,
         task: &TaskContext,
-    ) -> Result<(Vec<Part>, Vec<Reservation>)> {
-        let selections = self.cut_into_parts(span);
-        match selections[..] {
-            [] => return Ok((vec![self.empty_part(span, task).await?], Vec::new())),
-            [only] => return Ok((vec![self.make_part(only, task).await?], Vec::new())),
-            _ => {}
+    ) -> Result<(Vec<PlacedPart>, Vec<Reservation>)> {
+        let mut selections = self.select(span).await?;
+        if selections.len() <= 1 {
+            let placed = match selections.pop() {
+                Some(only) => self.make_part(only, task).await?,
+                None => PlacedPart { part: self.empty_part(span, task).await?, rows: Vec::new() },
+            };
+            return Ok((vec![placed], Vec::new()));
         }
         let mut part_tasks = Vec::with_capacity(selections.len());
         for selection in selections {
             let executor = Arc::clone(self);
             part_tasks.push(task.spawn(|task| async move {
-                let mut part = executor.make_part(selection, &task).await?;
+                let mut placed = executor.make_part(selection, &task).await?;
+                let table = &mut placed.part.table;
                 if task.job.memory.is_full() {
                     // Otherwise it keeps whole blocks alive while it waits for the other parts.
-                    for (_, column) in &mut part.table.columns {
+                    for (_, column) in &mut table.columns {
                         column.compact();
                     }
                 }
                 task.end_read();
-                let memory = task.job.memory.charge(Consumer::Batches, value_bytes(&part.table));
-                Ok::<_, Error>((part, memory))
+                let memory = task.job.memory.charge(Consumer::Batches, value_bytes(table));
+                Ok::<_, Error>((placed, memory))
             }));
         }
         let (mut parts, mut reservations) = (Vec::new(), Vec::new());
@@ -260,43 +294,47 @@ impl BatchExecutor {
     }
 
     /// Cuts a batch into parts of nearly equal size. No part has records of two inputs.
-    fn cut_into_parts(&self, batch: Span) -> Vec<Selection> {
-        let mut parts = Vec::new();
-        for Selection { input, span } in self.plan().select(batch) {
-            let count = span.len().div_ceil(self.plan().profile.part_rows);
-            let bound = |part: u64| span.start + part * span.len() / count;
-            for part in 0..count {
-                let span = Span { start: bound(part), end: bound(part + 1), ..span };
-                parts.push(Selection { input, span });
-            }
-        }
-        parts
+    async fn select(&self, span: Span) -> Result<Vec<Selection>> {
+        let (plan, part_rows) = (self.plan(), self.plan().profile.part_rows);
+        let Some((pools, buckets)) = self.pools.as_ref().zip(plan.sampler.buckets()) else {
+            return Ok(plan.select(span, part_rows));
+        };
+        Ok(plan.select_at(pools.positions_before(buckets, span).await?.into_iter(), part_rows))
     }
 
-    async fn make_part(&self, selection: Selection, task: &TaskContext) -> Result<Part> {
+    async fn make_part(&self, selection: Selection, task: &TaskContext) -> Result<PlacedPart> {
         self.check_not_stuck()?;
         // A task that samples several records still holds the room of the one before.
         task.end_read();
-        let Input { picker, source, .. } = &self.inputs[selection.input];
-        let fetching = source.fetch(picker.pick(selection.span), task);
-        let fetched = self.context.meter.measure(Wait::Records, fetching).await?;
+        let Selection { input, epoch, positions, mut rows } = selection;
+        let Input { picker, source, .. } = &self.inputs[input];
+        let stages = &self.stages[self.plan().inputs[input].branch.number];
+        let picks = picker.pick(epoch, &positions);
+        let may_leave_gaps = !rows.is_empty() && stages.branch.program.error_limit().is_some();
+        let picked = may_leave_gaps.then(|| picks.records.clone());
+        let fetched = self.context.meter.measure(Wait::Records, source.fetch(picks, task)).await?;
         if self.context.lane.is_eager() {
             // A new task that did not have to wait would otherwise overtake all the older ones.
             yield_now().await;
         }
         self.check_not_stuck()?;
-        let has_cache = self.plan().job.plan.cache().is_some();
-        let phase = if has_cache { Phase::AfterCache } else { Phase::All };
-        self.stages.run(phase, fetched, selection.span.epoch, task).await
+        let phase =
+            if stages.branch.plan.cache().is_some() { Phase::AfterCache } else { Phase::All };
+        let part = stages.run(phase, fetched, epoch, task).await?;
+        if let Some(picked) = picked {
+            let mut is_valid = part.has_each(&picked).into_iter();
+            rows.retain(|_| is_valid.next() == Some(true));
+        }
+        Ok(PlacedPart { part, rows })
     }
 
     /// A batch with no records still has shapes, which only a real record can show. This is the one
     /// before the span. If it is bad, the shapes are those that the plan knows.
     async fn empty_part(&self, span: Span, task: &TaskContext) -> Result<Part> {
         let start = span.start.saturating_sub(1);
-        let sample = self.plan().select(Span { start, end: start + 1, ..span })[0];
+        let sample = self.select(Span { start, end: start + 1, ..span }).await?.remove(0);
         let table = match self.make_part(sample, task).await {
-            Ok(part) => Table::gather(&[&part.table], &[])?,
+            Ok(placed) => Table::gather(&[&placed.part.table], &[])?,
             // The record belongs to another batch, which reports it.
             Err(error) if error.kind() == ErrorKind::Data && error.record().is_some() => {
                 self.check_not_stuck()?;
@@ -309,7 +347,7 @@ impl BatchExecutor {
 
     /// After a `map`, even the fields are unknown until a record has come through.
     async fn fields_of_later_record(&self, span: Span, task: &TaskContext) -> Result<Part> {
-        let samples = self.plan().program.error_limit().unwrap_or(0).min(MAX_SAMPLES) + 1;
+        let samples = self.plan().job.plan.error_limit().unwrap_or(0).min(MAX_SAMPLES) + 1;
         for start in span.end + 1..=span.end + samples {
             let part = self.empty_part(Span { start, end: start, ..span }, task).await?;
             if !part.table.columns.is_empty() {
@@ -328,11 +366,7 @@ impl BatchExecutor {
 
     /// Fails the job for a task that has held its thread past the timeout.
     fn give_up(&self, record: Option<RecordId>) -> Error {
-        let mut error = Error::data(format!(
-            "a stage did not finish in {:?}, so its thread was given up; remove the record, or \
-             raise the worker's --stage-timeout or the embedded loader's timeout",
-            self.stages.timeout
-        ));
+        let mut error = self.resources.stuck_error();
         if let Some(record) = record {
             error = self.plan().record_error(record, error);
         }
@@ -348,24 +382,6 @@ fn check_window_fits(plan: &JobPlan, memory: u64) -> Result<()> {
     forebay_memory::check_window(plan.profile.window_bytes, memory, whole_blocks)
 }
 
-/// Where a plan's functions run. The dispatcher is not trusted to have checked their modules.
-fn python_for(engine: &Engine, plan: &JobPlan) -> Result<Option<Runner>> {
-    if plan.job.plan.functions().next().is_none() {
-        return Ok(None);
-    }
-    let python = engine.python.get();
-    for (_, map) in plan.job.plan.functions() {
-        let module = map.module().unwrap_or(&map.function);
-        if !python.is_some_and(|python| python.allows(module)) {
-            return Err(Error::access(format!(
-                "map: this process may not run Python from {module}; name it in the worker's \
-                 --allow-python"
-            )));
-        }
-    }
-    Ok(python.cloned())
-}
-
 #[cfg(test)]
 mod tests {
     use std::sync::mpsc;
@@ -373,7 +389,7 @@ mod tests {
     use super::*;
     use crate::{
         Resources, SpillOptions,
-        testing::{IO, numbers, plan, span, table_of},
+        testing::{IO, no_files, numbers, plan, span, table_of},
     };
 
     struct Fixture {
@@ -388,7 +404,7 @@ mod tests {
             let engine = Engine::new(resources, memory, SpillOptions::default(), IO.handle());
             let mut plan = Arc::into_inner(plan(stages, &[300], false)).unwrap();
             plan.profile.part_rows = 7;
-            let data = JobData::Memory(Arc::new(table_of(0..300)));
+            let data = JobData { tables: [(0, Arc::new(table_of(0..300)))].into(), ..no_files() };
             Ok(Self { executor: BatchExecutor::new(&engine, Arc::new(plan), data)?, engine })
         }
 

@@ -5,8 +5,11 @@
 //!
 //! | module | job |
 //! | --- | --- |
-//! | `executor` | cuts a batch into parts, and joins them again |
+//! | `executor`, `collate` | cut a batch into parts, and join them again |
+//! | `buckets` | sorts positions by their records' lengths |
 //! | `input` | puts together the way in which an input is read |
+//! | `measurer` | measures records for a view |
+//! | `view` | reads the records of a view from the stored ones |
 //! | `source` | fetches a part's records: directly, from a window, from memory or from a cache |
 //! | `cache` | keeps records for later epochs, in memory or in a folder |
 //! | `unpack` | unpacks compressed shards and row groups, into memory or the spill folder |
@@ -17,17 +20,21 @@
 //! | `threads`, `meter` | share the CPU threads among jobs, and measure their time |
 
 mod blocks;
+mod buckets;
 mod cache;
+mod collate;
 mod engine;
 mod executor;
 #[cfg(debug_assertions)]
 mod faults;
 mod input;
 mod machine;
+mod measurer;
 mod meter;
 mod peers;
 mod picks;
 mod python;
+mod resources;
 mod source;
 mod stages;
 mod task;
@@ -35,12 +42,14 @@ mod task;
 mod testing;
 mod threads;
 mod unpack;
+mod view;
 
 pub use engine::{Engine, Resources};
 pub use executor::{BatchExecutor, BatchOutput, BatchRequest, BatchTask};
 pub use forebay_spill::SpillStats;
-pub use input::JobData;
 pub use machine::{Machine, MemoryLimit, cpu_quota, default_memory};
+pub use measurer::Measurer;
 pub use peers::Peers;
 pub use python::{Host, Python};
+pub use resources::JobData;
 pub use unpack::SpillOptions;

@@ -1,6 +1,7 @@
 //! Which records are at given positions of one input.
 
 use std::{
+    ops::Range,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -83,28 +84,46 @@ impl Picker {
         Self { input, memory: Arc::clone(memory), windows }
     }
 
-    /// The records at the positions of `span`.
-    pub fn pick(&self, span: Span) -> Picks {
-        let records = Vec::with_capacity(span.len() as usize);
-        let mut picks = Picks { epoch: span.epoch, records, windows: Vec::new() };
-        for Piece { window: id, slots, positions } in self.input.order.pieces(span) {
-            let window = self.window(id);
-            let window_span = Span { start: positions.start, end: positions.end, ..span };
-            let last_position = span.end.min(positions.end) - 1;
-            let slots = window.slots(slots);
-            let positions = slots.len() as u64;
-            self.windows.mark_served(id, positions, window.len());
-            picks.records.extend(slots.iter().map(|&slot| window.record(slot)));
-            picks.windows.push(WindowPicks {
-                id,
-                window,
-                window_span,
-                last_position,
-                slots,
-                positions,
-            });
+    /// The records at some positions of an epoch.
+    pub fn pick(&self, epoch: u64, positions: &[Range<u64>]) -> Picks {
+        let mut windows = Vec::<WindowPicks>::new();
+        // The slot of the first position of the last window's span.
+        let mut first_slot = 0;
+        for &Range { mut start, end } in positions {
+            while start < end {
+                let has_start = |last: &WindowPicks| {
+                    (last.window_span.start..last.window_span.end).contains(&start)
+                };
+                if !windows.last().is_some_and(has_start) {
+                    let Piece { window: id, slots, positions } =
+                        self.input.order.piece_at(epoch, start);
+                    first_slot = slots.start - (start - positions.start) as usize;
+                    let window_span = Span { epoch, start: positions.start, end: positions.end };
+                    let (window, slots) = (self.window(id), Vec::new());
+                    windows.push(WindowPicks {
+                        id,
+                        window,
+                        window_span,
+                        last_position: start,
+                        slots,
+                        positions: 0,
+                    });
+                }
+                let picks = windows.last_mut().expect("the window of `start` is last");
+                let stop = end.min(picks.window_span.end);
+                let slot =
+                    |position: u64| first_slot + (position - picks.window_span.start) as usize;
+                picks.window.append_slots(slot(start)..slot(stop), &mut picks.slots);
+                (picks.last_position, picks.positions) = (stop - 1, picks.slots.len() as u64);
+                start = stop;
+            }
         }
-        picks
+        let mut records = Vec::with_capacity(windows.iter().map(|picks| picks.slots.len()).sum());
+        for picks in &windows {
+            self.windows.mark_served(picks.id, picks.positions, picks.window.len());
+            records.extend(picks.slots.iter().map(|&slot| picks.window.record(slot)));
+        }
+        Picks { epoch, records, windows }
     }
 
     fn window(&self, id: WindowId) -> Arc<Window> {
@@ -122,6 +141,7 @@ impl Picker {
 }
 
 #[cfg(test)]
+#[allow(clippy::single_range_in_vec_init)]
 mod tests {
     use super::*;
     use crate::testing::{plan, span};
@@ -132,14 +152,14 @@ mod tests {
     fn picks_follow_the_order_across_windows_and_leave_no_finished_window_behind() {
         let (plan, memory) = (plan(SHUFFLE, &[60, 40], false), MemoryPool::new(1 << 20));
         let picker = Picker::new(Arc::clone(&plan.inputs[0]), &memory);
-        let picks = picker.pick(span(0..45));
+        let picks = picker.pick(0, &[0..45]);
         assert_eq!(picks.records, plan.records(span(0..45)));
         assert_eq!(
             picks.windows.iter().map(|own| own.slots.len()).collect::<Vec<_>>(),
             [20, 20, 5]
         );
         assert_eq!(memory.used(), picks.windows[2].window.held_bytes() as u64);
-        picker.pick(span(45..60));
+        picker.pick(0, &[45..60]);
         assert_eq!(memory.used(), 0);
     }
 
@@ -147,7 +167,7 @@ mod tests {
     fn a_filter_keeps_records_and_slots_in_step() {
         let plan = plan(SHUFFLE, &[100], false);
         let picker = Picker::new(Arc::clone(&plan.inputs[0]), &MemoryPool::new(1 << 20));
-        let picks = picker.pick(span(10..50));
+        let picks = picker.pick(0, &[10..50]);
         let some = picks.filter(|index| [3, 4, 35].contains(&index));
         assert_eq!(some.records, [3, 4, 35].map(|index| picks.records[index]));
         let of_slots = |own: &WindowPicks| -> Vec<_> {

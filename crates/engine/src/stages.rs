@@ -1,4 +1,4 @@
-//! Runs the stages on a part or a batch, and traces every fault to a record.
+//! Runs the per-record stages on a part, and traces every fault to a record.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -6,8 +6,8 @@ use std::{
     time::Duration,
 };
 
-use forebay_columns::{RowError, Table};
-use forebay_compile::{JobPlan, too_many_skipped};
+use forebay_columns::{Dense, RowError, Table, unify_fields};
+use forebay_compile::{BranchPlan, InputPlan, too_many_skipped};
 use forebay_formats::Rows;
 use forebay_plan::{Error, RecordId, Result};
 use forebay_transforms::{Context, Fault, Functions, Phase};
@@ -16,6 +16,9 @@ use crate::{
     python::{CallFailure, Runner},
     task::{TaskContext, describe_panic, yield_now},
 };
+
+/// The column in which the rows of a view carry their stored numbers. No file can have this name.
+pub(crate) const STORED_NUMBER: &str = "\0stored";
 
 /// Records on their way into the stages.
 pub(crate) struct Fetched {
@@ -43,17 +46,40 @@ pub(crate) struct Part {
     pub skipped: Vec<Error>,
 }
 
-/// Why one attempt at some stages gave no table.
-struct Failure {
-    fault: RowError,
-    /// How the call of a Python function failed, if that is what failed.
-    call: Option<CallFailure>,
+impl Part {
+    /// Whether it has each of the `records` that it was made of.
+    pub fn has_each(&self, records: &[RecordId]) -> Vec<bool> {
+        let mut own = self.records.iter().peekable();
+        records.iter().map(|record| own.next_if(|own| own.is(*record)).is_some()).collect()
+    }
+
+    /// For a part from [`StageRunner::run_in_parts`]: whether it has each of this many rows.
+    pub fn has_each_row(&self, rows: usize) -> Vec<bool> {
+        let mut has_row = vec![false; rows];
+        for record in &self.records {
+            has_row[record.number as usize] = true;
+        }
+        has_row
+    }
+
+    /// The column [`STORED_NUMBER`] of its records.
+    pub fn stored_numbers(&self) -> Dense {
+        Dense::copy_of(&self.records.iter().map(|record| record.stored).collect::<Vec<_>>())
+    }
 }
 
-/// Runs one job's stages.
+/// Why one attempt at some stages gave no table.
+pub(crate) struct Failure {
+    pub fault: RowError,
+    /// How the call of a Python function failed, if that is what failed.
+    pub call: Option<CallFailure>,
+}
+
+/// Runs one branch's stages.
 #[derive(Clone)]
 pub(crate) struct StageRunner {
-    pub plan: Arc<JobPlan>,
+    pub branch: Arc<BranchPlan>,
+    pub seed: u64,
     /// Where functions run, if the pipeline has any.
     pub python: Option<Runner>,
     pub timeout: Duration,
@@ -69,16 +95,17 @@ impl StageRunner {
         epoch: u64,
         task: &TaskContext,
     ) -> Result<Part> {
-        let program = &self.plan.program;
+        let program = &self.branch.program;
         let maps_records = program.maps().any(|map| !map.batched);
         let python = if maps_records { self.python.as_ref() } else { None };
         let may_run_again = program.error_limit().is_some() || python.is_some();
         let Fetched { mut rows, mut records, mut skipped } = fetched;
+        let is_numbered = take_stored_numbers(&mut rows.table, &mut records);
         let mut has_crashed = false;
         loop {
             if !rows.faults.is_empty() {
                 for fault in &rows.faults {
-                    self.skip(self.row_error(&records, fault), &mut skipped)?;
+                    skip(self.row_error(&records, fault), program.error_limit(), &mut skipped)?;
                 }
                 let valid: Vec<_> = rows.valid_rows().map(|row| (0, row as u32)).collect();
                 records = valid.iter().map(|&(_, row)| records[row as usize]).collect();
@@ -92,7 +119,14 @@ impl StageRunner {
                 program.run_with(phase, input, context, functions)
             };
             let failure = match self.attempt(python, &records, epoch, task, run).await? {
-                Ok(table) => return Ok(Part { table, records, skipped }),
+                Ok(table) => {
+                    let mut part = Part { table, records, skipped };
+                    // The stages after the cache need them too.
+                    if is_numbered && phase == Phase::BeforeCache {
+                        part.table.set(STORED_NUMBER, part.stored_numbers());
+                    }
+                    return Ok(part);
+                }
                 Err(failure) => failure,
             };
             // Python may have been killed for no fault of the record's, so a first crash is forgiven.
@@ -108,79 +142,44 @@ impl StageRunner {
         }
     }
 
-    /// Joins parts into a batch, and runs the stages that take batches.
-    pub async fn collate(&self, parts: Vec<Part>, epoch: u64, task: &TaskContext) -> Result<Part> {
-        let (mut tables, mut batch) = (Vec::new(), Part::default());
-        for part in parts {
-            tables.push(part.table);
-            batch.records.extend(part.records);
-            batch.skipped.extend(part.skipped);
-        }
-        if !self.plan.program.maps_batches() {
-            batch.table = self.join(tables, &batch.records)?;
-            return Ok(batch);
-        }
-        forebay_columns::unify_fields(&mut tables);
-        for (_, column) in tables.iter_mut().flat_map(|table| &mut table.columns) {
-            forebay_columns::share_long_rows(column);
-        }
-        batch.table = Table::concat(tables)?;
-        self.map_batch(batch, epoch, task).await
-    }
-
-    fn join(&self, tables: Vec<Table>, records: &[RecordId]) -> Result<Table> {
-        self.plan.program.collate(tables).map_err(|fault| self.row_error(records, &fault))
-    }
-
-    /// Runs the stages from the first `map` of batches on.
-    ///
-    /// A function that fails on a batch does not say which record is bad. That is taken to be the
-    /// first record on which it fails alone, at the same lines of code.
-    async fn map_batch(&self, batch: Part, epoch: u64, task: &TaskContext) -> Result<Part> {
-        let Part { table, records, mut skipped } = batch;
-        let attempt = async |rows: Vec<u32>| {
-            let ids: Vec<_> = rows.iter().map(|&row| records[row as usize]).collect();
-            let rows: Vec<_> = rows.iter().map(|&row| (0, row)).collect();
-            let batch = self.join(vec![Table::gather(&[&table], &rows)?], &ids)?;
-            let run = |context: &Context, functions: &dyn Functions| {
-                self.plan.program.map_batch(batch, context, functions)
-            };
-            self.attempt(self.python.as_ref(), &ids, epoch, task, run).await
+    /// Takes any number of an input's `rows` through stages that draw nothing, a part at a time. Each
+    /// record's `number` is its row, and `first` is the first one's number in the input.
+    pub async fn run_in_parts(
+        &self,
+        phase: Phase,
+        input: &InputPlan,
+        rows: Rows,
+        first: u64,
+        task: &TaskContext,
+    ) -> Result<Part> {
+        let (len, part_rows) = (rows.table.rows as u32, input.part_rows() as u32);
+        let record = |row: u32| RecordId {
+            input: input.number,
+            stored: first + u64::from(row),
+            ..RecordId::new(row.into())
         };
-        let mut rows = Vec::from_iter(0..table.rows as u32);
-        // The rows before this index are known to be valid.
-        let mut cleared = 0;
-        let mut has_crashed = false;
-        loop {
-            let failure = match attempt(rows.clone()).await? {
-                Ok(table) => return Ok(Part { table, records: Vec::new(), skipped }),
-                Err(failure) => failure,
-            };
-            if failure.call == Some(CallFailure::Crashed) && !has_crashed {
-                has_crashed = true;
-                continue;
-            }
-            // Trying each record of a batch that hangs would take the timeout again for each.
-            let may_search = failure.call != Some(CallFailure::TimedOut);
-            let mut culprit = None;
-            while may_search && culprit.is_none() && cleared < rows.len() {
-                match attempt(vec![rows[cleared]]).await {
-                    Ok(Err(alone)) if alone.frames() == failure.frames() => {
-                        culprit = Some(alone.fault);
-                    }
-                    _ => cleared += 1,
-                }
-            }
-            let Some(fault) = culprit else {
-                return Err(self.batch_error(&records, rows.first().copied(), failure.fault));
-            };
-            let row = rows.remove(cleared) as usize;
-            self.skip(self.row_error(&records, &RowError { row, ..fault }), &mut skipped)?;
+        if len <= part_rows {
+            return self
+                .run(phase, Fetched::new(rows, (0..len).map(record).collect()), 0, task)
+                .await;
         }
+        let (mut tables, mut all) = (Vec::new(), Part::default());
+        for start in (0..len).step_by(part_rows as usize) {
+            let own = start..len.min(start + part_rows);
+            let mut fetched = Fetched::new(rows.slice(own.clone())?, own.map(record).collect());
+            fetched.skipped = all.skipped;
+            let part = self.run(phase, fetched, 0, task).await?;
+            tables.push(part.table);
+            all.records.extend(part.records);
+            all.skipped = part.skipped;
+            yield_now().await;
+        }
+        unify_fields(&mut tables);
+        Ok(Part { table: Table::concat(tables)?, ..all })
     }
 
     /// Runs `stages` once. The outer error is the job's, and the inner one a record's.
-    async fn attempt(
+    pub async fn attempt(
         &self,
         python: Option<&Runner>,
         records: &[RecordId],
@@ -195,7 +194,7 @@ impl StageRunner {
             interpreter = Some(python.borrow_interpreter(self.timeout, &task.row).await?);
         }
         task.set_records(records);
-        let context = Context { seed: self.plan.job.seed, epoch, records, progress: &task.row };
+        let context = Context { seed: self.seed, epoch, records, progress: &task.row };
         let functions: &dyn Functions = match &interpreter {
             Some(interpreter) => interpreter,
             None => &(),
@@ -213,43 +212,42 @@ impl StageRunner {
         Ok(Err(Failure { fault, call }))
     }
 
-    /// Adds a bad record to `skipped`, unless the pipeline allows no more of them.
-    fn skip(&self, error: Error, skipped: &mut Vec<Error>) -> Result<()> {
-        match self.plan.program.error_limit() {
-            None => Err(error),
-            Some(limit) if skipped.len() as u64 >= limit => Err(too_many_skipped(&error, limit)),
-            Some(_) => {
-                skipped.push(error);
-                Ok(())
-            }
-        }
-    }
-
     /// Names the file and record of a bad row.
     fn row_error(&self, records: &[RecordId], fault: &RowError) -> Error {
         let error = Error::from(fault.clone());
         match records.get(fault.row) {
-            Some(&record) => self.plan.record_error(record, error),
+            Some(&record) => self.branch.record_error(record, error),
             None => error,
-        }
-    }
-
-    /// The error for a batch on which a function fails, though it fails on no record alone.
-    fn batch_error(&self, records: &[RecordId], first_row: Option<u32>, fault: RowError) -> Error {
-        match first_row {
-            Some(row) => self
-                .row_error(records, &RowError { row: row as usize, ..fault })
-                .context("in the batch that begins here"),
-            None => self.row_error(&[], &fault).context(
-                "on a batch whose records were all skipped, which the function has to accept",
-            ),
         }
     }
 }
 
+/// Adds a bad record to `skipped`, unless the `limit` of `skip_errors` allows no more of them.
+pub(crate) fn skip(error: Error, limit: Option<u64>, skipped: &mut Vec<Error>) -> Result<()> {
+    match limit {
+        None => Err(error),
+        Some(limit) if skipped.len() as u64 >= limit => Err(too_many_skipped(&error, limit)),
+        Some(_) => {
+            skipped.push(error);
+            Ok(())
+        }
+    }
+}
+
+/// Moves the stored numbers from a view's rows into their ids. Returns whether there were any.
+fn take_stored_numbers(table: &mut Table, records: &mut [RecordId]) -> bool {
+    let Some(column) = table.remove(STORED_NUMBER) else { return false };
+    for (row, record) in records.iter_mut().enumerate() {
+        if let Some((bytes, _)) = column.array(row) {
+            record.stored = bytes.try_into().map_or(record.stored, u64::from_le_bytes);
+        }
+    }
+    true
+}
+
 impl Failure {
     /// The lines of Python at which it happened, from the outermost call on.
-    fn frames(&self) -> &[String] {
+    pub fn frames(&self) -> &[String] {
         match &self.call {
             Some(CallFailure::Raised { frames }) => frames,
             _ => &[],

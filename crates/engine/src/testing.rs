@@ -11,7 +11,7 @@ use std::{
 
 use forebay_columns::{Dense, RowError, Table};
 use forebay_compile::{InputPlan, JobPlan, KERNEL_VERSION};
-use forebay_formats::{Rows, Slice};
+use forebay_formats::{IndexStore, Rows, Slice};
 use forebay_memory::MemoryPool;
 use forebay_plan::{
     Block, DType, Error, Field, File, Job, Manifest, Plan, Result, Schema, Shard, Span, Summary,
@@ -23,15 +23,17 @@ use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
 use crate::{
-    Engine, Peers, Resources, SpillOptions,
+    Engine, JobData, Peers, Resources, SpillOptions,
     blocks::{BlockReader, SliceReader, SliceStream},
     input::Input,
     meter::Meter,
     peers::Owners,
     picks::Picker,
+    resources::JobResources,
     source::RecordSource,
     stages::{Fetched, StageRunner},
     task::{JobContext, TaskContext},
+    view::{BranchReader, Measurements},
 };
 
 const RECORD_BYTES: u64 = 8;
@@ -50,12 +52,18 @@ pub(crate) fn plan(stages: &str, counts: &[u64], imposed: bool) -> Arc<JobPlan> 
         let file = File { url: format!("s3://bucket/{index}"), size: bytes, version: "1".into() };
         let blocks = if imposed && records > 0 { vec![records] } else { Vec::new() };
         let summary = Summary { records, bytes, blocks, lost_bytes: 0 };
-        manifest.shards.push(Shard { file, summary });
+        manifest.shards.push(Shard { file: file.into(), summary });
     }
     let text = format!("source.kind = 'read_parquet'\nstage = [{stages}]");
     let plan = Plan::from_toml(&text).unwrap();
-    let job = Job { plan, manifest: Arc::new(manifest), seed: 1, kernel_version: KERNEL_VERSION };
+    let job = Job::new(plan, Arc::new(manifest), 1, KERNEL_VERSION);
     Arc::new(JobPlan::new(job, 1).unwrap())
+}
+
+pub(crate) fn no_files() -> JobData {
+    let storage = Storage::new(IO.handle().clone());
+    let indexes = Arc::new(IndexStore::new(storage.clone(), Some("/nonexistent")).unwrap());
+    JobData { storage, indexes, peers: None, tables: Default::default() }
 }
 
 pub(crate) fn span(positions: Range<u64>) -> Span {
@@ -181,14 +189,12 @@ impl Harness {
         reader: &Arc<FakeReader>,
         peers: Option<Arc<dyn Peers>>,
     ) -> Result<Input> {
-        Input::of_files(
-            &self.engine,
-            &reader.input,
-            reader.clone(),
-            &self.storage,
-            Owners(peers),
-            1,
-        )
+        let (input, owners) = (&reader.input, Owners(peers));
+        let resources = JobResources::new(&self.engine, no_files(), std::iter::empty())?;
+        let measurements = Measurements::new(&resources, &input.branch);
+        let branch = BranchReader { measurements, lower: reader.clone(), imposed: None };
+        let (blocks, imposed) = branch.blocks_of(&resources, input, &owners)?;
+        Ok(Input::of_blocks(input, blocks, imposed, owners, &self.memory))
     }
 
     pub fn input(&self, reader: &Arc<FakeReader>, peers: Option<Arc<dyn Peers>>) -> Input {
@@ -196,7 +202,12 @@ impl Harness {
     }
 
     pub fn stages(&self, plan: &Arc<JobPlan>) -> StageRunner {
-        StageRunner { plan: Arc::clone(plan), python: None, timeout: Duration::from_secs(60) }
+        StageRunner {
+            branch: Arc::clone(&plan.branches[0]),
+            seed: plan.job.seed,
+            python: None,
+            timeout: Duration::from_secs(60),
+        }
     }
 
     /// Fetches some positions as a part would. Their order is charged to another pool.
@@ -207,7 +218,7 @@ impl Harness {
         positions: Range<u64>,
     ) -> Result<Fetched> {
         let picker = Picker::new(Arc::clone(input), &MemoryPool::new(u64::MAX));
-        let fetched = block_on(source.fetch(picker.pick(span(positions)), &self.task));
+        let fetched = block_on(source.fetch(picker.pick(0, &[positions]), &self.task));
         self.task.end_read();
         // There is one thread, so after this it has let go of all that it loaded.
         block_on(self.task.spawn(|_| async {}));

@@ -135,8 +135,8 @@ impl Dataset {
         indexes: Arc<dyn IndexSource>,
     ) -> Result<Self> {
         let memory = MemoryPool::new(STANDALONE_MEMORY);
-        let fields: Vec<_> = job.manifest.schema.fields.iter().map(|f| f.name.clone()).collect();
-        let manifest = Arc::clone(&job.manifest);
+        let fields: Vec<_> = job.manifest().schema.fields.iter().map(|f| f.name.clone()).collect();
+        let manifest = Arc::clone(job.manifest());
         Self::new(job.plan.source(), manifest, &fields, storage, indexes, &memory)
     }
 

@@ -156,7 +156,7 @@ mod tests {
         let names = ["dog/x/1.PNG", "cat/a #1.jpg", "cat/._a.jpg", "cat/notes.txt", "stray.jpg"];
         let files = names.map(|name| (name, name.as_bytes()));
         let data = Opened::new("read_image_folder", "", &files).unwrap();
-        assert_eq!(data.job.manifest.classes, ["cat", "dog"]);
+        assert_eq!(data.job.manifest().classes, ["cat", "dog"]);
         assert_eq!(data.column("image"), ["cat/a #1.jpg", "dog/x/1.PNG"]);
         assert_eq!(data.column("label"), ["0", "1"]);
 

@@ -38,6 +38,9 @@ pub(crate) fn of(source: &Source) -> Result<Box<dyn Format>> {
         sources::Format::Parquet(options) => crate::parquet::new(options),
         sources::Format::TfRecord(_) => crate::tfrecord::new(),
         sources::Format::WebDataset(_) => crate::webdataset::new(),
+        sources::Format::Concat(_) | sources::Format::Mix(_) => {
+            return Err(Error::internal("only the inputs of mix and concat have files"));
+        }
         sources::Format::Arrays(_) => {
             return Err(Error::pipeline(
                 "from_arrays has no files, so only the trainer's own process can read it",

@@ -39,7 +39,8 @@ pub mod write;
 pub use dataset::Dataset;
 pub use format::{COMPRESSED_EXTENSIONS, MAX_BLOCK_BYTES, MAX_RECORD_BYTES};
 pub use open::{
-    Listing, ShardCheck, check, folder_url, index_key, list, manifest, scan, scan_counting,
+    Listing, ShardCheck, check, folder_url, index_key, list, manifest, max_scans, scan,
+    scan_counting,
 };
 pub use packing::decompress_head;
 pub use progress::{ScanCounts, ScanProgress};

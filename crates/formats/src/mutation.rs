@@ -32,7 +32,7 @@ fn survive(kind: &str, args: &str, original: &[u8]) {
         let read = || {
             let rest = format!("{args}\n{}", if round % 2 == 0 { KEEP_CUT } else { "" });
             let data = Opened::new(kind, &rest, &[("shard", &bytes)])?;
-            let records = data.job.manifest.records().min(1000);
+            let records = data.job.manifest().records().min(1000);
             for range in [0..records, records / 2..records] {
                 let streamed = data.slices(0, range.clone())?.collect::<Result<Vec<_>, _>>();
                 let rows = data.read(0, range.clone())?;

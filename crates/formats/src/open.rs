@@ -21,6 +21,11 @@ use crate::{
 const MAX_SCANS: usize = 256;
 const MAX_ROOTS: usize = 64;
 
+/// How many scans a process may have under way, each of which holds a lock file open.
+pub fn max_scans() -> usize {
+    (forebay_storage::descriptor_limit() / 4).clamp(1, MAX_SCANS)
+}
+
 /// Checks a source's kind and arguments with no IO. Gives its schema, unless the data decides that.
 pub fn check(source: &Source) -> Result<Option<Schema>> {
     let format = format::of(source)?;
@@ -46,7 +51,7 @@ impl Listing {
         let same_classes = self.subfolders.is_empty()
             || manifest.classes.is_empty()
             || HashSet::<_>::from_iter(&self.subfolders) == HashSet::from_iter(&manifest.classes);
-        same_classes && manifest.shards.iter().map(|shard| &shard.file).eq(&self.files)
+        same_classes && manifest.shards.iter().map(|shard| &*shard.file).eq(&self.files)
     }
 }
 
@@ -143,16 +148,14 @@ pub async fn manifest(
         for file in files {
             progress.finish_shard(&file, None);
             let summary = Summary { records: 1, bytes: file.size, ..Summary::default() };
-            manifest.shards.push(Shard { file, summary });
+            manifest.shards.push(Shard { file: file.into(), summary });
         }
     } else {
         let open = |file: File| async move {
             let index = index_of(source, &file, store, scanner, progress).await?;
             Ok::<_, Error>((file, index))
         };
-        // Each scan holds a lock file open.
-        let scans = (forebay_storage::descriptor_limit() / 4).clamp(1, MAX_SCANS);
-        let mut opened = stream::iter(files).map(open).buffered(scans);
+        let mut opened = stream::iter(files).map(open).buffered(max_scans());
         let mut merger = Merger::new(format.rules());
         while let Some((file, index)) = opened.try_next().await? {
             let summary = index.summary.clone();
@@ -161,7 +164,7 @@ pub async fn manifest(
             // The format's own schema has been checked already.
             let names = merger.settled_names().filter(|_| !had_names && format.schema().is_none());
             check_shard(&summary, names)?;
-            manifest.shards.push(Shard { file, summary });
+            manifest.shards.push(Shard { file: file.into(), summary });
         }
         let merged = merger.finish(&mut manifest.warnings)?;
         manifest.schema = format.schema().unwrap_or(merged);

@@ -338,7 +338,7 @@ pub(crate) mod tests {
     #[test]
     fn nested_types_become_flat_fields() {
         let data = Opened::new("read_parquet", "", &[("a.parquet", FILE)]).unwrap();
-        assert_eq!(data.job.manifest.shards[0].summary.blocks, [2, 1]);
+        assert_eq!(data.job.manifest().shards[0].summary.blocks, [2, 1]);
         assert_eq!(
             data.schema(),
             "n: int32, word: str, image.bytes: bytes, image.path: str, tokens: int64[ragged], \

@@ -85,7 +85,7 @@ impl IndexStore {
 
     /// Runs `work` once no other live process on this host is at work on `key`. The holder of
     /// the lock keeps its `progress` in the lock file, and those who wait take it for theirs.
-    pub(crate) async fn exclusively<T>(
+    pub async fn exclusively<T>(
         &self,
         key: &str,
         progress: &AtomicU64,

@@ -71,7 +71,7 @@ impl Opened {
             )
             .await
         })?;
-        let job = Job { plan, manifest: Arc::new(manifest), seed: 0, kernel_version: 1 };
+        let job = Job::new(plan, Arc::new(manifest), 0, 1);
         let dataset = Arc::new(Dataset::of_all_fields(&job, storage.clone(), Arc::new(store))?);
         Ok(Self { job, dataset, storage, _folder: folder })
     }
@@ -82,7 +82,14 @@ impl Opened {
     }
 
     pub fn schema(&self) -> String {
-        self.job.manifest.schema.fields.iter().map(|f| f.to_string()).collect::<Vec<_>>().join(", ")
+        self.job
+            .manifest()
+            .schema
+            .fields
+            .iter()
+            .map(|f| f.to_string())
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 
     /// A field's values as text, with `-` for a missing one and `!` for a bad record. It checks
@@ -98,7 +105,7 @@ impl Opened {
         };
         let read = |shard, records: Range<u64>| cells(&self.read(shard, records).unwrap());
         let mut all = Vec::new();
-        for (index, shard) in self.job.manifest.shards.iter().enumerate() {
+        for (index, shard) in self.job.manifest().shards.iter().enumerate() {
             let whole = read(index, 0..shard.summary.records);
             let single = (0..shard.summary.records).flat_map(|n| read(index, n..n + 1));
             assert_eq!(single.collect::<Vec<_>>(), whole);

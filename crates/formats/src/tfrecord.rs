@@ -137,7 +137,7 @@ pub(crate) mod tests {
         let records = records();
         let data =
             Opened::new("read_tfrecord", "", &[("a", &shard(&records)), ("b", b"")]).unwrap();
-        assert_eq!(data.job.manifest.records(), 70);
+        assert_eq!(data.job.manifest().records(), 70);
         for range in [0..70, 5..5, 17..18, 31..66, 69..70] {
             let rows = data.read(0, range.clone()).unwrap();
             assert_eq!(strings(&rows, "record"), records[range.start as usize..range.end as usize]);
@@ -155,14 +155,14 @@ pub(crate) mod tests {
         let padded = [gzip(head), gzip(b""), gzip(tail), vec![0; 100]].concat();
         for packed in [padded, zlib, zstd] {
             let data = Opened::new("read_tfrecord", "", &[("a", &packed)]).unwrap();
-            assert_eq!(data.job.manifest.shards[0].summary.blocks, [70]);
+            assert_eq!(data.job.manifest().shards[0].summary.blocks, [70]);
             assert_eq!(strings(&data.read(0, 0..70).unwrap(), "record"), records);
             assert_eq!(strings(&data.read(0, 33..40).unwrap(), "record"), records[33..40]);
 
             let cut = [("a", &packed[..packed.len() * 3 / 4])];
             assert!(Opened::error("read_tfrecord", "", &cut).contains("cut short"));
             let kept = Opened::new("read_tfrecord", KEEP_CUT, &cut).unwrap();
-            let count = kept.job.manifest.records();
+            let count = kept.job.manifest().records();
             assert!((1..70).contains(&count));
             assert_eq!(
                 strings(&kept.read(0, 0..count).unwrap(), "record"),
@@ -171,7 +171,7 @@ pub(crate) mod tests {
         }
         // This length begins with gzip's magic number.
         let lookalike = Opened::new("read_tfrecord", "", &[("a", &shard(&[vec![7; 0x8b1f]]))]);
-        assert_eq!(lookalike.unwrap().job.manifest.records(), 1);
+        assert_eq!(lookalike.unwrap().job.manifest().records(), 1);
     }
 
     #[test]
@@ -191,7 +191,7 @@ pub(crate) mod tests {
         let error = Opened::new("read_tfrecord", "", &files).err().unwrap();
         assert!(error.path().unwrap().ends_with("cut") && error.record() == Some(69), "{error}");
         let data = Opened::new("read_tfrecord", KEEP_CUT, &files).unwrap();
-        let summary = &data.job.manifest.shards[0].summary;
+        let summary = &data.job.manifest().shards[0].summary;
         assert_eq!((summary.records, summary.lost_bytes), (69, 69 * 7 + 13));
     }
 }

@@ -4,11 +4,23 @@ use std::sync::Arc;
 
 use forebay_compile::Extent;
 use forebay_formats::{IndexStore, Listing, ScanProgress, Scanner};
-use forebay_plan::{Job, Plan, Result, Schema, Summary, sources::Format};
-use forebay_storage::Storage;
+use forebay_plan::{Branch, Data, Job, Manifest, Plan, Result, Schema, Summary, sources::Format};
+use forebay_storage::{Allow, Storage};
 use forebay_transforms::KERNEL_VERSION;
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::sync::Semaphore;
 
-use crate::{infer_features, ledger};
+use crate::{MAX_BRANCHES, ledger};
+
+/// Where one branch's records were found.
+pub enum Found {
+    /// In these files.
+    Files(Listing),
+    /// In the trainer's memory.
+    Resident(Manifest),
+    /// Nowhere yet: its paths are still to be listed, wherever they lead.
+    Unlisted,
+}
 
 /// What it takes to turn listed files into a job.
 pub struct Indexer<'a> {
@@ -23,20 +35,29 @@ pub struct Indexer<'a> {
 }
 
 impl Indexer<'_> {
-    /// Indexes the listed `files`, and fills in whatever the plan leaves to be inferred.
-    pub async fn open(&self, plan: Plan, files: Listing, seed: u64) -> Result<Job> {
-        let mut job = self.index(plan, files, seed).await?;
-        if job.plan.stage_to_infer().is_some() {
-            let features =
-                infer_features(&job, self.storage, Arc::new(self.indexes.clone())).await?;
-            job.plan = job.plan.with_features(features)?;
-        }
-        Ok(job)
+    /// Indexes what was `found` for each branch. Only the scanner reads shards. The job cannot run
+    /// until its [features are filled in](crate::fill_in_features) and it is [measured](crate::measure).
+    pub async fn index(&self, plan: Plan, found: Vec<Found>, seed: u64) -> Result<Job> {
+        let (most_scans, is_plain) = (forebay_formats::max_scans(), plan.is_plain());
+        let scans = &Semaphore::new(most_scans);
+        let index_branch = |(branch, found): (Branch, Found)| async move {
+            let source = branch.plan.source();
+            let files = match found {
+                Found::Resident(manifest) => return Ok(Arc::new(manifest).into()),
+                Found::Files(files) => Ok(files),
+                Found::Unlisted => forebay_formats::list(self.storage, source, &Allow::all()).await,
+            };
+            let files = files.map_err(|error| branch.name_in(error))?;
+            let _scans = scans.acquire_many(files.files.len().min(most_scans) as u32).await;
+            Result::<Data>::Ok(Arc::new(self.manifest(&branch.plan, files, is_plain).await?).into())
+        };
+        let branches = stream::iter(plan.branches().into_iter().zip(found));
+        let data = branches.map(index_branch).buffered(MAX_BRANCHES).try_collect().await?;
+        Ok(Job { plan, data, seed, kernel_version: KERNEL_VERSION })
     }
 
-    /// The part of [`Self::open`] in which only the scanner reads shards. If the job's plan has a
-    /// [stage to infer](Plan::stage_to_infer), the caller has to fill that in before it can run.
-    pub async fn index(&self, plan: Plan, files: Listing, seed: u64) -> Result<Job> {
+    /// Unless the pipeline `is_plain`, its windows do not follow from the shards' sizes.
+    async fn manifest(&self, plan: &Plan, files: Listing, is_plain: bool) -> Result<Manifest> {
         let Self { storage, indexes, scanner, progress } = *self;
         let mut extent = Extent::default();
         let mut check_shard = |summary: &Summary, names: Option<&Schema>| {
@@ -46,9 +67,9 @@ impl Indexer<'_> {
                 return Ok(());
             }
             if let Some(schema) = names {
-                forebay_transforms::check_names(&plan, schema)?;
+                forebay_transforms::check_names(plan, schema)?;
             }
-            self.check_room(&plan, &extent)
+            if is_plain { self.check_room(plan, &extent) } else { Ok(()) }
         };
         let source = plan.source();
         let mut manifest =
@@ -57,7 +78,7 @@ impl Indexer<'_> {
         if matches!(source.format, Format::TfRecord(_)) {
             ledger::annotate(&mut manifest, storage).await;
         }
-        Ok(Job { plan, manifest: Arc::new(manifest), seed, kernel_version: KERNEL_VERSION })
+        Ok(manifest)
     }
 
     /// Fails if the shards so far need more room than there is.

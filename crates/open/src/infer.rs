@@ -1,6 +1,6 @@
 //! Samples a job's data for the features of a `parse_example` that names none.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use forebay_columns::Table;
 use forebay_formats::{Dataset, IndexSource};
@@ -12,13 +12,43 @@ const SAMPLE_SHARDS: usize = 4;
 const SAMPLE_RECORDS: u64 = 4096;
 const SAMPLE_BYTES: u64 = 4 << 20;
 
+/// Fills in the features of each `parse_example` that names none. `infer` gets a small job with one
+/// source, for [`infer_features`]. A stage after a `mix` or a `concat` gets those of the first input.
+pub async fn fill_in_features<F: Future<Output = Result<Features>>>(
+    job: &mut Job,
+    infer: impl Fn(Job) -> F,
+) -> Result<()> {
+    let mut features = BTreeMap::new();
+    for (branch, data) in job.plan.branches().into_iter().zip(&job.data) {
+        // Arrays are not sampled, and compiling asks for their features.
+        let Some(index) = branch.plan.stage_to_infer().filter(|_| !data.manifest.resident) else {
+            continue;
+        };
+        let id = branch.plan.place(index).id;
+        if let std::collections::btree_map::Entry::Vacant(entry) = features.entry(id) {
+            let plan = if job.plan.inputs().is_empty() {
+                branch.plan.clone()
+            } else {
+                branch.plan.for_inference()?
+            };
+            let whole = Job::new(plan, Arc::clone(&data.manifest), job.seed, job.kernel_version);
+            let sample = sample_job(&whole).map_err(|error| branch.name_in(error))?;
+            entry.insert(infer(sample).await?);
+        }
+    }
+    if !features.is_empty() {
+        job.plan = job.plan.with_features_by_id(features)?;
+    }
+    Ok(())
+}
+
 /// The features for the job's [stage to infer](forebay_plan::Plan::stage_to_infer).
 pub async fn infer_features(
     job: &Job,
     storage: &Storage,
     indexes: Arc<dyn IndexSource>,
 ) -> Result<Features> {
-    let blocks = sample_blocks(&job.manifest)?;
+    let blocks = sample_blocks(job.manifest())?;
     let dataset = Dataset::of_all_fields(job, storage.clone(), indexes)?;
     let block_rows = dataset.read(&blocks).await?;
 
@@ -31,22 +61,22 @@ pub async fn infer_features(
     let sample = Table::gather(&tables, &valid)?;
     forebay_transforms::infer_features(&job.plan, &sample).map_err(|fault| {
         let (index, record) = valid.get(fault.row).copied().unwrap_or_default();
-        let file = &job.manifest.shards[blocks[index as usize].shard].file;
+        let file = &job.manifest().shards[blocks[index as usize].shard].file;
         Error::data(fault.message).in_file(&file.url).at_record(record.into())
     })
 }
 
 /// The job with only the shards that [`infer_features`] reads. It has the same features, and is
 /// small enough to send to whoever infers them.
-pub fn sample_job(job: &Job) -> Result<Job> {
-    let blocks = sample_blocks(&job.manifest)?;
+fn sample_job(job: &Job) -> Result<Job> {
+    let blocks = sample_blocks(job.manifest())?;
     let manifest = Manifest {
-        shards: blocks.iter().map(|block| job.manifest.shards[block.shard].clone()).collect(),
-        schema: job.manifest.schema.clone(),
-        classes: job.manifest.classes.clone(),
+        shards: blocks.iter().map(|block| job.manifest().shards[block.shard].clone()).collect(),
+        schema: job.manifest().schema.clone(),
+        classes: job.manifest().classes.clone(),
         ..Manifest::default()
     };
-    Ok(Job { manifest: Arc::new(manifest), ..job.clone() })
+    Ok(Job { data: vec![Arc::new(manifest).into()], ..job.clone() })
 }
 
 /// Features as a worker sends them to the dispatcher: a TOML document.
@@ -87,8 +117,8 @@ mod tests {
     use super::*;
 
     fn sampled(job: &Job) -> Vec<(String, u64)> {
-        let blocks = sample_blocks(&job.manifest).unwrap();
-        let url = |block: &Block| job.manifest.shards[block.shard].file.url.clone();
+        let blocks = sample_blocks(job.manifest()).unwrap();
+        let url = |block: &Block| job.manifest().shards[block.shard].file.url.clone();
         blocks.iter().map(|block| (url(block), block.len())).collect()
     }
 
@@ -97,7 +127,7 @@ mod tests {
         let plan = Plan::from_toml("source = { kind = 'read_tfrecord', paths = '/a' }").unwrap();
         for shard_count in (2..40).chain([100_000]) {
             let shard = |number: u64| Shard {
-                file: File { url: format!("/a/{number}"), size: 1, version: String::new() },
+                file: File { url: format!("/a/{number}"), size: 1, version: String::new() }.into(),
                 summary: Summary {
                     records: number % 3 * 3000,
                     bytes: 1 << 20,
@@ -106,7 +136,7 @@ mod tests {
             };
             let shards = (0..shard_count).map(shard).collect();
             let manifest = Arc::new(Manifest { shards, ..Manifest::default() });
-            let job = Job { plan: plan.clone(), manifest, seed: 0, kernel_version: 1 };
+            let job = Job::new(plan.clone(), manifest, 0, 1);
             let definition = sample_job(&job).unwrap().encode();
             assert!(definition.len() < 2000);
             assert_eq!(sampled(&Job::decode(&definition).unwrap()), sampled(&job));

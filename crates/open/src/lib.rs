@@ -1,40 +1,64 @@
-//! From a plan to a job: [`check`] it, [`list`] its files, and open them with an [`Indexer`].
+//! From a plan to a job: [`check`] it, [`list`] its files, open them with an [`Indexer`], and
+//! [`measure`] what its views need.
 
 mod indexer;
 mod infer;
 pub mod ledger;
+mod measurements;
+mod views;
 
 use forebay_formats::Listing;
-use forebay_plan::{Error, Plan, Result, Stage};
+use forebay_plan::{Branch, Error, Plan, Result, Schema, Stage, sources::Format};
 use forebay_storage::{Allow, Storage};
+use futures::{StreamExt, TryStreamExt, stream};
 
 pub use crate::{
-    indexer::Indexer,
-    infer::{decode_features, encode_features, infer_features, sample_job},
+    indexer::{Found, Indexer},
+    infer::{decode_features, encode_features, fill_in_features, infer_features},
+    measurements::{ChunkMeasurer, Measurer},
+    views::measure,
 };
 
-/// Reports the mistakes that can be found without touching the data.
-pub fn check(plan: &Plan) -> Result<()> {
-    forebay_transforms::check(plan, forebay_formats::check(plan.source())?.as_ref())
+/// The branches that are listed, indexed or measured at a time.
+const MAX_BRANCHES: usize = 32;
+
+/// Reports the mistakes that can be found without touching the data. `resident` has the fields of
+/// each `from_arrays`, in order.
+pub fn check(plan: &Plan, resident: &[Schema]) -> Result<()> {
+    let mut resident = resident.iter();
+    for branch in plan.branches() {
+        let source = branch.plan.source();
+        let arrays = matches!(source.format, Format::Arrays(_)).then(|| resident.next()).flatten();
+        let schema = match arrays {
+            Some(schema) => Some(schema.clone()),
+            None => forebay_formats::check(source).map_err(|error| branch.name_in(error))?,
+        };
+        forebay_transforms::check(&branch.plan, schema.as_ref())?;
+    }
+    Ok(())
 }
 
-/// The plan's files. It fails if the plan would touch anything outside `allow`, or if it maps a
-/// function that only its trainer has.
-pub async fn list(plan: &Plan, storage: &Storage, allow: &Allow) -> Result<Listing> {
-    for (index, stage) in plan.stages().iter().enumerate() {
-        let checked = check_for_service(stage, storage, allow).await;
-        checked.map_err(|error| plan.stage_error(index, error))?;
-    }
-    forebay_formats::list(storage, plan.source(), allow).await
+/// The files of each branch. It fails if the plan would touch anything outside `allow`, or if it
+/// calls a function that only its trainer has.
+pub async fn list(plan: &Plan, storage: &Storage, allow: &Allow) -> Result<Vec<Listing>> {
+    let list_branch = |branch: Branch| async move {
+        for (index, stage) in branch.plan.stages().iter().enumerate() {
+            let checked = check_for_service(stage, storage, allow).await;
+            checked.map_err(|error| branch.plan.stage_error(index, error))?;
+        }
+        let listed = forebay_formats::list(storage, branch.plan.source(), allow).await;
+        listed.map_err(|error| branch.name_in(error))
+    };
+    stream::iter(plan.branches()).map(list_branch).buffered(MAX_BRANCHES).try_collect().await
 }
 
 async fn check_for_service(stage: &Stage, storage: &Storage, allow: &Allow) -> Result<()> {
-    if let Some(map) = stage.function().filter(|map| map.is_local) {
+    if let Some(function) = stage.function().filter(|function| function.is_local) {
         return Err(Error::pipeline(format!(
             "workers cannot import {}, and code is never sent to them; define it with def at the \
              top level of a module other than the script itself and name that module in their \
              --allow-python, or run without a service",
-            map.function
+            function.name
         )));
     }
     let folder = stage.folder().map(|(_, path)| forebay_formats::folder_url(path)).transpose()?;

@@ -17,6 +17,11 @@ pub(crate) fn derive(key: u64, part: u64) -> u64 {
     mix(mix(key.wrapping_add(GOLDEN_GAMMA)) ^ part)
 }
 
+/// The key for a name or a value under `key`.
+pub(crate) fn derive_from_bytes(key: u64, bytes: &[u8]) -> u64 {
+    bytes.iter().fold(key, |key, &byte| derive(key, byte.into()))
+}
+
 /// A record within an epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RecordId {
@@ -24,6 +29,9 @@ pub struct RecordId {
     pub input: u32,
     /// Its number in that input's source order.
     pub number: u64,
+    /// Its number among the stored records, which draws follow. Behind a view, this is known only
+    /// once the record has been read.
+    pub stored: u64,
     /// Which repeat of the data it belongs to.
     pub repeat: u64,
 }
@@ -31,7 +39,12 @@ pub struct RecordId {
 impl RecordId {
     /// The record with this number in the first pass over the first input.
     pub const fn new(number: u64) -> Self {
-        Self { input: 0, number, repeat: 0 }
+        Self { input: 0, number, stored: number, repeat: 0 }
+    }
+
+    /// Whether it is `other`, though only one of the two may know its stored number.
+    pub fn is(self, other: Self) -> bool {
+        Self { stored: other.stored, ..self } == other
     }
 }
 
@@ -42,13 +55,12 @@ pub struct StageKey(u64);
 impl StageKey {
     /// The key of the `occurrence`-th stage of this kind, from 0.
     pub fn new(kind: &str, occurrence: usize) -> Self {
-        let kind = kind.bytes().fold(0, |key, byte| derive(key, byte.into()));
-        Self(derive(kind, occurrence as u64))
+        Self(derive(derive_from_bytes(0, kind.as_bytes()), occurrence as u64))
     }
 
     /// The stage's draws for one record.
     pub fn draws(self, seed: u64, epoch: u64, record: RecordId) -> Draws {
-        let key = [seed, epoch, record.repeat, record.number].into_iter().fold(self.0, derive);
+        let key = [seed, epoch, record.repeat, record.stored].into_iter().fold(self.0, derive);
         // The first input's draws are those that a pipeline with one input has always had.
         Draws::new(if record.input == 0 { key } else { derive(key, record.input.into()) })
     }
@@ -125,7 +137,7 @@ mod tests {
     #[test]
     fn every_part_of_the_key_counts() {
         let first = |kind, occurrence, seed, epoch, repeat, number, input| {
-            let record = RecordId { input, number, repeat };
+            let record = RecordId { input, repeat, ..RecordId::new(number) };
             StageKey::new(kind, occurrence).draws(seed, epoch, record).bits()
         };
         let all = std::collections::HashSet::from([

@@ -2,9 +2,9 @@
 
 use std::{fmt, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Error, Manifest, Plan, Result, digest};
+use crate::{Error, Manifest, Plan, Result, View, digest};
 
 /// The hash of a [`Job`].
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,25 +22,91 @@ impl fmt::Display for JobId {
     }
 }
 
+/// The data of one [branch](Plan::branches).
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Data {
+    /// The stored records.
+    pub manifest: Arc<Manifest>,
+    /// What the branch's stages keep of them.
+    #[serde(default, skip_serializing_if = "View::is_empty")]
+    pub view: Arc<View>,
+}
+
+impl From<Arc<Manifest>> for Data {
+    fn from(manifest: Arc<Manifest>) -> Self {
+        Self { manifest, view: Arc::default() }
+    }
+}
+
 /// A pipeline, its data and a seed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "Definition", from = "Definition")]
 pub struct Job {
     /// The pipeline. Everything that was to be inferred is filled in before a job runs.
-    #[serde(rename = "pipeline", with = "as_toml")]
     pub plan: Plan,
-    /// The data.
-    pub manifest: Arc<Manifest>,
+    /// The data of each of its branches.
+    pub data: Vec<Data>,
     /// The root of the order and of every random draw.
     pub seed: u64,
     /// The version of the pixel kernels. A worker with another one refuses the job.
     pub kernel_version: u32,
 }
 
+/// A job on the wire. For one source with no view, this is as release 0.1.0 had it.
+#[derive(Serialize, Deserialize)]
+struct Definition {
+    #[serde(with = "as_toml")]
+    pipeline: Plan,
+    manifest: Arc<Manifest>,
+    seed: u64,
+    kernel_version: u32,
+    #[serde(default, skip_serializing_if = "View::is_empty")]
+    view: Arc<View>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    other_branches: Vec<Data>,
+}
+
+impl From<Job> for Definition {
+    fn from(Job { plan, mut data, seed, kernel_version }: Job) -> Self {
+        let Data { manifest, view } = data.remove(0);
+        Self { pipeline: plan, manifest, seed, kernel_version, view, other_branches: data }
+    }
+}
+
+impl From<Definition> for Job {
+    fn from(definition: Definition) -> Self {
+        let Definition { pipeline, manifest, seed, kernel_version, view, .. } = definition;
+        let mut data = definition.other_branches;
+        data.insert(0, Data { manifest, view });
+        Self { plan: pipeline, data, seed, kernel_version }
+    }
+}
+
 impl Job {
+    /// A job over all the records of one source.
+    pub fn new(plan: Plan, manifest: Arc<Manifest>, seed: u64, kernel_version: u32) -> Self {
+        Self { plan, data: vec![manifest.into()], seed, kernel_version }
+    }
+
+    /// The stored records of its first branch, which is the only one unless it combines inputs.
+    pub fn manifest(&self) -> &Arc<Manifest> {
+        &self.data[0].manifest
+    }
+
+    /// The deepest folder that holds every shard of every branch.
+    pub fn root(&self) -> &str {
+        crate::manifest::common_folder(self.data.iter().map(|data| data.manifest.root()))
+    }
+
+    /// The stored records of each branch.
+    pub fn record_counts(&self) -> Vec<u64> {
+        self.data.iter().map(|data| data.manifest.records()).collect()
+    }
+
     /// The job's name. It is the same however the pipeline is spelled.
     pub fn id(&self) -> JobId {
         let pipeline = self.plan.normalized().to_toml();
-        digest(&(pipeline, &self.manifest, self.seed, self.kernel_version)).as_str().into()
+        digest(&(pipeline, &self.data, self.seed, self.kernel_version)).as_str().into()
     }
 
     /// The name that release 0.1.0 gave the job, which depends on the spelling. Pack ledgers
@@ -56,18 +122,24 @@ impl Job {
 
     /// Reads a definition from [`Job::encode`].
     pub fn decode(definition: &[u8]) -> Result<Self> {
-        serde_json::from_slice(definition).map_err(|error| {
-            Error::pipeline(format!(
-                "this worker cannot read the job's definition ({error}); run the same release of \
-                 Forebay on the dispatcher and the workers"
-            ))
-            .caused_by(error)
-        })
+        decode_definition(definition)
     }
 }
 
-/// JSON has no NaN or infinity, which arguments may hold.
-mod as_toml {
+/// Reads the JSON of something that the dispatcher gives a worker to do.
+pub fn decode_definition<T: DeserializeOwned>(definition: &[u8]) -> Result<T> {
+    serde_json::from_slice(definition).map_err(|error| {
+        Error::pipeline(format!(
+            "this worker cannot read the job's definition ({error}); run the same release of \
+             Forebay on the dispatcher and the workers"
+        ))
+        .caused_by(error)
+    })
+}
+
+/// Serialises a plan as a pipeline file, since JSON has no NaN or infinity, which arguments may hold.
+#[allow(missing_docs)]
+pub mod as_toml {
     use serde::{Deserialize, Deserializer, Serializer, de::Error};
 
     use crate::Plan;
@@ -91,7 +163,7 @@ mod tests {
              stage = [{{ kind = 'decode_image', {decode_image} }}]"
         );
         let manifest = Arc::new(Manifest::of_counts(&[1, 1], 10));
-        Job { plan: Plan::from_toml(&text).unwrap(), manifest, seed, kernel_version: 1 }
+        Job::new(Plan::from_toml(&text).unwrap(), manifest, seed, 1)
     }
 
     #[test]

@@ -3,10 +3,18 @@
 //! A [`Pipeline`] is what a user wrote, and a [`Plan`] is the same parsed into types. A plan and a
 //! [`Manifest`] give an [`Order`], which maps positions to records. A [`Schedule`] cuts the
 //! positions into each rank's batches, and a [`State`] is one of those positions, saved.
+//!
+//! A [`View`] may narrow the records before they are ordered, and a [`Sampler`] combines several
+//! orders into one.
 
 mod arguments;
+mod arrangement;
+mod branches;
+mod buckets;
 mod bundles;
 mod causes;
+mod cursors;
+mod dealer;
 mod draws;
 mod encoding;
 mod error;
@@ -14,11 +22,13 @@ mod group;
 mod job;
 mod manifest;
 mod mixing;
+mod mixture;
 mod order;
 mod permutation;
 mod pipeline;
 mod plan;
 mod recent;
+mod sampler;
 mod schedule;
 mod schema;
 mod sequence;
@@ -27,20 +37,27 @@ pub mod sources;
 pub mod stages;
 mod state;
 mod text;
+pub mod view;
+mod weights;
 mod window;
 
 pub use arguments::{Argument, Arguments};
+pub use arrangement::ViewStage;
+pub use branches::{Branch, StagePlace};
 pub use bundles::Bundle;
 pub use causes::causes;
+pub use cursors::{MixedInputs, Resumption};
 pub use draws::{Draws, RecordId, StageKey};
 pub use encoding::{DecodedText, decode_text, strip_byte_order_mark};
 pub use error::{Error, ErrorKind, ErrorOrigin, Result};
-pub use job::{Job, JobId};
+pub use job::{Data, Job, JobId, as_toml, decode_definition};
 pub use manifest::{Block, File, Manifest, Shard, Summary, digest};
 pub use mixing::Mixing;
+pub use mixture::Mixture;
 pub use order::Order;
-pub use pipeline::{Args, MAX_STAGES, Pipeline, SourceCall, StageCall};
-pub use plan::{Plan, Signature, allows_module};
+pub use pipeline::{Args, InputCall, MAX_STAGES, Pipeline, SourceCall, StageCall};
+pub use plan::{Input, Plan, Signature, allows_module};
+pub use sampler::{Buckets, InputOrder, InputPosition, Sampler, Sizes, pool_around};
 pub use schedule::{Cursor, Layout, Schedule, Span};
 pub use schema::{DType, Field, Schema, Shape};
 pub use sequence::Sequence;
@@ -49,6 +66,8 @@ pub use sources::Source;
 pub use stages::Stage;
 pub use state::{Identity, State, Unordered};
 pub use text::{human_bytes, parse_bytes};
+pub use view::View;
+pub use weights::{Resumed, Weights};
 pub use window::{Piece, Slot, Unit, Window, WindowId};
 
 #[cfg(test)]

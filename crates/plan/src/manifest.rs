@@ -1,6 +1,6 @@
 //! The shards of a data set, with their sizes and record counts.
 
-use std::{io::BufWriter, ops::Range};
+use std::{io::BufWriter, ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -45,8 +45,8 @@ pub struct Summary {
 /// One input file and what it holds.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shard {
-    /// The file.
-    pub file: File,
+    /// The file, which the manifests of views share.
+    pub file: Arc<File>,
     /// Its contents.
     pub summary: Summary,
 }
@@ -118,15 +118,19 @@ impl Manifest {
 
     /// The deepest folder that holds every shard, with its closing slash.
     pub fn root(&self) -> &str {
-        let Some(first) = self.shards.first() else { return "" };
-        let mut root = folder_of(&first.file.url);
-        for shard in &self.shards {
-            while !shard.file.url.starts_with(root) {
-                root = folder_of(&root[..root.len() - 1]);
-            }
-        }
-        root
+        common_folder(self.shards.iter().map(|shard| shard.file.url.as_str()))
     }
+}
+
+/// The deepest folder that holds all of `urls`, with its closing slash.
+pub(crate) fn common_folder<'a>(mut urls: impl Iterator<Item = &'a str>) -> &'a str {
+    let mut root = urls.next().map_or("", folder_of);
+    for url in urls {
+        while !url.starts_with(root) {
+            root = folder_of(&root[..root.len() - 1]);
+        }
+    }
+    root
 }
 
 fn folder_of(url: &str) -> &str {
@@ -150,10 +154,8 @@ impl Manifest {
     pub(crate) fn of_counts(counts: &[u64], record_bytes: u64) -> Self {
         let shard = |(number, &records): (usize, &u64)| {
             let bytes = records * record_bytes;
-            Shard {
-                file: File { url: format!("/data/{number}"), size: bytes, version: "1".into() },
-                summary: Summary { records, bytes, ..Summary::default() },
-            }
+            let file = File { url: format!("/data/{number}"), size: bytes, version: "1".into() };
+            Shard { file: file.into(), summary: Summary { records, bytes, ..Summary::default() } }
         };
         Self { shards: counts.iter().enumerate().map(shard).collect(), ..Self::default() }
     }
@@ -168,12 +170,13 @@ mod tests {
         let manifest = Manifest::of_counts(&[3, 4], 10);
         let mut moved = manifest.clone();
         for shard in &mut moved.shards {
-            shard.file.url = shard.file.url.replace("/data/", "s3://bucket/elsewhere/");
-            shard.file.version = "2".into();
+            let file = Arc::make_mut(&mut shard.file);
+            file.url = file.url.replace("/data/", "s3://bucket/elsewhere/");
+            file.version = "2".into();
         }
         assert_eq!(moved.fingerprint(), manifest.fingerprint());
         assert_ne!(Manifest::of_counts(&[4, 3], 10).fingerprint(), manifest.fingerprint());
-        moved.shards[1].file.url.push('x');
+        Arc::make_mut(&mut moved.shards[1].file).url.push('x');
         assert_ne!(moved.fingerprint(), manifest.fingerprint());
     }
 }

@@ -48,6 +48,8 @@ struct Location {
 pub struct Order {
     pub(crate) sequence: Sequence,
     pub(crate) seed: u64,
+    /// The input that it orders, which its records' ids name.
+    input: u32,
     sizes: ShuffleSizes,
     /// `None` also where no file imposes blocks, since the argument then changes nothing.
     interleave: Option<u64>,
@@ -64,7 +66,7 @@ pub struct Order {
 impl Order {
     /// Plans the order in time and memory proportional to the shards.
     pub fn new(sequence: &Sequence, manifest: &Manifest, seed: u64) -> Self {
-        let sizes = ShuffleSizes::new(manifest, sequence.shuffle);
+        let sizes = ShuffleSizes::new(manifest, sequence);
         let kept = sequence.subset.len(Some(manifest.records())).unwrap_or(0);
         let subset = sequence.subset.skip..sequence.subset.skip + kept;
         let (mut shard_starts, mut members, mut first) = (Vec::new(), Vec::new(), 0);
@@ -92,6 +94,7 @@ impl Order {
         Self {
             sequence: sequence.clone(),
             seed,
+            input: 0,
             sizes,
             interleave,
             lens: sequence.lens(manifest.records()),
@@ -102,6 +105,16 @@ impl Order {
             recent_bundles: Recent::new(16),
             recent_windows: Recent::new(16),
         }
+    }
+
+    /// The same order, as that of the job's input with this number.
+    pub fn of_input(self, input: u32) -> Self {
+        Self { input, ..self }
+    }
+
+    /// The stages that it follows.
+    pub fn sequence(&self) -> &Sequence {
+        &self.sequence
     }
 
     /// The sizes of blocks and windows.
@@ -206,6 +219,12 @@ impl Order {
         self.seek(epoch, position).window_run
     }
 
+    /// The piece that is just this position. The order must not be empty.
+    pub fn piece_at(&self, epoch: u64, position: u64) -> Piece {
+        let Location { window, slot, window_run, .. } = self.seek(epoch, position);
+        Piece { window, slots: slot..slot + 1, positions: window_run }
+    }
+
     /// The bundle at `position`, with the positions around that one which lie in it. If the order
     /// is not interleaved, the window stands in for the bundle. The order must not be empty.
     pub fn bundle_around(&self, epoch: u64, position: u64) -> Bundle {
@@ -228,6 +247,7 @@ impl Order {
     pub fn window(&self, id: WindowId) -> Window {
         let blocks = self.window_blocks(id);
         let first = |block: &Block| RecordId {
+            input: self.input,
             repeat: id.bundle.group.repeat,
             ..RecordId::new(self.first_number(block))
         };

@@ -13,6 +13,9 @@ const VERSION: u32 = 1;
 /// The most stages in one pipeline.
 pub const MAX_STAGES: usize = 256;
 
+/// How deep `mix` and `concat` may be nested.
+pub(crate) const MAX_DEPTH: usize = 8;
+
 /// Named arguments. One that is absent takes its default.
 pub type Args = toml::Table;
 
@@ -25,6 +28,17 @@ pub struct SourceCall {
     pub paths: Vec<String>,
     /// Its other arguments.
     pub args: Args,
+    /// The pipelines that a `mix` or a `concat` combines.
+    pub inputs: Vec<InputCall>,
+}
+
+/// One input of a `mix` or a `concat`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct InputCall {
+    /// Its name in a `mix`. The inputs of a `concat` have none.
+    pub name: Option<String>,
+    /// The input.
+    pub pipeline: Pipeline,
 }
 
 /// A call of a method that adds a stage.
@@ -59,19 +73,35 @@ impl Pipeline {
                  so upgrade Forebay"
             )));
         }
-        refuse_unknown(&file, &["source", "stage"])?;
+        Self::from_table(file, 0)
+    }
 
-        let mut args: Args = read(&file, "source", None)?;
+    fn from_table(mut table: Args, depth: usize) -> Result<Self> {
+        let mut inputs = Vec::new();
+        for mut input in read::<Vec<Args>>(&table, "input", Some(Vec::new()))? {
+            let in_input = |error: Error| error.context(format_args!("input {}", inputs.len()));
+            if depth == MAX_DEPTH {
+                return Err(too_deep());
+            }
+            let name = read(&input, "name", Some(None)).map_err(in_input)?;
+            input.remove("name");
+            let pipeline = Self::from_table(input, depth + 1).map_err(in_input)?;
+            inputs.push(InputCall { name, pipeline });
+        }
+        table.remove("input");
+        refuse_unknown(&table, &["source", "stage"])?;
+
+        let mut args: Args = read(&table, "source", None)?;
         let kind = take_kind(&mut args).map_err(|error| error.context("source"))?;
         let paths = match read(&args, "paths", Some(Paths::Many(Vec::new())))? {
             Paths::One(path) => vec![path],
             Paths::Many(paths) => paths,
         };
         args.remove("paths");
-        let source = SourceCall { kind, paths, args };
+        let source = SourceCall { kind, paths, args, inputs };
 
         let mut stages = Vec::new();
-        for mut args in read::<Vec<Args>>(&file, "stage", Some(Vec::new()))? {
+        for mut args in read::<Vec<Args>>(&table, "stage", Some(Vec::new()))? {
             let kind = take_kind(&mut args)
                 .map_err(|error| error.context(format_args!("stage {}", stages.len() + 1)))?;
             stages.push(StageCall { kind, args });
@@ -79,23 +109,56 @@ impl Pipeline {
         Ok(Self { source, stages })
     }
 
-    /// The text of a pipeline file: a table for the source and one for each stage.
+    /// The text of a pipeline file: a table for the source, and one for each input and stage.
     pub fn to_toml(&self) -> String {
-        let mut text = format!("version = {VERSION}\n\n[source]\n");
-        write_entry(&mut text, "kind", &self.source.kind.as_str().into());
-        write_entry(&mut text, "paths", &self.source.paths.clone().into());
-        for (key, value) in &self.source.args {
-            write_entry(&mut text, key, value);
-        }
-        for stage in &self.stages {
-            text.push_str("\n[[stage]]\n");
-            write_entry(&mut text, "kind", &stage.kind.as_str().into());
-            for (key, value) in &stage.args {
-                write_entry(&mut text, key, value);
-            }
-        }
+        let mut text = format!("version = {VERSION}\n");
+        self.write_tables(&mut text, "");
         text
     }
+
+    fn write_tables(&self, text: &mut String, prefix: &str) {
+        text.push_str(&format!("\n[{prefix}source]\n"));
+        write_entry(text, "kind", &self.source.kind.as_str().into());
+        if self.source.inputs.is_empty() || !self.source.paths.is_empty() {
+            write_entry(text, "paths", &self.source.paths.clone().into());
+        }
+        for (key, value) in &self.source.args {
+            write_entry(text, key, value);
+        }
+        for InputCall { name, pipeline } in &self.source.inputs {
+            text.push_str(&format!("\n[[{prefix}input]]\n"));
+            if let Some(name) = name {
+                write_entry(text, "name", &name.as_str().into());
+            }
+            pipeline.write_tables(text, &format!("{prefix}input."));
+        }
+        for stage in &self.stages {
+            text.push_str(&format!("\n[[{prefix}stage]]\n"));
+            write_entry(text, "kind", &stage.kind.as_str().into());
+            for (key, value) in &stage.args {
+                write_entry(text, key, value);
+            }
+        }
+    }
+
+    /// Calls `change` on every stage with its [id](crate::StagePlace::id).
+    pub(crate) fn change_stages(
+        &mut self,
+        next_id: &mut usize,
+        change: &mut impl FnMut(usize, &mut StageCall),
+    ) {
+        for stage in &mut self.stages {
+            change(*next_id, stage);
+            *next_id += 1;
+        }
+        for input in &mut self.source.inputs {
+            input.pipeline.change_stages(next_id, change);
+        }
+    }
+}
+
+pub(crate) fn too_deep() -> Error {
+    Error::pipeline(format!("mix and concat are nested more than {MAX_DEPTH} deep"))
 }
 
 /// Writes a table as one dotted key a line, which is easier to edit than nested headers.
@@ -151,6 +214,22 @@ mod tests {
         assert_eq!(again, pipeline);
         let features = again.stages[0].args["features"].as_table().unwrap();
         assert_eq!(features.keys().collect::<Vec<_>>(), ["z/\n\u{7f}é", "a"]);
+    }
+
+    #[test]
+    fn nested_inputs_round_trip() {
+        let text = r#"
+            source = { kind = "mix", weights = { "a b" = 1 } }
+            stage = [{ kind = "shuffle" }]
+            [[input]]
+            name = "a b"
+            source.kind = "concat"
+            stage = [{ kind = "take", n = 1 }]
+            input = [{ source = { kind = "read_files", paths = "a" }, stage = [{ kind = "cache" }] }]
+        "#;
+        let pipeline = Pipeline::from_toml(text).unwrap();
+        assert_eq!(pipeline.source.inputs[0].pipeline.source.inputs.len(), 1);
+        assert_eq!(Pipeline::from_toml(&pipeline.to_toml()).unwrap(), pipeline);
     }
 
     #[test]

@@ -1,10 +1,18 @@
 //! A pipeline, parsed once into types.
 
+use std::{collections::BTreeMap, sync::Arc};
+
 use crate::{
-    Argument, Arguments, Error, MAX_STAGES, Pipeline, Result, Sequence, Source, StageKey,
-    sources::Format,
-    stages::{Cache, Features, Map, ParseExample, Stage},
+    Argument, Arguments, Error, InputCall, MAX_STAGES, Pipeline, Result, Resumed, Sequence, Source,
+    SourceCall, StageKey, StagePlace, ViewStage,
+    arrangement::Arrangement,
+    pipeline::{MAX_DEPTH, too_deep},
+    sources::{Format, MixOptions},
+    stages::{Cache, Features, Function, ParseExample, SlidingWindow, Stage},
 };
+
+/// The most sources in one pipeline.
+const MAX_BRANCHES: usize = 10_000;
 
 /// The name of a stage or a source, and the arguments that it declares.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,27 +28,39 @@ pub struct Signature {
 /// Whether they fit the data's fields is for the `transforms` crate to check.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    pipeline: Pipeline,
-    source: Source,
-    stages: Vec<Stage>,
-    sequence: Sequence,
+    pub(crate) pipeline: Arc<Pipeline>,
+    pub(crate) source: Source,
+    pub(crate) inputs: Arc<[Input]>,
+    pub(crate) stages: Vec<Stage>,
+    /// One for each stage.
+    pub(crate) places: Vec<StagePlace>,
+    pub(crate) arrangement: Arrangement,
+}
+
+/// One input of a `mix` or a `concat`.
+#[derive(Clone, Debug)]
+pub struct Input {
+    /// Its name in a `mix`, or its place in a `concat`.
+    pub name: String,
+    /// What messages call it.
+    pub label: String,
+    /// The input.
+    pub plan: Plan,
 }
 
 impl Plan {
     /// Parses a pipeline, naming the stage of the first mistake.
     pub fn new(pipeline: Pipeline) -> Result<Self> {
-        if pipeline.stages.len() > MAX_STAGES {
+        let plan = Self::parse(pipeline, 0)?;
+        if plan.branch_count() > MAX_BRANCHES {
             return Err(Error::pipeline(format!(
-                "the pipeline has {} stages, over the limit of {MAX_STAGES}",
-                pipeline.stages.len()
+                "the pipeline has {} sources, over the limit of {MAX_BRANCHES}; give one source \
+                 several paths",
+                plan.branch_count()
             )));
         }
-        let format = Format::parse(&pipeline.source)?;
-        let source = Source { paths: pipeline.source.paths.clone(), format, skip_errors: None };
-        let mut plan = Self { pipeline, source, stages: Vec::new(), sequence: Sequence::default() };
-        for index in 0..plan.pipeline.stages.len() {
-            let added = Stage::parse(&plan.pipeline.stages[index]).and_then(|s| plan.add(s));
-            added.map_err(|error| error.in_stage(index, &plan.pipeline.stages[index].kind))?;
+        if !plan.inputs.is_empty() {
+            plan.try_branches()?;
         }
         Ok(plan)
     }
@@ -50,7 +70,42 @@ impl Plan {
         Self::new(Pipeline::from_toml(text)?)
     }
 
-    fn add(&mut self, stage: Stage) -> Result<()> {
+    fn parse(pipeline: Pipeline, depth: usize) -> Result<Self> {
+        if pipeline.stages.len() > MAX_STAGES {
+            return Err(Error::pipeline(format!(
+                "the pipeline has {} stages, over the limit of {MAX_STAGES}",
+                pipeline.stages.len()
+            )));
+        }
+        let format = Format::parse(&pipeline.source)?;
+        let inputs = parse_inputs(&pipeline.source, &format, depth)?.into();
+        let source = Source { paths: pipeline.source.paths.clone(), format, skip_errors: None };
+        let pipeline = Arc::new(pipeline);
+        let mut plan = Self { inputs, ..Self::of_source(&pipeline, source) };
+        for (index, call) in pipeline.stages.iter().enumerate() {
+            let added = Stage::parse(call).and_then(|stage| {
+                plan.arrange(index, &stage)?;
+                plan.push(stage, StagePlace::own(index))
+            });
+            added.map_err(|error| error.in_stage(index, &call.kind))?;
+        }
+        Ok(plan)
+    }
+
+    /// A plan with no stages yet.
+    pub(crate) fn of_source(pipeline: &Arc<Pipeline>, source: Source) -> Self {
+        Self {
+            pipeline: Arc::clone(pipeline),
+            source,
+            inputs: Arc::new([]),
+            stages: Vec::new(),
+            places: Vec::new(),
+            arrangement: Arrangement::default(),
+        }
+    }
+
+    /// Appends a stage, unless it clashes with one that a record meets before it.
+    pub(crate) fn push(&mut self, stage: Stage, place: StagePlace) -> Result<()> {
         match &stage {
             Stage::Cache(_) if self.cache().is_some() => {
                 return Err(Error::pipeline("one is enough; keep the later one"));
@@ -60,10 +115,38 @@ impl Plan {
                 return Err(Error::pipeline("one covers the whole pipeline; remove this"));
             }
             Stage::SkipErrors(skip_errors) => self.source.skip_errors = Some(*skip_errors),
-            other => self.sequence.add(other)?,
+            Stage::SlidingWindow(_) if self.sliding_window().is_some() => {
+                return Err(Error::pipeline("the records are windows already; remove one"));
+            }
+            Stage::SlidingWindow(_) if self.cache().is_some() => {
+                return Err(Error::pipeline("a cache holds finished records; move cache after it"));
+            }
+            Stage::SlidingWindow(_) => self.check_no_draws("windows share their records")?,
+            Stage::Filter(filter) if filter.takes_rng => {
+                return Err(Error::pipeline(
+                    "the predicate takes rng, but a filter keeps the same records in every epoch; \
+                     use random_split for a random part",
+                ));
+            }
+            stage if stage.is_measured() => {
+                self.check_no_draws("records are measured only once")?
+            }
+            _ => {}
         }
         self.stages.push(stage);
+        self.places.push(place);
         Ok(())
+    }
+
+    fn check_no_draws(&self, reason: &str) -> Result<()> {
+        match self.stages.iter().position(|stage| stage.is_random()) {
+            None => Ok(()),
+            Some(index) => Err(Error::pipeline(format!(
+                "{} (stage {}) before it is random, but {reason}; move that stage after this one",
+                self.stages[index].kind(),
+                self.places[index].number + 1
+            ))),
+        }
     }
 
     /// The pipeline as the user spelled it.
@@ -73,8 +156,12 @@ impl Plan {
 
     /// The pipeline in the one spelling that all equal ones share, whatever language built them.
     pub fn normalized(&self) -> Pipeline {
-        let stages = self.stages.iter().map(Stage::normalized).collect();
-        Pipeline { source: self.source.normalized(), stages }
+        let mut source = self.source.normalized();
+        for (input, call) in self.inputs.iter().zip(&self.pipeline.source.inputs) {
+            let pipeline = input.plan.normalized();
+            source.inputs.push(InputCall { name: call.name.clone(), pipeline });
+        }
+        Pipeline { source, stages: self.stages.iter().map(Stage::normalized).collect() }
     }
 
     /// Where its records come from.
@@ -82,14 +169,44 @@ impl Plan {
         &self.source
     }
 
-    /// Its stages, in order.
+    /// The pipelines that its source combines, if it is a `mix` or a `concat`.
+    pub fn inputs(&self) -> &[Input] {
+        &self.inputs
+    }
+
+    /// The arguments of its source, if that is a `mix`.
+    pub fn mix(&self) -> Option<&MixOptions> {
+        match &self.source.format {
+            Format::Mix(options) => Some(options),
+            _ => None,
+        }
+    }
+
+    /// Its stages, in order, without those of its inputs.
     pub fn stages(&self) -> &[Stage] {
         &self.stages
     }
 
-    /// What its ordering stages come to.
+    /// Where the user wrote the stage at `index`.
+    pub fn place(&self, index: usize) -> &StagePlace {
+        &self.places[index]
+    }
+
+    /// What its ordering stages come to, from the last view or `bucket` on.
     pub fn sequence(&self) -> &Sequence {
-        &self.sequence
+        self.arrangement.last_sequence()
+    }
+
+    /// What has to be settled before its records can be ordered: its views, `balance` and `bucket`.
+    pub fn view_stages(&self) -> Vec<ViewStage> {
+        let Arrangement { views, balance, bucket, .. } = &self.arrangement;
+        let measured = [*balance, bucket.as_ref().map(|(index, _)| *index)].into_iter().flatten();
+        views.iter().copied().chain(measured.map(ViewStage::Stage)).collect()
+    }
+
+    /// Whether each position is one stored record of one source, ordered by its sequence alone.
+    pub fn is_plain(&self) -> bool {
+        self.inputs.is_empty() && self.view_stages().is_empty()
     }
 
     /// The key of the draws of the stage at `index`.
@@ -101,7 +218,12 @@ impl Plan {
 
     /// Names the stage at `index` in an error.
     pub fn stage_error(&self, index: usize, error: Error) -> Error {
-        error.in_stage(index, self.stages[index].kind())
+        let StagePlace { number, label, .. } = &self.places[index];
+        let error = match &self.stages[index] {
+            Stage::SourceField(_) => error.context("mix: source"),
+            stage => error.in_stage(*number, stage.kind()),
+        };
+        if label.is_empty() { error } else { error.context(label) }
     }
 
     /// The index of its `batch` stage.
@@ -117,20 +239,35 @@ impl Plan {
         })
     }
 
-    /// How many bad records `skip_errors` allows for each rank and epoch.
-    pub fn error_limit(&self) -> Option<u64> {
-        self.source.skip_errors.map(|skip_errors| skip_errors.limit)
+    /// Its `sliding_window` stage, with its index.
+    pub fn sliding_window(&self) -> Option<(usize, &SlidingWindow)> {
+        self.stages.iter().enumerate().find_map(|(index, stage)| match stage {
+            Stage::SlidingWindow(sliding) => Some((index, sliding)),
+            _ => None,
+        })
     }
 
-    /// The Python functions that it calls, each with the index of its stage.
-    pub fn functions(&self) -> impl Iterator<Item = (usize, &Map)> {
-        let stages = self.stages.iter().enumerate();
-        stages.filter_map(|(index, stage)| Some((index, stage.function()?)))
+    /// How many bad records `skip_errors` allows for each rank and epoch. Inputs' limits add up.
+    pub fn error_limit(&self) -> Option<u64> {
+        let of_inputs = self.inputs.iter().filter_map(|input| input.plan.error_limit());
+        let own = self.source.skip_errors.map(|skip_errors| skip_errors.limit);
+        own.or_else(|| of_inputs.reduce(u64::saturating_add))
+    }
+
+    /// Its stages and then those of its inputs, in the order of their [ids](StagePlace::id).
+    pub fn all_stages(&self) -> Vec<&Stage> {
+        let of_inputs = self.inputs.iter().flat_map(|input| input.plan.all_stages());
+        self.stages.iter().chain(of_inputs).collect()
+    }
+
+    /// The Python functions that it and its inputs call.
+    pub fn functions(&self) -> impl Iterator<Item = Function<'_>> {
+        self.all_stages().into_iter().filter_map(|stage| stage.function())
     }
 
     /// The modules that have to be imported for those functions.
     pub fn python_modules(&self) -> impl Iterator<Item = &str> {
-        self.functions().filter_map(|(_, map)| map.module())
+        self.functions().filter_map(Function::module)
     }
 
     /// The index of the `parse_example` whose features are yet to be inferred from the data.
@@ -141,26 +278,85 @@ impl Plan {
 
     /// The plan with these features in its [stage to infer](Self::stage_to_infer).
     pub fn with_features(&self, features: Features) -> Result<Self> {
-        let mut pipeline = self.pipeline.clone();
-        if let Some(index) = self.stage_to_infer() {
-            pipeline.stages[index].args = ParseExample { features: Some(features) }.normalized();
+        let index = self.stage_to_infer();
+        self.with_features_by_id(index.map(|index| (index, features)).into_iter().collect())
+    }
+
+    /// The plan with features in the `parse_example` stages of these [ids](StagePlace::id).
+    pub fn with_features_by_id(&self, mut features: BTreeMap<usize, Features>) -> Result<Self> {
+        let mut pipeline = self.pipeline().clone();
+        pipeline.change_stages(&mut 0, &mut |id, stage| {
+            if let Some(features) = features.remove(&id) {
+                stage.args = ParseExample { features: Some(features) }.normalized();
+            }
+        });
+        Self::new(pipeline)
+    }
+
+    /// The plan of a `mix` that goes on as `resumed` says.
+    pub fn with_resumed(&self, resumed: Resumed) -> Result<Self> {
+        let mut pipeline = self.pipeline().clone();
+        if let Some(options) = self.mix() {
+            pipeline.source.args = MixOptions { resumed, ..options.clone() }.normalized();
         }
         Self::new(pipeline)
     }
 
-    /// The plan with `change` applied to every path, the source's and the stages'.
+    /// The plan with `change` applied to every path, the sources' and the stages'.
     pub fn map_paths(&self, change: impl Fn(&str) -> Result<String>) -> Result<Self> {
-        let mut pipeline = self.pipeline.clone();
+        let mut pipeline = self.pipeline().clone();
+        self.change_paths(&mut pipeline, &change)?;
+        Self::new(pipeline)
+    }
+
+    fn change_paths(
+        &self,
+        pipeline: &mut Pipeline,
+        change: &dyn Fn(&str) -> Result<String>,
+    ) -> Result<()> {
         for path in &mut pipeline.source.paths {
             *path = change(path)?;
+        }
+        for (input, call) in self.inputs.iter().zip(&mut pipeline.source.inputs) {
+            input.plan.change_paths(&mut call.pipeline, change)?;
         }
         for (stage, call) in self.stages.iter().zip(&mut pipeline.stages) {
             if let Some((argument, folder)) = stage.folder() {
                 call.args.insert(argument.to_owned(), change(folder)?.into());
             }
         }
-        Self::new(pipeline)
+        Ok(())
     }
+}
+
+fn parse_inputs(source: &SourceCall, format: &Format, depth: usize) -> Result<Vec<Input>> {
+    let refuse = |problem: &str| Err(Error::pipeline(problem).context(format.kind()));
+    match (format.combines_inputs(), source.inputs.len()) {
+        (false, 0) => return Ok(Vec::new()),
+        (false, _) => return refuse("only mix and concat take inputs"),
+        (true, 0) => return refuse("it needs at least one input"),
+        (true, _) if !source.paths.is_empty() => return refuse("it takes inputs, and no paths"),
+        (true, _) if depth == MAX_DEPTH => return Err(too_deep()),
+        (true, _) => {}
+    }
+    let mut inputs = Vec::new();
+    for (place, InputCall { name, pipeline }) in source.inputs.iter().enumerate() {
+        let (name, label) = match (name, format) {
+            (Some(name), Format::Mix(_)) => (name.clone(), format!("input {name:?}")),
+            (None, Format::Mix(_)) => return refuse("each input needs a name"),
+            (Some(_), _) => return refuse("its inputs have no names"),
+            (None, _) => (place.to_string(), format!("input {place}")),
+        };
+        let in_input = |error: Error| error.context(&label);
+        let mut plan = Plan::parse(pipeline.clone(), depth + 1).map_err(in_input)?;
+        plan.arrange_as_input().map_err(|error| in_input(error).context(format.kind()))?;
+        inputs.push(Input { name, label, plan });
+    }
+    if let Format::Mix(options) = format {
+        let names: Vec<_> = inputs.iter().map(|input| input.name.as_str()).collect();
+        options.check(&names).map_err(|error| error.context("mix"))?;
+    }
+    Ok(inputs)
 }
 
 /// Whether `--allow-python` with these names covers `module`. A package covers its submodules.

@@ -1,6 +1,8 @@
 //! The stages that decide which records come, and in what order: `shuffle`, `take`, `skip`,
 //! `repeat` and `batch`.
 
+use std::ops::Range;
+
 use crate::{
     Error, Result,
     stages::{Batch, Shuffle, Skip, Stage, Take},
@@ -24,7 +26,7 @@ impl Slice {
         (kept < ENDLESS).then_some(kept)
     }
 
-    fn is_whole(self) -> bool {
+    pub fn is_whole(self) -> bool {
         self == Self::default()
     }
 }
@@ -51,6 +53,20 @@ pub struct Sequence {
     pub(crate) steps: Slice,
     /// A `repeat` after `batch`. Each round ends in a tail of its own.
     pub(crate) rounds: Option<Repeat>,
+    /// An input with a small share of a mixture halves its windows this many times.
+    pub(crate) halvings: u32,
+    /// Whether a `bucket` follows, which has more to choose from in a larger window.
+    pub(crate) is_bucketed: bool,
+}
+
+/// Where a position lies in the passes over what a [`Sequence`] orders.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct InPass {
+    /// The pass's number, counted through all epochs.
+    pub pass: u64,
+    pub position: u64,
+    /// The outer positions around it that lie in the same pass.
+    pub run: Range<u64>,
 }
 
 impl Sequence {
@@ -75,19 +91,76 @@ impl Sequence {
     }
 
     /// The positions in one round over `records` records, or `None` if there is no end.
-    pub(crate) fn round_len(&self, records: u64) -> Option<u64> {
+    pub fn round_len(&self, records: u64) -> Option<u64> {
         self.lens(records).pop().flatten()
     }
 
     /// The length of a sliced pass, then of each repeat's sliced output.
     pub(crate) fn lens(&self, records: u64) -> Vec<Option<u64>> {
-        let mut len = self.pass.len(self.subset.len(Some(records)));
+        let mut len = self.pass.len(self.subset.len((records < ENDLESS).then_some(records)));
         let mut lens = vec![len];
         for repeat in &self.repeats {
             len = repeat.slice.len(repeated(len, repeat.count));
             lens.push(len);
         }
         lens
+    }
+
+    /// Follows a position through the slices and repeats. `lens` is [`Self::lens`], and not empty.
+    pub(crate) fn locate(&self, lens: &[Option<u64>], epoch: u64, position: u64) -> InPass {
+        let mut run = 0..u64::MAX;
+        let mut narrow = |offset: u64, len: u64| {
+            run.start = run.start.max(position.saturating_sub(offset));
+            run.end = run.end.min(position + (len - offset));
+        };
+        // An endless epoch has no end to carry on from, so each begins one pass later.
+        let count_on = |outer: u64, passes: Option<u64>, index: u64| {
+            outer.wrapping_mul(passes.unwrap_or(1)).wrapping_add(index)
+        };
+        let (mut pass, mut offset) = (epoch, position);
+        let round_len = lens[lens.len() - 1].unwrap_or(ENDLESS_ROUND);
+        if let Some(rounds) = self.rounds {
+            pass = count_on(pass, rounds.count, offset / round_len);
+        }
+        if self.rounds.is_some() || lens[lens.len() - 1].is_some() {
+            offset %= round_len;
+            narrow(offset, round_len);
+        }
+        for (index, repeat) in self.repeats.iter().enumerate().rev() {
+            offset = offset.wrapping_add(repeat.slice.skip);
+            if let Some(len) = lens[index] {
+                let passes = lens[index + 1].map(|kept| (repeat.slice.skip + kept).div_ceil(len));
+                pass = count_on(pass, passes, offset / len);
+                offset %= len;
+                narrow(offset, len);
+            }
+        }
+        InPass { pass, position: offset + self.pass.skip + self.subset.skip, run }
+    }
+
+    /// Whether it takes or skips any records after a `shuffle` or a `repeat`.
+    pub(crate) fn slices_passes(&self) -> bool {
+        !self.pass.is_whole() || self.repeats.iter().any(|repeat| !repeat.slice.is_whole())
+    }
+
+    /// The stages as text, for states. `shuffle` stands for that stage, if there is one.
+    pub(crate) fn describe(&self, shuffle: &str) -> String {
+        let slice = |Slice { skip, take }| {
+            let skip = if skip > 0 { format!(".skip({skip})") } else { String::new() };
+            skip + &take.map(|take| format!(".take({take})")).unwrap_or_default()
+        };
+        let count = |repeat: &Repeat| repeat.count.map(|n| n.to_string()).unwrap_or_default();
+        let mut text = slice(self.subset);
+        if self.is_shuffled() {
+            text += &format!("{shuffle}{}", slice(self.pass));
+        }
+        for repeat in &self.repeats {
+            text += &format!(".repeat({}){}", count(repeat), slice(repeat.slice));
+        }
+        if let Some(rounds) = &self.rounds {
+            text += &format!(".batch().repeat({})", count(rounds));
+        }
+        text
     }
 
     /// Takes in the pipeline's next stage. Those that are no ordering stages change nothing.
@@ -127,7 +200,7 @@ impl Sequence {
         }
     }
 
-    fn add_shuffle(&mut self, shuffle: Shuffle) -> Result<()> {
+    pub(crate) fn add_shuffle(&mut self, shuffle: Shuffle) -> Result<()> {
         let problem = if self.batching.is_some() {
             "it would only reorder whole batches; move it before batch"
         } else if self.shuffle.is_some() {

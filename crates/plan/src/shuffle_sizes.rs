@@ -1,7 +1,7 @@
 //! How finely a data set is shuffled. The defaults depend on the manifest alone, and can never
 //! change: they decide the order.
 
-use crate::{Manifest, stages::Shuffle};
+use crate::{Manifest, Sequence, stages::Shuffle};
 
 /// Blocks grow with the data set between these sizes, to spare object stores.
 const BLOCK_BYTES: (u64, u64) = (16 << 10, 256 << 10);
@@ -14,6 +14,8 @@ const WINDOW_BYTES: u64 = 128 << 20;
 const IMPOSED_WINDOW_BYTES: u64 = 256 << 20;
 /// Bounds a window's table of slots, which outweighs very small records.
 const WINDOW_RECORDS: u64 = 1 << 20;
+/// A halved window keeps this many blocks, unless they would be under the least size.
+const BLOCKS_IN_HALVED_WINDOW: u64 = 16;
 
 /// The sizes of blocks and windows, in records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,13 +28,15 @@ pub struct ShuffleSizes {
 }
 
 impl ShuffleSizes {
-    pub(crate) fn new(manifest: &Manifest, shuffle: Option<Shuffle>) -> Self {
+    pub(crate) fn new(manifest: &Manifest, sequence: &Sequence) -> Self {
+        let shuffle = sequence.shuffle;
         let records = manifest.records().max(1);
         let records_in = |bytes: u64| (bytes / (manifest.bytes() / records).max(1)).max(1);
         let block_bytes =
             (manifest.bytes() / BLOCKS_IN_DATA_SET).clamp(BLOCK_BYTES.0, BLOCK_BYTES.1);
         let window_bytes = match (manifest.has_imposed_blocks(), shuffle) {
             (true, Some(Shuffle { interleave: None, .. })) => IMPOSED_WINDOW_BYTES,
+            _ if sequence.is_bucketed => WINDOW_BYTES,
             _ => (block_bytes * BLOCKS_IN_WINDOW).min(WINDOW_BYTES),
         };
         let Shuffle { buffer_size, block_size, .. } = shuffle.unwrap_or_default();
@@ -46,7 +50,14 @@ impl ShuffleSizes {
             true => 1,
             false => records_in(block_bytes).min(window / MIN_BLOCKS_IN_WINDOW).max(1),
         });
-        let block = block.min(u32::MAX.into());
+        let (mut block, mut window) = (block.min(u32::MAX.into()), window);
+        if sequence.halvings > 0 && !manifest.resident {
+            window >>= sequence.halvings;
+            if block_size.is_none() {
+                block =
+                    block.min((window / BLOCKS_IN_HALVED_WINDOW).max(records_in(BLOCK_BYTES.0)));
+            }
+        }
         Self { block, window: window.max(block) }
     }
 }

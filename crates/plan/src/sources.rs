@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use toml::Value;
 
 use crate::{
-    Args, Arguments, DType, Error, Pipeline, Result, Signature, SourceCall,
+    Args, Arguments, DType, Error, Pipeline, Result, Resumed, Signature, SourceCall, Weights,
     arguments::arguments,
     stages::{SkipErrors, Stage},
 };
@@ -29,7 +29,8 @@ impl Source {
     /// The source as a call, in the one spelling that all equal sources share.
     pub fn normalized(&self) -> SourceCall {
         let kind = self.format.kind().to_owned();
-        SourceCall { kind, paths: self.paths.clone(), args: self.format.normalized_args() }
+        let args = self.format.normalized_args();
+        SourceCall { kind, paths: self.paths.clone(), args, inputs: Vec::new() }
     }
 
     /// The shortest pipeline that has this source.
@@ -91,9 +92,16 @@ formats! {
     "read_tfrecord" => TfRecord(NoOptions),
     "read_webdataset" => WebDataset(NoOptions),
     "from_arrays" => Arrays(NoOptions),
+    "concat" => Concat(NoOptions),
+    "mix" => Mix(MixOptions),
 }
 
 impl Format {
+    /// Whether its records are those of other pipelines.
+    pub fn combines_inputs(&self) -> bool {
+        matches!(self, Self::Concat(_) | Self::Mix(_))
+    }
+
     /// Whether each file is one record. Such files are never scanned, and have no index.
     pub fn has_one_record_per_file(&self) -> bool {
         matches!(self, Self::Files(_) | Self::ImageFolder(_))
@@ -135,6 +143,20 @@ arguments! {
         header: Option<bool> = None,
         /// Whether double quotes enclose cells, or are plain text.
         quotes: bool = true,
+    }
+}
+
+arguments! {
+    /// The arguments of `mix`, besides its inputs.
+    pub struct MixOptions {
+        /// Each input's share of the records.
+        weights: Weights,
+        /// The records in an epoch. With `None`, the most that repeat no input.
+        length: Option<u64> = None,
+        /// The name of a field to add, which holds the place of each record's input.
+        source: Option<String> = None,
+        /// Set by a loader that goes on from the state of another mixture.
+        resumed: Resumed = Resumed::default(),
     }
 }
 

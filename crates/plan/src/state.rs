@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::{
-    Cursor, Error, Manifest, Order, Result, Schedule, ShuffleSizes, manifest::short_hex,
-    sequence::Slice,
+    Cursor, Error, Manifest, MixedInputs, Order, Plan, Result, Resumption, Schedule, ShuffleSizes,
+    cursors::Cursors, manifest::short_hex,
 };
 
 /// The newest version of the state format.
@@ -18,7 +18,7 @@ const MAX_ORDER_TEXT: usize = 200;
 pub struct Identity {
     /// The manifest's fingerprint.
     pub fingerprint: String,
-    /// The records in the manifest.
+    /// The records that the last ordering stages get: those of the manifest, or of a view or a mix.
     pub records: u64,
     /// The seed.
     pub seed: u64,
@@ -28,45 +28,56 @@ pub struct Identity {
     /// and dispatchers of release 0.1.0 have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blocks: Option<String>,
+    /// If the pipeline is a `mix`: what a state needs to know of its inputs.
+    #[serde(skip)]
+    pub mixed: Option<MixedInputs>,
 }
 
 impl Identity {
-    /// The identity of an order over `manifest`.
-    pub fn new(of: &Order, manifest: &Manifest) -> Self {
-        let slice = |Slice { skip, take }| {
-            let skip = if skip > 0 { format!(".skip({skip})") } else { String::new() };
-            skip + &take.map(|take| format!(".take({take})")).unwrap_or_default()
-        };
-        let sequence = &of.sequence;
-        let mut order = format!("source{}", slice(sequence.subset));
-        if sequence.is_shuffled() {
-            let ShuffleSizes { block, window } = of.sizes();
-            order += &format!(".shuffle({window}, block_size={block}");
-            if let Some(interleave) = of.interleave() {
-                order += &format!(", interleave={interleave}");
-            }
-            order += &format!("){}", slice(sequence.pass));
-        }
-        for repeat in &sequence.repeats {
-            let count = repeat.count.map(|count| count.to_string()).unwrap_or_default();
-            order += &format!(".repeat({count}){}", slice(repeat.slice));
-        }
-        if let Some(rounds) = sequence.rounds {
-            order += &format!(
-                ".batch().repeat({})",
-                rounds.count.map(|count| count.to_string()).unwrap_or_default()
-            );
-        }
+    /// The identity of an order over all records of `manifest`.
+    pub fn new(order: &Order, manifest: &Manifest) -> Self {
+        Self::of_view(order, manifest, "source", manifest.records())
+    }
+
+    /// The identity of an order over the `records` records that `source` describes.
+    pub fn of_view(order: &Order, stored: &Manifest, source: &str, records: u64) -> Self {
+        let (stages, blocks) = Self::of_order(order);
+        let text = format!("{source}{stages}");
+        Self { blocks, ..Self::described(stored.fingerprint(), records, order.seed, text) }
+    }
+
+    /// An order's stages as text, and its [`blocks`](Self::blocks).
+    pub fn of_order(order: &Order) -> (String, Option<String>) {
+        let ShuffleSizes { block, window } = order.sizes();
+        let interleave = order.interleave().map(|count| format!(", interleave={count}"));
+        let shuffle =
+            format!(".shuffle({window}, block_size={block}{})", interleave.unwrap_or_default());
+        (
+            order.sequence.describe(&shuffle),
+            order.sequence.is_shuffled().then(|| order.blocks_digest()),
+        )
+    }
+
+    /// The identity of the `order` that this text describes.
+    pub fn described(fingerprint: String, records: u64, seed: u64, mut order: String) -> Self {
         if order.len() > MAX_ORDER_TEXT {
             order = short_hex(Sha256::new_with_prefix(order));
         }
-        Self {
-            fingerprint: manifest.fingerprint(),
-            records: manifest.records(),
-            seed: of.seed,
-            order,
-            blocks: sequence.is_shuffled().then(|| of.blocks_digest()),
-        }
+        Self { fingerprint, records, seed, order, blocks: None, mixed: None }
+    }
+}
+
+impl Plan {
+    /// Its stages from the first `shuffle`, `take`, `skip` or `repeat` that no view follows, as text.
+    pub fn describe_sequence(&self) -> String {
+        self.arrangement.sequence.describe(".shuffle()")
+    }
+
+    /// Its `bucket` and the ordering stages after that, as text.
+    pub fn describe_buckets(&self) -> String {
+        let Some((index, after)) = &self.arrangement.bucket else { return String::new() };
+        let crate::Stage::Bucket(bucket) = &self.stages[*index] else { return String::new() };
+        format!(".bucket({:?}, {}){}", bucket.field, bucket.size, after.describe(""))
     }
 }
 
@@ -89,8 +100,8 @@ impl Unordered {
     }
 }
 
-/// A position in an epoch. It is under 1 kB as JSON, and the same on every rank unless the loader
-/// takes batches out of order.
+/// A position in an epoch. As JSON it is under 1 kB, plus up to 100 bytes for each input of a `mix`.
+/// It is the same on every rank, unless the loader takes batches out of order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {
     version: u64,
@@ -100,18 +111,27 @@ pub struct State {
     position: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     unordered: Option<Unordered>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    mix: Option<Cursors>,
 }
 
 impl State {
     #[doc(hidden)]
     pub fn new(identity: Identity, cursor: Cursor, unordered: Option<Unordered>) -> Self {
-        Self {
-            version: VERSION,
-            identity,
-            epoch: cursor.epoch,
-            position: cursor.position,
-            unordered,
-        }
+        let (Cursor { epoch, position }, identity) = (cursor, Identity { mixed: None, ..identity });
+        Self { version: VERSION, identity, epoch, position, unordered, mix: None }
+    }
+
+    /// The state of a loader of `plan`, which for a `mix` has each input's cursor.
+    #[doc(hidden)]
+    pub fn of_plan(
+        plan: &Plan,
+        identity: &Identity,
+        cursor: Cursor,
+        unordered: Option<Unordered>,
+    ) -> Self {
+        let mix = identity.mixed.as_ref().and_then(|mixed| Cursors::at(plan, mixed, cursor));
+        Self { mix, ..Self::new(identity.clone(), cursor, unordered) }
     }
 
     /// The state as JSON.
@@ -130,9 +150,29 @@ impl State {
         serde_json::from_value(value).map_err(invalid)
     }
 
-    /// Where a loader resumes, and the steps from there that it has to leave out.
+    /// Where a loader of `plan` resumes, and for a `mix`, how.
     #[doc(hidden)]
-    pub fn resume(&self, identity: &Identity, schedule: &Schedule) -> Result<(Cursor, &[u64])> {
+    pub fn resume_plan(
+        &self,
+        plan: &Plan,
+        identity: &Identity,
+        schedule: &Schedule,
+    ) -> Result<Resumption> {
+        let (cursor, received) = self.resume(identity, schedule)?;
+        let resumption =
+            Resumption { cursor, received: received.to_vec(), resumed: None, changes: Vec::new() };
+        match self.mix.as_ref().zip(identity.mixed.as_ref()) {
+            Some((cursors, mixed)) => cursors.resume(plan, mixed, resumption),
+            None => Ok(resumption),
+        }
+    }
+
+    /// Where a loader resumes, and the steps from there that it has to leave out.
+    pub(crate) fn resume(
+        &self,
+        identity: &Identity,
+        schedule: &Schedule,
+    ) -> Result<(Cursor, &[u64])> {
         check_version(self.version)?;
         let (saved, mut differences) = (&self.identity, Vec::new());
         let mut compare = |what: &str, saved: String, own: String| {
@@ -141,10 +181,14 @@ impl State {
             }
         };
         let data = |of: &Identity| format!("{} ({} records)", of.fingerprint, of.records);
-        compare("data fingerprint", data(saved), data(identity));
+        // A mixture may have other inputs than before, so its cursors compare them one by one.
+        let is_mix = self.mix.is_some() && identity.mixed.is_some();
+        if !is_mix {
+            compare("data fingerprint", data(saved), data(identity));
+        }
         compare("seed", saved.seed.to_string(), identity.seed.to_string());
         // The shuffle's defaults follow the data, so with other data this would only distract.
-        if saved.fingerprint == identity.fingerprint {
+        if saved.fingerprint == identity.fingerprint || is_mix {
             compare("order", saved.order.clone(), identity.order.clone());
         }
         if let Some(saved) = &self.unordered {
@@ -165,12 +209,15 @@ impl State {
             );
         }
         if !differences.is_empty() {
-            let differences = differences.join("; ");
-            return Err(Error::state(format!("the state does not fit this loader: {differences}")));
+            return Err(misfit(differences.join("; ")));
         }
         let received = self.unordered.as_ref().map_or(&[][..], |unordered| &unordered.received);
         Ok((Cursor { epoch: self.epoch, position: self.position }, received))
     }
+}
+
+pub(crate) fn misfit(difference: impl std::fmt::Display) -> Error {
+    Error::state(format!("the state does not fit this loader: {difference}"))
 }
 
 fn check_version(version: u64) -> Result<()> {

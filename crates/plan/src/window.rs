@@ -77,20 +77,30 @@ impl Window {
 
     /// Where the records at some of its positions are.
     pub fn slots(&self, positions: Range<usize>) -> Vec<Slot> {
+        let mut slots = Vec::new();
+        self.append_slots(positions, &mut slots);
+        slots
+    }
+
+    /// Appends the [slots](Self::slots) of some positions.
+    pub fn append_slots(&self, positions: Range<usize>, slots: &mut Vec<Slot>) {
         let slot = |record: u64| {
             let block = self.starts.partition_point(|&start| start <= record) - 1;
             Slot { block: block as u32, row: (record - self.starts[block]) as u32 }
         };
         match &self.shuffled {
-            Some(records) => records[positions].iter().map(|&record| slot(record.into())).collect(),
-            None => positions.map(|position| slot(position as u64)).collect(),
+            Some(records) => {
+                slots.extend(records[positions].iter().map(|&record| slot(record.into())))
+            }
+            None => slots.extend(positions.map(|position| slot(position as u64))),
         }
     }
 
     /// The id of a slot's record.
     pub fn record(&self, slot: Slot) -> RecordId {
         let first = self.firsts[slot.block as usize];
-        RecordId { number: first.number + u64::from(slot.row), ..first }
+        let number = first.number + u64::from(slot.row);
+        RecordId { number, stored: number, ..first }
     }
 
     /// The number of records.
@@ -110,8 +120,17 @@ impl Window {
 /// What one worker, its *owner*, reads on behalf of all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Unit {
-    /// The window at these positions, which are all of its run.
-    Window(Span),
-    /// The imposed block that begins with the record of this number.
-    Block(u64),
+    /// The window at these positions of an input's order, which are all of its run.
+    Window(u32, Span),
+    /// The imposed block of an input that begins with the record of this number.
+    Block(u32, u64),
+}
+
+impl Unit {
+    /// The number of the input that it is part of.
+    pub fn input(self) -> u32 {
+        match self {
+            Self::Window(input, _) | Self::Block(input, _) => input,
+        }
+    }
 }

@@ -150,10 +150,10 @@ impl TryFrom<v1::Span> for Span {
 impl From<Unit> for v1::Unit {
     fn from(unit: Unit) -> Self {
         let kind = match unit {
-            Unit::Window(span) => unit::Kind::Window(span.into()),
-            Unit::Block(first) => unit::Kind::Block(first),
+            Unit::Window(_, span) => unit::Kind::Window(span.into()),
+            Unit::Block(_, first) => unit::Kind::Block(first),
         };
-        Self { kind: Some(kind) }
+        Self { kind: Some(kind), input: unit.input() }
     }
 }
 
@@ -163,9 +163,9 @@ impl TryFrom<v1::Unit> for Unit {
     fn try_from(unit: v1::Unit) -> Result<Self> {
         match unit.kind {
             Some(unit::Kind::Window(span)) if span.start < span.end => {
-                Ok(Self::Window(span.try_into()?))
+                Ok(Self::Window(unit.input, span.try_into()?))
             }
-            Some(unit::Kind::Block(first)) => Ok(Self::Block(first)),
+            Some(unit::Kind::Block(first)) => Ok(Self::Block(unit.input, first)),
             _ => Err(Error::pipeline("that is no window or block")),
         }
     }

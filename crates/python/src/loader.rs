@@ -210,6 +210,7 @@ impl Loader {
         let dict = PyDict::new(py);
         dict.set_item("batches", stats.batches)?;
         dict.set_item("records", stats.records)?;
+        dict.set_item("shares", stats.shares.into_py_dict(py)?)?;
         dict.set_item("wait_seconds", stats.waited.as_secs_f64())?;
         dict.set_item("elapsed_seconds", stats.elapsed.as_secs_f64())?;
         dict.set_item("buffered", stats.buffered)?;

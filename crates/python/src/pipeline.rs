@@ -3,7 +3,10 @@
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
 use forebay_plan::{Args, Plan, SourceCall, Stage, StageCall, sources::Format};
-use pyo3::{prelude::*, types::PyDict};
+use pyo3::{
+    prelude::*,
+    types::{PyDict, PyTuple},
+};
 
 use crate::{
     arrays::Arrays,
@@ -32,15 +35,24 @@ impl Pipeline {
         paths: Vec<String>,
         stages: Vec<Call<'_>>,
         arrays: Option<&Arrays>,
+        inputs: Vec<(Option<String>, PyRef<'_, Self>)>,
         functions: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
         let stage = |(kind, args): Call<'_>| Ok(StageCall { kind, args: to_table(&args)? });
         let definition = forebay_plan::Pipeline {
-            source: SourceCall { kind: source.0, paths, args: to_table(&source.1)? },
+            source: SourceCall {
+                kind: source.0,
+                paths,
+                args: to_table(&source.1)?,
+                inputs: Vec::new(),
+            },
             stages: stages.into_iter().map(stage).collect::<PyResult<_>>()?,
         };
         let mut pipeline =
             forebay_client::Pipeline::from_parts(definition, arrays.map(|arrays| arrays.0.clone()));
+        for (name, input) in inputs {
+            pipeline = pipeline.with_input(name, input.pipeline.clone());
+        }
         let plan = pipeline.plan().map_err(raise)?;
         if let Some(functions) = functions
             && plan.functions().next().is_some()
@@ -85,20 +97,19 @@ impl Pipeline {
     }
 }
 
-/// A pipeline file's source, paths and stages.
+/// A pipeline file's source, paths and stages, and its inputs: each a name and the same again.
 #[pyfunction]
-pub(crate) fn load(
-    py: Python<'_>,
-    path: PathBuf,
-) -> PyResult<(Call<'_>, Vec<String>, Vec<Call<'_>>)> {
-    let forebay_plan::Pipeline { source, stages } =
-        forebay_client::load(path).map_err(raise)?.definition().clone();
-    let stages = stages.into_iter().map(|stage| Ok((stage.kind, from_table(py, &stage.args)?)));
-    Ok((
-        (source.kind, from_table(py, &source.args)?),
-        source.paths,
-        stages.collect::<PyResult<_>>()?,
-    ))
+pub(crate) fn load(py: Python<'_>, path: PathBuf) -> PyResult<Bound<'_, PyTuple>> {
+    parts(py, forebay_client::load(path).map_err(raise)?.definition())
+}
+
+fn parts<'py>(py: Python<'py>, pipeline: &forebay_plan::Pipeline) -> PyResult<Bound<'py, PyTuple>> {
+    let forebay_plan::Pipeline { source, stages } = pipeline;
+    let stages = stages.iter().map(|stage| Ok((&stage.kind, from_table(py, &stage.args)?)));
+    let inputs = source.inputs.iter().map(|input| Ok((&input.name, parts(py, &input.pipeline)?)));
+    let (stages, inputs) =
+        (stages.collect::<PyResult<Vec<_>>>()?, inputs.collect::<PyResult<Vec<_>>>()?);
+    ((&source.kind, from_table(py, &source.args)?), &source.paths, stages, inputs).into_pyobject(py)
 }
 
 /// For each source and stage: its required arguments, its optional ones, and the defaults of those

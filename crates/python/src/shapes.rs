@@ -14,12 +14,26 @@ const MAX_AXES: usize = 64;
 pub(crate) fn fixed_rows(plan: &Plan) -> Option<u64> {
     let batch = plan.sequence().batching()?;
     let is_full = batch.mask.is_some() || (batch.drop_remainder && plan.error_limit().is_none());
-    let maps_batches = plan.functions().any(|(index, _)| Some(index) > plan.batch_index());
+    let maps_batches =
+        plan.stages()[plan.batch_index()?..].iter().any(|stage| stage.function().is_some());
     (is_full && !maps_batches).then_some(batch.size)
 }
 
 /// The axes of each field's records whose length in one batch says nothing about the next.
 pub(crate) fn varying_axes(plan: &Plan) -> HashMap<String, Vec<usize>> {
+    let mut all = HashMap::<String, Vec<usize>>::new();
+    for branch in plan.branches() {
+        for (field, axes) in varying_axes_of_branch(&branch.plan) {
+            let known = all.entry(field).or_default();
+            known.extend(axes);
+            known.sort_unstable();
+            known.dedup();
+        }
+    }
+    all
+}
+
+fn varying_axes_of_branch(plan: &Plan) -> HashMap<String, Vec<usize>> {
     let mut varying = HashMap::<String, Vec<usize>>::new();
     for stage in plan.stages() {
         match stage {
@@ -41,6 +55,7 @@ pub(crate) fn varying_axes(plan: &Plan) -> HashMap<String, Vec<usize>> {
                     *axis += 1;
                 }
             }
+            Stage::SlidingWindow(_) => varying.values_mut().flatten().for_each(|axis| *axis += 1),
             Stage::Rename(rename) => {
                 let mut renamed = Vec::new();
                 for (old, new) in &rename.names {

@@ -25,11 +25,11 @@ pub struct Arguments {
 pub(crate) async fn run(Arguments { data, output }: Arguments, storage: &Storage) -> Result<()> {
     let pipeline = source::source_only(&data.pipeline(storage).await?)?;
     let indexes = IndexStore::new(storage.clone(), output.as_deref())?;
-    let job = source::open(pipeline, 0, storage, &indexes).await?;
-    for warning in &job.manifest.warnings {
+    let job = source::open(pipeline, 0, storage, output.as_deref()).await?;
+    for warning in &job.manifest().warnings {
         tracing::warn!("{warning}");
     }
-    let (records, shards) = (count(job.manifest.records(), "record"), &job.manifest.shards);
+    let (records, shards) = (count(job.manifest().records(), "record"), &job.manifest().shards);
     if job.plan.source().format.has_one_record_per_file() {
         say(format_args!("{records}, one to a file, which needs no index"));
         return Ok(());

@@ -2,10 +2,10 @@
 
 use std::{pin::pin, time::Duration};
 
-use forebay_formats::{IndexStore, ScanProgress};
-use forebay_open::Indexer;
+use forebay_client::{LoaderOptions, LocalOpener};
+use forebay_formats::ScanProgress;
 use forebay_plan::{Args, Error, Job, Pipeline, Plan, Result, Source, StageCall};
-use forebay_storage::{Allow, Storage, absolute, is_local};
+use forebay_storage::{Storage, absolute, is_local};
 
 use crate::{
     progress::Progress,
@@ -45,28 +45,36 @@ impl Data {
     }
 }
 
-/// Lists and indexes a pipeline's data, showing progress.
+/// Lists, indexes and measures a pipeline's data, showing progress. `index` is where that is kept.
 pub(crate) async fn open(
-    mut pipeline: Pipeline,
+    pipeline: Pipeline,
     seed: u64,
     storage: &Storage,
-    indexes: &IndexStore,
+    index: Option<&str>,
 ) -> Result<Job> {
-    for path in &mut pipeline.source.paths {
-        *path = absolute(path)?;
+    let plan = Plan::new(pipeline.clone())?.map_paths(absolute)?;
+    let mut options = LoaderOptions::new().seed(seed);
+    if let Some(index) = index {
+        options = options.index(index);
     }
-    let plan = Plan::new(pipeline)?;
-    let files = forebay_open::list(&plan, storage, &Allow::all()).await?;
-    let (scanner, progress) = (forebay_client::default_scanner(storage), ScanProgress::default());
-    let indexer = Indexer { storage, indexes, scanner: &scanner, progress: &progress };
-    let mut opening = pin!(indexer.open(plan, files, seed));
-    let bar = Progress::new("indexing", "byte", 0);
+    let (pipeline, options) = (&forebay_client::Pipeline::from_parts(pipeline, None), &options);
+    let (scanner, progress) = (&forebay_client::default_scanner(storage), &ScanProgress::default());
+    let opener = LocalOpener { pipeline, options, storage, scanner, progress };
+    let mut opening = pin!(opener.open(plan));
+    let (scan_bar, mut measuring_bar) = (Progress::new("indexing", "byte", 0), None);
     loop {
         if let Ok(job) = tokio::time::timeout(PROGRESS_INTERVAL, &mut opening).await {
             return job;
         }
         let counts = progress.counts();
-        bar.set_described(counts.bytes_scanned, counts.bytes, || counts.to_string());
+        if counts.records_to_measure == 0 {
+            scan_bar.set_described(counts.bytes_scanned, counts.bytes, || counts.to_string());
+        } else {
+            let bar = measuring_bar.get_or_insert_with(|| {
+                Progress::new("measuring", "record", counts.records_measured)
+            });
+            bar.set(counts.records_measured, counts.records_to_measure);
+        }
     }
 }
 

@@ -51,6 +51,8 @@ pub(crate) struct Walked {
 pub(crate) enum End {
     Map(Map),
     Cache,
+    /// `sliding_window` joins records.
+    Slide,
     /// Parts are joined into a batch.
     Collate,
     /// Nothing, after a `map` of batches.
@@ -85,6 +87,11 @@ impl Checked {
                     collated = batcher.check_in(plan, &scope)?;
                     scope = Scope::new(None);
                 }
+                End::Slide => {
+                    let slid =
+                        stages::sliding_window::slide_fields(&plan.stages()[stop], &mut scope);
+                    slid.map_err(|error| plan.stage_error(stop, error))?;
+                }
                 End::Cache | End::Last => {}
             }
             sections.push(Walked { stages: start..stop, entry, nodes, exit, end });
@@ -107,10 +114,9 @@ fn section_ends(plan: &Plan) -> Vec<(usize, End)> {
                     ends.push((index, End::Collate));
                     is_collated = true;
                 }
-                let cached = plan.cache().is_some_and(|(cache, _)| cache > index);
-                let map = Map::new(map, StageRef::new(plan, index), batched, cached);
-                ends.push((index, End::Map(map)));
+                ends.push((index, End::Map(Map::new(map, plan, index, batched))));
             }
+            Stage::SlidingWindow(_) => ends.push((index, End::Slide)),
             Stage::Cache(_) => {
                 // After a map, types are read off the records, which do not show where their
                 // channels are. So the records are cached as they were before channels_first.
@@ -129,7 +135,7 @@ fn section_ends(plan: &Plan) -> Vec<(usize, End)> {
 pub(crate) fn walk(plan: &Plan, range: Range<usize>, scope: &mut Scope) -> Result<Vec<Node>> {
     let mut nodes = Vec::new();
     for index in range {
-        let op = stages::plan(&plan.stages()[index], scope)
+        let op = stages::plan(&plan.stages()[index], plan.place(index), scope)
             .map_err(|error| plan.stage_error(index, error))?;
         let is_fixed =
             |field: &String| matches!(scope.get(field), Ok(Some(known)) if known.bytes().is_some());

@@ -14,6 +14,7 @@ mod cost;
 mod example;
 mod image;
 mod literal;
+mod measurement;
 mod op;
 mod planner;
 mod program;
@@ -23,14 +24,20 @@ mod section;
 mod stages;
 #[cfg(test)]
 mod tests;
+mod timings;
 
 pub use checker::{check, check_names};
 pub use cost::Cost;
 pub use example::infer_features;
 pub use forebay_image::KERNEL_VERSION;
+pub use measurement::{MeasurementBuilder, too_many_classes};
 pub use op::Context;
 pub use program::{Phase, Program};
-pub use stages::map::{Fault, Functions, Map};
+pub use stages::{
+    map::{Fault, Functions, Map},
+    sliding_window::slide,
+};
+pub use timings::timed_stages;
 
 /// The most bytes that a stage may make of one field of one record.
 pub const MAX_VALUE_BYTES: usize = 1 << 30;

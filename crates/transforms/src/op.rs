@@ -3,7 +3,10 @@
 use std::{
     collections::HashSet,
     fmt::Display,
-    sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
     time::Instant,
 };
 
@@ -71,20 +74,23 @@ pub(crate) trait TableOp: Send + Sync {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct StageRef {
     pub index: usize,
+    /// Its index as the user wrote it, which for an input of `mix` or `concat` is another.
+    pub number: usize,
     pub kind: &'static str,
     pub key: StageKey,
 }
 
 impl StageRef {
     pub fn new(plan: &Plan, index: usize) -> Self {
-        Self { index, kind: plan.stages()[index].kind(), key: plan.stage_key(index) }
+        let (number, kind) = (plan.place(index).number, plan.stages()[index].kind());
+        Self { index, number, kind, key: plan.stage_key(index) }
     }
 
     /// Puts the stage's name in front of an error.
     #[cold]
     pub fn annotate(&self, error: RowError) -> RowError {
-        let message = format!("{} (stage {}): {}", self.kind, self.index + 1, error.message);
-        RowError { message, stage: Some(self.index), ..error }
+        let message = format!("{} (stage {}): {}", self.kind, self.number + 1, error.message);
+        RowError { message, stage: Some(self.number), ..error }
     }
 }
 
@@ -101,12 +107,12 @@ pub(crate) fn take_column(table: &mut Table, field: &str) -> Result<Column, RowE
 
 /// Charges the time between laps to stages.
 pub(crate) struct Stopwatch<'a> {
-    nanos: &'a [AtomicU64],
+    nanos: &'a [Arc<AtomicU64>],
     last: Instant,
 }
 
 impl<'a> Stopwatch<'a> {
-    pub fn start(nanos: &'a [AtomicU64]) -> Self {
+    pub fn start(nanos: &'a [Arc<AtomicU64>]) -> Self {
         Self { nanos, last: Instant::now() }
     }
 

@@ -1,18 +1,16 @@
 //! A compiled pipeline.
 
 mod advice;
+mod branches;
 mod explain;
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::AtomicU64},
     time::Duration,
 };
 
 use forebay_columns::{RowError, Table, unify_fields};
-use forebay_plan::{DType, Error, Field, Plan, RecordId, Result, Schema, Stage, stages};
+use forebay_plan::{DType, Error, Field, Plan, RecordId, Result, Schema};
 
 use crate::{
     Fault, Functions, Map,
@@ -24,6 +22,7 @@ use crate::{
     rows,
     scope::Type,
     section::{Passes, Section, Work},
+    timings::Timings,
 };
 
 /// Stands for a row that `batch`'s mask added. As an index it reads -1.
@@ -32,11 +31,13 @@ const FILLER: RecordId = RecordId::new(u64::MAX);
 /// Which of the per-record stages to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    /// All of them.
+    /// Those before `sliding_window`, which are run as records are read. No other phase has them.
+    BeforeSliding,
+    /// All the others.
     All,
     /// Those whose result `cache` keeps.
     BeforeCache,
-    /// The others.
+    /// Those after `cache`.
     AfterCache,
 }
 
@@ -47,37 +48,66 @@ pub struct Program {
     unread_fields: usize,
     unused_stages: Vec<StageRef>,
     sections: Vec<Section>,
-    /// How many sections come before the cache, and how many before parts are joined.
+    /// How many sections come before `sliding_window`, before the cache, and before parts are joined.
+    unslid_sections: usize,
     cached_sections: usize,
     record_sections: usize,
     batcher: Batcher,
     on_trainer: Vec<Conversion>,
     /// A record as `run` returns it, unless a `map` decides that.
     part: Option<Schema>,
+    /// The same for a record that is yet to join a sliding window.
+    unslid: Option<Schema>,
     schema: Schema,
     /// The time spent in each stage. The last is for batching with no `batch`.
-    nanos: Vec<AtomicU64>,
+    nanos: Vec<Arc<AtomicU64>>,
+    timings: Arc<Timings>,
+}
+
+/// How far a plan is rewritten.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rewrite {
+    /// Each stage is a pass of its own: the twin that tests compare with.
+    #[cfg(test)]
+    Nothing,
+    /// Every stage runs where the batch is made.
+    Passes,
+    /// Closing stages are left to the trainer too.
+    All,
 }
 
 impl Program {
     /// Checks and optimises a plan, which must have no [stage to infer](Plan::stage_to_infer).
     pub fn compile(plan: &Plan, source: &Schema) -> Result<Self> {
-        Self::build(plan, source, true)
+        Self::build(plan, source, Rewrite::All, Timings::new(plan))
     }
 
-    /// With `optimize` off, each stage is a pass of its own: the twin that tests compare with.
-    pub(crate) fn build(plan: &Plan, source: &Schema, optimize: bool) -> Result<Self> {
+    /// The program that measures a branch's records for the stage at `index`. It turns each into a
+    /// value for a [`MeasurementBuilder`](crate::MeasurementBuilder).
+    pub fn for_measuring(branch: &Plan, index: usize, source: &Schema) -> Result<Self> {
+        let plan = branch.measuring(index);
+        Self::build(&plan, source, Rewrite::Passes, Timings::new(&plan))
+    }
+
+    pub(crate) fn build(
+        plan: &Plan,
+        source: &Schema,
+        rewrite: Rewrite,
+        timings: Arc<Timings>,
+    ) -> Result<Self> {
+        let optimize = matches!(rewrite, Rewrite::Passes | Rewrite::All);
         let Checked { sections: walked, collated, batcher } = Checked::new(plan, Some(source))?;
         let through = |is_it: fn(&End) -> bool| {
             walked.iter().position(|walked| is_it(&walked.end)).map_or(0, |index| index + 1)
         };
-        let cached_sections = through(|end| matches!(end, End::Cache));
+        let unslid_sections = through(|end| matches!(end, End::Slide));
+        let cached_sections = through(|end| matches!(end, End::Cache)).max(unslid_sections);
         let record_sections = through(|end| matches!(end, End::Collate));
         let known_sections = through(|end| matches!(end, End::Map(_) | End::Collate));
         let has_map = known_sections < walked.len();
 
         let (mut sections, mut unused_stages, mut on_trainer) = (vec![], vec![], vec![]);
-        let (mut live, mut part) = (Live::new(), None);
+        let (mut live, mut part, mut unslid) = (Live::new(), None, None);
         // Backwards, as what a section must make depends on what the next one needs.
         for (index, walked) in walked.into_iter().enumerate().rev() {
             let Walked { stages, entry, mut nodes, exit, end } = walked;
@@ -91,7 +121,7 @@ impl Program {
                     "parse_example: the features could not be inferred; pass them as an argument",
                 )
             })?;
-            if optimize && matches!(end, End::Cache) {
+            if optimize && matches!(end, End::Cache | End::Slide) {
                 fields.fields.retain(|field| live.contains(&field.name));
             }
             live = fields.fields.iter().map(|field| field.name.clone()).collect();
@@ -100,11 +130,14 @@ impl Program {
             }
             let mut passes = planner::passes(nodes, optimize);
             if matches!(end, End::Collate) {
-                if optimize && !has_map {
+                if rewrite == Rewrite::All && !has_map {
                     on_trainer = planner::defer(&mut passes, &batcher.pad);
                     before_conversions(&mut fields, &on_trainer);
                 }
                 part = Some(fields.clone());
+            }
+            if matches!(end, End::Slide) {
+                unslid = Some(fields.clone());
             }
             let names = fields.fields.iter().map(|field| field.name.as_str().into()).collect();
             let work = Work::Planned(Arc::new(Passes { passes, names }));
@@ -119,13 +152,16 @@ impl Program {
             source_fields,
             unused_stages,
             sections,
+            unslid_sections,
             cached_sections,
             record_sections,
             batcher,
             on_trainer,
             part,
+            unslid,
             schema: collated.schema().filter(|_| !has_map).unwrap_or_default(),
-            nanos: (0..=plan.stages().len()).map(|_| AtomicU64::new(0)).collect(),
+            nanos: timings.counters(plan),
+            timings,
         })
     }
 
@@ -173,11 +209,13 @@ impl Program {
     ) -> Result<Table, Fault> {
         assert_eq!(part.rows, context.records.len(), "the context names one record for each row");
         if part.rows == 0 {
-            return Ok(self.empty_part());
+            let fields = if phase == Phase::BeforeSliding { &self.unslid } else { &self.part };
+            return Ok(fields.as_ref().map(rows::empty_table).unwrap_or_default());
         }
         let sections = match phase {
-            Phase::All => 0..self.record_sections,
-            Phase::BeforeCache => 0..self.cached_sections,
+            Phase::BeforeSliding => 0..self.unslid_sections,
+            Phase::All => self.unslid_sections..self.record_sections,
+            Phase::BeforeCache => self.unslid_sections..self.cached_sections,
             Phase::AfterCache => self.cached_sections..self.record_sections,
         };
         let mut stopwatch = Stopwatch::start(&self.nanos);
@@ -190,6 +228,7 @@ impl Program {
                     stopwatch.lap(map.stage());
                 }
                 End::Collate => self.batcher.settle(&mut part)?,
+                End::Slide => Batcher::default().settle(&mut part)?,
                 End::Cache | End::Last => {}
             }
         }
@@ -218,6 +257,20 @@ impl Program {
         let batch = self.batcher.collate(parts);
         stopwatch.lap(self.batch_stage());
         batch
+    }
+
+    /// Gives the parts of several branches the same fields in the same order, if they can have them.
+    pub fn align(&self, parts: &mut [Table]) {
+        if let Some(schema) = &self.part {
+            let place = |name: &str| schema.fields.iter().position(|field| field.name == name);
+            for part in parts.iter_mut() {
+                let names = part.columns.iter().map(|(name, _)| &**name);
+                if !names.eq(schema.fields.iter().map(|field| field.name.as_str())) {
+                    part.columns.sort_by_cached_key(|(name, _)| place(name));
+                }
+            }
+        }
+        unify_fields(parts);
     }
 
     /// Whether a `map` follows `batch`.
@@ -295,27 +348,16 @@ impl Program {
         self.plan.error_limit()
     }
 
-    /// The time spent so far on all threads in each of the pipeline's stages, and then in batching
-    /// with no `batch`. A resize that is fused with decoding gets its share, as found by sampling.
-    /// Conversions that are one kernel count for one of their stages.
+    /// The time spent so far, by all threads and branches, in each of the pipeline's
+    /// [timed stages](crate::timed_stages). A resize that is fused with decoding gets its share, as
+    /// found by sampling. Conversions that are one kernel count for one of their stages.
     pub fn times(&self) -> impl ExactSizeIterator<Item = Duration> {
-        self.nanos.iter().map(|nanos| Duration::from_nanos(nanos.load(Relaxed)))
+        self.timings.times()
     }
 
     /// [`Self::times`] by method name.
     pub fn timings(&self) -> Vec<(String, Duration)> {
-        let mut timings: Vec<(String, Duration)> = Vec::new();
-        let batching = Stage::Batch(stages::Batch::of(1));
-        for (stage, time) in self.plan.stages().iter().chain([&batching]).zip(self.times()) {
-            if !stage.takes_time() {
-                continue;
-            }
-            match timings.iter_mut().find(|(name, _)| name == stage.kind()) {
-                Some((_, total)) => *total += time,
-                None => timings.push((stage.kind().to_owned(), time)),
-            }
-        }
-        timings
+        self.timings.by_name()
     }
 
     fn batch_stage(&self) -> usize {

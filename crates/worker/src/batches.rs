@@ -64,6 +64,8 @@ struct Driver {
     tasks: BTreeMap<Ticket, BatchTask>,
     last_reader: u64,
     counts: Counts,
+    /// The records sent of each input of a `mix` or a `concat`, by its name.
+    input_records: BTreeMap<String, u64>,
     /// Set while any batch is in the making.
     making_since: Option<Instant>,
     make_times: Durations,
@@ -93,9 +95,15 @@ impl Batches {
             tasks: BTreeMap::new(),
             last_reader: 0,
             counts: Counts::default(),
+            input_records: BTreeMap::new(),
             making_since: None,
             make_times,
         })))
+    }
+
+    /// The records sent of each input of a `mix` or a `concat`, by its name.
+    pub fn input_records(&self) -> BTreeMap<String, u64> {
+        self.0.lock().input_records.clone()
     }
 
     /// The totals, and the bytes that batches hold now.
@@ -170,11 +178,22 @@ impl Batches {
     }
 }
 
+/// Users name their inputs, so the labels are bounded in length and in number.
+fn count_input(totals: &mut BTreeMap<String, u64>, name: &str, records: u64) {
+    const MAX_LABEL_BYTES: usize = 64;
+    const MAX_LABELS: usize = 100;
+    let name = &name[..name.floor_char_boundary(MAX_LABEL_BYTES)];
+    let label =
+        if totals.len() < MAX_LABELS || totals.contains_key(name) { name } else { "(other)" };
+    *totals.entry(label.to_owned()).or_default() += records;
+}
+
 fn to_outgoing(output: BatchOutput, id: u64, duration: Duration) -> Result<Outgoing> {
-    let BatchOutput { table, skipped, cost, .. } = output;
+    let BatchOutput { table, skipped, input_records, cost, .. } = output;
     let mut batch = Outgoing::new(table)?;
     batch.header.id = id;
     batch.header.skipped = skipped.iter().map(Into::into).collect();
+    batch.header.input_records = input_records.into_iter().collect();
     batch.header.make_seconds = duration.as_secs_f64();
     batch.header.cost = Some(v1::Cost {
         stage_nanos: cost.stages.iter().map(|time| time.as_nanos() as u64).collect(),
@@ -194,6 +213,10 @@ impl Driver {
             let lens = batch.segments.iter().map(|segment| segment.len() as u64);
             self.counts.sent_bytes += lens.sum::<u64>();
             batch.header.advice = std::mem::take(&mut reader.advice);
+            let inputs = reader.job.executor.plan().job.plan.inputs();
+            for (&place, &records) in &batch.header.input_records {
+                count_input(&mut self.input_records, &inputs[place as usize].name, records);
+            }
         }
         reader.wants.remove(&id);
         reader.sending = reservation;

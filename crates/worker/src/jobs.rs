@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use crate::{
+    measurers::Measurers,
     peers::{JobPeers, PeerLinks},
     registration::Dispatcher,
 };
@@ -83,7 +84,8 @@ impl Times {
 }
 
 pub(crate) struct Jobs {
-    engine: Engine,
+    engine: Arc<Engine>,
+    pub measurers: Arc<Measurers>,
     storage: Storage,
     dispatcher: Arc<Dispatcher>,
     peers: Arc<PeerLinks>,
@@ -101,7 +103,13 @@ impl Jobs {
         dispatcher: Arc<Dispatcher>,
         peers: Arc<PeerLinks>,
     ) -> Self {
+        let engine = Arc::new(engine);
         Self {
+            measurers: Arc::new(Measurers::new(
+                Arc::clone(&engine),
+                storage.clone(),
+                Arc::clone(&dispatcher),
+            )),
             engine,
             storage,
             dispatcher,
@@ -139,10 +147,11 @@ impl Jobs {
                 .await
                 .map_err(|error| Error::internal(error.to_string()).caused_by(error))??;
             let peers = JobPeers::start(id.clone(), Arc::clone(&self.peers));
-            let data = JobData::Files {
+            let data = JobData {
                 storage: self.storage.clone(),
                 indexes: self.dispatcher.clone(),
                 peers: Some(peers.clone()),
+                tables: BTreeMap::new(),
             };
             let executor = BatchExecutor::new(&self.engine, Arc::new(plan), data)
                 .inspect_err(|error| *self.error.lock() = Some(error.clone()))?;
@@ -207,6 +216,7 @@ impl Jobs {
 
     /// Drops the jobs that have not been used or kept for a while.
     pub fn drop_idle(&self) {
+        self.measurers.drop_idle();
         self.entries.lock().retain(|_, entry| {
             if entry.is_in_use() {
                 entry.used = Instant::now();

@@ -6,6 +6,7 @@
 mod advertise;
 mod batches;
 mod jobs;
+mod measurers;
 mod metrics;
 mod owner;
 mod peers;

@@ -15,6 +15,7 @@ use crate::{Shared, batches::Counts};
 struct Snapshot {
     resources: Resources,
     counts: Counts,
+    input_records: BTreeMap<String, u64>,
     batch_bytes: u64,
     reserved: [(&'static str, f64); Consumer::ALL.len()],
     busy_seconds: f64,
@@ -36,6 +37,7 @@ pub(crate) fn observe(shared: &Arc<Shared>, storage: Storage, resources: Resourc
         Some(Snapshot {
             resources,
             counts,
+            input_records: shared.batches.input_records(),
             batch_bytes,
             reserved: Consumer::ALL.map(|own| (own.name(), memory.used_by(own) as f64)),
             busy_seconds: times.busy,
@@ -61,6 +63,17 @@ pub(crate) fn observe(shared: &Arc<Shared>, storage: Storage, resources: Resourc
     all.counter("forebay.worker.records", "{record}", "Records made", |now| {
         one(now.counts.records as f64)
     });
+    all.counter(
+        "forebay.worker.input_records",
+        "{record}",
+        "Records sent of each input of a mix or concat",
+        |now| {
+            by(
+                "input",
+                now.input_records.iter().map(|(input, records)| (input.as_str(), *records as f64)),
+            )
+        },
+    );
     all.counter("forebay.worker.sent", "By", "Bytes of the batches sent", |now| {
         one(now.counts.sent_bytes as f64)
     });

@@ -202,7 +202,8 @@ impl Dispatcher {
                         }
                         Some(work_response::Kind::Task(task)) => {
                             let id = task.id;
-                            let result = tasks::run(task, storage.clone(), self.clone());
+                            let (measurers, progress) = (Arc::clone(&shared.jobs.measurers), scan_counters.add(id));
+                            let result = tasks::run(task, storage.clone(), self.clone(), measurers, progress);
                             running_tasks.spawn(async move { requests.send_result(id, result.await) });
                         }
                         None => {}

@@ -17,8 +17,11 @@ use forebay_proto::v1::{self, TaskKind, work_request};
 use forebay_storage::Storage;
 use futures::{Stream, StreamExt, channel::mpsc, stream};
 
+use crate::measurers::Measurers;
+
 /// The kinds of task that this worker runs.
-pub(crate) const TASK_KINDS: [TaskKind; 2] = [TaskKind::Scan, TaskKind::InferFeatures];
+pub(crate) const TASK_KINDS: [TaskKind; 3] =
+    [TaskKind::Scan, TaskKind::InferFeatures, TaskKind::Measure];
 
 /// A heartbeat cannot pass a chunk that is being sent, so even a slow link must carry one quickly.
 const RESULT_CHUNK_BYTES: usize = 64 << 10;
@@ -69,7 +72,7 @@ impl RequestQueue {
     }
 }
 
-/// The byte counters of a call's scans, by id. A counter goes when its scan ends.
+/// The progress counters of a call's scans and tasks, by id. A counter goes when its work ends.
 #[derive(Default)]
 pub(crate) struct ScanCounters(HashMap<u64, Weak<AtomicU64>>);
 
@@ -80,7 +83,7 @@ impl ScanCounters {
         counter
     }
 
-    /// The stored bytes that each running scan has got past.
+    /// The stored bytes that each running scan has got past, or for measuring, the records.
     pub fn read(&mut self) -> HashMap<u64, u64> {
         self.0.retain(|_, counter| counter.strong_count() > 0);
         let mut counts = HashMap::new();
@@ -112,9 +115,17 @@ pub(crate) async fn run(
     task: v1::Task,
     storage: Storage,
     indexes: Arc<dyn IndexSource>,
+    measurers: Arc<Measurers>,
+    progress: Arc<AtomicU64>,
 ) -> Result<Bytes> {
-    let Some(v1::task::Kind::InferFeatures(v1::InferFeatures { job })) = task.kind else {
-        return Err(Error::internal("the worker was given a kind of task that it does not know"));
+    let job = match task.kind {
+        Some(v1::task::Kind::InferFeatures(v1::InferFeatures { job })) => job,
+        Some(v1::task::Kind::Measure(task)) => return measurers.measure(task, progress).await,
+        None => {
+            return Err(Error::internal(
+                "the worker was given a kind of task that it does not know",
+            ));
+        }
     };
     run_blocking(move || {
         let job = Job::decode(&job)?;
@@ -127,7 +138,7 @@ pub(crate) async fn run(
 }
 
 /// Runs `work` away from the threads that send heartbeats.
-async fn run_blocking<T: Send + 'static>(
+pub(crate) async fn run_blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     tokio::task::spawn_blocking(work)

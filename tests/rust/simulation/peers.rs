@@ -52,7 +52,7 @@ impl Peers {
         for piece in setup.job.plan.inputs[0].order.pieces(batch) {
             let window = Span { start: piece.positions.start, end: piece.positions.end, ..batch };
             let (start, end) = (batch.start.max(window.start), batch.end.min(window.end));
-            let (unit, span) = (Unit::Window(window), Span { start, end, ..batch });
+            let (unit, span) = (Unit::Window(0, window), Span { start, end, ..batch });
             self.last_read += 1;
             let id = ReadId(self.last_read);
             self.reads.insert(id, Read { ticket, unit, span, status: Status::Unrouted });

@@ -54,7 +54,7 @@ impl Reader {
     ) -> Self {
         let schedule = Schedule::new(
             setup.job.plan.job.plan.sequence(),
-            setup.job.plan.job.manifest.records(),
+            setup.job.plan.job.manifest().records(),
             layout,
         );
         let epoch = |epoch| {

@@ -66,18 +66,16 @@ impl Setup {
             let records = 1 + draws.below(size * 70);
             let file =
                 File { url: format!("/data/{number}"), size: records * 8, version: "1".into() };
-            Shard { file, summary: Summary { records, bytes: records * 8, ..Summary::default() } }
+            Shard {
+                file: file.into(),
+                summary: Summary { records, bytes: records * 8, ..Summary::default() },
+            }
         };
         let schema = Schema::new(vec![Field::scalar("record", DType::Bytes)]);
         let manifest =
             Manifest { shards: (0..4).map(shard).collect(), schema, ..Manifest::default() };
         let (plan, end) = (Plan::from_toml(&text).unwrap(), manifest.records());
-        let job = Job {
-            plan,
-            manifest: manifest.into(),
-            seed: draws.bits(),
-            kernel_version: forebay_compile::KERNEL_VERSION,
-        };
+        let job = Job::new(plan, manifest.into(), draws.bits(), forebay_compile::KERNEL_VERSION);
         let job = Arc::new(PlannedJob::new(PipelineKey::new(&job.plan, job.seed), job).unwrap());
         let order = |epoch| {
             job.plan.records(Span { epoch, start: 0, end }).iter().map(|id| id.number).collect()
@@ -165,7 +163,7 @@ impl World {
             self.network.now += STEP;
             self.step(step.is_multiple_of(STEPS_PER_TICK))?;
             let first_window = self.setup.job.plan.inputs[0].order.window_around(0, 0);
-            let unit = Unit::Window(Span { epoch: 0, start: 0, end: first_window.end });
+            let unit = Unit::Window(0, Span { epoch: 0, start: 0, end: first_window.end });
             let has_left = |worker: &Option<Worker>, most| {
                 worker
                     .as_ref()

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use forebay_columns::Table;
-use forebay_compile::Reading;
+use forebay_compile::{JobPlan, Reading};
 use forebay_engine::{BatchExecutor, BatchOutput, BatchRequest, Engine, Resources};
 use forebay_plan::{Error, Result, Schedule, Span};
 use futures::channel::oneshot;
@@ -46,8 +46,8 @@ impl Reader {
     /// any shapes, and with their missing values. Only a function of batches still gets batches.
     pub async fn of_all_records(mut session: Session) -> Result<Self> {
         if !session.maps_batches() {
-            let (program, profile) = (&mut session.plan.program, &mut session.plan.profile);
-            program.keep_records_as_they_are();
+            session.plan = JobPlan::for_statistics(session.plan.job)?;
+            let (program, profile) = (&session.plan.program, &mut session.plan.profile);
             let row_bytes = profile.input_row_bytes.max(profile.output_row_bytes.unwrap_or(1));
             let mut rows = (SPAN_BYTES / row_bytes).max(1);
             if program.is_heavy() {
@@ -82,7 +82,7 @@ impl Reader {
 
     /// An empty list of bad records, with the pipeline's limit.
     pub fn skipped_records(&self) -> SkippedRecords {
-        SkippedRecords::new(self.executor.plan().program.error_limit().unwrap_or(0))
+        SkippedRecords::new(self.executor.plan().job.plan.error_limit().unwrap_or(0))
     }
 
     /// All positions of the first epoch, in the longest spans that this can make.

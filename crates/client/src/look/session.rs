@@ -13,8 +13,13 @@ use forebay_engine::JobData;
 use forebay_formats::{IndexStore, LocalScanner, ScanProgress, Scanner, is_long_scan};
 use forebay_plan::{Error, File, Job, Layout, Plan, Result, Schema, Source};
 use forebay_storage::Storage;
+use forebay_transforms::Program;
 
-use crate::{LoaderOptions, Pipeline, embedded, runtime::Runtime};
+use crate::{
+    LoaderOptions, LocalOpener, Pipeline, embedded,
+    local_opener::{MeasuringEngine, job_data},
+    runtime::Runtime,
+};
 
 pub(super) const ONLY_RANK: Layout = Layout { rank: 0, world_size: 1 };
 
@@ -38,36 +43,32 @@ pub(super) struct Session {
 }
 
 impl Session {
-    /// Lists and indexes the data of `plan`, which is the pipeline's with absolute paths.
+    /// Lists, indexes and measures the data of `plan`, which is the pipeline's with absolute paths.
     pub async fn open(pipeline: &Pipeline, plan: Plan, scans: Scans) -> Result<Self> {
-        let runtime = Runtime::new()?;
-        let storage = Storage::new(runtime.handle.clone());
-        let (arrays, own_storage) = (pipeline.arrays.clone(), storage.clone());
-        let opening = runtime.handle.spawn(async move {
-            let (storage, options) = (own_storage, LoaderOptions::new());
-            let scanner = LimitedScanner { inner: embedded::default_scanner(&storage), scans };
-            let progress = ScanProgress::default();
-            let opening = embedded::open(plan, arrays, &options, &storage, &scanner, &progress);
-            let (job, data) = with_notices(opening, &progress).await?;
-            Ok::<_, Error>((JobPlan::new(job, 1)?, data))
-        });
-        let (plan, data) = opening
-            .await
-            .map_err(|error| Error::internal(error.to_string()).caused_by(error))??;
-        Ok(Self { pipeline: pipeline.clone(), plan, data, storage, runtime })
+        let engine = match scans {
+            Scans::Any => MeasuringEngine::OnDemand(Default::default()),
+            Scans::OnlyShort => MeasuringEngine::Refused,
+        };
+        Self::reopen(pipeline, open_job(pipeline, plan, scans, Some(engine)).await?)
+    }
+
+    /// The fields of a record, unless a `map` decides them. They need no measuring.
+    pub async fn planned_schema(
+        pipeline: &Pipeline,
+        plan: Plan,
+        scans: Scans,
+    ) -> Result<Option<Schema>> {
+        let job = open_job(pipeline, plan, scans, None).await?;
+        let schemas: Vec<_> = job.data.iter().map(|data| &data.manifest.schema).collect();
+        let programs = Program::compile_branches(&job.plan, &job.plan.branches(), &schemas)?;
+        Ok(Some(programs[0].schema().clone()).filter(|schema| !schema.fields.is_empty()))
     }
 
     /// Takes up the job of an earlier session, with no IO.
     pub fn reopen(pipeline: &Pipeline, job: Job) -> Result<Self> {
         let runtime = Runtime::new()?;
         let storage = Storage::new(runtime.handle.clone());
-        let data = match &pipeline.arrays {
-            Some(table) => JobData::Memory(Arc::clone(table)),
-            None => {
-                let indexes = Arc::new(IndexStore::new(storage.clone(), None)?);
-                JobData::Files { storage: storage.clone(), indexes, peers: None }
-            }
-        };
+        let data = job_data(pipeline, &job.plan, &storage, IndexStore::new(storage.clone(), None)?);
         let plan = JobPlan::new(job, 1)?;
         Ok(Self { pipeline: pipeline.clone(), plan, data, storage, runtime })
     }
@@ -98,6 +99,32 @@ impl Session {
     }
 }
 
+/// The job of `plan`. Without an `engine`, it is only indexed.
+async fn open_job(
+    pipeline: &Pipeline,
+    plan: Plan,
+    scans: Scans,
+    engine: Option<MeasuringEngine>,
+) -> Result<Job> {
+    let (runtime, pipeline) = (Runtime::new()?, pipeline.clone());
+    let storage = Storage::new(runtime.handle.clone());
+    let opening = runtime.handle.spawn(async move {
+        let scanner = &LimitedScanner { inner: embedded::default_scanner(&storage), scans };
+        let (options, progress) = (&LoaderOptions::new(), &ScanProgress::default());
+        let opener =
+            LocalOpener { pipeline: &pipeline, options, storage: &storage, scanner, progress };
+        let opening = async {
+            let mut job = opener.index(plan).await?;
+            if let Some(engine) = engine {
+                opener.measure(&mut job, engine).await?;
+            }
+            Ok(job)
+        };
+        with_notices(opening, progress).await
+    });
+    opening.await.map_err(|error| Error::internal(error.to_string()).caused_by(error))?
+}
+
 /// Says now and then what a long opening is waiting for.
 async fn with_notices<T>(opening: impl Future<Output = T>, progress: &ScanProgress) -> T {
     let (mut opening, mut patience) = (pin!(opening), FIRST_NOTICE);
@@ -105,10 +132,7 @@ async fn with_notices<T>(opening: impl Future<Output = T>, progress: &ScanProgre
         if let Ok(opened) = tokio::time::timeout(patience, &mut opening).await {
             return opened;
         }
-        match progress.counts() {
-            scan if scan.shards == 0 => tracing::warn!("waiting for the list of files"),
-            scan => tracing::warn!("waiting for the first scan of the data: {scan}"),
-        }
+        tracing::warn!("waiting for {}", progress.counts().waiting_for());
         patience = LATER_NOTICES;
     }
 }

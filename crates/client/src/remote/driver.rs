@@ -312,16 +312,17 @@ fn compile(opened: &v1::Opened) -> Result<Program> {
     let schema = serde_json::from_str(&opened.schema).map_err(|error| {
         mismatch(format!("the service's fields are unknown here ({error})")).caused_by(error)
     })?;
-    Program::compile(&Plan::from_toml(&opened.pipeline)?, &schema)
+    Program::for_trainer(&Plan::from_toml(&opened.pipeline)?, &schema, !opened.workers_finish)
 }
 
 impl Feed for Remote {
     fn opened(&self) -> Option<Opened> {
-        let v1::Opened { fingerprint, records, order, blocks, classes, warnings, .. } =
-            self.0.locked.lock().core.opened()?.clone();
-        let identity = Identity { fingerprint, records, seed: self.0.seed, order, blocks };
-        let error_limit = self.0.program.get()?.error_limit();
-        Some(Opened { identity, classes, warnings, error_limit })
+        let v1::Opened {
+            fingerprint, records, order, blocks, classes, warnings, mixed_inputs, ..
+        } = self.0.locked.lock().core.opened()?.clone();
+        let mixed = serde_json::from_str(&mixed_inputs).ok();
+        let identity = Identity { fingerprint, records, seed: self.0.seed, order, blocks, mixed };
+        Some(Opened { identity, classes, warnings })
     }
 
     fn update(&self, change: &mut dyn FnMut(&mut Steps<BatchOutput>)) {

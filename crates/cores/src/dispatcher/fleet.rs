@@ -79,10 +79,13 @@ impl Fleet {
         self.workers.get(&worker_id).map(|worker| &worker.registration)
     }
 
-    pub fn workers_for(&self, kind: TaskKind) -> WorkerCounts {
+    pub fn workers_for(&self, kind: TaskKind, modules: &[&str]) -> WorkerCounts {
         let mut counts = WorkerCounts::default();
         for worker in self.workers.values().filter(|worker| !worker.is_draining) {
-            if worker.task_kinds.contains(&kind) {
+            let is_allowed = |module: &&str| {
+                forebay_plan::allows_module(&worker.registration.python_modules, module)
+            };
+            if worker.task_kinds.contains(&kind) && modules.iter().all(is_allowed) {
                 counts.able += 1;
             } else {
                 counts.unable += 1;

@@ -49,21 +49,24 @@ impl PlannedJob {
         let id = job.id();
         let definition = job.encode().into();
         let plan = JobPlan::new(job, 1)?;
-        let manifest = &plan.job.manifest;
-        let Identity { fingerprint, records, order, blocks, .. } = plan.identity();
+        let manifest = plan.job.manifest();
+        let Identity { fingerprint, records, order, blocks, mixed, .. } = plan.identity();
         let opened = v1::Opened {
             job_id: id.to_string(),
             records,
             fingerprint,
             order,
             blocks,
-            classes: manifest.classes.clone(),
+            classes: plan.classes().to_vec(),
             warnings: plan.warnings(),
             pipeline: plan.job.plan.pipeline().to_toml(),
             schema: serde_json::to_string(&manifest.schema).expect("a schema has only string keys"),
             kernel_version: plan.job.kernel_version,
+            workers_finish: !plan.program.has_closing_stages(),
+            mixed_inputs: mixed
+                .map_or(String::new(), |own| serde_json::to_string(&own).expect("it has no maps")),
         };
-        let root = manifest.root().to_owned();
+        let root = plan.job.root().to_owned();
         Ok(Self { id, key, plan, definition, opened, root, legacy_ids: Mutex::default() })
     }
 
@@ -82,7 +85,7 @@ impl PlannedJob {
         &self.root
     }
 
-    /// The records in all shards.
+    /// The records that it orders.
     pub(super) fn records(&self) -> u64 {
         self.opened.records
     }
@@ -150,16 +153,21 @@ impl PlannedJob {
     }
 
     fn files_by_url(&self) -> BTreeMap<&str, &File> {
-        let shards = &self.plan.job.manifest.shards;
-        shards.iter().map(|shard| (shard.file.url.as_str(), &shard.file)).collect()
+        let shards = self.plan.job.data.iter().flat_map(|data| &data.manifest.shards);
+        shards.map(|shard| (shard.file.url.as_str(), &*shard.file)).collect()
     }
 
     /// The error for a batch that takes its worker down each time it is made.
     pub(super) fn fatal_batch_error(&self, span: Span) -> Error {
         let mut records_by_url = BTreeMap::<&str, Vec<u64>>::new();
-        for record in self.plan.records(span) {
-            let (file, number) = self.plan.origin(record);
-            records_by_url.entry(&file.url).or_default().push(number);
+        // Only workers know which records buckets bring together, and which stored ones a view keeps.
+        let is_known = self.plan.sampler.buckets().is_none();
+        let mut has_view = false;
+        for record in if is_known { self.plan.records(span) } else { Vec::new() } {
+            let input = &self.plan.inputs[record.input as usize];
+            let (shard, number) = input.order.origin(record);
+            records_by_url.entry(&input.manifest.shards[shard].file.url).or_default().push(number);
+            has_view |= input.is_numbered;
         }
         let mut named = Vec::new();
         for (url, records) in records_by_url.iter().take(MAX_NAMED) {
@@ -173,18 +181,26 @@ impl PlannedJob {
             named.push("and more of other files".into());
         }
         let Span { epoch, start, end } = span;
+        let records = match (is_known, has_view) {
+            (false, _) => String::new(),
+            (true, false) => format!(". The batch holds records {}", named.join(", ")),
+            (true, true) => {
+                format!(". Among those that are kept, the batch holds records {}", named.join(", "))
+            }
+        };
         let mut error = Error::data(format!(
             "job {} is stopped, because each worker that made the batch at positions \
              {start}..{end} of epoch {epoch} died; see their logs, and raise their memory limit if \
-             they ran out. The batch holds records {}",
+             they ran out{records}",
             self.id,
-            named.join(", "),
         ));
         if records_by_url.len() == 1
             && let Some((url, records)) = records_by_url.pop_first()
         {
             error = error.in_file(url);
-            if let [record] = records[..] {
+            if let [record] = records[..]
+                && !has_view
+            {
                 error = error.at_record(record);
             }
         }

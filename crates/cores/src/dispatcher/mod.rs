@@ -209,9 +209,10 @@ impl DispatcherCore {
         self.fleet.room()
     }
 
-    /// Counts the workers that are not draining, by whether they run tasks of this kind.
-    pub fn workers_for(&self, kind: v1::TaskKind) -> WorkerCounts {
-        self.fleet.workers_for(kind)
+    /// Counts the workers that are not draining, by whether they run tasks of this kind, with
+    /// Python from these `modules`.
+    pub fn workers_for(&self, kind: v1::TaskKind, modules: &[&str]) -> WorkerCounts {
+        self.fleet.workers_for(kind, modules)
     }
 }
 

@@ -61,7 +61,9 @@ impl DispatcherCore {
         let mut owner = known.iter().copied().find(is_usable);
         if owner.is_none() {
             // Records need not travel if a window's batches are made where it is read.
-            if let Unit::Window(span) = unit {
+            if let Unit::Window(_, span) = unit
+                && job.plan.has_positions_of_input()
+            {
                 active.leases.update_for_fleet(fleet, job);
                 owner = active.leases.maker_of(span, fleet).filter(is_usable);
             }

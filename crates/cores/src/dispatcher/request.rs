@@ -67,7 +67,7 @@ fn prepare_locate(job: &PlannedJob, locate: v1::Locate) -> Result<RequestKind> {
         let window = match batches.last() {
             _ if !is_read_in_windows(job) => None,
             Some(previous) if previous.has_in_window(cursor) => previous.window.clone(),
-            _ => Some(job.plan.window_around(cursor)),
+            _ => job.plan.window_around(cursor),
         };
         batches.push(BatchStart { cursor, window });
     }

@@ -27,9 +27,12 @@ fn job(seed: u64, row_bytes: u64) -> Arc<PlannedJob> {
     let schema = Schema::new(vec![Field::scalar("record", DType::Bytes)]);
     let summary = Summary { records: 1000, bytes: 1000 * row_bytes, ..Summary::default() };
     let file = File { url: "/a".into(), size: summary.bytes, version: String::new() };
-    let manifest =
-        Manifest { shards: vec![Shard { file, summary }], schema, ..Manifest::default() };
-    let job = Job { plan, manifest: manifest.into(), seed, kernel_version: KERNEL_VERSION };
+    let manifest = Manifest {
+        shards: vec![Shard { file: file.into(), summary }],
+        schema,
+        ..Manifest::default()
+    };
+    let job = Job::new(plan, manifest.into(), seed, KERNEL_VERSION);
     Arc::new(PlannedJob::new(PipelineKey::new(&job.plan, seed), job).unwrap())
 }
 

@@ -166,11 +166,7 @@ impl<B> ReaderCore<B> {
     }
 
     fn handle_opening_progress(&mut self, progress: v1::Progress) {
-        let has_indexed_more = progress.shards_indexed > self.most_shards_indexed
-            || progress.bytes_scanned > self.session.most_bytes_scanned;
-        self.session.most_bytes_scanned =
-            self.session.most_bytes_scanned.max(progress.bytes_scanned);
-        self.most_shards_indexed = self.most_shards_indexed.max(progress.shards_indexed);
+        let has_indexed_more = self.session.has_got_further(&progress);
         // Any message shows that the connection works again. Only a scan that gets further shows
         // that storage does.
         let was_storage_down = self.session.last_error.as_ref().is_some_and(is_storage_error);

@@ -131,7 +131,6 @@ pub struct ReaderCore<B> {
     opened: Option<v1::Opened>,
     failure: Option<Error>,
     progress: u64,
-    most_shards_indexed: u64,
     /// The counts that go into each report.
     totals: v1::Report,
     started: Instant,
@@ -196,7 +195,6 @@ impl<B> ReaderCore<B> {
             opened: None,
             failure: None,
             progress: 0,
-            most_shards_indexed: 0,
             totals: v1::Report::default(),
             started: now,
             last_tick: now,

@@ -24,8 +24,8 @@ pub(super) struct DispatcherSession {
     /// Whether the job is open on the current call.
     pub is_open: bool,
     pub opening_progress: v1::Progress,
-    /// The furthest that the scan has got on any call.
-    pub most_bytes_scanned: u64,
+    /// The most shards indexed, bytes scanned and records measured that any call has told of.
+    furthest: [u64; 3],
     pub fleet: v1::Fleet,
     pub leases: LeaseCache,
     /// Why the last call ended, until a new one shows that the fault has passed.
@@ -51,7 +51,7 @@ impl DispatcherSession {
             call: None,
             is_open: false,
             opening_progress: v1::Progress::default(),
-            most_bytes_scanned: 0,
+            furthest: [0; 3],
             fleet: v1::Fleet::default(),
             leases: LeaseCache::default(),
             last_error: None,
@@ -71,6 +71,16 @@ impl DispatcherSession {
     /// Whether the dispatcher is there, and has a worker for the job.
     pub fn can_give_leases(&self) -> bool {
         self.is_open && self.fleet.workers > 0
+    }
+
+    /// Whether the opening has got further in any way than ever before.
+    pub fn has_got_further(&mut self, progress: &v1::Progress) -> bool {
+        let (before, now) = (
+            self.furthest,
+            [progress.shards_indexed, progress.bytes_scanned, progress.records_measured],
+        );
+        self.furthest = std::array::from_fn(|index| before[index].max(now[index]));
+        self.furthest != before
     }
 
     pub fn restart_silence_timer(&mut self, now: Instant) {

@@ -52,10 +52,19 @@ impl<B> ReaderCore<B> {
 }
 
 fn describe_opening(progress: v1::Progress, dispatcher: &str) -> String {
-    let v1::Progress { shards_indexed, shards, workers, unable_workers, bytes_scanned, bytes } =
-        progress;
+    let v1::Progress {
+        shards_indexed, shards, workers, unable_workers, bytes_scanned, bytes, ..
+    } = progress;
+    let v1::Progress { records_measured, records_to_measure, .. } = progress;
     if shards == 0 {
         format!("the dispatcher at {dispatcher} to answer and list the files")
+    } else if records_to_measure > 0 && workers > 0 {
+        format!("the data to be measured: {records_measured} of {records_to_measure} records")
+    } else if records_to_measure > 0 && unable_workers > 0 {
+        format!(
+            "a worker that can measure the data: none of the {unable_workers} can; name the \
+             pipeline's Python modules in their --allow-python, and run the dispatcher's release"
+        )
     } else if workers > 0 {
         let mut figures = format!("{shards_indexed} of {shards} shards");
         // A dispatcher of release 0.1.0 counts no bytes.

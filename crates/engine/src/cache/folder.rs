@@ -231,13 +231,16 @@ impl Folder {
         let _reading = task.job.memory.charge(Consumer::Windows, bytes);
         let rows = self.reader.read(blocks, task).await?;
         let len = rows.table.rows as u32;
-        let part_rows = self.stages.plan.profile.part_rows as u32;
-        let record_at = |row: u32| RecordId::new(block.first + u64::from(row));
+        let part_rows = self.input.part_rows() as u32;
+        let record_at = |row: u32| RecordId {
+            input: self.input.number,
+            ..RecordId::new(block.first + u64::from(row))
+        };
         let (mut tables, mut holes) = (Vec::new(), Vec::new());
         for start in (0..len).step_by(part_rows as usize) {
             let range = start..len.min(start + part_rows);
-            let records = range.clone().map(record_at).collect();
-            let fetched = Fetched::new(rows.slice(range.clone())?, records);
+            let records: Vec<_> = range.clone().map(record_at).collect();
+            let fetched = Fetched::new(rows.slice(range.clone())?, records.clone());
             let part = match self.stages.run(Phase::BeforeCache, fetched, 0, task).await {
                 Ok(part) => part,
                 Err(error) if error.kind() == ErrorKind::Data => {
@@ -245,8 +248,8 @@ impl Folder {
                 }
                 Err(error) => return Err(error),
             };
-            let mut valid = part.records.iter().peekable();
-            holes.extend(range.filter(|&row| valid.next_if_eq(&&record_at(row)).is_none()));
+            let is_valid = part.has_each(&records);
+            holes.extend(range.zip(is_valid).filter(|(_, is_valid)| !is_valid).map(|(row, _)| row));
             tables.push(part.table);
             yield_now().await;
         }

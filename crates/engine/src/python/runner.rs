@@ -46,7 +46,8 @@ struct CallRequest<'a> {
     stage: usize,
     batched: bool,
     seed_globals: bool,
-    cached: bool,
+    kept_by: Option<&'a str>,
+    is_predicate: bool,
     seeds: &'a [u64],
     timeout: f64,
 }
@@ -160,10 +161,19 @@ impl Interpreter<'_> {
 
 impl Functions for Interpreter<'_> {
     fn call(&self, map: &Map, table: Table, seeds: &[u64]) -> Result<Table, Fault> {
-        let &Map { ref function, batched, seed_globals, cached, .. } = map;
-        let (stage, timeout) = (map.stage(), self.timeout.as_secs_f64());
-        let request =
-            CallRequest { function, stage, batched, seed_globals, cached, seeds, timeout };
+        let &Map { ref function, batched, seed_globals, kept_by, is_predicate, id: stage, .. } =
+            map;
+        let timeout = self.timeout.as_secs_f64();
+        let request = CallRequest {
+            function,
+            stage,
+            batched,
+            seed_globals,
+            kept_by,
+            is_predicate,
+            seeds,
+            timeout,
+        };
         let answer = self.exchange(map, &Packet::new(request, &table))?;
         match unpack(&answer) {
             Some((Answer::Done, made)) if batched || made.rows == table.rows => Ok(made),

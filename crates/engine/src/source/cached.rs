@@ -61,7 +61,7 @@ impl Cached {
         for (record, hit) in picks.records.into_iter().zip(hits) {
             if let Some(hit) = hit {
                 found.push(hit);
-            } else if fresh.records.get(fresh_row) == Some(&record) {
+            } else if fresh.records.get(fresh_row).is_some_and(|own| own.is(record)) {
                 found.push(Hit { table: Arc::clone(&fresh_table), row: fresh_row as u32 });
                 fresh_row += 1;
             } else {

@@ -3,12 +3,17 @@
 use std::sync::Arc;
 
 use forebay_columns::Table;
-use forebay_formats::Rows;
+use forebay_formats::{Rows, Slice};
 use forebay_plan::{Block, Result};
 use futures::{FutureExt, future, future::BoxFuture};
 
 use super::RecordSource;
-use crate::{blocks::BlockReader, picks::Picks, stages::Fetched, task::TaskContext};
+use crate::{
+    blocks::{BlockReader, SliceReader, SliceStream},
+    picks::Picks,
+    stages::Fetched,
+    task::TaskContext,
+};
 
 /// An input of one shard, whose records are the rows of a table.
 pub(crate) struct InMemory {
@@ -33,7 +38,7 @@ impl RecordSource for InMemory {
     }
 }
 
-/// A cache folder is filled block by block.
+/// A cache folder and a view read it block by block.
 impl BlockReader for InMemory {
     fn read_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>> {
         let row_bytes = (self.table.held_bytes() / self.table.rows.max(1)) as u64;
@@ -42,5 +47,20 @@ impl BlockReader for InMemory {
 
     fn read<'a>(&'a self, blocks: &'a [Block], _: &'a TaskContext) -> BoxFuture<'a, Result<Rows>> {
         future::ready(self.gather(blocks.iter().flat_map(|block| block.records.clone()))).boxed()
+    }
+}
+
+impl SliceReader for InMemory {
+    fn decoded_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>> {
+        self.read_sizes(blocks)
+    }
+
+    fn decoder_bytes(&self, _: usize) -> BoxFuture<'_, Result<u64>> {
+        future::ok(0).boxed()
+    }
+
+    fn slices(self: Arc<Self>, block: Block) -> BoxFuture<'static, Result<SliceStream>> {
+        let slices = Box::new(std::iter::once(self.gather(block.records).map(Slice::Rows)));
+        future::ok(SliceStream { slices, may_start_over: false }).boxed()
     }
 }

@@ -109,8 +109,7 @@ impl ReadAhead {
         match &self.preparer {
             Preparer::Parts(parts) => (span, parts.whole_blocks(&bundle.blocks)),
             Preparer::Windows(_) => {
-                let window =
-                    self.input.order.pieces(Span { end: span.start + 1, ..span })[0].window;
+                let window = self.input.order.piece_at(epoch, span.start).window;
                 (span, self.input.order.window_blocks(window))
             }
         }

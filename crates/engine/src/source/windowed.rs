@@ -48,7 +48,7 @@ struct NumberedWindow {
 
 impl NumberedWindow {
     fn new(order: &Order, span: Span) -> Self {
-        let id = order.pieces(Span { end: span.start + 1, ..span })[0].window;
+        let id = order.piece_at(span.epoch, span.start).window;
         let blocks = order.window_blocks(id);
         let mut firsts: Vec<_> =
             blocks.iter().map(|block| order.first_number(block)).zip(0..).collect();
@@ -87,7 +87,7 @@ impl Windowed {
     /// Has the owner of the window at `span` start to unpack its blocks.
     pub async fn prepare(&self, span: Span, task: &TaskContext) {
         let span = self.only_window.unwrap_or(span);
-        if !self.owners.prepare(Unit::Window(span)).await {
+        if !self.owners.prepare(Unit::Window(self.input.number, span)).await {
             let _ = self.serve(span, &[], task).await;
         }
     }
@@ -117,7 +117,9 @@ impl Windowed {
         let span = self.only_window.unwrap_or(picks.window_span);
         let numbers = picks.slots.iter().map(|&slot| picks.window.record(slot).number);
         task.end_read();
-        if let Some(rows) = self.owners.fetch(Unit::Window(span), numbers.clone(), task).await? {
+        if let Some(rows) =
+            self.owners.fetch(Unit::Window(self.input.number, span), numbers.clone(), task).await?
+        {
             task.begin_read(value_bytes(&rows.table)).await;
             return Ok(rows);
         }

@@ -185,7 +185,10 @@ impl ImposedBlocks {
     /// Whether its blocks have the rows that `input` reads.
     pub(super) fn serves(&self, input: &InputPlan) -> bool {
         let own = &self.origin.input;
-        own.source == input.source && own.fields == input.fields && own.manifest == input.manifest
+        own.source == input.source
+            && own.fields == input.fields
+            && own.manifest == input.manifest
+            && own.view_digest() == input.view_digest()
     }
 
     /// A number that changes while any block is being unpacked.

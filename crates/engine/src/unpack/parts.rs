@@ -70,7 +70,11 @@ impl PartReader {
     /// Has the owners of these whole blocks start to unpack them.
     pub async fn prepare(&self, blocks: &[Block], task: &TaskContext) {
         let prepare = async |block: &Block| {
-            if !self.owners.prepare(Unit::Block(self.input.order.first_number(block))).await {
+            if !self
+                .owners
+                .prepare(Unit::Block(self.input.number, self.input.order.first_number(block)))
+                .await
+            {
                 self.blocks.prepare(std::slice::from_ref(block), &task.job);
             }
         };
@@ -134,7 +138,9 @@ impl PartReader {
         let first = self.input.order.first_number(&blocks[0]);
         let permit = self.reads.acquire().await;
         let numbers = rows.clone().map(|row| first + row);
-        if let Some(rows) = self.owners.fetch(Unit::Block(first), numbers, task).await? {
+        if let Some(rows) =
+            self.owners.fetch(Unit::Block(self.input.number, first), numbers, task).await?
+        {
             return Ok(rows);
         }
         drop(permit);

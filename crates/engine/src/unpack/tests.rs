@@ -127,12 +127,12 @@ fn only_the_owner_unpacks_and_a_bad_record_stays_bad() {
 #[test]
 fn an_owner_refuses_records_that_are_not_in_the_unit() {
     let owner = Process::worker("", Harness::new(1 << 20));
-    let first_window = Unit::Window(span(owner.plan.inputs[0].order.window_around(0, 0)));
+    let first_window = Unit::Window(0, span(owner.plan.inputs[0].order.window_around(0, 0)));
     for (unit, record) in [
         (first_window, RECORDS),
-        (Unit::Block(0), BLOCK),
-        (Unit::Block(1), 1),
-        (Unit::Block(u64::MAX), 0),
+        (Unit::Block(0, 0), BLOCK),
+        (Unit::Block(0, 1), 1),
+        (Unit::Block(0, u64::MAX), 0),
     ] {
         let outcome = block_on(owner.input.serve(unit, &[record], &owner.harness.task));
         assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Pipeline, "{unit:?}");

@@ -84,8 +84,9 @@ impl Writer {
         let (origin, blocks) = (Arc::clone(&self.origin), [self.block.clone()]);
         let Origin { unpacker, input, reader, .. } = &*origin;
         let bytes = reader.decoded_sizes(&blocks).await?[0];
-        let is_whole = bytes <= unpacker.memory.limit() / WHOLE_SHARE
-            && (input.source.format.has_row_groups() || bytes <= MAX_WHOLE_SHARD);
+        let stored_bytes = reader.stored_size(&self.block).await?;
+        let is_whole = stored_bytes <= unpacker.memory.limit() / WHOLE_SHARE
+            && (input.source.format.has_row_groups() || stored_bytes <= MAX_WHOLE_SHARD);
         let buffers = if is_whole {
             Buffers { bytes: reader.read_sizes(&blocks).await?[0], decoder_bytes: 0 }
         } else {
@@ -172,7 +173,7 @@ impl Writer {
             env!("CARGO_PKG_VERSION"),
             forebay_formats::index_key(&input.source, file),
             &self.block.records,
-            (&input.fields, &input.manifest.schema.fields),
+            (&input.fields, &input.manifest.schema.fields, input.view_digest()),
             input.source.skip_errors.map(|stage| stage.limit),
         ))
     }

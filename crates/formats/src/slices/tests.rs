@@ -24,7 +24,7 @@ fn open(kind: &str, rest: &str, file: &[u8]) -> Opened {
 }
 
 fn path(data: &Opened) -> &str {
-    &data.job.manifest.shards[0].file.url
+    &data.job.manifest().shards[0].file.url
 }
 
 /// Checks that the slices of `records` are small and equal a read, and returns their lengths.
@@ -123,7 +123,7 @@ fn the_last_slice_waits_for_the_checksum_unless_the_file_is_cut() {
     assert_eq!(error.path(), Some(path(&data)));
 
     let data = open("read_tfrecord", KEEP_CUT, &file[..file.len() - 100]);
-    check_slices(&data, 0..data.job.manifest.records());
+    check_slices(&data, 0..data.job.manifest().records());
 }
 
 /// Row groups of these many rows, each with a number, a list and `len(row)` bytes.
@@ -292,7 +292,7 @@ fn blocks_past_a_limit_are_refused() {
         assert!(error.contains("over the limit of 4294967295; write smaller ones"), "{error}");
     }
     let data = open("read_numpy", "", &gzip(&empty_rows(u32::MAX.into())));
-    assert_eq!(data.job.manifest.records(), u64::from(u32::MAX));
+    assert_eq!(data.job.manifest().records(), u64::from(u32::MAX));
     assert!(check_block_size("it", MAX_BLOCK_BYTES).is_ok());
     let error = check_block_size("it", MAX_BLOCK_BYTES + 1).unwrap_err();
     assert!(error.message().contains("over 256"), "{error}");
@@ -307,7 +307,7 @@ fn a_scan_counts_each_stored_byte_once() {
         ("read_parquet", parquet_file(&[100], |_| 1000)),
     ] {
         let (data, progress) = (open(kind, "", &file), Arc::new(AtomicU64::new(7)));
-        let (source, shard) = (data.job.plan.source(), &data.job.manifest.shards[0]);
+        let (source, shard) = (data.job.plan.source(), &data.job.manifest().shards[0]);
         block_on(crate::scan_counting(&data.storage, source, &shard.file, progress.clone()))
             .unwrap();
         assert_eq!(progress.load(Relaxed), 7 + file.len() as u64, "{kind}");

@@ -15,7 +15,7 @@ arguments! {
     }
 }
 
-/// The `version` of a cache.
+/// The `version` of a cache or a filter.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged, expecting = "version must be a string or a whole number")]
 #[allow(missing_docs)]
@@ -32,6 +32,10 @@ impl Declaration for Cache {
     fn folder(&self) -> Option<(&'static str, &str)> {
         Some(("path", self.path.as_deref()?))
     }
+
+    fn version(&self) -> Option<&Version> {
+        self.version.as_ref()
+    }
 }
 
 impl Cache {
@@ -41,7 +45,7 @@ impl Cache {
         let mut is_batched = false;
         for (index, stage) in before.iter().enumerate() {
             is_batched |= matches!(stage, Stage::Batch(_));
-            let runs_python = stage.function().is_some();
+            let runs_python = matches!(stage, Stage::Map(_));
             let problem = if runs_python && is_batched {
                 "gets batches, and a cache holds records; move cache before it"
             } else if runs_python && outlives_changes {

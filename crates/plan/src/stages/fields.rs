@@ -16,6 +16,18 @@ arguments! {
 impl Declaration for WithIndex {}
 
 arguments! {
+    /// Adds a field that tells which input of a `mix` a record comes from.
+    pub struct SourceField {
+        /// The new field.
+        name: String,
+        /// The input's place among the inputs, from 0.
+        place: i64,
+    }
+}
+
+impl Declaration for SourceField {}
+
+arguments! {
     /// Keeps some fields.
     pub struct Select {
         /// The fields, in their new order.

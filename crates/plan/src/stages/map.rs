@@ -17,10 +17,19 @@ arguments! {
     }
 }
 
-impl Map {
+/// A Python function that a stage calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Function<'a> {
+    /// `module:function`, if it can be imported.
+    pub name: &'a str,
+    /// Whether only the trainer has it.
+    pub is_local: bool,
+}
+
+impl<'a> Function<'a> {
     /// The module that has to be imported for it.
-    pub fn module(&self) -> Option<&str> {
-        Some(self.function.split_once(':')?.0)
+    pub fn module(self) -> Option<&'a str> {
+        Some(self.name.split_once(':')?.0)
     }
 }
 
@@ -33,7 +42,7 @@ impl Declaration for Map {
         true
     }
 
-    fn function(&self) -> Option<&Map> {
-        Some(self)
+    fn function(&self) -> Option<Function<'_>> {
+        Some(Function { name: &self.function, is_local: self.is_local })
     }
 }

@@ -12,17 +12,19 @@ mod map;
 mod numbers;
 mod order;
 mod values;
+mod views;
 
 pub use self::{
     augment::{ColorJitter, RandAugment, RandomErasing},
     cache::{Cache, Version},
     decode::{DecodeImage, DecodeRaw, Feature, Features, ImageMode, ParseExample},
-    fields::{FillNull, Rename, Select, SkipErrors, Stack, WithIndex},
+    fields::{FillNull, Rename, Select, SkipErrors, SourceField, Stack, WithIndex},
     geometry::{CenterCrop, RandomCrop, RandomFlip, RandomResizedCrop, Resize},
-    map::Map,
+    map::{Function, Map},
     numbers::{Cast, ChannelsFirst, Normalize},
-    order::{Batch, Repeat, Shuffle, Skip, Take},
+    order::{Balance, Batch, Bucket, Repeat, Shuffle, Skip, Take},
     values::{FieldValues, ImageSize, List, OneOrMany, Padding, Sides},
+    views::{Filter, RandomSplit, SlidingWindow},
 };
 use crate::{Args, Arguments, Error, Result, Signature, StageCall};
 
@@ -31,6 +33,8 @@ use crate::{Args, Arguments, Error, Result, Signature, StageCall};
 pub enum Role {
     /// It chooses which records come and in what order, and changes none of them.
     Choose,
+    /// It makes the records that are ordered out of the stored ones, the same in every epoch.
+    View,
     /// It groups records into batches, or multiplies them.
     Regroup,
     /// It turns each record into one other record.
@@ -72,7 +76,17 @@ pub trait Declaration {
     }
 
     /// The Python function that it calls.
-    fn function(&self) -> Option<&Map> {
+    fn function(&self) -> Option<Function<'_>> {
+        None
+    }
+
+    /// Whether the records have to be measured for it before the first batch.
+    fn is_measured(&self) -> bool {
+        false
+    }
+
+    /// The user's name for the code of the functions up to it.
+    fn version(&self) -> Option<&Version> {
         None
     }
 }
@@ -84,7 +98,12 @@ macro_rules! stages {
         pub enum Stage {$(
             #[doc = concat!("`", $kind, "`.")]
             $name($name),
-        )*}
+        )*
+            /// What `mix(source=)` adds to each of its inputs. Users cannot name it.
+            SourceField(SourceField),
+            /// Replaces each record with the one value that is measured of it for another stage.
+            Measure(Box<Stage>),
+        }
 
         $(impl $name {
             /// The stage's name.
@@ -110,12 +129,16 @@ macro_rules! stages {
             pub fn kind(&self) -> &'static str {
                 match self {
                     $(Self::$name(_) => $kind,)*
+                    Self::SourceField(_) => "mix",
+                    Self::Measure(stage) => stage.kind(),
                 }
             }
 
             fn normalized_args(&self) -> Args {
                 match self {
                     $(Self::$name(stage) => stage.normalized(),)*
+                    Self::SourceField(stage) => stage.normalized(),
+                    Self::Measure(stage) => stage.normalized().args,
                 }
             }
         }
@@ -126,6 +149,8 @@ macro_rules! stages {
             fn deref(&self) -> &Self::Target {
                 match self {
                     $(Self::$name(stage) => stage,)*
+                    Self::SourceField(stage) => stage,
+                    Self::Measure(stage) => &***stage,
                 }
             }
         }
@@ -138,6 +163,11 @@ stages! {
     "skip" => Skip,
     "repeat" => Repeat,
     "batch" => Batch,
+    "balance" => Balance,
+    "bucket" => Bucket,
+    "filter" => Filter,
+    "random_split" => RandomSplit,
+    "sliding_window" => SlidingWindow,
     "cache" => Cache,
     "cast" => Cast,
     "center_crop" => CenterCrop,
@@ -168,15 +198,15 @@ impl Stage {
         let args = match self {
             // `rng` only passes on what Python has seen of the function. It changes no result.
             Self::Map(map) => Map { takes_rng: false, ..map.clone() }.normalized(),
+            Self::Filter(own) => Filter { takes_rng: false, ..own.clone() }.normalized(),
             _ => self.normalized_args(),
         };
         StageCall { kind: self.kind().to_owned(), args }
     }
 
-    /// Whether it only decides which records come together, and so belongs to the
-    /// [`Sequence`](crate::Sequence).
+    /// Whether it only decides which records come together.
     pub fn is_ordering(&self) -> bool {
-        matches!(self.role(), Role::Choose | Role::Regroup)
+        matches!(self.role(), Role::Choose | Role::View | Role::Regroup)
     }
 
     /// Whether timings list it. Of the ordering stages, only `batch` touches records.

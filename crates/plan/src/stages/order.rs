@@ -1,5 +1,7 @@
 //! The stages that decide which records come, and in what order.
 
+use std::collections::BTreeMap;
+
 use super::{Declaration, FieldValues, Role};
 use crate::arguments::arguments;
 
@@ -61,6 +63,46 @@ arguments! {
 impl Declaration for Repeat {
     fn role(&self) -> Role {
         Role::Regroup
+    }
+}
+
+arguments! {
+    /// Gives each value of a field an equal share of the epoch.
+    pub struct Balance {
+        /// The field.
+        field: String,
+        /// Other shares, by each value as text.
+        weights: Option<BTreeMap<String, f64>> = None,
+    }
+}
+
+impl Declaration for Balance {
+    fn role(&self) -> Role {
+        Role::Choose
+    }
+
+    fn is_measured(&self) -> bool {
+        true
+    }
+}
+
+arguments! {
+    /// Brings records of similar length together.
+    pub struct Bucket {
+        /// The field whose length counts, or whose value if it is a number.
+        field: String,
+        /// The positions in a run of similar records.
+        size: u64 = 256,
+    }
+}
+
+impl Declaration for Bucket {
+    fn role(&self) -> Role {
+        Role::Choose
+    }
+
+    fn is_measured(&self) -> bool {
+        true
     }
 }
 

@@ -9,7 +9,6 @@ use std::{
 };
 
 use forebay_client::{Limit, Loader, LoaderOptions, Stats};
-use forebay_formats::IndexStore;
 use forebay_plan::{Error, Result};
 use forebay_storage::Storage;
 use serde_json::{Value, json};
@@ -66,8 +65,7 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     let Arguments { data, service, index, threads, memory, .. } = &arguments;
     let mut pipeline = data.pipeline(storage).await?;
     if !data.is_pipeline_file() {
-        let indexes = IndexStore::new(storage.clone(), index.as_deref())?;
-        pipeline = inspect::suggest(pipeline, storage, &indexes).await?;
+        pipeline = inspect::suggest(pipeline, storage, index.as_deref()).await?;
     }
     let mut options = LoaderOptions::new().service(service.as_deref().unwrap_or("")).rank(0, 1);
     if let Some(index) = &index {

@@ -40,16 +40,16 @@ pub struct Arguments {
 pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     let given = arguments.data.pipeline(storage).await?;
     let indexes = IndexStore::new(storage.clone(), arguments.index.as_deref())?;
-    let (job, ledger) = open(&given, storage, &indexes).await?;
+    let (job, ledger) = open(&given, storage, arguments.index.as_deref()).await?;
     summarise(&job);
     let sample = Sample::read(&job, ledger.as_ref(), storage, &indexes).await?;
     list_fields(&sample.table, &sample.types());
-    for (name, reason) in &job.manifest.schema.left_out {
+    for (name, reason) in &job.manifest().schema.left_out {
         say(visible(&format!("  {name} is left out: {reason}")));
     }
     let pipeline = if given.stages.is_empty() {
         say("\n# A pipeline to start from");
-        starter::pipeline(given.source, &job.manifest, &sample)?
+        starter::pipeline(given.source, job.manifest(), &sample)?
     } else {
         say("\n# The file's pipeline");
         given
@@ -67,27 +67,29 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
 pub(crate) async fn suggest(
     given: Pipeline,
     storage: &Storage,
-    indexes: &IndexStore,
+    index: Option<&str>,
 ) -> Result<Pipeline> {
-    let (job, ledger) = open(&given, storage, indexes).await?;
-    let sample = Sample::read(&job, ledger.as_ref(), storage, indexes).await?;
-    starter::pipeline(given.source, &job.manifest, &sample)
+    let (job, ledger) = open(&given, storage, index).await?;
+    let indexes = IndexStore::new(storage.clone(), index)?;
+    let sample = Sample::read(&job, ledger.as_ref(), storage, &indexes).await?;
+    starter::pipeline(given.source, job.manifest(), &sample)
 }
 
 /// The source's data, and what `pack` noted if it wrote that data.
 async fn open(
     given: &Pipeline,
     storage: &Storage,
-    indexes: &IndexStore,
+    index: Option<&str>,
 ) -> Result<(Arc<Job>, Option<Ledger>)> {
     let pipeline = source::source_only(given)?;
-    let job = source::open(pipeline, 0, storage, indexes).await?;
-    let ledger = Ledger::of(&job.manifest, storage).await.ok().flatten();
+    let job = source::open(pipeline, 0, storage, index).await?;
+    let ledger = Ledger::of(job.manifest(), storage).await.ok().flatten();
     Ok((Arc::new(job), ledger))
 }
 
 fn summarise(job: &Job) {
-    let (manifest, row) = (&*job.manifest, |name, text: &str| say(format_args!("{name:<9}{text}")));
+    let (manifest, row) =
+        (&**job.manifest(), |name, text: &str| say(format_args!("{name:<9}{text}")));
     let Manifest { shards, classes, .. } = manifest;
     let sizes = || shards.iter().map(|shard| shard.file.size);
     let [total, least, most] = [Some(sizes().sum()), sizes().min(), sizes().max()]

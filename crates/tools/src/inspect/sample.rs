@@ -39,7 +39,7 @@ impl Sample {
         storage: &Storage,
         indexes: &IndexStore,
     ) -> Result<Self> {
-        let manifest = &job.manifest;
+        let manifest = job.manifest();
         let average = (manifest.bytes() / manifest.records().max(1)).max(1);
         let mut left = (MAX_BYTES / average).clamp(1, MAX_RECORDS);
         let mut blocks = Vec::new();

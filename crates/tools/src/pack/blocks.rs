@@ -9,7 +9,7 @@ use forebay_plan::{
 
 /// The numbers of the records that `skip` and `take` keep, before any `shuffle`.
 pub(super) fn kept_records(job: &Job) -> Range<u64> {
-    let mut kept = 0..job.manifest.records();
+    let mut kept = 0..job.manifest().records();
     for stage in job.plan.stages() {
         match *stage {
             Stage::Skip(Skip { n }) => kept.start = kept.start.saturating_add(n).min(kept.end),

@@ -91,7 +91,7 @@ impl Copier {
         if !plan.job.plan.sequence().is_shuffled() {
             return self.run(slices::in_order(plan, dataset, positions), tally, sink).await;
         }
-        let blocks = blocks_in(&plan.job.manifest, kept_records(&plan.job));
+        let blocks = blocks_in(plan.job.manifest(), kept_records(&plan.job));
         let mut rest = positions;
         while !rest.is_empty() {
             let stretch = Stretch::take_from(plan, &mut rest);

@@ -136,11 +136,12 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     } = arguments;
     let pipeline = once_through(data.pipeline(storage).await?, shuffle)?;
     let indexes = IndexStore::new(storage.clone(), index.as_deref())?;
-    let plan = Arc::new(JobPlan::new(source::open(pipeline, seed, storage, &indexes).await?, 1)?);
+    let plan =
+        Arc::new(JobPlan::new(source::open(pipeline, seed, storage, index.as_deref()).await?, 1)?);
     for warning in if shuffle { plan.data_warnings() } else { plan.warnings() } {
         tracing::warn!("{warning}");
     }
-    let (job, manifest) = (&plan.job, &plan.job.manifest);
+    let (job, manifest) = (&plan.job, plan.job.manifest());
     let schedule = plan.schedule(Layout::new(0, 1)?);
     let total = schedule.len().expect("there is no repeat");
     let is_tfrecord = matches!(job.plan.source().format, Format::TfRecord(_));

@@ -68,7 +68,7 @@ impl<'a> ChunkBuilder<'a> {
         (shard, record): (usize, u64),
         next: ResumePoint,
     ) -> Result<()> {
-        let url = &self.plan.job.manifest.shards[shard].file.url;
+        let url = &self.plan.job.manifest().shards[shard].file.url;
         let locate = |error: Error| error.in_file(url).at_record(record);
         if let Some(fault) = rows.fault(row) {
             if self.plan.program.error_limit().is_none() {

@@ -15,14 +15,14 @@ use crate::progress::Progress;
 ///
 /// Such a job is packed in that order. The answer thus decides the shards, and can never change.
 pub(super) fn is_uniform(plan: &JobPlan, total: u64) -> bool {
-    let (order, shards) = (&plan.inputs[0].order, &plan.job.manifest.shards);
+    let (order, shards) = (&plan.inputs[0].order, &plan.job.manifest().shards);
     let is_one_window = total == 0 || order.window_around(0, 0).end >= total;
     if is_one_window || shards.iter().all(|shard| shard.summary.records <= 1) {
         return true;
     }
     // Blocks of one record are permuted uniformly, but only within each group of shards.
     let has_larger_blocks =
-        blocks_in(&plan.job.manifest, kept_records(&plan.job)).into_iter().any(|numbered| {
+        blocks_in(plan.job.manifest(), kept_records(&plan.job)).into_iter().any(|numbered| {
             numbered.block.len() > 1 && (numbered.is_imposed || order.sizes().block > 1)
         });
     !has_larger_blocks && order.is_one_group() && !order.is_interleaved()

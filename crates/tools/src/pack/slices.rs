@@ -34,7 +34,7 @@ pub(super) fn in_order(
     positions: Range<u64>,
 ) -> Steps {
     let first = kept_records(&plan.job).start;
-    let blocks = blocks_in(&plan.job.manifest, first + positions.start..first + positions.end);
+    let blocks = blocks_in(plan.job.manifest(), first + positions.start..first + positions.end);
     read_blocks(plan, dataset, blocks, Arc::new(move |number| Some(number - first)))
 }
 

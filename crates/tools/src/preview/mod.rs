@@ -8,7 +8,6 @@ use std::path::PathBuf;
 use clap::builder::RangedU64ValueParser;
 use forebay_client::{Loader, LoaderOptions};
 use forebay_columns::{Table, Values};
-use forebay_formats::IndexStore;
 use forebay_plan::{Error, Plan, Result, stages};
 use forebay_storage::Storage;
 
@@ -61,10 +60,9 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     if !output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("png")) {
         return Err(Error::pipeline("the preview is a PNG file; give -o a name ending in .png"));
     }
-    let indexes = IndexStore::new(storage.clone(), index.as_deref())?;
     let mut pipeline = data.pipeline(storage).await?;
     if !data.is_pipeline_file() {
-        pipeline = inspect::suggest(pipeline, storage, &indexes).await?;
+        pipeline = inspect::suggest(pipeline, storage, index.as_deref()).await?;
     }
     let plan = Plan::new(pipeline.clone())?;
     if plan.sequence().batching().is_none() {

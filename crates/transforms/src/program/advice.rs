@@ -54,7 +54,7 @@ impl Program {
             format!(
                 "every epoch repeats the work up to {} (stage {}){unless}; add cache after it",
                 last.kind(),
-                index + 1
+                self.plan.place(index).number + 1
             )
         })
     }

@@ -28,6 +28,7 @@ impl Program {
                     let fields = self.cached_fields().map_or("all fields".into(), list);
                     lines.push(format!("cache: {fields}, in {}", path.unwrap_or("memory")));
                 }
+                End::Slide => lines.push("sliding_window: join consecutive records".into()),
                 End::Collate => self.explain_batch(&mut lines),
                 End::Last => {}
             }
@@ -43,8 +44,8 @@ impl Program {
     }
 
     fn explain_batch(&self, lines: &mut Vec<String>) {
-        lines.extend(self.unused_stages.iter().map(|StageRef { kind, index, .. }| {
-            format!("{kind} (stage {}): not run, as nothing uses its result", index + 1)
+        lines.extend(self.unused_stages.iter().map(|StageRef { kind, number, .. }| {
+            format!("{kind} (stage {}): not run, as nothing uses its result", number + 1)
         }));
         let padded = |name: &str| self.batcher.pad.contains_key(name);
         let describe = |field: &Field| match field.shape {

@@ -1,12 +1,11 @@
 //! `map`: users' own Python. Whoever runs the program brings the [`Functions`].
 
 use forebay_columns::{RowError, Table};
-use forebay_plan::{Draws, Error, Result, stages};
+use forebay_plan::{Draws, Error, Plan, Result, Stage, stages};
 
 use crate::op::{Context, Op, StageRef};
 
-pub(super) fn plan(stage: stages::Map) -> Result<Op> {
-    let stages::Map { function, is_local, .. } = stage;
+pub(super) fn plan(stages::Function { name: function, is_local }: stages::Function) -> Result<Op> {
     let is_name = |name: &str| {
         name.starts_with(|c: char| !c.is_numeric())
             && !name.starts_with("__")
@@ -31,8 +30,12 @@ pub struct Map {
     pub batched: bool,
     /// Whether Python's and NumPy's global generators are seeded for it.
     pub seed_globals: bool,
-    /// Whether a `cache` follows, so that it must draw no random numbers.
-    pub cached: bool,
+    /// A later stage that keeps its results, such as `cache`, so that it must draw no random numbers.
+    pub kept_by: Option<&'static str>,
+    /// Whether it is a filter's, and gives true or false for each record.
+    pub is_predicate: bool,
+    /// Its stage's [id](forebay_plan::StagePlace::id), by which the trainer knows its callable.
+    pub id: usize,
     pub(crate) origin: StageRef,
 }
 
@@ -71,9 +74,19 @@ impl Functions for () {
 }
 
 impl Map {
-    pub(crate) fn new(stage: &stages::Map, origin: StageRef, batched: bool, cached: bool) -> Self {
+    pub(crate) fn new(stage: &stages::Map, plan: &Plan, index: usize, batched: bool) -> Self {
         let stages::Map { function, seed_globals, .. } = stage.clone();
-        Self { function, batched, seed_globals, cached, origin }
+        let later = &plan.stages()[index + 1..];
+        let keeps_results = |stage: &&Stage| {
+            matches!(stage, Stage::Cache(_) | Stage::SlidingWindow(_) | Stage::Measure(_))
+        };
+        let kept_by = later.iter().find(keeps_results).map(Stage::kind);
+        let is_predicate = matches!(later, [Stage::Measure(filter)] if filter.function().is_some());
+        let (mut origin, id) = (StageRef::new(plan, index), plan.place(index).id);
+        if is_predicate {
+            origin.kind = stages::Filter::KIND;
+        }
+        Self { function, batched, seed_globals, kept_by, is_predicate, id, origin }
     }
 
     /// Its index in the pipeline.
@@ -95,7 +108,7 @@ impl Map {
         };
         functions.call(self, table, &seeds).map_err(|fault| match fault {
             Fault::Row(error) => self.origin.annotate(error).into(),
-            Fault::Job(error) => error.in_stage(self.origin.index, self.origin.kind).into(),
+            Fault::Job(error) => error.in_stage(self.origin.number, self.origin.kind).into(),
         })
     }
 }

@@ -8,6 +8,7 @@ mod decode_image;
 mod decode_raw;
 mod fill_null;
 pub(crate) mod map;
+pub(crate) mod measure;
 mod normalize;
 mod parse_example;
 mod rand_augment;
@@ -18,15 +19,17 @@ mod random_resized_crop;
 mod rename;
 mod resize;
 mod select;
+pub(crate) mod sliding_window;
+mod source_field;
 mod stack;
 mod with_index;
 
-use forebay_plan::{Result, Stage};
+use forebay_plan::{Result, Stage, StagePlace, stages::Function};
 
 use crate::{op::Op, scope::Scope};
 
 /// Checks a stage against the fields in scope, updates those, and gives the stage's work.
-pub(crate) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
+pub(crate) fn plan(stage: &Stage, place: &StagePlace, scope: &mut Scope) -> Result<Op> {
     match stage.clone() {
         Stage::Cast(stage) => cast::plan(stage, scope),
         Stage::CenterCrop(stage) => center_crop::plan(stage, scope),
@@ -35,7 +38,8 @@ pub(crate) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
         Stage::DecodeImage(stage) => decode_image::plan(stage, scope),
         Stage::DecodeRaw(stage) => decode_raw::plan(stage, scope),
         Stage::FillNull(stage) => fill_null::plan(stage, scope),
-        Stage::Map(stage) => map::plan(stage),
+        Stage::Map(own) => map::plan(Function { name: &own.function, is_local: own.is_local }),
+        Stage::Measure(stage) => measure::plan(&stage, scope),
         Stage::Normalize(stage) => normalize::plan(stage, scope),
         Stage::ParseExample(stage) => parse_example::plan(stage, scope),
         Stage::RandAugment(stage) => rand_augment::plan(stage, scope),
@@ -47,7 +51,11 @@ pub(crate) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
         Stage::Resize(stage) => resize::plan(stage, scope),
         Stage::Select(stage) => select::plan(stage, scope),
         Stage::Stack(stage) => stack::plan(stage, scope),
-        Stage::WithIndex(stage) => with_index::plan(stage, scope),
+        Stage::WithIndex(stage) => with_index::plan(stage, place.first_index, scope),
+        Stage::SourceField(stage) => source_field::plan(stage, scope),
+        Stage::Filter(_) | Stage::RandomSplit(_) | Stage::Balance(_) | Stage::Bucket(_) => {
+            measure::check(stage, scope).map(|()| Op::Nothing)
+        }
         Stage::Batch(batch) => {
             scope.pad = batch.pad.0;
             scope.mask = batch.mask;
@@ -58,6 +66,7 @@ pub(crate) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
         | Stage::Take(_)
         | Stage::Skip(_)
         | Stage::Repeat(_)
+        | Stage::SlidingWindow(_)
         | Stage::Cache(_)
         | Stage::SkipErrors(_) => Ok(Op::Nothing),
     }

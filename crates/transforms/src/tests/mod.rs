@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicUsize;
 use forebay_columns::{Column, Dense, Element, RowError, Strings, Table, Values, Views};
 use forebay_plan::{DType, Field, Plan, RecordId, Schema, Shape};
 
-use crate::{Context, Program};
+use crate::{Context, Program, program::Rewrite, timings::Timings};
 
 /// A pipeline from one line for each stage: its kind, then its arguments as in an inline table.
 fn pipeline(stages: &str) -> Plan {
@@ -88,8 +88,9 @@ fn run_program(program: &Program, source: &Table, part_rows: usize) -> Result<Ta
 /// Makes one batch, and checks that neither the planner nor the cut into parts changes a byte, and
 /// that the schema describes it.
 fn run(stages: &str, source: &Table) -> Result<Table, RowError> {
-    let plan = |optimize| Program::build(&pipeline(stages), &schema_of(source), optimize).unwrap();
-    let (planned, plain) = (plan(true), plan(false));
+    let (plan, schema) = (pipeline(stages), schema_of(source));
+    let build = |rewrite| Program::build(&plan, &schema, rewrite, Timings::new(&plan)).unwrap();
+    let (planned, plain) = (build(Rewrite::All), build(Rewrite::Nothing));
     let batch = run_program(&planned, source, usize::MAX)?;
     for (program, part_rows) in [(&planned, 1), (&planned, 3), (&plain, 2)] {
         assert_eq!(run_program(program, source, part_rows).as_ref(), Ok(&batch), "{stages}");

@@ -14,7 +14,7 @@ fn open(arguments: &str, file: &[u8]) -> Opened {
 /// Each field's name, bounds and nulls.
 fn described(data: &Opened, records: std::ops::Range<u64>) -> Vec<String> {
     let describe = |(name, known): (String, Statistics)| {
-        assert_eq!(known.dtype, data.job.manifest.schema.field(&name).unwrap().dtype);
+        assert_eq!(known.dtype, data.job.manifest().schema.field(&name).unwrap().dtype);
         let bounds = match known.bounds {
             None => "?".into(),
             Some(Bounds::Integers(least, greatest)) => format!("{least}..{greatest}"),

@@ -1,0 +1,166 @@
+//! Opens a pipeline's data in this process: lists it, indexes it and measures it.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak, atomic::AtomicU64},
+};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use forebay_compile::MeasuringPlan;
+use forebay_engine::{Engine, JobData, Resources};
+use forebay_formats::{IndexStore, ScanProgress, Scanner};
+use forebay_open::{ChunkMeasurer, Found, Indexer, Measurer};
+use forebay_plan::{Error, Job, Layout, Plan, Result, sources::Format};
+use forebay_storage::Storage;
+use tokio::{runtime::Handle, sync::OnceCell};
+
+use crate::{LoaderOptions, Pipeline, arrays, embedded::start_python, local_ranks::Share};
+
+/// What it takes to open a pipeline's data in this process. Its futures have to run on tokio.
+#[doc(hidden)]
+#[allow(missing_docs)]
+pub struct LocalOpener<'a> {
+    pub pipeline: &'a Pipeline,
+    pub options: &'a LoaderOptions,
+    pub storage: &'a Storage,
+    pub scanner: &'a dyn Scanner,
+    pub progress: &'a ScanProgress,
+}
+
+/// The engine that measures.
+pub(crate) enum MeasuringEngine {
+    /// That of one rank's loader, whose Python has been started.
+    OfLoader(Weak<Engine>, Layout),
+    /// One that is started if anything has to be measured.
+    OnDemand(OnceCell<Arc<Engine>>),
+    /// None: whatever has not been measured before is an error.
+    Refused,
+}
+
+impl LocalOpener<'_> {
+    /// The job of `plan`, which is the pipeline's with absolute paths.
+    pub async fn open(&self, plan: Plan) -> Result<Job> {
+        let mut job = self.index(plan).await?;
+        self.measure(&mut job, MeasuringEngine::OnDemand(OnceCell::new())).await?;
+        Ok(job)
+    }
+
+    /// The first half of [`Self::open`], after which the fields are known.
+    pub(crate) async fn index(&self, plan: Plan) -> Result<Job> {
+        let Self { storage, scanner, progress, .. } = *self;
+        let (indexes, data) = (&self.indexes()?, self.data(&plan)?);
+        let found = |branch| {
+            data.tables
+                .get(&branch)
+                .map_or(Found::Unlisted, |own| Found::Resident(arrays::manifest(own)))
+        };
+        let found = (0..plan.branch_count()).map(found).collect();
+        let mut job = Indexer { storage, indexes, scanner, progress }
+            .index(plan, found, self.options.seed)
+            .await?;
+        let data = &data;
+        let infer = |sample| async move {
+            forebay_open::infer_features(&sample, storage, Arc::clone(&data.indexes)).await
+        };
+        forebay_open::fill_in_features(&mut job, infer).await?;
+        Ok(job)
+    }
+
+    /// The second half.
+    pub(crate) async fn measure(&self, job: &mut Job, engine: MeasuringEngine) -> Result<()> {
+        let measurer = LocalMeasurer { opener: self, data: self.data(&job.plan)?, engine };
+        forebay_open::measure(job, &self.indexes()?, &measurer, self.progress).await
+    }
+
+    /// Where the records of `plan` are.
+    pub(crate) fn data(&self, plan: &Plan) -> Result<JobData> {
+        Ok(job_data(self.pipeline, plan, self.storage, self.indexes()?))
+    }
+
+    fn indexes(&self) -> Result<IndexStore> {
+        IndexStore::new(self.storage.clone(), self.options.index.as_deref())
+    }
+}
+
+pub(crate) fn job_data(
+    pipeline: &Pipeline,
+    plan: &Plan,
+    storage: &Storage,
+    indexes: IndexStore,
+) -> JobData {
+    let mut tables = BTreeMap::new();
+    if !pipeline.arrays.is_empty() {
+        let branches = plan.branches().into_iter().enumerate();
+        let resident =
+            branches.filter(|(_, branch)| matches!(branch.plan.source().format, Format::Arrays(_)));
+        tables.extend(resident.map(|(number, _)| number).zip(pipeline.arrays.iter().cloned()));
+    }
+    JobData { storage: storage.clone(), indexes: Arc::new(indexes), peers: None, tables }
+}
+
+struct LocalMeasurer<'a> {
+    opener: &'a LocalOpener<'a>,
+    data: JobData,
+    engine: MeasuringEngine,
+}
+
+impl LocalMeasurer<'_> {
+    async fn start_engine(&self, plan: &Plan) -> Result<Arc<Engine>> {
+        let LocalOpener { pipeline, options, storage, .. } = *self.opener;
+        let Share { threads, memory, undivided_memory } = options.resources();
+        let resources = Resources { threads, memory, stage_timeout: options.timeout };
+        let spill = options.spill_options(Layout { rank: 0, world_size: 1 })?;
+        let engine = Arc::new(Engine::new(resources, undivided_memory, spill, &Handle::current()));
+        start_python(pipeline, plan, &engine, storage).await?;
+        Ok(engine)
+    }
+}
+
+#[async_trait]
+impl Measurer for LocalMeasurer<'_> {
+    async fn prepare(
+        &self,
+        job: &Job,
+        plan: &Arc<MeasuringPlan>,
+    ) -> Result<Box<dyn ChunkMeasurer>> {
+        let engine = match &self.engine {
+            MeasuringEngine::OfLoader(engine, _) => {
+                engine.upgrade().ok_or_else(|| Error::unavailable("the loader is closed"))?
+            }
+            MeasuringEngine::OnDemand(engine) => {
+                Arc::clone(engine.get_or_try_init(|| self.start_engine(&job.plan)).await?)
+            }
+            MeasuringEngine::Refused => {
+                return Err(plan.stage_error(Error::pipeline(
+                    "the records have yet to be measured, which may take long",
+                )));
+            }
+        };
+        Ok(Box::new(OnEngine(forebay_engine::Measurer::new(
+            &engine,
+            Arc::clone(plan),
+            self.data.clone(),
+        )?)))
+    }
+
+    fn concurrency(&self) -> usize {
+        self.opener.options.resources().threads + 1
+    }
+
+    fn starting_point(&self) -> f64 {
+        match self.engine {
+            MeasuringEngine::OfLoader(_, layout) => layout.rank as f64 / layout.world_size as f64,
+            _ => 0.0,
+        }
+    }
+}
+
+struct OnEngine(Arc<forebay_engine::Measurer>);
+
+#[async_trait]
+impl ChunkMeasurer for OnEngine {
+    async fn measure(&self, chunk: usize, progress: Arc<AtomicU64>) -> Result<Bytes> {
+        self.0.measure(chunk, progress).await
+    }
+}

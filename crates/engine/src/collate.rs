@@ -1,0 +1,186 @@
+//! Joins parts into a batch, and runs the stages that take batches.
+
+use std::sync::Arc;
+
+use forebay_columns::{RowError, Table, share_long_rows};
+use forebay_compile::JobPlan;
+use forebay_plan::{Error, RecordId, Result};
+use forebay_transforms::{Context, Functions};
+
+use crate::{
+    python::CallFailure,
+    stages::{Part, StageRunner, skip},
+    task::TaskContext,
+};
+
+/// A part, and where its records go.
+#[derive(Default)]
+pub(crate) struct PlacedPart {
+    pub part: Part,
+    /// Each record's place in the batch. Empty if the parts simply follow each other.
+    pub rows: Vec<u32>,
+}
+
+pub(crate) struct Collator {
+    pub plan: Arc<JobPlan>,
+    /// The first branch's, whose stages from `batch` on are those of all.
+    pub stages: StageRunner,
+}
+
+impl Collator {
+    pub async fn collate(
+        &self,
+        parts: Vec<PlacedPart>,
+        epoch: u64,
+        task: &TaskContext,
+    ) -> Result<Part> {
+        let (mut tables, mut places, mut batch) = (Vec::new(), Vec::new(), Part::default());
+        for PlacedPart { part, rows } in parts {
+            tables.push(part.table);
+            places.extend(rows);
+            batch.records.extend(part.records);
+            batch.skipped.extend(part.skipped);
+        }
+        let maps_batches = self.plan.program.maps_batches();
+        if maps_batches || !places.is_empty() || self.plan.branches.len() > 1 {
+            self.plan.program.align(&mut tables);
+            self.check_fields_agree(&tables, &batch.records)?;
+        }
+        if maps_batches || !places.is_empty() {
+            for (_, column) in tables.iter_mut().flat_map(|table| &mut table.columns) {
+                share_long_rows(column);
+            }
+        }
+        if !places.is_empty() {
+            tables = vec![interleave(&tables, &places, &mut batch.records)?];
+        }
+        if !maps_batches {
+            batch.table = self.join(tables, &batch.records)?;
+            return Ok(batch);
+        }
+        batch.table = Table::concat(tables)?;
+        self.map_batch(batch, epoch, task).await
+    }
+
+    /// What a `map` returns is known only now. `records` are those of all `tables`.
+    fn check_fields_agree(&self, tables: &[Table], records: &[RecordId]) -> Result<()> {
+        let fields = |table: &'_ Table| -> Vec<_> {
+            table
+                .columns
+                .iter()
+                .map(|(name, column)| format!("{name}: {}", column.dtype()))
+                .collect()
+        };
+        let branch_at = |row: usize| &self.plan.inputs[records[row].input as usize].branch;
+        let mut filled = tables.iter().filter(|table| table.rows > 0);
+        let Some(first) = filled.next() else { return Ok(()) };
+        let mut row = first.rows;
+        for table in filled {
+            let pairs = || first.columns.iter().zip(&table.columns);
+            let agrees = first.columns.len() == table.columns.len()
+                && pairs().all(|((a, one), (b, other))| a == b && one.dtype() == other.dtype());
+            if !agrees && branch_at(0).number != branch_at(row).number {
+                return Err(Error::pipeline(format!(
+                    "the inputs' fields disagree: {} gives ({}), but {} gives ({}); have each map \
+                     return the same fields and types",
+                    branch_at(0).label,
+                    fields(first).join(", "),
+                    branch_at(row).label,
+                    fields(table).join(", "),
+                )));
+            }
+            row += table.rows;
+        }
+        Ok(())
+    }
+
+    fn join(&self, tables: Vec<Table>, records: &[RecordId]) -> Result<Table> {
+        self.plan.program.collate(tables).map_err(|fault| self.row_error(records, &fault))
+    }
+
+    /// Runs the stages from the first `map` of batches on.
+    ///
+    /// A function that fails on a batch does not say which record is bad. That is taken to be the
+    /// first record on which it fails alone, at the same lines of code.
+    async fn map_batch(&self, batch: Part, epoch: u64, task: &TaskContext) -> Result<Part> {
+        let Part { table, records, mut skipped } = batch;
+        let attempt = async |rows: Vec<u32>| {
+            let ids: Vec<_> = rows.iter().map(|&row| records[row as usize]).collect();
+            let rows: Vec<_> = rows.iter().map(|&row| (0, row)).collect();
+            let batch = self.join(vec![Table::gather(&[&table], &rows)?], &ids)?;
+            let run = |context: &Context, functions: &dyn Functions| {
+                self.plan.program.map_batch(batch, context, functions)
+            };
+            self.stages.attempt(self.stages.python.as_ref(), &ids, epoch, task, run).await
+        };
+        let mut rows = Vec::from_iter(0..table.rows as u32);
+        // The rows before this index are known to be valid.
+        let mut cleared = 0;
+        let mut has_crashed = false;
+        loop {
+            let failure = match attempt(rows.clone()).await? {
+                Ok(table) => return Ok(Part { table, records: Vec::new(), skipped }),
+                Err(failure) => failure,
+            };
+            if failure.call == Some(CallFailure::Crashed) && !has_crashed {
+                has_crashed = true;
+                continue;
+            }
+            // Trying each record of a batch that hangs would take the timeout again for each.
+            let may_search = failure.call != Some(CallFailure::TimedOut);
+            let mut culprit = None;
+            while may_search && culprit.is_none() && cleared < rows.len() {
+                match attempt(vec![rows[cleared]]).await {
+                    Ok(Err(alone)) if alone.frames() == failure.frames() => {
+                        culprit = Some(alone.fault);
+                    }
+                    _ => cleared += 1,
+                }
+            }
+            let Some(fault) = culprit else {
+                return Err(self.batch_error(&records, rows.first().copied(), failure.fault));
+            };
+            let row = rows.remove(cleared) as usize;
+            let error = self.row_error(&records, &RowError { row, ..fault });
+            skip(error, self.plan.job.plan.error_limit(), &mut skipped)?;
+        }
+    }
+
+    /// Names the file and record of a bad row.
+    fn row_error(&self, records: &[RecordId], fault: &RowError) -> Error {
+        let error = Error::from(fault.clone());
+        match records.get(fault.row) {
+            Some(&record) => self.plan.record_error(record, error),
+            None => error,
+        }
+    }
+
+    /// The error for a batch on which a function fails, though it fails on no record alone.
+    fn batch_error(&self, records: &[RecordId], first_row: Option<u32>, fault: RowError) -> Error {
+        match first_row {
+            Some(row) => self
+                .row_error(records, &RowError { row: row as usize, ..fault })
+                .context("in the batch that begins here"),
+            None => self.row_error(&[], &fault).context(
+                "on a batch whose records were all skipped, which the function has to accept",
+            ),
+        }
+    }
+}
+
+/// The rows of all `tables`, and their `records`, in the order of their `places`.
+fn interleave(tables: &[Table], places: &[u32], records: &mut Vec<RecordId>) -> Result<Table> {
+    let sources: Vec<_> = tables.iter().filter(|table| table.rows > 0).collect();
+    let rows = (0..)
+        .zip(&sources)
+        .flat_map(|(source, table)| (0..table.rows as u32).map(move |row| (source, row)));
+    // Skipped records leave gaps.
+    let mut by_place = vec![None; places.iter().max().map_or(0, |&last| last as usize + 1)];
+    for (index, (&place, row)) in places.iter().zip(rows).enumerate() {
+        by_place[place as usize] = Some((row, index));
+    }
+    let (picks, in_order): (Vec<_>, _) =
+        by_place.into_iter().flatten().map(|(row, index)| (row, records[index])).unzip();
+    *records = in_order;
+    Table::gather(&sources, &picks)
+}
