@@ -1,10 +1,12 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 
 import forebay as fb
 from support.cluster import Cluster
+from support.web import Store
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -39,3 +41,17 @@ def make_loader(request):
     """`fb.Loader`, once embedded and once on the shared service."""
     address = request.getfixturevalue("service") if request.param == "remote" else None
     return partial(fb.Loader, service=address, timeout=60)
+
+
+@pytest.fixture
+def store():
+    with Store() as store:
+        yield store
+
+
+@pytest.fixture
+def in_background(store):
+    """Runs a function on a thread. The store's gates open at the end, so that it finishes."""
+    with ThreadPoolExecutor() as pool:
+        yield pool.submit
+        store.opened.set()

@@ -13,8 +13,14 @@ from support.cluster import ROOT
 DECLARED = _native.declarations()
 SOURCES = [kind for kind in DECLARED if hasattr(fb, kind)]
 STAGES = [kind for kind in DECLARED if kind not in SOURCES]
-# The package works these out from the function that `map` is given.
-DERIVED = {"map": {"local", "rng"}}
+COMBINERS = {"concat", "mix"}
+# The package works these out: from a function, for each part of a split, or from a loaded state.
+DERIVED = {
+    "map": {"local", "rng"},
+    "filter": {"local", "rng"},
+    "random_split": {"part"},
+    "mix": {"resumed"},
+}
 # Methods of a pipeline that add no stage.
 OTHER_METHODS = {"describe", "explain", "head", "interleave", "prefetch", "save", "schema"}
 
@@ -33,14 +39,18 @@ def plain(value):
 def test_python_has_exactly_the_declared_stages_and_sources():
     methods = {name for name in vars(fb.Pipeline) if not name.startswith("_")}
     assert methods - OTHER_METHODS == set(STAGES)
-    assert {name for name in fb.__all__ if name.startswith(("read_", "from_"))} == set(SOURCES)
+    readers = {name for name in fb.__all__ if name.startswith(("read_", "from_"))}
+    assert readers | COMBINERS == set(SOURCES)
 
 
 @pytest.mark.parametrize("kind", DECLARED)
 def test_python_takes_the_declared_arguments_with_their_defaults(kind):
     required, optional, defaults = DECLARED[kind]
     parameters = python_signature(kind)
-    optional = [name for name in optional if name not in DERIVED.get(kind, ())]
+    required, optional = (
+        [name for name in names if name not in DERIVED.get(kind, ())]
+        for names in (required, optional)
+    )
     assert [p.name for p in parameters if p.default is p.empty] == required
     assert [p.name for p in parameters if p.default is not p.empty] == optional
     for parameter in parameters:
@@ -59,9 +69,8 @@ def rust_methods():
 def test_rust_has_exactly_the_declared_stages_and_sources():
     assert set(rust_methods()) == set(STAGES)
     text = (ROOT / "crates/client/src/sources.rs").read_text()
-    assert set(re.findall(r"^(?:pub fn |    )((?:read|from)_\w+)", text, re.MULTILINE)) == set(
-        SOURCES
-    )
+    names = re.findall(r"^pub fn (\w+)|^    (read_\w+);", text, re.MULTILINE)
+    assert {"".join(name) for name in names} == set(SOURCES)
 
 
 @pytest.mark.parametrize("kind", STAGES)

@@ -1,12 +1,9 @@
 """The first scan: its spread over the fleet, its memory, its progress, and early refusals."""
 
 import gzip
-import http.server
 import lzma
 import random
 import re
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pyarrow as pa
@@ -18,68 +15,6 @@ from support.cluster import eventually
 
 MIB = 1 << 20
 LINE = b'{"text": "%s"}\n' % (b"a" * (MIB // 16 - 13))
-
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.send_head(200, len(self.server.files[self.path]))
-
-    def do_GET(self):
-        body = self.server.files[self.path]
-        first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
-        last = min(last, len(body) - 1)
-        if first >= self.server.gates.get(self.path, len(body)):
-            self.server.held.add(self.path)
-            self.server.opened.wait()
-        self.send_head(206, last + 1 - first, f"bytes {first}-{last}/{len(body)}")
-        self.wfile.write(body[first : last + 1])
-
-    def send_head(self, status, length, content_range=None):
-        self.send_response(status)
-        self.send_header("ETag", '"1"')
-        self.send_header("Content-Length", str(length))
-        if content_range:
-            self.send_header("Content-Range", content_range)
-        self.end_headers()
-
-    def log_message(self, *arguments):
-        pass
-
-
-class Store(http.server.ThreadingHTTPServer):
-    """A web server that holds back each file from its gate on, until `opened` is set."""
-
-    request_queue_size = 256
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.files, self.gates, self.held, self.opened = {}, {}, set(), threading.Event()
-
-    def add(self, name, body, gate=None):
-        self.files[f"/{name}"] = body
-        if gate is not None:
-            self.gates[f"/{name}"] = gate
-        return f"{self.url}/{name}"
-
-    def handle_error(self, *arguments):
-        """A scan that is given up hangs up on its requests."""
-
-
-@pytest.fixture
-def store():
-    with Store() as store:
-        threading.Thread(target=store.serve_forever, args=(0.02,), daemon=True).start()
-        yield store
-        store.opened.set()
-        store.shutdown()
-
-
-@pytest.fixture
-def in_background(store):
-    with ThreadPoolExecutor() as pool:
-        yield pool.submit
-        store.opened.set()
 
 
 @pytest.fixture(params=["embedded", "remote"])

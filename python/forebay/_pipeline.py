@@ -66,7 +66,7 @@ class Pipeline(ForeignMethods):
     ) -> None:
         self._source, self._paths, self._stages, self._arrays = source, paths, stages, arrays
         self._callables, self._inputs = callables or {}, tuple(inputs)
-        self._native = _native.Pipeline(
+        self._native: _native.Pipeline = _native.Pipeline(
             source,
             paths,
             stages,

@@ -90,3 +90,21 @@ def stamp(record):
 def ragged(batch):
     rows = len(batch["id"])
     return {"list": fb.Ragged(np.repeat(batch["id"], 2), np.arange(rows + 1) * 2)}
+
+
+def not_a_third(record):
+    return record["id"] % 3 != 0
+
+
+def noted(record):
+    """A predicate that appends its process and the record to the file `$NOTES`."""
+    with open(os.environ["NOTES"], "a") as notes:
+        notes.write(f"{os.getppid()} {record['id']}\n")
+    gate = Path(os.environ["NOTES"]).with_name("gate")
+    while gate.exists() and record["id"] >= int(gate.read_text()):
+        time.sleep(0.02)
+    return not_a_third(record)
+
+
+def coin(_):
+    return os.urandom(1)[0] < 128

@@ -135,12 +135,15 @@ impl Evidence<'_> {
         stats
     }
 
-    /// What reading counts as: the source, or the one that all inputs have.
+    /// What reading counts as: the source, the one that all inputs have, or else "sources".
     fn source_name(&self) -> &'static str {
         fn of(plan: &Plan) -> &'static str {
             let mut inputs = plan.inputs().iter().map(|input| of(&input.plan));
-            let common = inputs.next().filter(|first| inputs.all(|other| other == *first));
-            common.unwrap_or(plan.source().format.kind())
+            match inputs.next() {
+                None => plan.source().format.kind(),
+                Some(first) if inputs.all(|other| other == first) => first,
+                Some(_) => "sources",
+            }
         }
         of(self.plan)
     }

@@ -3,6 +3,8 @@
 
 mod advice;
 mod explain;
+#[cfg(test)]
+mod golden;
 mod identity;
 mod input;
 mod measuring;

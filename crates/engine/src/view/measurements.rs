@@ -1,13 +1,13 @@
 //! The measurements of one branch, loaded when they are needed and kept until the pool needs their room.
 
-use std::{ops::Range, sync::Arc};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use forebay_compile::{BranchPlan, MeasuringPlan};
 use forebay_memory::{Consumer, LruMap, Reservation, Tier};
 use forebay_plan::{
     Result,
-    view::{Chosen, Chunks, Layer, Measured, Measurement},
+    view::{Chosen, Chunks, Followed, Layer, Measured, Measurement},
 };
 use futures::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
 use tokio::sync::OnceCell;
@@ -51,11 +51,10 @@ impl Measurements {
             let (mut parents, mut last) =
                 (Vec::with_capacity(numbers.len()), None::<(usize, Held)>);
             while let Some(&start) = numbers.get(parents.len()) {
-                if let Some(((measured, chunks, hashes), chunk)) =
-                    layer.measurements().zip(layer.chunk_of(start))
+                if let Some((followed, chunk)) = layer.measurements().zip(layer.chunk_of(start))
                     && last.as_ref().is_none_or(|(known, _)| *known != chunk)
                 {
-                    last = Some((chunk, self.get(measured, chunks, hashes, chunk).await?));
+                    last = Some((chunk, self.get(followed, chunk).await?));
                 }
                 let run = numbers[parents.len()..]
                     .iter()
@@ -71,13 +70,13 @@ impl Measurements {
 
     /// Loading the measurements of many blocks one by one would add up the store's latency.
     async fn load_together(&self, layer: &Layer, numbers: &[u64]) -> Result<()> {
-        let Some((measured, chunks, hashes)) = layer.measurements() else { return Ok(()) };
+        let Some(followed) = layer.measurements() else { return Ok(()) };
         let runs = numbers.chunk_by(|a, b| a + 1 == *b);
         let mut absent: Vec<_> = runs.filter_map(|run| layer.chunk_of(run[0])).collect();
         absent.sort_unstable();
         absent.dedup();
-        absent.retain(|&chunk| !self.loaded.contains((measured.stage, chunk)));
-        let load = |chunk| self.get(measured, chunks, hashes, chunk).map(|held| held.map(drop));
+        absent.retain(|&chunk| !self.loaded.contains((followed.measured.stage, chunk)));
+        let load = |chunk| self.get(followed, chunk).map(|held| held.map(drop));
         stream::iter(absent).map(load).buffer_unordered(MAX_LOADS).try_collect().await
     }
 
@@ -95,8 +94,8 @@ impl Measurements {
             (run, rest) =
                 rest.split_at(rest.partition_point(|&number| number < chunks.numbers(chunk).end));
             runs.push(async move {
-                let (held, first) =
-                    (self.get(measured, chunks, None, chunk).await?, chunks.numbers(chunk).start);
+                let held = self.get(Followed { measured, chunks, hashes: None }, chunk).await?;
+                let first = chunks.numbers(chunk).start;
                 let Some(Chosen::Lengths(all)) = held.chosen() else {
                     unreachable!("bucket measures lengths")
                 };
@@ -108,13 +107,8 @@ impl Measurements {
         stream::iter(runs).buffered(MAX_LOADS).try_concat().await
     }
 
-    async fn get(
-        &self,
-        measured: &Measured,
-        chunks: &Chunks,
-        hashes: Option<&Range<u16>>,
-        chunk: usize,
-    ) -> Result<Held> {
+    async fn get(&self, followed: Followed<'_>, chunk: usize) -> Result<Held> {
+        let Followed { measured, chunks, hashes } = followed;
         let cell = self.loaded.get_or_insert_with((measured.stage, chunk), OnceCell::new);
         let load = async || {
             let chosen = Chosen::new(self.load(measured, chunks, chunk).await?.values, hashes);
@@ -150,7 +144,7 @@ impl Measurements {
             }
             let BranchPlan { number, plan, view, .. } = &*self.branch;
             let is_its_step = |layer: &Arc<Layer>| {
-                layer.measurements().is_some_and(|(own, ..)| own.stage == measured.stage)
+                layer.measurements().is_some_and(|own| own.measured.stage == measured.stage)
             };
             let steps_before = view.layers.iter().position(is_its_step).unwrap_or(view.steps.len());
             let plan = Arc::new(MeasuringPlan::new(

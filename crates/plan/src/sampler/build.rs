@@ -101,7 +101,8 @@ impl Builder<'_> {
         };
         let records = inner.len.unwrap_or(ENDLESS);
         let passes = Passes::new(sequence, records);
-        Ok((Built { len: passes.len(), node: Node::Repeat(passes, Box::new(inner.node)) }, records))
+        let len = passes.len();
+        Ok((Built { len, node: Node::Repeat(passes.into(), inner.node.into()) }, records))
     }
 
     /// What a pipeline's source gives, after its views.

@@ -70,7 +70,7 @@ enum Node {
     /// Each child that has records, after the position of its first.
     Concat(Vec<(u64, Node)>),
     Mix(Mix),
-    Repeat(Passes, Box<Node>),
+    Repeat(Box<Passes>, Box<Node>),
 }
 
 #[derive(Debug)]

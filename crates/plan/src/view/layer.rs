@@ -87,6 +87,17 @@ impl Chosen {
     }
 }
 
+/// The measurements that a [`Layer`] follows.
+#[derive(Clone, Copy)]
+pub struct Followed<'a> {
+    /// Their name.
+    pub measured: &'a Measured,
+    /// How the records that they cover are cut.
+    pub chunks: &'a Chunks,
+    /// If they hold hashes: those that the layer keeps.
+    pub hashes: Option<&'a Range<u16>>,
+}
+
 impl Layer {
     /// Works out a step over the parent's `chunks`.
     pub fn new(step: &Arc<Step>, chunks: Arc<Chunks>) -> Self {
@@ -166,11 +177,11 @@ impl Layer {
         }
     }
 
-    /// The measurements that it follows, if any, with their chunks and the hashes that it keeps.
-    pub fn measurements(&self) -> Option<(&Arc<Measured>, &Arc<Chunks>, Option<&Range<u16>>)> {
+    /// The measurements that it follows, if any.
+    pub fn measurements(&self) -> Option<Followed<'_>> {
         let Way::Measured { measured, chunks, keeps, .. } = &self.way else { return None };
         let hashes = if let Keeps::Hashes(hashes) = keeps { Some(hashes) } else { None };
-        Some((measured, chunks, hashes))
+        Some(Followed { measured, chunks, hashes })
     }
 
     /// The chunk whose measurement tells which record has this number, unless a formula does.

@@ -18,7 +18,7 @@ pub(crate) use self::split::check_fractions;
 pub use self::{
     bitmap::Bitmap,
     chunks::{Chunks, Numbering},
-    layer::{Chosen, Layer},
+    layer::{Chosen, Followed, Layer},
     measurement::{BadRecords, HASHES, MAX_CLASSES, Measurement, NO_VALUE, Values, hash_value},
     split::{Split, split_hashes, split_sizes},
 };

@@ -212,7 +212,10 @@ mod tests {
 
     #[test]
     fn golden_split() {
-        assert_eq!(parts(&[190, 6, 4], 7)[1..], [vec![0], vec![0]]);
+        assert_eq!(
+            parts(&[190, 6, 4], 7)[1..],
+            [vec![18, 68, 124, 153, 190, 199], vec![2, 27, 82, 171]]
+        );
     }
 
     #[test]
