@@ -1,13 +1,20 @@
-//! `forebay index`: scans a data set ahead of time.
+//! `forebay index`: scans and measures a data set ahead of time.
 
+use std::{collections::BTreeMap, sync::Arc};
+
+use forebay_compile::{BranchPlan, JobPlan};
 use forebay_formats::{IndexStore, index_key};
-use forebay_plan::{Error, Result, Shard, human_bytes};
+use forebay_plan::{
+    Error, Plan, Result, Shard, human_bytes,
+    view::{Choice, Chunks, Measured, Measurement},
+};
 use forebay_storage::Storage;
 use futures::{StreamExt, stream};
 
 use crate::{
     source::{self, Data},
-    text::{count, say, visible},
+    text::{count, labelled, say, visible},
+    views,
 };
 
 const MAX_CHECKS: usize = 64;
@@ -23,32 +30,116 @@ pub struct Arguments {
 }
 
 pub(crate) async fn run(Arguments { data, output }: Arguments, storage: &Storage) -> Result<()> {
-    let pipeline = source::source_only(&data.pipeline(storage).await?)?;
+    let given = data.pipeline(storage).await?;
+    let parsed = Plan::new(given.clone())?;
+    // The stages of a plain pipeline have no say in what is stored.
+    let pipeline = if parsed.is_plain() { parsed.source().to_pipeline() } else { given };
     let indexes = IndexStore::new(storage.clone(), output.as_deref())?;
-    let job = source::open(pipeline, 0, storage, output.as_deref()).await?;
-    for warning in &job.manifest().warnings {
+    let job = source::open(pipeline, &source::options(output.as_deref()), storage).await?;
+    let plan = JobPlan::new(job, 1)?;
+    for warning in plan.data_warnings() {
         tracing::warn!("{warning}");
     }
-    let (records, shards) = (count(job.manifest().records(), "record"), &job.manifest().shards);
-    if job.plan.source().format.has_one_record_per_file() {
-        say(format_args!("{records}, one to a file, which needs no index"));
-        return Ok(());
-    }
-    // A store only warns when it cannot keep an index, but keeping them is this command's job.
+
+    // A store only warns when it cannot keep something, but keeping it is this command's job.
     let location = output.as_deref().map_or("the cache folder".into(), visible);
-    let is_kept = async |shard: &Shard| {
-        indexes.get(&index_key(job.plan.source(), &shard.file)).await.is_some()
+    let not_kept = |what: &str| {
+        Err(Error::unavailable(format!(
+            "the {what} could not be kept in {location}; give -o a place that can be written"
+        )))
     };
-    if !stream::iter(shards).map(is_kept).buffered(MAX_CHECKS).all(async |kept| kept).await {
-        return Err(Error::unavailable(format!(
-            "the indexes could not be kept in {location}; give -o a place that can be written"
-        )));
+    let shards = shards_by_index_key(&plan);
+    let has_index = async |key: &String| indexes.get(key).await.is_some();
+    if !all_hold(shards.keys().map(has_index)).await {
+        return not_kept("indexes");
     }
-    let size = human_bytes(shards.iter().map(|shard| shard.file.size).sum());
-    let shards = count(shards.len() as u64, "shard");
-    say(format_args!("indexed {records} in {shards}, {size}; the indexes are in {location}"));
-    if output.is_some() {
+    let mut has_measurements = false;
+    for branch in &plan.branches {
+        for (measured, chunks) in measured_stages(branch) {
+            if !measured.is_repeatable {
+                let warning = branch.plan.stage_error(measured.stage, Error::pipeline(UNVERSIONED));
+                tracing::warn!("{warning}");
+            } else if is_stored(measured, &chunks, &indexes).await {
+                has_measurements = true;
+            } else {
+                return not_kept("measurements");
+            }
+        }
+    }
+
+    report_indexes(&plan, &shards, &location);
+    if !parsed.is_plain() {
+        views::describe(&plan)?.iter().for_each(say);
+    }
+    if has_measurements {
+        say(format_args!("the measurements are in {location}"));
+    }
+    if output.is_some() && (has_measurements || !shards.is_empty()) {
         say("pass that place as the dispatcher's --index, or as an embedded loader's index");
     }
     Ok(())
+}
+
+const UNVERSIONED: &str = "it depends on Python code with no version, so every run will measure \
+    the records again; pass version= to a filter that is or follows that code, or to a cache \
+    between the code and this stage";
+
+/// The shards that need an index. One that several inputs read alike counts once.
+fn shards_by_index_key(plan: &JobPlan) -> BTreeMap<String, &Shard> {
+    let mut shards = BTreeMap::new();
+    for branch in &plan.branches {
+        let source = branch.plan.source();
+        if !source.format.has_one_record_per_file() {
+            let own = &branch.view.stored.manifest.shards;
+            shards.extend(own.iter().map(|shard| (index_key(source, &shard.file), shard)));
+        }
+    }
+    shards
+}
+
+fn report_indexes(plan: &JobPlan, shards: &BTreeMap<String, &Shard>, location: &str) {
+    for branch in &plan.branches {
+        if branch.plan.source().format.has_one_record_per_file() {
+            let records = count(branch.view.stored.len(), "record");
+            let line = format!("{records}, one to a file, which needs no index");
+            say(labelled(&branch.label, &line));
+        }
+    }
+    if !shards.is_empty() {
+        let records = count(shards.values().map(|shard| shard.summary.records).sum(), "record");
+        let size = human_bytes(shards.values().map(|shard| shard.file.size).sum());
+        let shards = count(shards.len() as u64, "shard");
+        say(format_args!("indexed {records} in {shards}, {size}; the indexes are in {location}"));
+    }
+}
+
+/// The measurements of each stage that has any, with the chunks that they are stored by.
+fn measured_stages(branch: &BranchPlan) -> Vec<(&Measured, Arc<Chunks>)> {
+    let BranchPlan { view, definition, .. } = branch;
+    let mut stages = Vec::new();
+    for (index, step) in view.steps.iter().enumerate() {
+        if let Choice::Measured { measured, .. } = &step.choice {
+            stages.push((&**measured, view.prefix(index).chunks(step.width.is_some())));
+        }
+    }
+    let classes = definition.classes.iter().map(|classes| &classes.measured);
+    for measured in classes.chain(&definition.lengths) {
+        stages.push((measured, view.chunks(false)));
+    }
+    stages
+}
+
+/// Whether a later run would find each chunk's measurement, undamaged.
+async fn is_stored(measured: &Measured, chunks: &Chunks, indexes: &IndexStore) -> bool {
+    let has_chunk = async |(chunk, &checksum): (usize, &u64)| {
+        let numbers = chunks.numbers(chunk);
+        let bytes = indexes.get(&measured.key(chunks, chunk, checksum)).await;
+        let found = bytes.and_then(|own| Measurement::decode(&own, numbers.end - numbers.start));
+        found.is_some_and(|(_, stored)| stored == checksum)
+    };
+    all_hold(measured.checksums.iter().enumerate().map(has_chunk)).await
+}
+
+async fn all_hold(checks: impl Iterator<Item: Future<Output = bool>>) -> bool {
+    stream::iter(checks).buffered(MAX_CHECKS).all(async |holds| holds).await
 }

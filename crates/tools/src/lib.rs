@@ -11,6 +11,7 @@ mod progress;
 mod recognise;
 mod source;
 mod text;
+mod views;
 
 use forebay_plan::Result;
 use forebay_storage::Storage;
@@ -20,7 +21,7 @@ use forebay_storage::Storage;
 pub enum Command {
     /// Show what is in a data set, and a pipeline to start from
     Inspect(inspect::Arguments),
-    /// Scan a data set ahead of time, so that jobs open at once
+    /// Scan and measure a data set ahead of time, so that jobs open at once
     Index(index::Arguments),
     /// Rewrite a data set as large TFRecord shards
     Pack(pack::Arguments),

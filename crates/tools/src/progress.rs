@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use crate::text::count;
+use crate::text::{count, grouped};
 
 const WIDTH: usize = 24;
 const CLEAR_LINE: &str = "\r\x1b[K";
@@ -29,7 +29,9 @@ impl Progress {
     }
 
     pub fn set(&self, done: u64, total: u64) {
-        self.set_described(done, total, || format!("{done} of {}", count(total, self.unit)));
+        self.set_described(done, total, || {
+            format!("{} of {}", grouped(done), count(total, self.unit))
+        });
     }
 
     /// [`Self::set`], with the figures in the caller's own words.

@@ -45,19 +45,23 @@ impl Data {
     }
 }
 
-/// Lists, indexes and measures a pipeline's data, showing progress. `index` is where that is kept.
+/// The options of the only rank, in this process. `index` is where indexes and measurements are kept.
+pub(crate) fn options(index: Option<&str>) -> LoaderOptions {
+    let options = LoaderOptions::new().service("").rank(0, 1);
+    match index {
+        Some(index) => options.index(index),
+        None => options,
+    }
+}
+
+/// Lists, indexes and measures a pipeline's data, showing progress.
 pub(crate) async fn open(
     pipeline: Pipeline,
-    seed: u64,
+    options: &LoaderOptions,
     storage: &Storage,
-    index: Option<&str>,
 ) -> Result<Job> {
     let plan = Plan::new(pipeline.clone())?.map_paths(absolute)?;
-    let mut options = LoaderOptions::new().seed(seed);
-    if let Some(index) = index {
-        options = options.index(index);
-    }
-    let (pipeline, options) = (&forebay_client::Pipeline::from_parts(pipeline, None), &options);
+    let pipeline = &forebay_client::Pipeline::from_parts(pipeline, None);
     let (scanner, progress) = (&forebay_client::default_scanner(storage), &ScanProgress::default());
     let opener = LocalOpener { pipeline, options, storage, scanner, progress };
     let mut opening = pin!(opener.open(plan));
@@ -76,11 +80,6 @@ pub(crate) async fn open(
             bar.set(counts.records_measured, counts.records_to_measure);
         }
     }
-}
-
-/// The pipeline without the stages that have no say in how its files are indexed.
-pub(crate) fn source_only(pipeline: &Pipeline) -> Result<Pipeline> {
-    Ok(Plan::new(pipeline.clone())?.source().to_pipeline())
 }
 
 pub(crate) fn stage<const N: usize>(kind: &str, args: [(&str, toml::Value); N]) -> StageCall {

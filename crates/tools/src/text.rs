@@ -37,13 +37,23 @@ pub(crate) fn quoted(text: &str) -> String {
     format!("\"{}\"", escape_unless(text, |c| is_visible(c) && c != '"' && c != '\\'))
 }
 
-/// A number with its noun, such as `1,024 records`.
-pub(crate) fn count(number: u64, noun: &str) -> String {
+/// A line about the branch with this label. The only branch of a pipeline has none.
+pub(crate) fn labelled(label: &str, line: &str) -> String {
+    if label.is_empty() { line.to_owned() } else { format!("{}: {line}", visible(label)) }
+}
+
+/// A number such as `1,024`.
+pub(crate) fn grouped(number: u64) -> String {
     let mut digits = number.to_string();
     for index in (1..digits.len()).rev().skip(2).step_by(3) {
         digits.insert(index, ',');
     }
-    format!("{digits} {noun}{}", if number == 1 { "" } else { "s" })
+    digits
+}
+
+/// A number with its noun, such as `1,024 records`.
+pub(crate) fn count(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", grouped(number), if number == 1 { "" } else { "s" })
 }
 
 /// Joins the first few of `total` items.

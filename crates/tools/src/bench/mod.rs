@@ -16,8 +16,8 @@ use serde_json::{Value, json};
 use self::trace::Trace;
 use crate::{
     inspect,
-    source::Data,
-    text::{count, say, visible},
+    source::{self, Data},
+    text::{count, quoted, say, some_of, visible},
 };
 
 const MAX_SECONDS: f64 = 86_400.0;
@@ -67,10 +67,7 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     if !data.is_pipeline_file() {
         pipeline = inspect::suggest(pipeline, storage, index.as_deref()).await?;
     }
-    let mut options = LoaderOptions::new().service(service.as_deref().unwrap_or("")).rank(0, 1);
-    if let Some(index) = &index {
-        options = options.index(index);
-    }
+    let mut options = source::options(index.as_deref()).service(service.as_deref().unwrap_or(""));
     options = threads.iter().copied().fold(options, LoaderOptions::threads);
     options = memory.iter().copied().fold(options, LoaderOptions::memory);
     let pipeline = forebay_client::Pipeline::from_parts(pipeline, None);
@@ -94,6 +91,13 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     } else {
         let records = count((run.records as f64 / run.seconds).round() as u64, "record");
         say(format_args!("rate: {records}/s, {:.1} batches/s", run.batches as f64 / run.seconds));
+        if !stats.shares.is_empty() {
+            let share = |(name, share): &(String, f64)| {
+                format!("{:.1}% from {}", 100.0 * share, quoted(name))
+            };
+            let shares = some_of(stats.shares.iter().map(share), stats.shares.len());
+            say(format_args!("shares: {shares}"));
+        }
         for line in stats.to_string().lines() {
             say(visible(line));
         }
@@ -141,6 +145,7 @@ fn to_json(run: &Run, stats: &Stats) -> Value {
         "batches_per_second": run.batches as f64 / run.seconds,
         "batches": stats.batches,
         "records": stats.records,
+        "shares": stats.shares.iter().cloned().collect::<BTreeMap<_, _>>(),
         "step_seconds": stats.step.as_secs_f64(),
         "wait_share": stats.wait_share,
         "stage_seconds": stages.collect::<BTreeMap<_, _>>(),

@@ -5,24 +5,28 @@ mod python;
 mod sample;
 mod starter;
 
-use std::{io::Write, path::PathBuf, sync::Arc};
+use std::{io::Write, path::PathBuf};
 
 use forebay_columns::Table;
+use forebay_compile::JobPlan;
 use forebay_formats::IndexStore;
 use forebay_open::ledger::Ledger;
-use forebay_plan::{Job, Manifest, Pipeline, Result, human_bytes};
+use forebay_plan::{Branch, Job, Manifest, Pipeline, Plan, Result, Source, human_bytes};
 use forebay_storage::Storage;
 
 use self::sample::Sample;
 use crate::{
     source::{self, Data, unwritable},
     text::{count, quoted, say, some_of, visible},
+    views,
 };
 
 /// Wider names push their line out rather than the whole column.
 const MAX_COLUMN: usize = 40;
 /// From this many files on, listing and opening them is worth avoiding.
 const MANY_FILES: usize = 10_000;
+/// The most sources of a `mix` or a `concat` to describe.
+const MAX_SOURCES: usize = 16;
 
 /// The arguments of `forebay inspect`.
 #[derive(clap::Args)]
@@ -39,21 +43,24 @@ pub struct Arguments {
 
 pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     let given = arguments.data.pipeline(storage).await?;
-    let indexes = IndexStore::new(storage.clone(), arguments.index.as_deref())?;
-    let (job, ledger) = open(&given, storage, arguments.index.as_deref()).await?;
-    summarise(&job);
-    let sample = Sample::read(&job, ledger.as_ref(), storage, &indexes).await?;
-    list_fields(&sample.table, &sample.types());
-    for (name, reason) in &job.manifest().schema.left_out {
-        say(visible(&format!("  {name} is left out: {reason}")));
+    let (plan, index) = (Plan::new(given.clone())?, arguments.index.as_deref());
+    let mut pipeline = given.clone();
+    let is_bare_source = given.stages.is_empty() && plan.inputs().is_empty();
+    for branch in plan.branches().iter().take(MAX_SOURCES) {
+        let opened = open(branch.plan.source(), storage, index).await;
+        let (job, sample) = opened.map_err(|error| branch.name_in(error))?;
+        describe_source(branch, &job, &sample);
+        if is_bare_source {
+            pipeline = starter::pipeline(given.source.clone(), job.manifest(), &sample)?;
+        }
     }
-    let pipeline = if given.stages.is_empty() {
-        say("\n# A pipeline to start from");
-        starter::pipeline(given.source, job.manifest(), &sample)?
-    } else {
-        say("\n# The file's pipeline");
-        given
-    };
+    if let rest @ 1.. = plan.branch_count().saturating_sub(MAX_SOURCES) {
+        say(format_args!("and {}\n", count(rest as u64, "more source")));
+    }
+    if !plan.is_plain() {
+        describe_views(&plan, storage, index).await?;
+    }
+    say(if is_bare_source { "# A pipeline to start from" } else { "# The file's pipeline" });
     say(python::script(&pipeline));
     if let Some(path) = arguments.output {
         let file = std::fs::File::create_new(&path);
@@ -69,22 +76,54 @@ pub(crate) async fn suggest(
     storage: &Storage,
     index: Option<&str>,
 ) -> Result<Pipeline> {
-    let (job, ledger) = open(&given, storage, index).await?;
-    let indexes = IndexStore::new(storage.clone(), index)?;
-    let sample = Sample::read(&job, ledger.as_ref(), storage, &indexes).await?;
+    let (job, sample) = open(Plan::new(given.clone())?.source(), storage, index).await?;
     starter::pipeline(given.source, job.manifest(), &sample)
 }
 
-/// The source's data, and what `pack` noted if it wrote that data.
-async fn open(
-    given: &Pipeline,
-    storage: &Storage,
-    index: Option<&str>,
-) -> Result<(Arc<Job>, Option<Ledger>)> {
-    let pipeline = source::source_only(given)?;
-    let job = source::open(pipeline, 0, storage, index).await?;
+/// A source's stored records, and the first few of them.
+async fn open(source: &Source, storage: &Storage, index: Option<&str>) -> Result<(Job, Sample)> {
+    let indexes = IndexStore::new(storage.clone(), index)?;
+    let job = source::open(source.to_pipeline(), &source::options(index), storage).await?;
     let ledger = Ledger::of(job.manifest(), storage).await.ok().flatten();
-    Ok((Arc::new(job), ledger))
+    let sample = Sample::read(&job, ledger.as_ref(), storage, &indexes).await?;
+    Ok((job, sample))
+}
+
+fn describe_source(branch: &Branch, job: &Job, sample: &Sample) {
+    if !branch.label.is_empty() {
+        say(visible(&branch.label));
+    }
+    summarise(job);
+    list_fields(&sample.table, &sample.types());
+    for (name, reason) in &job.manifest().schema.left_out {
+        say(visible(&format!("  {name} is left out: {reason}")));
+    }
+    say("");
+}
+
+/// Says what the pipeline makes of the stored records, unless that takes running the file's code.
+async fn describe_views(plan: &Plan, storage: &Storage, index: Option<&str>) -> Result<()> {
+    let lines = if plan.branches().iter().any(measures_with_python) {
+        vec!["only its Python code can tell, which `forebay index` runs".to_owned()]
+    } else {
+        let job = source::open(plan.pipeline().clone(), &source::options(index), storage).await?;
+        for warning in job.data.iter().flat_map(|data| &data.view.warnings) {
+            tracing::warn!("{warning}");
+        }
+        views::describe(&JobPlan::new(job, 1)?)?
+    };
+    say("what the pipeline gives of the stored records");
+    for line in lines {
+        say(format_args!("  {line}"));
+    }
+    say("");
+    Ok(())
+}
+
+fn measures_with_python(branch: &Branch) -> bool {
+    let mut from_first_function =
+        branch.plan.stages().iter().skip_while(|stage| stage.function().is_none());
+    from_first_function.any(|stage| stage.is_measured())
 }
 
 fn summarise(job: &Job) {

@@ -1,33 +1,69 @@
 //! A pipeline as Python source.
 
-use forebay_plan::{Args, Pipeline, StageCall, stages::Select};
+use forebay_plan::{
+    Args, InputCall, Pipeline, SourceCall, StageCall,
+    stages::{RandomSplit, Select},
+};
 use toml::Value;
 
 use crate::text::{quoted, visible};
 
 /// The arguments that read best with no name, in the order in which every stage takes them.
-const POSITIONAL: [&str; 4] = ["field", "size", "features", "values"];
+const POSITIONAL: [&str; 6] = ["field", "size", "features", "values", "condition", "fractions"];
 
 /// A script that leaves the pipeline in the variable `pipeline`.
-pub(super) fn script(Pipeline { source, stages }: &Pipeline) -> String {
-    let paths = match &source.paths[..] {
-        [path] => quoted(path),
-        paths => literal(&paths.to_vec().into()),
-    };
-    let arguments: Vec<_> = [paths].into_iter().chain(source.args.iter().map(named)).collect();
-    let mut lines = vec![format!("fb.{}({})", source.kind, arguments.join(", "))];
-    lines.extend(stages.iter().map(call));
-    format!("import forebay as fb\n\npipeline = (\n    {}\n)", lines.join("\n    "))
+pub(super) fn script(pipeline: &Pipeline) -> String {
+    format!("import forebay as fb\n\npipeline = {}", enclosed("(", &chain(pipeline), ")"))
 }
 
-fn call(StageCall { kind, args }: &StageCall) -> String {
+/// The call of the source, and a line for each stage.
+fn chain(Pipeline { source, stages }: &Pipeline) -> String {
+    let mut lines = vec![source_call(source)];
+    lines.extend(stages.iter().map(stage_call));
+    lines.join("\n")
+}
+
+fn source_call(SourceCall { kind, paths, args, inputs }: &SourceCall) -> String {
+    let data = match (&inputs[..], &paths[..]) {
+        ([], [path]) => quoted(path),
+        ([], paths) => literal(&paths.to_vec().into()),
+        ([first, ..], _) => {
+            let (open, close) = if first.name.is_some() { ("{", "}") } else { ("[", "]") };
+            enclosed(open, &inputs.iter().map(input).collect::<Vec<_>>().join("\n"), close)
+        }
+    };
+    let arguments: Vec<_> = [data].into_iter().chain(args.iter().map(named)).collect();
+    format!("fb.{kind}({})", arguments.join(", "))
+}
+
+/// An item of the dict of a `mix`, or of the list of a `concat`.
+fn input(InputCall { name, pipeline }: &InputCall) -> String {
+    let key = name.as_ref().map(|name| format!("{}: ", quoted(name))).unwrap_or_default();
+    if pipeline.stages.is_empty() {
+        return format!("{key}{},", chain(pipeline));
+    }
+    format!("{key}{},", enclosed("(", &chain(pipeline), ")"))
+}
+
+/// Indents lines between brackets. No literal is harmed, as those have their line breaks escaped.
+fn enclosed(open: &str, lines: &str, close: &str) -> String {
+    format!("{open}\n    {}\n{close}", lines.replace('\n', "\n    "))
+}
+
+fn stage_call(StageCall { kind, args }: &StageCall) -> String {
+    let mut args = args.clone();
+    // Python finds out for itself whether a function takes `rng`.
+    args.remove("rng");
+    // There, `random_split` returns all its parts.
+    let part = if kind == RandomSplit::KIND { args.remove("part") } else { None };
+    let subscript = part.map(|part| format!("[{}]", literal(&part))).unwrap_or_default();
     let positional = |name: &&str| match (*name, args.get(*name)?) {
         ("features", Value::Table(features)) => {
             let line = |(name, spec): (&String, &Value)| {
                 let spec = spec.as_table().map_or_else(|| literal(spec), feature);
-                format!("        {}: {spec},\n", quoted(name))
+                format!("    {}: {spec},\n", quoted(name))
             };
-            Some(format!("{{\n{}    }}", features.iter().map(line).collect::<String>()))
+            Some(format!("{{\n{}}}", features.iter().map(line).collect::<String>()))
         }
         (_, value) => Some(literal(value)),
     };
@@ -38,7 +74,7 @@ fn call(StageCall { kind, args }: &StageCall) -> String {
             POSITIONAL.iter().filter_map(positional).chain(rest.map(named)).collect()
         }
     };
-    format!(".{kind}({})", arguments.join(", "))
+    format!(".{kind}({}){subscript}", arguments.join(", "))
 }
 
 fn feature(spec: &Args) -> String {

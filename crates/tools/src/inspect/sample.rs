@@ -34,7 +34,7 @@ pub(super) struct Sample {
 
 impl Sample {
     pub async fn read(
-        job: &Arc<Job>,
+        job: &Job,
         ledger: Option<&Ledger>,
         storage: &Storage,
         indexes: &IndexStore,

@@ -4,9 +4,10 @@ use std::{ops::Range, sync::Arc};
 
 use forebay_client::LoaderOptions;
 use forebay_compile::JobPlan;
-use forebay_formats::Dataset;
+use forebay_formats::{Dataset, IndexStore};
 use forebay_open::ledger::ResumePoint;
 use forebay_plan::{Error, Result, Stage, stages::Role};
+use forebay_storage::Storage;
 use futures::TryStreamExt;
 
 use super::{
@@ -51,8 +52,9 @@ struct Held {
 
 pub(super) struct Copier {
     pub plan: Arc<JobPlan>,
-    pub dataset: Arc<Dataset>,
-    /// For a job whose stages change the records.
+    pub storage: Storage,
+    pub indexes: IndexStore,
+    /// For a job that does more than choose among the stored records of one source, by position.
     pub loader: LoaderOptions,
     pub encoder: Arc<Encoder>,
     pub threads: usize,
@@ -75,16 +77,18 @@ impl Copier {
         action: &'static str,
         sink: &mut impl Sink,
     ) -> Result<()> {
-        let Self { plan, dataset, .. } = self;
+        let Self { plan, storage, indexes, .. } = self;
         let progress = Progress::new(action, "record", positions.start);
         let tally =
             &mut Tally { progress, done: positions.start, total: positions.end, skipped: 0 };
         let only_chooses =
             |stage: &Stage| stage.role() == Role::Choose || matches!(stage, Stage::SkipErrors(_));
-        if !plan.job.plan.stages().iter().all(only_chooses) {
+        if !plan.job.plan.is_plain() || !plan.job.plan.stages().iter().all(only_chooses) {
             let steps = read::from_loader(plan, self.loader.clone(), positions).await?;
             return self.run(steps, tally, sink).await;
         }
+        let dataset = Dataset::of_all_fields(&plan.job, storage.clone(), Arc::new(indexes.clone()));
+        let dataset = &Arc::new(dataset?);
         if !plan.inputs[0].read.has_imposed_blocks {
             return self.run(read::from_source(plan, dataset, positions), tally, sink).await;
         }

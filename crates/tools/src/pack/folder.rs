@@ -4,7 +4,7 @@ use std::{collections::HashMap, fs};
 
 use bytes::Bytes;
 use forebay_open::ledger::{self, Ledger};
-use forebay_plan::{Error, ErrorKind, File, Manifest, Result, Source, sources::Format};
+use forebay_plan::{Error, ErrorKind, File, Job, Result, Source, sources::Format};
 use forebay_storage::{Allow, Filter, Storage, absolute, is_local, roots, unescape};
 
 use crate::source::unwritable;
@@ -69,7 +69,7 @@ impl Folder {
     }
 
     /// The ledger to go on with: that of an earlier run of the same recipe, or else `fresh`.
-    pub async fn claim(&self, fresh: Ledger, source: &Manifest, overwrite: bool) -> Result<Ledger> {
+    pub async fn claim(&self, fresh: Ledger, job: &Job, overwrite: bool) -> Result<Ledger> {
         let (found, files) = (Ledger::load(&self.url, &self.storage).await, self.files().await?);
         let name = |file: &File| file.url.get(self.url.len() + 1..).unwrap_or("").to_owned();
         let ours: Vec<_> = files.iter().filter(|file| is_shard_name(&name(file))).collect();
@@ -106,16 +106,17 @@ impl Folder {
         if !overwrite {
             return Err(obstacle);
         }
-        self.remove(&ours, source, &fresh).await.map(|()| fresh)
+        self.remove(&ours, job, &fresh).await.map(|()| fresh)
     }
 
     /// Removes an earlier run's shards.
-    async fn remove(&self, shards: &[&File], source: &Manifest, fresh: &Ledger) -> Result<()> {
+    async fn remove(&self, shards: &[&File], job: &Job, fresh: &Ledger) -> Result<()> {
         if !is_local(&self.url) {
             return Err(self.refusal("--overwrite works only on a local folder; empty this one"));
         }
         let here = fs::canonicalize(&self.url).map_err(|error| unwritable(&self.url, error))?;
-        let mut read = source.shards.iter().flat_map(|shard| fs::canonicalize(&shard.file.url));
+        let sources = job.data.iter().flat_map(|data| &data.manifest.shards);
+        let mut read = sources.flat_map(|shard| fs::canonicalize(&shard.file.url));
         if read.any(|path| path.parent() == Some(&here)) {
             return Err(self.refusal("this holds the source; pack into another folder"));
         }

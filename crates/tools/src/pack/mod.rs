@@ -8,6 +8,7 @@ mod blocks;
 mod copy;
 mod encode;
 mod folder;
+mod pipeline;
 mod read;
 mod shrink;
 mod shuffle;
@@ -21,15 +22,10 @@ use std::{
 };
 
 use clap::builder::RangedU64ValueParser;
-use forebay_client::LoaderOptions;
-use forebay_compile::JobPlan;
-use forebay_formats::{Dataset, IndexStore};
+use forebay_compile::{BranchPlan, JobPlan};
+use forebay_formats::IndexStore;
 use forebay_open::ledger::{self, Ledger};
-use forebay_plan::{
-    Error, Layout, Pipeline, Plan, Result, Stage, human_bytes, parse_bytes,
-    sources::Format,
-    stages::{self, Role},
-};
+use forebay_plan::{Error, Layout, Result, human_bytes, parse_bytes, sources::Format};
 use forebay_storage::Storage;
 
 use self::{
@@ -37,7 +33,7 @@ use self::{
     write::Writer,
 };
 use crate::{
-    source::{self, Data, stage},
+    source::{self, Data},
     text::{count, say, visible},
 };
 
@@ -134,30 +130,48 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
         spill,
         sort_memory,
     } = arguments;
-    let pipeline = once_through(data.pipeline(storage).await?, shuffle)?;
+    let pipeline = pipeline::once_through(data.pipeline(storage).await?, shuffle)?;
     let indexes = IndexStore::new(storage.clone(), index.as_deref())?;
-    let plan =
-        Arc::new(JobPlan::new(source::open(pipeline, seed, storage, index.as_deref()).await?, 1)?);
+    let threads = threads.unwrap_or_else(forebay_engine::cpu_quota);
+    let mut loader = source::options(index.as_deref()).seed(seed).threads(threads);
+    if let Some(folder) = &spill {
+        loader = loader.spill(folder);
+    }
+    let plan = Arc::new(JobPlan::new(source::open(pipeline, &loader, storage).await?, 1)?);
+    let job = &plan.job;
+    let total = plan.schedule(Layout::new(0, 1)?).len().ok_or_else(|| {
+        Error::pipeline("an epoch of this pipeline has no end; give mix a length, or add take")
+    })?;
     for warning in if shuffle { plan.data_warnings() } else { plan.warnings() } {
         tracing::warn!("{warning}");
     }
-    let (job, manifest) = (&plan.job, plan.job.manifest());
-    let schedule = plan.schedule(Layout::new(0, 1)?);
-    let total = schedule.len().expect("there is no repeat");
-    let is_tfrecord = matches!(job.plan.source().format, Format::TfRecord(_));
-    let encoder = Arc::new(Encoder::new(plan.program.schema(), is_tfrecord, &settings)?);
-
-    if Ledger::of(manifest, storage).await.is_ok_and(|found| found.is_some_and(|l| !l.complete)) {
-        let message = "packing this is unfinished; run that `forebay pack` again first";
-        return Err(Error::pipeline(message).in_file(manifest.root()));
+    if pipeline::draws_by_weight(&job.plan) {
+        tracing::warn!(
+            "only the first epoch is packed, in which mix and balance may repeat some records and \
+             leave out others; to train on all of them, mix or balance when reading"
+        );
     }
+    let is_tfrecord =
+        |branch: &Arc<BranchPlan>| matches!(branch.plan.source().format, Format::TfRecord(_));
+    let schema = pipeline::common_schema(&plan)?;
+    let encoder = Encoder::new(&schema, plan.branches.iter().all(is_tfrecord), &settings)?;
+    let encoder = Arc::new(encoder);
+
     let folder = Folder::new(&output, storage)?;
-    folder.check_apart_from(job.plan.source())?;
+    for branch in &plan.branches {
+        let manifest = &branch.view.stored.manifest;
+        let found = Ledger::of(manifest, storage).await.ok().flatten();
+        if found.is_some_and(|ledger| !ledger.complete) {
+            let message = "packing this is unfinished; run that `forebay pack` again first";
+            return Err(Error::pipeline(message).in_file(manifest.root()));
+        }
+        folder.check_apart_from(branch.plan.source())?;
+    }
     let _lock = folder.lock()?;
     let chosen = serde_json::to_string(&settings).expect("settings have only string keys");
     let mut recipe = format!("{} {chosen}", job.legacy_id());
     let mut is_two_pass = shuffle && !shuffle::is_uniform(&plan, total);
-    if is_two_pass && !overwrite && folder.holds(&recipe).await {
+    if is_two_pass && job.plan.is_plain() && !overwrite && folder.holds(&recipe).await {
         // Release 0.1.0 used the job's own order here too, and a run has to end as it began.
         tracing::warn!(
             "{} was begun with a weaker shuffle, which it keeps; for a uniform one, pack into \
@@ -169,8 +183,8 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     if is_two_pass {
         recipe += " two-pass shuffle";
     }
-    let fresh = Ledger::new(recipe, manifest.classes.clone(), encoder.fields());
-    let ledger = folder.claim(fresh, manifest, overwrite).await?;
+    let fresh = Ledger::new(recipe, plan.classes().to_vec(), encoder.fields());
+    let ledger = folder.claim(fresh, job, overwrite).await?;
     if ledger.complete {
         say(format_args!("nothing to do: {} already holds {}", visible(&output), held(&ledger)));
         return Ok(());
@@ -179,23 +193,15 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
         say(format_args!("continuing after {}", held(&ledger)));
     }
 
-    let threads = threads.unwrap_or_else(forebay_engine::cpu_quota);
     let positions = ledger.next.position..total;
-    let mut loader = LoaderOptions::new().service("").rank(0, 1).threads(threads);
-    if let Some(index) = index {
-        loader = loader.index(index);
-    }
-    if let Some(folder) = &spill {
-        loader = loader.spill(folder);
-    }
     let scratch = Scratch {
         folder: spill.or_else(forebay_formats::default_spill_folder),
         memory: sort_memory as usize,
     };
-    let dataset = Dataset::of_all_fields(job, storage.clone(), Arc::new(indexes.clone()))?;
     let copier = Copier {
         plan: if is_two_pass { Arc::new(shuffle::first_pass(job)?) } else { plan.clone() },
-        dataset: Arc::new(dataset),
+        storage: storage.clone(),
+        indexes: indexes.clone(),
         loader,
         encoder: encoder.clone(),
         threads,
@@ -237,40 +243,6 @@ fn report(ledger: &Ledger, output: &str, total: u64, encoder: &Encoder) {
         say(format_args!("the class names are in {}", ledger::NAME));
     }
     say("`forebay inspect` on that folder prints a pipeline that reads it");
-}
-
-/// The pipeline that yields each record once, unbatched.
-fn once_through(given: Pipeline, shuffle: bool) -> Result<Pipeline> {
-    let mut pipeline = Pipeline { source: given.source.clone(), stages: Vec::new() };
-    let plan = Plan::new(given)?;
-    let mut is_regrouped = false;
-    for (index, stage) in plan.stages().iter().enumerate() {
-        let refuse = |problem| Err(plan.stage_error(index, Error::pipeline(problem)));
-        if stage.function().is_some() {
-            return refuse(
-                "pack needs to know the fields before it reads; remove it, and map when reading",
-            );
-        }
-        if stage.is_random() {
-            return refuse(
-                "packing would freeze its random draws; remove it, and augment when reading",
-            );
-        }
-        if is_regrouped && matches!(stage, Stage::Take(_) | Stage::Skip(_)) {
-            return refuse(
-                "pack leaves out batch and repeat, which changes its meaning; move it before them",
-            );
-        }
-        if stage.role() == Role::Regroup {
-            is_regrouped = true;
-        } else {
-            pipeline.stages.push(plan.pipeline().stages[index].clone());
-        }
-    }
-    if shuffle && !plan.sequence().is_shuffled() {
-        pipeline.stages.push(stage(stages::Shuffle::KIND, [("block_size", 1.into())]));
-    }
-    Ok(pipeline)
 }
 
 /// Adds to a buffer that may grow to `full` bytes. Once it is large it takes that size in one step:

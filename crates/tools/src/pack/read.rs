@@ -14,7 +14,7 @@ use futures::{
 };
 use tokio::runtime::Handle;
 
-use super::encode::Encoder;
+use super::{encode::Encoder, pipeline::common_schema};
 use crate::source::stage;
 
 const CHUNK_BYTES: u64 = 4 << 20;
@@ -134,7 +134,8 @@ pub(super) async fn from_loader(
     options: LoaderOptions,
     positions: Range<u64>,
 ) -> Result<Steps> {
-    let mut shapes = plan.program.schema().fields.iter().map(|field| &field.shape);
+    let schema = common_schema(plan)?;
+    let mut shapes = schema.fields.iter().map(|field| &field.shape);
     let agree = shapes.all(|shape| matches!(shape, Shape::Ragged(_)) || shape.dims().is_some());
     let output = plan.profile.output_row_bytes.unwrap_or(0);
     let size = if agree { chunk_records(output.max(plan.profile.input_row_bytes)) } else { 1 };
@@ -142,7 +143,13 @@ pub(super) async fn from_loader(
     pipeline.stages.push(stage(stages::Skip::KIND, [("n", (positions.start as i64).into())]));
     pipeline.stages.push(stage(stages::Batch::KIND, [("size", (size as i64).into())]));
     let pipeline = forebay_client::Pipeline::from_parts(pipeline, None);
-    let mut loader = Loader::open(&pipeline, options.seed(plan.job.seed)).await?;
+    let mut loader = Loader::open(&pipeline, options).await?;
+    if loader.len() != Some((positions.end - positions.start).div_ceil(size)) {
+        return Err(Error::data(
+            "the number of records has changed since pack began; keep the files as they are, and \
+             have any predicate always give the same result",
+        ));
+    }
     loader.begin();
     let batches = stream::poll_fn(move |context| loader.poll_next(context));
     let starts = stream::iter(positions.step_by(size as usize));

@@ -11,10 +11,13 @@ use super::{
 };
 use crate::progress::Progress;
 
-/// Whether the order of a job with a `shuffle` stage makes every permutation equally likely.
+/// Whether a job's order makes every permutation equally likely. A plain job must have a `shuffle`.
 ///
 /// Such a job is packed in that order. The answer thus decides the shards, and can never change.
 pub(super) fn is_uniform(plan: &JobPlan, total: u64) -> bool {
+    if !plan.job.plan.is_plain() {
+        return false;
+    }
     let (order, shards) = (&plan.inputs[0].order, &plan.job.manifest().shards);
     let is_one_window = total == 0 || order.window_around(0, 0).end >= total;
     if is_one_window || shards.iter().all(|shard| shard.summary.records <= 1) {
@@ -31,6 +34,10 @@ pub(super) fn is_uniform(plan: &JobPlan, total: u64) -> bool {
 /// The job whose records a [`Shuffler`] is given. It reads the source from front to back, unless a
 /// `skip` or a `take` chooses from the order of its `shuffle` stage.
 pub(super) fn first_pass(job: &Job) -> Result<JobPlan> {
+    if !job.plan.is_plain() {
+        // Its `shuffle` may decide which records come, and its views name stages by their indices.
+        return JobPlan::new(job.clone(), 1);
+    }
     let mut pipeline = job.plan.pipeline().clone();
     for (index, stage) in job.plan.stages().iter().enumerate().rev() {
         match stage {

@@ -6,16 +6,16 @@ mod picture;
 use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
-use forebay_client::{Loader, LoaderOptions};
+use forebay_client::Loader;
 use forebay_columns::{Table, Values};
-use forebay_plan::{Error, Plan, Result, stages};
+use forebay_plan::{Branch, Error, Plan, Result, stages};
 use forebay_storage::Storage;
 
 use self::{grid::Tile, picture::Look};
 use crate::{
     cell::{Cell, Number},
     inspect,
-    source::{Data, stage, unwritable},
+    source::{self, Data, stage, unwritable},
     text::{count, quoted, say, visible},
 };
 
@@ -69,13 +69,10 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
         pipeline.stages.push(stage(stages::Batch::KIND, [("size", 1.into())]));
     }
     let service_address = service.as_deref().unwrap_or("");
-    let mut options = LoaderOptions::new().service(service_address).rank(0, 1).seed(arguments.seed);
-    if let Some(index) = index {
-        options = options.index(index);
-    }
+    let options = source::options(index.as_deref()).service(service_address).seed(arguments.seed);
     let opened = forebay_client::Pipeline::from_parts(pipeline.clone(), None);
     let mut loader = Loader::open(&opened, options.prefetch(1)).await?;
-    let classes = loader.classes().to_vec();
+    let (classes, branches) = (loader.classes().to_vec(), plan.branches());
 
     loader.set_epoch(arguments.epoch);
     let (mut epoch, mut tiles) = (loader.epoch(), Vec::new());
@@ -87,7 +84,7 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
         let is_real =
             |row: &usize| valid.as_ref().and_then(|v| v.array(*row)).is_none_or(|v| v.0 != [0]);
         for row in (0..batch.rows).filter(is_real).take(arguments.count - tiles.len()) {
-            tiles.push(tile(&arguments, &plan, &classes, &batch, row)?);
+            tiles.push(tile(&arguments, &branches, &classes, &batch, row)?);
         }
     }
     if tiles.is_empty() {
@@ -101,7 +98,7 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
 
 fn tile(
     Arguments { fields, labels, .. }: &Arguments,
-    plan: &Plan,
+    branches: &[Branch],
     classes: &[String],
     batch: &Table,
     row: usize,
@@ -117,20 +114,22 @@ fn tile(
     let draw = |name: &str| {
         let column = batch.get(name).filter(|c| !matches!(c.values, Values::Ragged(_)))?;
         let Cell::Numbers(numbers) = Cell::of(column, row) else { return None };
-        Look::of(plan, name).draw(&numbers)
+        let look = Look::of(branches, name);
+        look.draw_window(&numbers, MAX_PICTURES).or_else(|| Some(vec![look.draw(&numbers)?]))
     };
     let unfit = |what: &str| refuse(format!("{what} shaped like an image, so add decode_image"));
-    let pictures = if fields.is_empty() {
+    let by_field = if fields.is_empty() {
         names().filter_map(draw).take(MAX_PICTURES).collect()
     } else {
         let named = |name: &String| draw(name).ok_or_else(|| unfit(&format!("{name:?} is not")));
         fields.iter().map(named).collect::<Result<Vec<_>>>()?
     };
+    let pictures: Vec<_> = by_field.into_iter().flatten().collect();
     if pictures.is_empty() {
         return Err(unfit("no field is"));
     }
     let label = |name: &str, chosen: bool| {
-        let is_label = name == "label" || Look::of(plan, name).original == "label";
+        let is_label = name == "label" || Look::of(branches, name).is_label;
         let classes = if is_label { classes } else { &[] };
         Some(format!(
             "{name}: {}",

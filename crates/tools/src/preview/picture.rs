@@ -1,7 +1,7 @@
 //! Turns a field's numbers back into colours.
 
 use forebay_image::{Input, Renderer, Size, Step};
-use forebay_plan::{DType, Plan, Stage};
+use forebay_plan::{Branch, DType, Plan, Stage};
 
 use crate::cell::{Number, Numbers};
 
@@ -18,32 +18,54 @@ pub(super) struct Picture {
 /// What a pipeline has done to a field.
 #[derive(Default)]
 pub(super) struct Look {
-    /// Its name before any `rename`.
-    pub original: String,
+    /// Whether it was an image folder's `label`, before any `rename`.
+    pub is_label: bool,
     /// Factors and offsets, one or one for each channel, that undo its conversions in this order.
     undo: Vec<(Vec<f64>, Vec<f64>)>,
     decoded: bool,
     planar: bool,
     mask: bool,
+    /// Whether its first dimension counts the records of a sliding window.
+    is_window: bool,
+    /// Whether the branches convert it differently, so that nothing can be undone.
+    has_several_scales: bool,
 }
 
 impl Look {
-    pub fn of(plan: &Plan, field: &str) -> Self {
-        let mut look = Self { original: field.to_owned(), ..Self::default() };
+    /// What holds for all branches, since a batch does not say which of them a record came from.
+    pub fn of(branches: &[Branch], field: &str) -> Self {
+        let mut look = Self::of_branch(&branches[0].plan, field);
+        for branch in &branches[1..] {
+            let other = Self::of_branch(&branch.plan, field);
+            look.has_several_scales |= other.undo != look.undo;
+            look.decoded &= other.decoded;
+            look.is_label |= other.is_label;
+            look.planar |= other.planar;
+            look.mask |= other.mask;
+            look.is_window |= other.is_window;
+        }
+        if look.has_several_scales {
+            look.undo.clear();
+        }
+        look
+    }
+
+    fn of_branch(plan: &Plan, field: &str) -> Self {
+        let (mut look, mut name) = (Self::default(), field.to_owned());
         // `normalize` divides uint8 by 255, and only the stage before it tells whether it had that.
         let (mut takes_uint8, mut mapped) = (false, false);
         for stage in plan.stages().iter().rev() {
-            let name = &look.original;
-            look.mask |= stage.masks().contains(name);
+            look.mask |= stage.masks().contains(&name);
             match stage {
-                Stage::Rename(rename) => look.original = rename.old_name(name).to_owned(),
+                Stage::Rename(rename) => name = rename.old_name(&name).to_owned(),
+                Stage::SlidingWindow(_) => look.is_window = !mapped,
                 // A function may have changed the scale, so only the values can tell it.
                 Stage::Map(_) => mapped = true,
-                Stage::Normalize(normalize) if normalize.field == *name => {
+                Stage::Normalize(normalize) if normalize.field == name => {
                     look.undo.push((normalize.std.0.clone(), normalize.mean.0.clone()));
                     takes_uint8 = true;
                 }
-                Stage::Cast(cast) if cast.field == *name => {
+                Stage::Cast(cast) if cast.field == name => {
                     if std::mem::take(&mut takes_uint8) && cast.dtype == DType::U8 {
                         look.undo.push((vec![255.0], vec![0.0]));
                     }
@@ -51,15 +73,25 @@ impl Look {
                         look.undo.push((vec![1.0 / cast.scale], vec![0.0]));
                     }
                 }
-                Stage::ChannelsFirst(stage) if stage.field == *name => look.planar = true,
-                Stage::DecodeImage(stage) if stage.field == *name => look.decoded = !mapped,
+                Stage::ChannelsFirst(stage) if stage.field == name => look.planar = true,
+                Stage::DecodeImage(stage) if stage.field == name => look.decoded = !mapped,
                 _ => {}
             }
         }
         if takes_uint8 {
             look.undo.push((vec![255.0], vec![0.0]));
         }
-        look
+        Self { is_label: name == "label", ..look }
+    }
+
+    /// The first images of a sliding window, if the numbers are one.
+    pub fn draw_window(&self, numbers: &Numbers, most: usize) -> Option<Vec<Picture>> {
+        let (&records, shape) = numbers.shape.split_first().filter(|_| self.is_window)?;
+        if numbers.bytes.is_empty() {
+            return None;
+        }
+        let draw = |bytes| self.draw(&Numbers { dtype: numbers.dtype, shape: shape.into(), bytes });
+        numbers.bytes.chunks(numbers.bytes.len() / records).take(most).map(draw).collect()
     }
 
     /// `None` if the numbers are not shaped like an image.
@@ -100,6 +132,7 @@ impl Look {
         let finite = values.iter().copied().filter(|value| value.is_finite());
         let (low, high) = finite.fold((0f32, 0f32), |(low, high), x| (low.min(x), high.max(x)));
         match () {
+            () if self.has_several_scales && low < high => (low, high),
             () if self.decoded || dtype == DType::U8 => (0.0, 255.0),
             () if low >= 0.0 && high <= 1.0 => (0.0, 1.0),
             () if low > -1.0 && high < 256.0 => (0.0, 255.0),
