@@ -1,19 +1,31 @@
 //! The dispatcher's core and the order at a scale that one machine cannot run for real:
-//! `cargo bench --bench scale`. Everything runs on one thread, so its time is CPU time.
+//! `cargo bench --bench scale [-- CASE...]`. Everything runs on one thread, so its time is CPU time.
 
 use std::{
+    collections::BTreeSet,
+    hint::black_box,
+    ops::Range,
+    process::Command,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use forebay_compile::{JobPlan, KERNEL_VERSION, MeasuringPlan, ViewPlan};
 use forebay_cores::dispatcher::{
     ConnectionId, DispatcherCore, PipelineKey, PlannedJob, PreparedRequest,
 };
-use forebay_plan::*;
+use forebay_plan::{
+    view::{Choice, Chosen, Measured, Step},
+    *,
+};
 use forebay_proto::{PROTOCOL_VERSION, v1, v1::read_request::Kind};
+
+const CASES: [&str; 4] = ["plain", "filter", "mix", "dispatch"];
 
 const SHARDS: u64 = 1_000_000;
 const RECORDS_PER_SHARD: u64 = 10_000;
+const INPUTS: u64 = 1000;
+const SCHEDULE_ENTRIES: u64 = 100;
 const WORKERS: u64 = 1000;
 const RANKS: u64 = 1000;
 const STEPS_PER_SECOND: u64 = 100;
@@ -25,20 +37,33 @@ const PIPELINE: &str = "
     source = { kind = 'read_tfrecord', paths = 's3://bucket/train/' }
     stage = [{ kind = 'shuffle' }, { kind = 'batch', size = 256 }]";
 
-fn job() -> Result<Job> {
+const FILTERED_PIPELINE: &str = "
+    source = { kind = 'read_jsonl', paths = 's3://bucket/train/' }
+    stage = [
+        { kind = 'filter', condition = 'score >= 3' },
+        { kind = 'shuffle' },
+        { kind = 'batch', size = 256 },
+    ]";
+
+/// Shards of these numbers, each with about `mean_records` records of one field.
+fn manifest(numbers: Range<u64>, mean_records: u64, field: Field) -> Arc<Manifest> {
     let shard = |number| {
-        let (records, url) = (
-            RECORDS_PER_SHARD - 50 + number % 101,
-            format!("s3://bucket/train/{number:07}.tfrecord"),
-        );
+        let (records, url) =
+            (mean_records - 50 + number % 101, format!("s3://bucket/train/{number:07}.tfrecord"));
         let bytes = records * 110_000;
         let file = File { url, size: bytes, version: format!("{number:032x}") };
         Shard { file: file.into(), summary: Summary { records, bytes, ..Summary::default() } }
     };
-    let schema = Schema::new(vec![Field::scalar("record", DType::Bytes)]);
-    let manifest =
-        Manifest { shards: (0..SHARDS).map(shard).collect(), schema, ..Manifest::default() };
-    Ok(Job::new(Plan::from_toml(PIPELINE)?, manifest.into(), 0, forebay_compile::KERNEL_VERSION))
+    let schema = Schema::new(vec![field]);
+    Arc::new(Manifest { shards: numbers.map(shard).collect(), schema, ..Manifest::default() })
+}
+
+fn tfrecords(numbers: Range<u64>) -> Arc<Manifest> {
+    manifest(numbers, RECORDS_PER_SHARD, Field::scalar("record", DType::Bytes))
+}
+
+fn job() -> Result<Job> {
+    Ok(Job::new(Plan::from_toml(PIPELINE)?, tfrecords(0..SHARDS), 0, KERNEL_VERSION))
 }
 
 fn peak_megabytes() -> Option<u64> {
@@ -49,20 +74,107 @@ fn peak_megabytes() -> Option<u64> {
     )
 }
 
-fn plan_and_seek() -> Result<()> {
-    let (job, start) = (job()?, Instant::now());
-    let (records, plan) = (job.manifest().records(), forebay_compile::JobPlan::new(job, 1)?);
-    let planned = start.elapsed();
-    let batch =
-        plan.records(Span { epoch: 7, start: records / 10 * 9, end: records / 10 * 9 + 256 });
+/// Plans a job as an embedded loader does, and finds a batch far into training. `start` is when
+/// the work on the job began.
+fn plan_and_seek(name: &str, job: Job, start: Instant) -> Result<()> {
+    let shards: usize = job.data.iter().map(|data| data.manifest.shards.len()).sum();
+    let plan = JobPlan::new(job, 1)?;
+    black_box((plan.identity(), plan.warnings()));
+    let (records, planned) = (plan.sampler.records(), start.elapsed());
+
+    let cursor = Cursor { epoch: 7, position: records / 10 * 9 };
+    let (span, _) = plan.schedule(Layout::new(0, 1)?).next(cursor).expect("the epoch goes on");
+    let stored: BTreeSet<_> =
+        plan.records(span).into_iter().map(|record| stored_record(&plan, record)).collect();
+    assert_eq!(stored.len(), 256, "a batch has no record twice");
     println!(
-        "{records} records in {SHARDS} shards: planned in {planned:.2?}, {} records found at 90% of \
-         epoch 7 after {:.2?}, peak memory {} MB",
-        batch.len(),
+        "{name}: {records} records in {shards} shards: planned in {planned:.2?}, a batch found at \
+         90% of epoch 7 after {:.2?}, peak memory {} MB",
         start.elapsed(),
         peak_megabytes().unwrap_or(0)
     );
+
+    // A dispatcher also names the job, and encodes it for the workers.
+    let job = plan.job.clone();
+    drop(plan);
+    let start = Instant::now();
+    let planned = PlannedJob::new(PipelineKey::new(&job.plan, job.seed), job)?;
+    println!(
+        "  on a dispatcher: planned in {:.2?}, a definition of {} MB, peak memory {} MB",
+        start.elapsed(),
+        planned.definition().len() / 1_000_000,
+        peak_megabytes().unwrap_or(0)
+    );
     Ok(())
+}
+
+/// A record's input and its number among that input's stored records. Where a loader would load the
+/// filter's measurement of the record's chunk, this makes one that keeps every other record.
+fn stored_record(plan: &JobPlan, record: RecordId) -> (u32, u64) {
+    let Some(layer) = plan.inputs[record.input as usize].view.layers.first() else {
+        return (record.input, record.number);
+    };
+    let (_, chunks, _) = layer.measurements().expect("the only view here is a filter");
+    let chunk = layer.chunk_of(record.number).expect("a filter has chunks");
+    let kept = Chosen::Kept(chunks.numbers(chunk).map(|number| number % 2 == 1).collect());
+    let mut stored = Vec::new();
+    layer.append_parents(record.number..record.number + 1, Some(&kept), &mut stored);
+    (record.input, stored[0])
+}
+
+fn plain() -> Result<()> {
+    let job = job()?;
+    plan_and_seek("plain", job, Instant::now())
+}
+
+/// A filter that keeps half of twice as many records.
+fn filter() -> Result<()> {
+    let stored = manifest(0..SHARDS, 2 * RECORDS_PER_SHARD, Field::scalar("score", DType::Int64));
+    let start = Instant::now();
+    let mut job = Job::new(Plan::from_toml(FILTERED_PIPELINE)?, stored, 0, KERNEL_VERSION);
+    job.data[0].view = Arc::new(View { steps: filter_steps(&job)?, ..View::default() });
+    plan_and_seek("filter", job, start)
+}
+
+/// Takes the steps of `forebay_open::measure`, but makes up the counts and checksums that it gets
+/// from the stored measurements. Like the indexes, those take one read for each shard.
+fn filter_steps(job: &Job) -> Result<Vec<Arc<Step>>> {
+    let mut view = ViewPlan::new(job.plan.source(), Arc::clone(job.manifest()), &[]);
+    let measuring = MeasuringPlan::new(0, &job.plan, 0, view.clone())?;
+    let chunks = &measuring.chunks;
+    let odd_numbers = |numbers: Range<u64>| numbers.end / 2 - numbers.start / 2;
+    let counts =
+        (0..chunks.cell_count()).map(|cell| odd_numbers(chunks.cell_numbers(cell))).collect();
+    let mut draws = Draws::new(0);
+    let checksums = (0..chunks.count()).map(|_| draws.below(u64::MAX)).collect();
+    let measured = Arc::new(Measured { checksums, ..measuring.measured() });
+    let choice = Choice::Measured { measured, hashes: None, counts };
+    view.push(Arc::new(Step { choice, width: None }));
+    Ok(view.steps)
+}
+
+/// The same shards as `plain`, as inputs whose weights change throughout the first eight epochs.
+fn mix() -> Result<()> {
+    let (records, shards) = (SHARDS * RECORDS_PER_SHARD, SHARDS / INPUTS);
+    let mut text = format!("[source]\nkind = 'mix'\nlength = {records}\nweights = [\n");
+    for entry in 0..SCHEDULE_ENTRIES {
+        let weight = |input| format!("input{input} = {}", 1 + (input + entry) % 13);
+        let weights: Vec<_> = (0..INPUTS).map(weight).collect();
+        let position = 8 * records / SCHEDULE_ENTRIES * entry;
+        text += &format!("[{position}, {{ {} }}],\n", weights.join(", "));
+    }
+    text += "]\n[[stage]]\nkind = 'shuffle'\n[[stage]]\nkind = 'batch'\nsize = 256\n";
+    let mut data = Vec::new();
+    for input in 0..INPUTS {
+        text += &format!(
+            "[[input]]\nname = 'input{input}'\n\
+             source = {{ kind = 'read_tfrecord', paths = 's3://bucket/{input}/' }}\n"
+        );
+        data.push(tfrecords(input * shards..(input + 1) * shards).into());
+    }
+    let start = Instant::now();
+    let job = Job { plan: Plan::from_toml(&text)?, data, seed: 0, kernel_version: KERNEL_VERSION };
+    plan_and_seek(&format!("mix of {INPUTS}, {SCHEDULE_ENTRIES} changes of weights"), job, start)
 }
 
 fn dispatch() -> Result<()> {
@@ -76,7 +188,7 @@ fn dispatch() -> Result<()> {
             address: format!("worker-{id}:5051"),
             threads: 16,
             memory_bytes: 8 << 30,
-            kernel_version: forebay_compile::KERNEL_VERSION,
+            kernel_version: KERNEL_VERSION,
             ..Default::default()
         };
         core.handle_register(now, ConnectionId(RANKS + id), worker)?;
@@ -144,6 +256,25 @@ fn dispatch() -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    plan_and_seek()?;
-    dispatch()
+    // Cargo adds `--bench`.
+    let mut cases: Vec<_> = std::env::args().skip(1).filter(|own| !own.starts_with('-')).collect();
+    if let [case] = &cases[..] {
+        return match case.as_str() {
+            "plain" => plain(),
+            "filter" => filter(),
+            "mix" => mix(),
+            "dispatch" => dispatch(),
+            _ => Err(Error::pipeline(format!("there is no case {case:?}; choose from {CASES:?}"))),
+        };
+    }
+    if cases.is_empty() {
+        cases = CASES.map(String::from).into();
+    }
+    // Each case runs in a new process, so that its peak memory is its own.
+    let program = std::env::current_exe().expect("this program has a path");
+    for case in cases {
+        let status = Command::new(&program).arg(&case).status().expect("this program can be run");
+        assert!(status.success(), "{case} failed");
+    }
+    Ok(())
 }
