@@ -55,7 +55,13 @@ def tf_streams(data: Path, mixes: dict[str, Sequence[float]]) -> dict[str, Calla
     datasets |= {f"part {number}": parsed(part) for number, part in enumerate(parts)}
     for name, weights in mixes.items():
         datasets[name] = parsed(tf.data.Dataset.sample_from_datasets(parts, list(weights)))
-    return {name: own.prefetch(2).as_numpy_iterator for name, own in datasets.items()}
+    # By default the choice of each record's input becomes a parallel map, at seven times the CPU.
+    options = tf.data.Options()
+    options.experimental_optimization.map_parallelization = False
+    return {
+        name: own.prefetch(2).with_options(options).as_numpy_iterator
+        for name, own in datasets.items()
+    }
 
 
 def write_array_records(data: Path, folder: Path, records: int) -> None:

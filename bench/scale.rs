@@ -129,7 +129,7 @@ fn plain() -> Result<()> {
 
 /// A filter that keeps half of twice as many records.
 fn filter() -> Result<()> {
-    let stored = manifest(0..SHARDS, 2 * RECORDS_PER_SHARD, Field::scalar("score", DType::Int64));
+    let stored = manifest(0..SHARDS, 2 * RECORDS_PER_SHARD, Field::scalar("score", DType::I64));
     let start = Instant::now();
     let mut job = Job::new(Plan::from_toml(FILTERED_PIPELINE)?, stored, 0, KERNEL_VERSION);
     job.data[0].view = Arc::new(View { steps: filter_steps(&job)?, ..View::default() });
