@@ -26,11 +26,12 @@ from shards import in_new_process, make
 import forebay as fb
 
 FORMATS = {"tfrecord": "TFRecord", "jsonl": "JSON Lines", "parquet": "Parquet"}
-MIXES = {"1:1:1": (1 / 3, 1 / 3, 1 / 3), "70:23:7": (0.7, 0.23, 0.07)}
+MIXES = {"equal weights": (1 / 3, 1 / 3, 1 / 3), "weights of 70:23:7": (0.7, 0.23, 0.07)}
 RARE_SHARE, DOCUMENT_BATCH = 0.001, 64
 NOTES = """
 - Everything is shuffled. CPU is for each record delivered, and covers every process. Each figure is
   the median of interleaved rounds.
+- A filter's `ratio` is between whole epochs, so it is half that of the two figures before it.
 - The CPU figures and `ratio` are from whole epochs after the first. By then a loader has in memory
   whatever row groups fit there, and any input that is smaller than a shuffle window.
 - `first epoch` is the same ratio for a new loader that has the indexes and the measurements. That
@@ -201,7 +202,8 @@ def inputs_case(settings: Settings) -> None:
     files, start = settings.files("inputs"), time.perf_counter()
     inputs = {Path(file).stem: read("tfrecord", [file]) for file in files}
     weights = {name: 1 + number % 13 for number, name in enumerate(inputs)}
-    mixed = shuffled(fb.mix(inputs, weights, length=settings.records))
+    # Its records cost many times as much, so a full epoch would take most of the run.
+    mixed = shuffled(fb.mix(inputs, weights, length=settings.records // 4))
     building = time.perf_counter() - start
     costs = costs_of(settings, {"mix": mixed, "one": shuffled(read("tfrecord", files))})
     print_costs("mix", costs["mix"], costs["one"])
