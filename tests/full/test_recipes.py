@@ -24,7 +24,7 @@ def tokenizer(tmp_path_factory):
     path.write_text(json.dumps(definition | {"pre_tokenizer": {"type": "Whitespace"}}))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOKENIZER_FILE", str(path))
-        yield Tokenizer.from_file(str(path)).compile()
+        yield Tokenizer.from_file(str(path))
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import random
 from PIL import Image, ImageFilter
 from tokenizers import Tokenizer
 
-TOKENIZER = Tokenizer.from_file(os.environ["TOKENIZER_FILE"]).compile()
+TOKENIZER = Tokenizer.from_file(os.environ["TOKENIZER_FILE"])
 
 
 def tokenize(record):
