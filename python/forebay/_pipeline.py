@@ -17,7 +17,7 @@ from forebay._functions import describe as describe_function
 from forebay._inputs import spell_inputs, weights_by_text
 from forebay._leaky_splits import notice_cut
 from forebay._look import Look, first_epoch
-from forebay._plain import Call, call, dtype_name
+from forebay._plain import Call, call, dtype_name, tokenizer_path
 from forebay._schema import Schema
 
 if TYPE_CHECKING:
@@ -261,6 +261,69 @@ class Pipeline(ForeignMethods):
         Windows begin `stride` records apart, and stay within one shard and one value of `by`.
         """
         return self._add("sliding_window", size=size, stride=stride, by=by)
+
+    # Text
+
+    def tokenize(
+        self,
+        field: str,
+        tokenizer: str | os.PathLike[str],
+        *,
+        into: str = "tokens",
+        eos: int | str | None = None,
+        add_special_tokens: bool = True,
+        max_length: int | None = None,
+    ) -> Pipeline:
+        """Replace the text in `field` with ragged int32 ids, as transformers gives them.
+
+        `tokenizer` is a `tokenizer.json` or its folder: local, in a store, or "hf://OWNER/MODEL".
+        `eos` is an id or a token to append. It counts towards `max_length`.
+        """
+        return self._add(
+            "tokenize",
+            field=field,
+            tokenizer=tokenizer_path(tokenizer),
+            into=into,
+            eos=eos,
+            add_special_tokens=add_special_tokens,
+            max_length=max_length,
+        )
+
+    def tokenize_chat(
+        self,
+        field: str,
+        tokenizer: str | os.PathLike[str],
+        *,
+        template: str | None = None,
+        max_length: int | None = None,
+    ) -> Pipeline:
+        """Replace the messages in `field` with `tokens`, and a `loss_mask` of the assistant's.
+
+        `template` is Jinja text, or by default the tokenizer's own. A field `tools` is passed to it.
+        """
+        path = tokenizer_path(tokenizer)
+        return self._add(
+            "tokenize_chat", field=field, tokenizer=path, template=template, max_length=max_length
+        )
+
+    def pack_sequences(
+        self, field: str, length: int, *, mode: str = "concat", pad: int = 0
+    ) -> Pipeline:
+        """Join the documents in `field` into rows of `length`, losing and repeating no token.
+
+        Rows get `segment_ids`, from 1 and 0 for padding, and `positions` within each segment.
+        "concat" cuts a document wherever a row ends, and "best_fit" only if it is longer than a
+        row. Lists as long as `field` are packed with it, and other fields are dropped.
+        """
+        return self._add("pack_sequences", field=field, length=length, mode=mode, pad=pad)
+
+    def causal_lm(self, field: str = "tokens", *, shift: bool = False) -> Pipeline:
+        """Replace `field` with int64 `input_ids`, `labels` and `position_ids`, for transformers.
+
+        Labels are -100 on padding, outside `loss_mask` and on a segment's first token. With `shift`,
+        each is the next token's. Rows that are not packed get `attention_mask`, and `batch` pads them.
+        """
+        return self._add("causal_lm", field=field, shift=shift)
 
     # Fields
 

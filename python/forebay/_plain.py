@@ -51,6 +51,15 @@ def dtype_name(dtype: Any) -> Any:
     return {"int": "int64", "float": "float64", "string": "bytes", "bool_": "bool"}.get(name, name)
 
 
+def tokenizer_path(tokenizer: Any) -> str:
+    if isinstance(tokenizer, str | os.PathLike):
+        return os.fsdecode(tokenizer)
+    raise PipelineError(
+        f"the tokenizer must be a path or a URL, not a {type(tokenizer).__name__}; pass "
+        '"hf://OWNER/MODEL", or the folder that its save_pretrained wrote'
+    )
+
+
 def whole(name: str, value: Any, least: int = 0) -> int:
     """Check an argument that counts something."""
     try:

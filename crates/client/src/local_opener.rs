@@ -12,7 +12,7 @@ use forebay_engine::{Engine, JobData, Resources};
 use forebay_formats::{IndexStore, ScanProgress, Scanner};
 use forebay_open::{ChunkMeasurer, Found, Indexer, Measurer};
 use forebay_plan::{Error, Job, Layout, Plan, Result, sources::Format};
-use forebay_storage::Storage;
+use forebay_storage::{Allow, Storage};
 use tokio::{runtime::Handle, sync::OnceCell};
 
 use crate::{LoaderOptions, Pipeline, arrays, embedded::start_python, local_ranks::Share};
@@ -49,6 +49,7 @@ impl LocalOpener<'_> {
     /// The first half of [`Self::open`], after which the fields are known.
     pub(crate) async fn index(&self, plan: Plan) -> Result<Job> {
         let Self { storage, scanner, progress, .. } = *self;
+        let plan = forebay_open::read_assets(&plan, storage, &Allow::all()).await?;
         let (indexes, data) = (&self.indexes()?, self.data(&plan)?);
         let found = |branch| {
             data.tables

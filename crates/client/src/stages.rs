@@ -86,6 +86,26 @@ impl Pipeline {
         self.stage(stages::SlidingWindow::KIND).with("size", count(size))
     }
 
+    /// Replaces a `field` of text with `tokens`. `tokenizer` is a `tokenizer.json` or its folder.
+    pub fn tokenize(self, field: &str, tokenizer: &str) -> Self {
+        self.stage(stages::Tokenize::KIND).with("field", field).with("tokenizer", tokenizer)
+    }
+
+    /// Replaces a `field` of messages with `tokens` and `loss_mask`, by the tokenizer's chat template.
+    pub fn tokenize_chat(self, field: &str, tokenizer: &str) -> Self {
+        self.stage(stages::TokenizeChat::KIND).with("field", field).with("tokenizer", tokenizer)
+    }
+
+    /// Joins the documents in `field` into rows of `length`, with `segment_ids` and `positions`.
+    pub fn pack_sequences(self, field: &str, length: u64) -> Self {
+        self.stage(stages::PackSequences::KIND).with("field", field).with("length", count(length))
+    }
+
+    /// Replaces `tokens` with `input_ids`, `labels` and `position_ids`.
+    pub fn causal_lm(self) -> Self {
+        self.stage(stages::CausalLm::KIND)
+    }
+
     /// Keeps the first `n` records, or steps after `batch`.
     pub fn take(self, n: u64) -> Self {
         self.stage(stages::Take::KIND).with("n", count(n))

@@ -86,6 +86,15 @@ fn explain_view(branch: &BranchPlan) -> Vec<String> {
             Choice::Slice(_) => "skip and take",
             Choice::Split(_) => RandomSplit::KIND,
             Choice::Stride(_) => SlidingWindow::KIND,
+            Choice::Packed(packed) => {
+                let (tokens, length) = (packed.tokens, packed.packer.length);
+                let fill = 100.0 * tokens as f64 / (kept * length).max(1) as f64;
+                lines.push(format!(
+                    "pack_sequences: {tokens} tokens of {all} records in {kept} rows of {length}, \
+                     {fill:.2}% full"
+                ));
+                continue;
+            }
             Choice::Measured { measured, .. } => branch.plan.stages()[measured.stage].kind(),
         };
         lines.push(match step.width {

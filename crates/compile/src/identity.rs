@@ -11,7 +11,7 @@ impl JobPlan {
         if self.sampler.has_one_order() {
             let input = &self.inputs[0];
             let Identity { fingerprint, order, blocks, .. } = input.identity(&input.order);
-            let order = order + &plan.describe_buckets();
+            let order = order + &plan.describe_buckets() + &input.branch.describe_assets();
             return Identity { blocks, ..Identity::described(fingerprint, records, seed, order) };
         }
         let fingerprints: Vec<_> =
@@ -19,7 +19,7 @@ impl JobPlan {
         let of_input = |number: u32| {
             let input = &self.inputs[number as usize];
             let order = self.unhalved_order(number as usize);
-            let view = input.view.describe(&input.branch.plan);
+            let view = input.view.describe(&input.branch.plan) + &input.branch.describe_assets();
             digest(&(&fingerprints[input.branch.number], view, Identity::of_order(&order)))
         };
         let mixed = plan.mix().and_then(|_| self.sampler.mixed_digests(of_input)).map(

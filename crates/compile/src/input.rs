@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use forebay_plan::{
-    Error, File, Identity, Manifest, Order, Plan, RecordId, Sequence, Source, View, digest,
+    Error, File, Identity, Manifest, Order, Plan, RecordId, Sequence, Source, Stage, View, digest,
     stages::Role,
 };
 use forebay_transforms::Program;
@@ -11,6 +11,7 @@ use forebay_transforms::Program;
 use crate::{ReadProfile, ViewPlan, profile::part_rows};
 
 /// A [branch](forebay_plan::Branch), with its data and its program.
+#[derive(Clone)]
 pub struct BranchPlan {
     /// Its index among the job's branches.
     pub number: usize,
@@ -29,16 +30,27 @@ pub struct BranchPlan {
 }
 
 impl BranchPlan {
-    /// The file that holds a record that has been read, and the record's number in it.
+    /// The file that holds a record that has been read, and the record's number in it. A packed row
+    /// is numbered among the file's rows.
     pub fn origin(&self, record: RecordId) -> (&File, u64) {
-        let (shard, number) = self.view.stored.origin(record.stored);
-        (&self.view.stored.manifest.shards[shard].file, number)
+        let numbering = self.view.packed().map_or(&self.view.stored, |(_, layer)| &layer.own);
+        let (shard, number) = numbering.origin(record.stored);
+        (&numbering.manifest.shards[shard].file, number)
     }
 
     /// Names a record that has been read, and its file, in an error.
     pub fn record_error(&self, record: RecordId, error: Error) -> Error {
         let (file, number) = self.origin(record);
+        let error = if self.view.packed().is_some() { error.context("a packed row") } else { error };
         error.in_file(&file.url).at_record(number)
+    }
+
+    /// Names its assets, as states do.
+    pub(crate) fn describe_assets(&self) -> String {
+        let describe = |stage: &Stage| {
+            Some(format!(".{}({:.12})", stage.asset()?.0, self.plan.asset_of(stage)?.digest()))
+        };
+        self.plan.stages().iter().filter_map(describe).collect()
     }
 
     /// Puts its label in front of a line, if it has one.
@@ -115,9 +127,16 @@ impl InputPlan {
     /// The records that its upper layers take their rows from, in source order.
     pub fn below_upper_layers(&self) -> Self {
         let view = self.view.prefix(self.view.lower_layers());
-        let rows =
-            Self::new(self.number, &self.branch, view, &Sequence::default(), 0, self.read.ranks);
-        Self { is_numbered: self.is_numbered, ..rows }
+        let branch = Arc::new(BranchPlan { view: view.clone(), ..BranchPlan::clone(&self.branch) });
+        let mut below =
+            Self::new(self.number, &branch, view, &Sequence::default(), 0, self.read.ranks);
+        // Packed rows have numbers of their own.
+        below.is_numbered |= self.is_numbered && self.view.packed().is_none();
+        // Its blocks are in use for as long as the bundle above them is.
+        let share = self.read.bundle_rows as f64 / self.manifest.records().max(1) as f64;
+        let bundle_rows = (share * below.manifest.records() as f64) as u64;
+        below.read.bundle_rows = below.read.bundle_rows.max(bundle_rows);
+        below
     }
 
     /// What decides its rows besides the source, the manifest and the fields.
@@ -161,14 +180,12 @@ impl InputPlan {
 pub(crate) fn changes_before(plan: &Plan, index: usize) -> Vec<(&'static str, String, u64)> {
     let mut changes = Vec::new();
     for (index, stage) in plan.stages()[..index].iter().enumerate() {
-        if stage.role() == Role::Transform
-            || plan.sliding_window().is_some_and(|(own, _)| own == index)
-        {
-            changes.push((
-                stage.kind(),
-                stage.normalized().args.to_string(),
-                plan.place(index).first_index,
-            ));
+        if stage.role() == Role::Transform || stage.joins_records() {
+            let mut args = stage.normalized().args;
+            if let Some(((argument, _), asset)) = stage.asset().zip(plan.asset_of(stage)) {
+                args.insert(argument.to_owned(), asset.digest().into());
+            }
+            changes.push((stage.kind(), args.to_string(), plan.place(index).first_index));
         }
     }
     changes

@@ -201,8 +201,8 @@ fn plan_branches(job: &Job, adjust: impl FnMut(&mut Program)) -> Result<Vec<Arc<
     if branches.len() != job.data.len() {
         return Err(Error::internal("the job lacks the data of some input"));
     }
-    for branch in &mut branches {
-        branch.plan = branch.plan.clone().with_record_counts(&counts);
+    for (branch, data) in branches.iter_mut().zip(&job.data) {
+        branch.plan = branch.plan.clone().with_record_counts(&counts).with_steps(&data.view.steps);
     }
     let schemas: Vec<_> = job.data.iter().map(|data| &data.manifest.schema).collect();
     let mut programs = Program::compile_branches(&job.plan, &branches, &schemas)?;
@@ -231,7 +231,9 @@ fn sizes_of(branch: &BranchPlan) -> Sizes {
     let classes = branch.definition.classes.iter().flat_map(|classes| &classes.counts);
     let classes =
         classes.map(|(name, counts)| (name.clone(), counts.iter().map(|(_, count)| count).sum()));
-    Sizes { records: branch.view.records().len(), classes: classes.collect() }
+    let records = branch.view.records();
+    let packed = branch.view.packed().map(|_| Arc::clone(&records.manifest));
+    Sizes { records: records.len(), classes: classes.collect(), packed }
 }
 
 /// The error for the bad record that takes an epoch past the limit of `skip_errors`.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use forebay_condition::Condition;
 use forebay_plan::{
-    Error, Job, JobId, Manifest, Plan, Result, Sequence, Stage, as_toml, digest,
-    stages::{Balance, Bucket, RandomSplit, Role},
+    Assets, Error, Job, JobId, Manifest, Plan, Result, Sequence, Stage, as_toml, digest,
+    stages::{Balance, Bucket, PackMode, PackSequences, RandomSplit, Role},
     view::{Choice, Chunks, Measured, Step},
 };
 use forebay_transforms::Program;
@@ -28,9 +28,10 @@ pub struct MeasuringPlan {
 impl MeasuringPlan {
     /// For the stage at `index` of the branch with this `number`, which gets the records of `view`.
     pub fn new(number: usize, plan: &Plan, index: usize, view: ViewPlan) -> Result<Self> {
-        let program = Program::for_measuring(plan, index, &view.stored.manifest.schema)?.into();
+        let plan = plan.clone().with_steps(&view.steps);
+        let program = Program::for_measuring(&plan, index, &view.stored.manifest.schema)?.into();
         let chunks = view.chunks(matches!(plan.stages()[index], Stage::SlidingWindow(_)));
-        let (label, plan, definition) = (String::new(), plan.clone(), Arc::default());
+        let (label, definition) = (String::new(), Arc::default());
         let branch = Arc::new(BranchPlan {
             number,
             label,
@@ -47,6 +48,14 @@ impl MeasuringPlan {
     /// The stage.
     pub fn stage(&self) -> &Stage {
         &self.input.branch.plan.stages()[self.index]
+    }
+
+    /// Whether the branch's cache holds the very records that are measured. One that holds the
+    /// documents below them is used as they are read.
+    pub fn reads_from_cache(&self) -> bool {
+        let plan = &self.input.branch.plan;
+        let is_below = plan.caches_documents() && self.input.view.packed().is_some();
+        plan.measures_through_cache(self.index) && !is_below
     }
 
     /// Names the stage in an error.
@@ -77,7 +86,7 @@ impl MeasuringPlan {
     pub fn condition_on_stored_values(&self) -> Option<Condition> {
         let Stage::Filter(filter) = self.stage() else { return None };
         let keeps_values = |stage: &Stage| {
-            !matches!(stage, Stage::SlidingWindow(_))
+            !stage.joins_records()
                 && (stage.role() != Role::Transform || matches!(stage, Stage::Select(_)))
         };
         let before = &self.input.branch.plan.stages()[..self.index];
@@ -103,6 +112,9 @@ impl MeasuringPlan {
             }
             Stage::Balance(own) => Stage::Balance(Balance { weights: None, ..own }),
             Stage::Bucket(own) => Stage::Bucket(Bucket { size: 1, ..own }),
+            Stage::PackSequences(PackSequences { field, .. }) => {
+                Stage::PackSequences(PackSequences { field, length: 1, mode: PackMode::Concat, pad: 0 })
+            }
             other => other,
         };
         let (source, stored) = (plan.source(), &view.stored.manifest);
@@ -142,6 +154,7 @@ impl MeasuringPlan {
 pub struct MeasuringJob {
     #[serde(with = "as_toml")]
     pipeline: Plan,
+    assets: Assets,
     /// The stored records of each branch.
     record_counts: Vec<u64>,
     branch: usize,
@@ -157,6 +170,7 @@ impl MeasuringJob {
         let InputPlan { branch, view, .. } = &*plan.input;
         let job = Self {
             pipeline: job.plan.clone(),
+            assets: Arc::clone(job.plan.assets()),
             record_counts: job.record_counts(),
             branch: branch.number,
             stage: plan.index,
@@ -171,7 +185,7 @@ impl MeasuringJob {
     pub fn decode(definition: &[u8]) -> Result<MeasuringPlan> {
         let job: Self = forebay_plan::decode_definition(definition)?;
         check_kernel_version(job.kernel_version)?;
-        let branch = job.pipeline.branches().into_iter().nth(job.branch);
+        let branch = job.pipeline.with_assets(job.assets).branches().into_iter().nth(job.branch);
         let plan = branch.ok_or_else(|| Error::internal("the pipeline has no such branch"))?.plan;
         let plan = plan.with_record_counts(&job.record_counts);
         let view = ViewPlan::new(plan.source(), job.manifest, &job.steps);

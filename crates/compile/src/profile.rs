@@ -19,6 +19,9 @@ const SPILL_READ_BYTES: u64 = 2048;
 const ROW_OVERHEAD_BYTES: u64 = 64;
 /// Each rank unpacks less data than this for itself, which takes milliseconds.
 const MIN_SHARED_BYTES: u64 = 4 << 20;
+/// The parts of documents that stick out of a packed row come to about this many mean ones, as long
+/// documents are the likeliest to.
+const EDGE_DOCUMENTS: u64 = 3;
 /// A part's records should still be in the CPU's cache when its stages reach them.
 const PART_BYTES: u64 = 512 << 10;
 /// Heavy stages take milliseconds a part, so every thread can help with the batch needed next.
@@ -132,7 +135,14 @@ impl ReadProfile {
         // Whether a rank is better off taking its own rows from the spill folder than taking all.
         let reads_own_rows =
             ranks > 1 && ranks * (row_bytes + ROW_OVERHEAD_BYTES) >= SPILL_READ_BYTES;
-        let is_direct = if has_imposed_blocks {
+        let packed = view.packed();
+        let is_direct = if let Some((packed, layer)) = packed {
+            // A row that is made alone takes whole documents through the stages, and a window takes
+            // the rows of all ranks.
+            let spare_tokens = EDGE_DOCUMENTS * packed.tokens / layer.parent.len().max(1);
+            let is_cheaper = ranks > 1 && (ranks - 1) * packed.packer.length >= spare_tokens;
+            is_cheaper || !sequence.is_shuffled() || manifest.resident || sizes.block == 1
+        } else if has_imposed_blocks {
             order.is_interleaved() && reads_own_rows && !view.has_upper_layers()
         } else if manifest.resident || sizes.block == 1 {
             true
@@ -154,7 +164,8 @@ impl ReadProfile {
         // Even a window that holds no data holds its order, which a huge buffer_size makes large.
         let slots = if sequence.is_shuffled() { window_rows.min(manifest.records()) } else { 0 };
         let order_bytes = slots * SLOT_BYTES + rows / sizes.block * BLOCK_BYTES;
-        let data_bytes = if is_direct || has_imposed_blocks { 0 } else { rows * row_bytes };
+        let holds_no_data = is_direct || (has_imposed_blocks && packed.is_none());
+        let data_bytes = if holds_no_data { 0 } else { rows * row_bytes };
         // Small rows come out of a row group as quickly as out of a spill file.
         let is_slow_to_unpack = reads_own_rows || !branch.source().format.has_row_groups();
         Self {

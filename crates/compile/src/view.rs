@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use forebay_plan::{
     Manifest, Plan, Source, digest,
-    view::{Choice, Chunks, Layer, Measured, Numbering, Step},
+    view::{Choice, Chunks, Layer, Measured, Numbering, Packed, Step},
 };
 
 /// The way from the records that are ordered to the stored ones.
@@ -82,14 +82,22 @@ impl ViewPlan {
     }
 
     /// How many layers are applied to blocks as they are unpacked. The others take any rows that they
-    /// like of the result: windows reach across blocks, and classes share them.
+    /// like of the result: windows and packed rows reach across blocks, and classes share them.
     pub fn lower_layers(&self) -> usize {
-        self.steps.iter().position(|step| step.width.is_some()).unwrap_or(self.steps.len())
+        self.steps.iter().position(|step| step.joins_records()).unwrap_or(self.steps.len())
     }
 
     /// Whether it has layers above the [lower ones](Self::lower_layers).
     pub fn has_upper_layers(&self) -> bool {
         self.lower_layers() < self.layers.len()
+    }
+
+    /// Its step that packs documents into rows, with that step's layer.
+    pub fn packed(&self) -> Option<(&Packed, &Arc<Layer>)> {
+        self.steps.iter().zip(&self.layers).find_map(|(step, layer)| match &step.choice {
+            Choice::Packed(packed) => Some((packed, layer)),
+            _ => None,
+        })
     }
 
     /// A name for exactly which records of which files it keeps.
@@ -109,6 +117,9 @@ impl ViewPlan {
                 Choice::Slice(kept) => format!("slice {} {}", kept.start, kept.end),
                 Choice::Split(own) => format!("split {}", digest(own)),
                 Choice::Stride(stride) => format!("stride {stride}"),
+                Choice::Packed(Packed { packer, counts, tokens, .. }) => {
+                    format!("pack {}", digest(&(packer, counts, tokens)))
+                }
                 Choice::Measured { measured, .. } => {
                     let stage = branch.stages()[measured.stage].normalized();
                     format!("{} {}", stage.kind, stage.args)

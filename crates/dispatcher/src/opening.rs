@@ -134,8 +134,10 @@ impl Opener {
         let OpenRequest { message, plan, key } = request;
         forebay_open::check(plan, &[])?;
         let files = forebay_open::list(plan, &self.storage, &self.allow).await?;
+        let plan = &forebay_open::read_assets(plan, &self.storage, &self.allow).await?;
         let latest_job = self.latest_jobs.lock().get(key).and_then(Weak::upgrade);
         if let Some(job) = latest_job
+            && job.plan.job.plan.assets() == plan.assets()
             && files.iter().zip(&job.plan.job.data).all(|(files, data)| files.gave(&data.manifest))
         {
             return Ok(job);

@@ -107,7 +107,7 @@ impl BatchExecutor {
                     entry.insert(BranchReader::new(&resources, input, &owners)?)
                 }
             };
-            inputs.push(Input::new(engine, &resources, input, reader, &stages[branch])?);
+            inputs.push(Input::new(&resources, input, reader, &stages[branch])?);
         }
         let pools = plan.sampler.buckets().map(|_| {
             let measurements =

@@ -9,18 +9,16 @@ use forebay_plan::{Result, Unit};
 
 use crate::{
     blocks::BlockReader,
-    cache::{self, FolderCache},
-    engine::Engine,
     peers::{Owners, not_in_job},
     picks::Picker,
     resources::JobResources,
     source::{
-        CacheStore, Cached, Chunked, Direct, InMemory, Preparer, ReadAhead, RecordSource,
+        Cached, Chunked, Direct, InMemory, Preparer, ReadAhead, RecordSource,
         WindowReader, Windowed,
     },
     stages::StageRunner,
     task::TaskContext,
-    view::{BranchReader, Imposed},
+    view::{BlocksBelow, BranchReader, Imposed},
 };
 
 pub(crate) struct Input {
@@ -34,38 +32,32 @@ pub(crate) struct Input {
 impl Input {
     /// Reads as the input's plan has chosen, behind its cache if it has one.
     pub fn new(
-        engine: &Engine,
         resources: &JobResources,
         input: &Arc<InputPlan>,
         branch: &BranchReader,
         stages: &StageRunner,
     ) -> Result<Self> {
-        let (data, memory) = (&resources.data, engine.memory());
+        let (data, memory) = (&resources.data, &resources.context.memory);
         let owners = Owners(data.peers.clone());
         let (reader, imposed) = branch.blocks_of(resources, input, &owners)?;
         let mut own = Self::of_blocks(input, Arc::clone(&reader), imposed, owners, memory);
         if let Some(table) = data.tables.get(&input.branch.number).filter(|_| !input.is_numbered) {
             own.source = Arc::new(InMemory::new(Arc::clone(table)));
         }
-        if let Some((_, cache)) = input.branch.plan.cache()
-            && let Some(key) = input.cache_key(cache::VERSION)
+        let plan = &input.branch.plan;
+        // Looking ahead for one class of many, or past a cache, would unpack blocks in vain.
+        if let Some((blocks, parts)) = &own.imposed
+            && input.view.has_upper_layers()
+            && input.read.reads_ahead
+            && input.view.class().is_none()
+            && !plan.caches_documents()
         {
-            let store = match &cache.path {
-                None => CacheStore::Memory(engine.caches.open(&key)),
-                Some(path) => {
-                    let (input, stages) = (Arc::clone(input), stages.clone());
-                    CacheStore::Folder(FolderCache::new(
-                        path,
-                        &key,
-                        input,
-                        reader,
-                        stages,
-                        &data.storage,
-                        memory,
-                    )?)
-                }
-            };
-            own.source = Arc::new(Cached::new(own.source, store, stages.clone()));
+            let preparer = Preparer::Below(BlocksBelow::new(input, &branch.measurements, parts));
+            let own_blocks = data.peers.is_none().then(|| Arc::clone(blocks));
+            own.source = Arc::new(ReadAhead::new(Arc::clone(input), own.source, preparer, own_blocks));
+        }
+        if !plan.caches_documents() {
+            own.source = Cached::open(resources, input, own.source, reader, stages)?;
         }
         Ok(own)
     }

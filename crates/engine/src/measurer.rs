@@ -20,10 +20,12 @@ use crate::{
     Engine, JobData,
     blocks::{BlockReader, SliceReader},
     peers::Owners,
+    picks::Picks,
     resources::JobResources,
+    source::{Cached, RecordSource},
     stages::{Part, StageRunner},
     task::{TaskContext, catch_panic},
-    view::BranchReader,
+    view::{BranchReader, Scattered},
 };
 
 /// The records that one task reads.
@@ -36,6 +38,8 @@ pub struct Measurer {
     plan: Arc<MeasuringPlan>,
     resources: Arc<JobResources>,
     reader: Arc<dyn BlockReader>,
+    /// The same records behind the branch's cache, if measuring is to fill that.
+    cached: Option<Arc<dyn RecordSource>>,
     stages: StageRunner,
     /// A condition that the files' statistics may decide, and what has those.
     shortcut: Option<(Condition, Arc<dyn SliceReader>)>,
@@ -66,9 +70,16 @@ impl Measurer {
         // Each chunk is measured once, so its blocks need no owners.
         let branch = BranchReader::new(resources, &plan.input, &Owners::default())?;
         let (reader, _) = branch.blocks_of(resources, &plan.input, &Owners::default())?;
+        let (input, stages) = (&plan.input, resources.stages(&plan.input.branch, 0));
+        let mut cached = None;
+        if plan.reads_from_cache() {
+            let source = Arc::new(Scattered::new(input, &branch.measurements, Arc::clone(&reader)));
+            cached = Some(Cached::open(resources, input, source, Arc::clone(&reader), &stages)?);
+        }
         Ok(Arc::new(Self {
             reader,
-            stages: resources.stages(&plan.input.branch, 0),
+            cached,
+            stages,
             shortcut: plan.condition_on_stored_values().map(|condition| (condition, branch.lower)),
             resources: Arc::clone(resources),
             plan,
@@ -159,7 +170,10 @@ impl Measurer {
 
     async fn pieces(&self, chunk: usize) -> Result<Vec<Piece>> {
         let (chunks, mut pieces) = (&self.plan.chunks, Vec::new());
-        let most = (PIECE_BYTES / self.plan.input.read.row_bytes).clamp(1, 1 << 16);
+        let most = match self.cached {
+            Some(_) => self.plan.input.part_rows(),
+            None => (PIECE_BYTES / self.plan.input.read.row_bytes).clamp(1, 1 << 16),
+        };
         for cell in chunks.cells(chunk) {
             let mut numbers = chunks.cell_numbers(cell);
             if let Some(is_kept) = self.decide(numbers.clone()).await? {
@@ -194,6 +208,15 @@ impl Measurer {
     }
 
     async fn measure_piece(&self, numbers: Range<u64>, task: &TaskContext) -> Result<Part> {
+        if let Some(cached) = &self.cached {
+            let picks = Picks::of_numbers(self.plan.input.number, numbers.clone());
+            let fetched = cached.fetch(picks, task).await?;
+            let mut part = self.stages.run(Phase::AfterCache, fetched, 0, task).await?;
+            for record in &mut part.records {
+                record.number -= numbers.start;
+            }
+            return Ok(part);
+        }
         let blocks: Vec<_> = self.plan.chunks.records().blocks(numbers.clone()).collect();
         // A batch that waits for this measurement may hold the room that a read would wait for.
         let _reading =

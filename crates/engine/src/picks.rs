@@ -43,16 +43,23 @@ pub(crate) struct WindowPicks {
 }
 
 impl Picks {
+    /// Records that are wanted by their numbers alone, for a source that has no windows.
+    pub fn of_numbers(input: u32, numbers: impl Iterator<Item = u64>) -> Self {
+        let records = numbers.map(|number| RecordId { input, ..RecordId::new(number) }).collect();
+        Self { epoch: 0, records, windows: Vec::new() }
+    }
+
     /// The picks whose index among these meets `is_wanted`.
     pub fn filter(&self, is_wanted: impl Fn(usize) -> bool) -> Self {
-        let mut wanted = Self { epoch: self.epoch, records: Vec::new(), windows: Vec::new() };
+        let records = self.records.iter().enumerate().filter(|(index, _)| is_wanted(*index));
+        let records = records.map(|(_, record)| *record).collect();
+        let mut wanted = Self { epoch: self.epoch, records, windows: Vec::new() };
         let mut index = 0;
         for picks in &self.windows {
             let mut slots = Vec::new();
             for &slot in &picks.slots {
                 if is_wanted(index) {
                     slots.push(slot);
-                    wanted.records.push(self.records[index]);
                 }
                 index += 1;
             }

@@ -9,7 +9,7 @@ use forebay_plan::{Error, Result, stages::Function};
 use forebay_storage::Storage;
 
 use crate::{
-    engine::Engine, meter::Meter, peers::Peers, python::Runner, stages::StageRunner,
+    cache::MemoryCaches, engine::Engine, meter::Meter, peers::Peers, python::Runner, stages::StageRunner,
     task::JobContext, unpack::Unpacker,
 };
 
@@ -30,6 +30,7 @@ pub(crate) struct JobResources {
     pub data: JobData,
     pub context: Arc<JobContext>,
     pub unpacker: Arc<Unpacker>,
+    pub caches: Arc<MemoryCaches>,
     pub threads: usize,
     python: Option<Runner>,
     timeout: Duration,
@@ -62,7 +63,8 @@ impl JobResources {
             meter: Meter::new(threads),
         });
         let (unpacker, timeout) = (Arc::clone(&engine.unpacker), engine.resources().stage_timeout);
-        Ok(Arc::new(Self { data, context, unpacker, threads, python: python.cloned(), timeout }))
+        let (caches, python) = (Arc::clone(&engine.caches), python.cloned());
+        Ok(Arc::new(Self { data, context, unpacker, caches, threads, python, timeout }))
     }
 
     /// What runs a branch's stages, with draws from this `seed`.

@@ -1,6 +1,7 @@
-//! From a plan to a job: [`check`] it, [`list`] its files, open them with an [`Indexer`], and
-//! [`measure`] what its views need.
+//! From a plan to a job: [`check`] it, [`list`] its files, [read its assets](read_assets), open the
+//! files with an [`Indexer`], and [`measure`] what its views need.
 
+mod assets;
 mod indexer;
 mod infer;
 pub mod ledger;
@@ -13,6 +14,7 @@ use forebay_storage::{Allow, Storage};
 use futures::{StreamExt, TryStreamExt, stream};
 
 pub use crate::{
+    assets::read_assets,
     indexer::{Found, Indexer},
     infer::{decode_features, encode_features, fill_in_features, infer_features},
     measurements::{ChunkMeasurer, Measurer},

@@ -1,17 +1,17 @@
 //! Settles a job's views: which records each `filter`, `random_split` and `sliding_window` keeps,
-//! and what `balance` and `bucket` need to know of them.
+//! how `pack_sequences` packs them, and what `balance` and `bucket` need to know of them.
 //!
 //! A stage after a `concat` treats the records of all its branches as one list.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{collections::{BTreeMap, BTreeSet}, ops::Range, sync::Arc};
 
 use forebay_compile::{MeasuringPlan, ViewPlan, too_many_skipped};
 use forebay_formats::{IndexStore, ScanProgress};
 use forebay_plan::{
     Error, Job, Plan, Result, Stage, View, ViewStage,
-    stages::{Balance, RandomSplit, SlidingWindow},
+    stages::{Balance, PackSequences, RandomSplit, SlidingWindow},
     view::{
-        BadRecords, Choice, Chunks, Classes, HASHES, MAX_CLASSES, NO_VALUE, Split, Step, Values,
+        BadRecords, Choice, Chunks, Classes, HASHES, MAX_CLASSES, NO_VALUE, Packed, Packer, Split, Step, Values,
         split_hashes, split_sizes,
     },
 };
@@ -23,6 +23,10 @@ use crate::{
     MAX_BRANCHES, Measurer,
     measurements::{Measurements, Measuring},
 };
+
+/// Padding earns a warning if it is over this share of the rows, and over this many.
+const WASTEFUL_SHARE: u64 = 20;
+const WASTEFUL_ROWS: u64 = 16;
 
 /// One branch, and its view so far.
 struct Branch {
@@ -46,7 +50,14 @@ pub async fn measure(
     let planned = job.plan.branches();
     // A mistake in a later stage should not have to wait for the measuring.
     let schemas: Vec<_> = job.data.iter().map(|data| &data.manifest.schema).collect();
-    Program::compile_branches(&job.plan, &planned, &schemas)?;
+    if planned.iter().any(|branch| branch.plan.packing().is_some()) {
+        // Which fields the packed rows have, and so whether they agree, is yet to be seen.
+        for (branch, schema) in planned.iter().zip(&schemas) {
+            Program::compile(&branch.plan, schema)?;
+        }
+    } else {
+        Program::compile_branches(&job.plan, &planned, &schemas)?;
+    }
 
     let (counts, mut branches) = (job.record_counts(), Vec::new());
     for (number, (branch, data)) in planned.into_iter().zip(&job.data).enumerate() {
@@ -145,6 +156,11 @@ impl<'a> Settling<'a> {
                     branch.keep(Choice::Stride(*stride), Some(*size));
                 }
             }
+            Stage::PackSequences(pack) => {
+                let each: Vec<_> =
+                    branches.iter_mut().map(|branch| self.pack(branch, pack).boxed()).collect();
+                stream::iter(each).buffer_unordered(MAX_BRANCHES).try_collect::<()>().await?;
+            }
             _ => {
                 let each: Vec<_> =
                     branches.iter_mut().map(|branch| self.settle_alone(branch).boxed()).collect();
@@ -177,6 +193,7 @@ impl<'a> Settling<'a> {
             Stage::SlidingWindow(SlidingWindow { size, .. }) => {
                 format!("there are no windows, as no shard has {size} records")
             }
+            Stage::PackSequences(_) => format!("none of the {records} records has a token"),
             _ => format!("this part has none of the {records} records"),
         }
     }
@@ -203,7 +220,7 @@ impl<'a> Settling<'a> {
         let visit = |chunk, values| {
             match (values, self.stage) {
                 (Values::Kept(kept), _) => {
-                    for (cell, own) in cells_of(&chunks, chunk) {
+                    for (cell, own) in chunks.cells_within(chunk) {
                         counts[cell] =
                             kept.count_below(own.end as u64) - kept.count_below(own.start as u64);
                     }
@@ -239,6 +256,46 @@ impl<'a> Settling<'a> {
         self.report(branch, bad)
     }
 
+    async fn pack(&self, branch: &mut Branch, stage: &PackSequences) -> Result<()> {
+        let mut measurements = self.measurements(branch)?;
+        let chunks = Arc::clone(&measurements.plan.chunks);
+        let packer = Packer { length: stage.length, mode: stage.mode };
+        let (mut counts, mut tokens) = (vec![0; chunks.cell_count()], 0);
+        let mut unpacked_fields = BTreeSet::new();
+        let visit = |chunk, values| {
+            if let Values::Tokens(unequal, lengths) = values {
+                let cells = chunks.cells_within(chunk).map(|(_, own)| own);
+                counts[chunks.cells(chunk)].copy_from_slice(&packer.pack(&lengths, cells).cell_rows);
+                tokens += lengths.iter().map(|&len| u64::from(len)).sum::<u64>();
+                unpacked_fields.extend(unequal);
+            }
+            Ok(())
+        };
+        let bad = measurements.visit(visit).await?;
+        let mut warn = |warning: String| {
+            let warning = self.error(branch, Error::pipeline(warning)).to_string();
+            branch.definition.warnings.push(warning);
+        };
+        for name in &unpacked_fields {
+            warn(format!(
+                "field {name:?} is left out, as it is not as long as {:?} in every record",
+                stage.field
+            ));
+        }
+        let slots = counts.iter().sum::<u64>() * stage.length;
+        if slots - tokens > (slots / WASTEFUL_SHARE).max(WASTEFUL_ROWS * stage.length) {
+            warn(format!(
+                "{:.0}% of the rows is padding; each file's documents are packed among themselves, \
+                 so use larger files, or with best_fit longer rows",
+                100.0 * (slots - tokens) as f64 / slots as f64
+            ));
+        }
+        let (measured, unpacked_fields) =
+            (Arc::new(measurements.measured), unpacked_fields.into_iter().collect());
+        branch.keep(Choice::Packed(Packed { measured, packer, counts, tokens, unpacked_fields }), None);
+        self.report(branch, bad)
+    }
+
     /// The parts' bounds depend on every branch's values, so each measurement is read twice.
     async fn split_by_value(
         &self,
@@ -265,7 +322,7 @@ impl<'a> Settling<'a> {
             let mut counts = vec![0; chunks.cell_count()];
             let count = |chunk, values| {
                 if let Values::Hashes(hashes) = values {
-                    for (cell, own) in cells_of(&chunks, chunk) {
+                    for (cell, own) in chunks.cells_within(chunk) {
                         counts[cell] =
                             hashes[own].iter().filter(|hash| kept.contains(hash)).count() as u64;
                     }
@@ -304,15 +361,6 @@ fn split_by_position(branches: &mut [Branch], split: &RandomSplit, sizes: &[u64]
     }
 }
 
-/// A chunk's cells, each with its records counted from the start of the chunk.
-fn cells_of(chunks: &Chunks, chunk: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
-    let first = chunks.numbers(chunk).start;
-    chunks.cells(chunk).map(move |cell| {
-        let numbers = chunks.cell_numbers(cell);
-        (cell, (numbers.start - first) as usize..(numbers.end - first) as usize)
-    })
-}
-
 /// Adds each class's records in each cell of a chunk. `numbers` are indices into `names`.
 fn count_classes(
     chunks: &Chunks,
@@ -322,7 +370,7 @@ fn count_classes(
     classes: &mut BTreeMap<String, Vec<(u32, u64)>>,
 ) {
     let mut counts = vec![Vec::<(u32, u64)>::new(); names.len()];
-    for (cell, own) in cells_of(chunks, chunk) {
+    for (cell, own) in chunks.cells_within(chunk) {
         for &number in numbers[own].iter().filter(|&&number| number != NO_VALUE) {
             let counts = &mut counts[usize::from(number)];
             match counts.last_mut() {

@@ -7,13 +7,15 @@ use crate::{
     Error, Plan, Result, Sequence, Stage,
     sequence::Slice,
     sources::Format,
-    stages::{Bucket, RandomSplit, SlidingWindow},
+    stages::{Bucket, PackSequences, RandomSplit, Role, SlidingWindow},
     view::check_fractions,
     weights::check_weights,
 };
 
 /// The most records in a sliding window, and positions in a run of `bucket`.
 const MAX_RUN: u64 = 1 << 20;
+/// The most tokens in a packed row.
+const MAX_ROW: u64 = 1 << 24;
 
 /// A stage that narrows the records before they are ordered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +61,7 @@ impl Plan {
     pub(crate) fn arrange(&mut self, index: usize, stage: &Stage) -> Result<()> {
         check_arguments(stage)?;
         match stage {
-            Stage::Filter(_) | Stage::RandomSplit(_) | Stage::SlidingWindow(_) => {
+            _ if stage.role() == Role::View => {
                 self.prepare_for_view()?;
                 if matches!(stage, Stage::SlidingWindow(_)) && !self.is_in_source_order() {
                     return Err(Error::pipeline(
@@ -206,6 +208,9 @@ fn check_arguments(stage: &Stage) -> Result<()> {
             if !is_run(size) =>
         {
             Err(Error::pipeline(format!("size must be from 1 to {MAX_RUN}")))
+        }
+        Stage::PackSequences(PackSequences { length, .. }) if !(1..=MAX_ROW).contains(length) => {
+            Err(Error::pipeline(format!("length must be from 1 to {MAX_ROW}")))
         }
         _ => Ok(()),
     }

@@ -30,6 +30,11 @@ impl StagePlace {
     pub(crate) fn own(index: usize) -> Self {
         Self { number: index, id: index, ..Self::default() }
     }
+
+    /// Whether the stage follows a `concat` in which this branch is not the first.
+    pub(crate) fn follows_other_branches(&self) -> bool {
+        !self.counts_after.is_empty()
+    }
 }
 
 /// A stored source, and every stage that its records go through.
@@ -98,9 +103,15 @@ impl Plan {
     /// The plan that measures a branch's records for the stage at `index`: the stages that change
     /// them before it, a call of its predicate if it has one, and a [`Stage::Measure`].
     pub fn measuring(&self, index: usize) -> Self {
-        let mut plan = Self::of_source(&self.pipeline, self.source.clone());
+        let mut plan = Self {
+            assets: Arc::clone(&self.assets),
+            unpacked_fields: self.unpacked_fields.clone(),
+            ..Self::of_source(&self.pipeline, self.source.clone())
+        };
+        let keeps_cache = self.measures_through_cache(index);
         for (stage, place) in self.stages.iter().zip(&self.places).take(index) {
-            if stage.role() == Role::Transform || matches!(stage, Stage::SlidingWindow(_)) {
+            let is_kept_cache = keeps_cache && matches!(stage, Stage::Cache(_));
+            if stage.role() == Role::Transform || stage.joins_records() || is_kept_cache {
                 plan.stages.push(stage.clone());
                 plan.places.push(place.clone());
             }
@@ -114,6 +125,17 @@ impl Plan {
         plan.stages.push(Stage::Measure(Box::new(self.stages[index].clone())));
         plan.places.push(self.places[index].clone());
         plan
+    }
+
+    /// Whether measuring for the stage at `index` fills and uses a branch's `cache`. That takes a
+    /// cache before the stage, which numbers its records as they reach the stage.
+    pub fn measures_through_cache(&self, index: usize) -> bool {
+        let Some((cache, _)) = self.cache() else { return false };
+        if let Some((pack, _)) = self.packing().filter(|_| self.caches_documents()) {
+            return index >= pack;
+        }
+        let is_balanced = self.stages.iter().any(|stage| matches!(stage, Stage::Balance(_)));
+        cache < index && matches!(self.stages[index], Stage::Bucket(_)) && !is_balanced
     }
 
     /// A branch's source with its [stage to infer](Self::stage_to_infer), as a pipeline of its own.
@@ -158,6 +180,7 @@ fn flatten(levels: &[Level], number: usize) -> Result<Plan> {
     source.skip_errors = None;
     let mut branch = Plan::of_source(&Arc::clone(&innermost.plan.pipeline), source);
     branch.arrangement.sequence = levels[0].plan.sequence().clone();
+    branch.assets = Arc::clone(&levels[0].plan.assets);
     let mut first_counted = number;
     let mut is_mixed = false;
     for (depth, level) in levels.iter().enumerate().rev() {

@@ -176,8 +176,8 @@ impl Cursors {
                     if *digest != short_digest(&inputs.digests[index]) =>
                 {
                     return Err(misfit(format_args!(
-                        "input {name:?} has other data or another order than it had; restore that, \
-                         or give the input a new name to begin it afresh"
+                        "input {name:?} has other data, another order or another tokenizer than it had; \
+                         restore that, or give the input a new name to begin it afresh"
                     )));
                 }
                 Some(&SavedInput(_, _, saved_cursor, halvings, share)) => {

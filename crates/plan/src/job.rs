@@ -1,10 +1,10 @@
 //! Everything that a worker needs to make any batch.
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Error, Manifest, Plan, Result, View, digest};
+use crate::{Assets, Error, Manifest, Plan, Result, View, digest};
 
 /// The hash of a [`Job`].
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -64,12 +64,15 @@ struct Definition {
     view: Arc<View>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     other_branches: Vec<Data>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    assets: Assets,
 }
 
 impl From<Job> for Definition {
     fn from(Job { plan, mut data, seed, kernel_version }: Job) -> Self {
         let Data { manifest, view } = data.remove(0);
-        Self { pipeline: plan, manifest, seed, kernel_version, view, other_branches: data }
+        let assets = Arc::clone(plan.assets());
+        Self { pipeline: plan, manifest, seed, kernel_version, view, other_branches: data, assets }
     }
 }
 
@@ -78,7 +81,7 @@ impl From<Definition> for Job {
         let Definition { pipeline, manifest, seed, kernel_version, view, .. } = definition;
         let mut data = definition.other_branches;
         data.insert(0, Data { manifest, view });
-        Self { plan: pipeline, data, seed, kernel_version }
+        Self { plan: pipeline.with_assets(definition.assets), data, seed, kernel_version }
     }
 }
 
@@ -105,7 +108,8 @@ impl Job {
 
     /// The job's name. It is the same however the pipeline is spelled.
     pub fn id(&self) -> JobId {
-        let pipeline = self.plan.normalized().to_toml();
+        let mut pipeline = self.plan.normalized().to_toml();
+        pipeline.extend(self.plan.assets().values().map(|asset| asset.digest()));
         digest(&(pipeline, &self.data, self.seed, self.kernel_version)).as_str().into()
     }
 

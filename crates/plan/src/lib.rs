@@ -9,6 +9,7 @@
 
 mod arguments;
 mod arrangement;
+mod assets;
 mod branches;
 mod buckets;
 mod bundles;
@@ -43,6 +44,7 @@ mod window;
 
 pub use arguments::{Argument, Arguments};
 pub use arrangement::ViewStage;
+pub use assets::{Asset, Assets};
 pub use branches::{Branch, StagePlace};
 pub use bundles::Bundle;
 pub use causes::causes;

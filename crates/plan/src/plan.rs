@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    Argument, Arguments, Error, InputCall, MAX_STAGES, Pipeline, Result, Resumed, Sequence, Source,
+    Argument, Arguments, Asset, Assets, Error, InputCall, MAX_STAGES, Pipeline, Result, Resumed, Sequence, Source,
     SourceCall, StageKey, StagePlace, ViewStage,
     arrangement::Arrangement,
     pipeline::{MAX_DEPTH, too_deep},
     sources::{Format, MixOptions},
-    stages::{Cache, Features, Function, ParseExample, SlidingWindow, Stage},
+    stages::{Cache, Features, Function, PackSequences, ParseExample, Stage},
+    view::{Choice, Step},
 };
 
 /// The most sources in one pipeline.
@@ -35,6 +36,10 @@ pub struct Plan {
     /// One for each stage.
     pub(crate) places: Vec<StagePlace>,
     pub(crate) arrangement: Arrangement,
+    /// Empty until its job has been opened.
+    pub(crate) assets: Assets,
+    /// The lists that measuring has shown `pack_sequences` cannot take along.
+    pub(crate) unpacked_fields: Vec<String>,
 }
 
 /// One input of a `mix` or a `concat`.
@@ -101,6 +106,8 @@ impl Plan {
             stages: Vec::new(),
             places: Vec::new(),
             arrangement: Arrangement::default(),
+            assets: Assets::default(),
+            unpacked_fields: Vec::new(),
         }
     }
 
@@ -115,8 +122,15 @@ impl Plan {
                 return Err(Error::pipeline("one covers the whole pipeline; remove this"));
             }
             Stage::SkipErrors(skip_errors) => self.source.skip_errors = Some(*skip_errors),
-            Stage::SlidingWindow(_) if self.sliding_window().is_some() => {
-                return Err(Error::pipeline("the records are windows already; remove one"));
+            stage if stage.joins_records() && self.joining_index().is_some() => {
+                return Err(Error::pipeline(
+                    "a pipeline takes only one sliding_window or pack_sequences; remove one",
+                ));
+            }
+            Stage::WithIndex(_) if self.packing().is_some() && place.follows_other_branches() => {
+                return Err(Error::pipeline(
+                    "it cannot number packed rows through a concat; add it to each input",
+                ));
             }
             Stage::SlidingWindow(_) if self.cache().is_some() => {
                 return Err(Error::pipeline("a cache holds finished records; move cache after it"));
@@ -239,12 +253,52 @@ impl Plan {
         })
     }
 
-    /// Its `sliding_window` stage, with its index.
-    pub fn sliding_window(&self) -> Option<(usize, &SlidingWindow)> {
+    /// The index of its stage that [joins records](crate::stages::Declaration::joins_records).
+    pub fn joining_index(&self) -> Option<usize> {
+        self.stages.iter().position(|stage| stage.joins_records())
+    }
+
+    /// Its `pack_sequences` stage, with its index.
+    pub fn packing(&self) -> Option<(usize, &PackSequences)> {
         self.stages.iter().enumerate().find_map(|(index, stage)| match stage {
-            Stage::SlidingWindow(sliding) => Some((index, sliding)),
+            Stage::PackSequences(pack) => Some((index, pack)),
             _ => None,
         })
+    }
+
+    /// Whether its `cache` holds the documents that `pack_sequences` makes its rows of.
+    pub fn caches_documents(&self) -> bool {
+        self.cache().zip(self.packing()).is_some_and(|((cache, _), (pack, _))| cache < pack)
+    }
+
+    /// The lists that `pack_sequences` leaves out, as they are not as long as its field.
+    pub fn unpacked_fields(&self) -> &[String] {
+        &self.unpacked_fields
+    }
+
+    /// A branch's plan, told what measuring has found for the `steps` of its view.
+    pub fn with_steps(mut self, steps: &[Arc<Step>]) -> Self {
+        for step in steps {
+            if let Choice::Packed(packed) = &step.choice {
+                self.unpacked_fields.clone_from(&packed.unpacked_fields);
+            }
+        }
+        self
+    }
+
+    /// What has been read for its stages.
+    pub fn assets(&self) -> &Assets {
+        &self.assets
+    }
+
+    /// The plan with what has been read for its stages and its inputs'.
+    pub fn with_assets(self, assets: Assets) -> Self {
+        Self { assets, ..self }
+    }
+
+    /// The asset of one of its stages, once it has been read.
+    pub fn asset_of(&self, stage: &Stage) -> Option<&Asset> {
+        Some(self.assets.get(stage.asset()?.1)?)
     }
 
     /// How many bad records `skip_errors` allows for each rank and epoch. Inputs' limits add up.
@@ -290,7 +344,7 @@ impl Plan {
                 stage.args = ParseExample { features: Some(features) }.normalized();
             }
         });
-        Self::new(pipeline)
+        Ok(Self::new(pipeline)?.with_assets(Arc::clone(&self.assets)))
     }
 
     /// The plan of a `mix` that goes on as `resumed` says.
@@ -321,8 +375,8 @@ impl Plan {
             input.plan.change_paths(&mut call.pipeline, change)?;
         }
         for (stage, call) in self.stages.iter().zip(&mut pipeline.stages) {
-            if let Some((argument, folder)) = stage.folder() {
-                call.args.insert(argument.to_owned(), change(folder)?.into());
+            if let Some((argument, path)) = stage.folder().or(stage.asset()) {
+                call.args.insert(argument.to_owned(), change(path)?.into());
             }
         }
         Ok(())

@@ -57,6 +57,8 @@ pub struct Sequence {
     pub(crate) halvings: u32,
     /// Whether a `bucket` follows, which has more to choose from in a larger window.
     pub(crate) is_bucketed: bool,
+    /// Whether it orders packed rows, which get larger blocks.
+    pub(crate) is_packed: bool,
 }
 
 /// Where a position lies in the passes over what a [`Sequence`] orders.

@@ -27,13 +27,24 @@ pub struct ShuffleSizes {
     pub window: u64,
 }
 
+/// The `interleave` of packed rows whose shuffle has none. They are made a small block at a time,
+/// so they always need one: this mixes as many imposed blocks as a window of whole ones would.
+pub(crate) fn interleave_for_packed(manifest: &Manifest) -> Option<u64> {
+    let blocks: usize = manifest.shards.iter().map(|shard| shard.summary.blocks.len()).sum();
+    let mean_bytes = manifest.bytes().checked_div(blocks as u64)?;
+    Some((IMPOSED_WINDOW_BYTES / mean_bytes.max(1)).max(1))
+}
+
 impl ShuffleSizes {
     pub(crate) fn new(manifest: &Manifest, sequence: &Sequence) -> Self {
         let shuffle = sequence.shuffle;
         let records = manifest.records().max(1);
         let records_in = |bytes: u64| (bytes / (manifest.bytes() / records).max(1)).max(1);
-        let block_bytes =
-            (manifest.bytes() / BLOCKS_IN_DATA_SET).clamp(BLOCK_BYTES.0, BLOCK_BYTES.1);
+        let block_bytes = match sequence.is_packed {
+            // The documents at a block's two ends are tokenised for its neighbours too.
+            true => BLOCK_BYTES.1,
+            false => (manifest.bytes() / BLOCKS_IN_DATA_SET).clamp(BLOCK_BYTES.0, BLOCK_BYTES.1),
+        };
         let window_bytes = match (manifest.has_imposed_blocks(), shuffle) {
             (true, Some(Shuffle { interleave: None, .. })) => IMPOSED_WINDOW_BYTES,
             _ if sequence.is_bucketed => WINDOW_BYTES,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use forebay_plan::{
     Plan, Stage,
-    stages::{CenterCrop, RandomCrop, RandomResizedCrop, Resize, Sides},
+    stages::{CausalLm, CenterCrop, RandomCrop, RandomResizedCrop, Resize, Sides},
 };
 
 /// NumPy's limit on an array's dimensions.
@@ -56,6 +56,13 @@ fn varying_axes_of_branch(plan: &Plan) -> HashMap<String, Vec<usize>> {
                 }
             }
             Stage::SlidingWindow(_) => varying.values_mut().flatten().for_each(|axis| *axis += 1),
+            Stage::PackSequences(_) => varying.clear(),
+            // It has `batch` pad the rows that are not packed.
+            Stage::CausalLm(_) if plan.packing().is_none() => {
+                for name in CausalLm::FIELDS {
+                    varying.insert(name.to_owned(), vec![0]);
+                }
+            }
             Stage::Rename(rename) => {
                 let mut renamed = Vec::new();
                 for (old, new) in &rename.names {
@@ -66,7 +73,9 @@ fn varying_axes_of_branch(plan: &Plan) -> HashMap<String, Vec<usize>> {
             Stage::Batch(batch) => {
                 // Records that share a batch without padding all have one shape.
                 if batch.size > 1 {
-                    varying.retain(|name, _| batch.pad.0.contains_key(name));
+                    varying.retain(|name, _| {
+                        batch.pad.0.contains_key(name) || CausalLm::FIELDS.contains(&name.as_str())
+                    });
                 }
                 for name in batch.pad.0.keys() {
                     let axes = varying.entry(name.clone()).or_default();

@@ -6,7 +6,7 @@ use forebay_compile::{BranchPlan, JobPlan};
 use forebay_formats::{IndexStore, index_key};
 use forebay_plan::{
     Error, Plan, Result, Shard, human_bytes,
-    view::{Choice, Chunks, Measured, Measurement},
+    view::{Chunks, Measured, Measurement},
 };
 use forebay_storage::Storage;
 use futures::{StreamExt, stream};
@@ -118,7 +118,7 @@ fn measured_stages(branch: &BranchPlan) -> Vec<(&Measured, Arc<Chunks>)> {
     let BranchPlan { view, definition, .. } = branch;
     let mut stages = Vec::new();
     for (index, step) in view.steps.iter().enumerate() {
-        if let Choice::Measured { measured, .. } = &step.choice {
+        if let Some(measured) = step.measured() {
             stages.push((&**measured, view.prefix(index).chunks(step.width.is_some())));
         }
     }

@@ -3,7 +3,7 @@
 use forebay_compile::{BranchPlan, JobPlan};
 use forebay_plan::{
     Layout, Result,
-    stages::{RandomSplit, SlidingWindow},
+    stages::{PackSequences, RandomSplit, SlidingWindow},
     view::{Choice, Measured},
 };
 
@@ -35,12 +35,17 @@ fn describe_branch(branch: &BranchPlan) -> Vec<String> {
             Choice::Slice(_) => "skip or take",
             Choice::Split(_) => RandomSplit::KIND,
             Choice::Stride(_) => SlidingWindow::KIND,
+            Choice::Packed(_) => PackSequences::KIND,
             Choice::Measured { measured, .. } => kind(measured),
         };
         let (kept, given) = (layer.own.len(), count(layer.parent.len(), "record"));
-        lines.push(match step.width {
-            Some(_) => format!("{stage} makes {} from {given}", count(kept, "window")),
-            None => format!("{stage} keeps {} of {given}", grouped(kept)),
+        lines.push(match (&step.choice, step.width) {
+            (Choice::Packed(packed), _) => {
+                let (rows, tokens) = (count(kept, "row"), count(packed.tokens, "token"));
+                format!("{stage} makes {rows} from the {tokens} of {given}")
+            }
+            (_, Some(_)) => format!("{stage} makes {} from {given}", count(kept, "window")),
+            (_, None) => format!("{stage} keeps {} of {given}", grouped(kept)),
         });
     }
     if let Some(classes) = &branch.definition.classes {

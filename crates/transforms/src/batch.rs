@@ -3,13 +3,14 @@
 use forebay_columns::{
     Arrays, Buffer, Column, Dense, RowError, Shapes, Table, Values, View, Views, share_long_rows,
 };
-use forebay_plan::{Args, DType, Plan, Result, Shape};
+use forebay_plan::{Args, DType, Plan, Result, Shape, stages::CausalLm};
 
 use crate::{
     literal,
     op::fault,
     rows,
     scope::{Scope, Type},
+    stages::causal_lm::{IGNORED, LABELS},
 };
 
 /// The most bytes that padding may make of one field of one batch.
@@ -23,6 +24,8 @@ pub(crate) struct Batcher {
     pub size: usize,
     pub pad: Args,
     pub mask: Option<String>,
+    /// Whether `causal_lm` has made labels, which have to be ignored in the filler of a short batch.
+    pub has_labels: bool,
     /// Whether it only joins parts, and neither settles, pads, stacks nor fills them.
     pub keeps_records: bool,
 }
@@ -35,7 +38,7 @@ impl Batcher {
             size: batch.size as usize,
             pad: batch.pad.0.clone(),
             mask: batch.mask.clone(),
-            keeps_records: false,
+            ..Self::default()
         }
     }
 
@@ -50,6 +53,10 @@ impl Batcher {
     fn check(&self, scope: &Scope) -> Result<Scope> {
         let mut scope = scope.clone();
         for (name, filler) in &self.pad {
+            // After a `map`, only its records show that they are packed, and so have no such field.
+            if self.has_labels && name == CausalLm::FIELDS[3] && scope.get(name).is_err() {
+                continue;
+            }
             let Some(known) = scope.get(name).map_err(|error| error.context("pad"))? else {
                 continue;
             };
@@ -123,8 +130,16 @@ impl Batcher {
         if let Some(mask) = &self.mask {
             let rows = batch.rows;
             batch.rows = rows.max(self.size);
-            for (_, column) in &mut batch.columns {
+            for (name, column) in &mut batch.columns {
                 fill(column, batch.rows);
+                if let Values::Dense(dense) = &mut column.values
+                    && self.has_labels
+                    && **name == *LABELS
+                    && let Ok(ignored) = literal::encode(&IGNORED.into(), dense.dtype)
+                {
+                    let start = rows * dense.row_bytes();
+                    rows::repeat_into(&mut dense.data[start..], &ignored);
+                }
             }
             let mut flags = Dense::stale(DType::Bool, vec![batch.rows]);
             flags.data[..rows].fill(1);

@@ -9,7 +9,7 @@ use crate::{
     batch::Batcher,
     op::{Op, StageRef},
     scope::Scope,
-    stages,
+    stages::{self, causal_lm::LOSS_MASK, pack_sequences, sliding_window},
 };
 
 /// Finds a plan's mistakes, with no IO.
@@ -27,6 +27,15 @@ pub fn check_names(plan: &Plan, source: &Schema) -> Result<()> {
         *known = None;
     }
     Checked::from_scope(plan, scope).map(drop)
+}
+
+/// Whether only measuring can tell the plan's fields, as `pack_sequences` gets lists that may not be
+/// as long as its own.
+pub fn fields_need_measuring(plan: &Plan, source: &Schema) -> Result<bool> {
+    let Some((_, pack)) = plan.packing() else { return Ok(false) };
+    let sections = Checked::new(plan, Some(source))?.sections;
+    let mut joined = sections.iter().filter(|section| matches!(section.end, End::Join));
+    Ok(joined.any(|section| section.exit.names().any(|name| name != pack.field && name != LOSS_MASK)))
 }
 
 /// A pipeline without mistakes.
@@ -51,8 +60,8 @@ pub(crate) struct Walked {
 pub(crate) enum End {
     Map(Map),
     Cache,
-    /// `sliding_window` joins records.
-    Slide,
+    /// `sliding_window` or `pack_sequences` joins records.
+    Join,
     /// Parts are joined into a batch.
     Collate,
     /// Nothing, after a `map` of batches.
@@ -79,19 +88,27 @@ impl Checked {
         for (stop, end) in section_ends(plan) {
             let entry = scope.clone();
             let nodes = walk(plan, start..stop, &mut scope)?;
+            let in_stage = |error| plan.stage_error(stop, error);
+            if let (End::Join, Some((_, pack))) = (&end, plan.packing()) {
+                pack_sequences::keep_lists(pack, &mut scope).map_err(in_stage)?;
+            }
             let exit = scope.clone();
             match &end {
                 End::Map(_) => scope = Scope::new(None),
                 End::Collate => {
+                    batcher.has_labels =
+                        plan.stages()[..stop].iter().any(|own| matches!(own, Stage::CausalLm(_)));
                     batcher.pad = std::mem::take(&mut scope.pad);
                     collated = batcher.check_in(plan, &scope)?;
                     scope = Scope::new(None);
                 }
-                End::Slide => {
-                    let slid =
-                        stages::sliding_window::slide_fields(&plan.stages()[stop], &mut scope);
-                    slid.map_err(|error| plan.stage_error(stop, error))?;
+                End::Join => match &plan.stages()[stop] {
+                    Stage::PackSequences(pack) => {
+                        pack_sequences::pack_fields(pack, plan.unpacked_fields(), &mut scope)
+                    }
+                    stage => sliding_window::slide_fields(stage, &mut scope),
                 }
+                .map_err(in_stage)?,
                 End::Cache | End::Last => {}
             }
             sections.push(Walked { stages: start..stop, entry, nodes, exit, end });
@@ -116,7 +133,7 @@ fn section_ends(plan: &Plan) -> Vec<(usize, End)> {
                 }
                 ends.push((index, End::Map(Map::new(map, plan, index, batched))));
             }
-            Stage::SlidingWindow(_) => ends.push((index, End::Slide)),
+            Stage::SlidingWindow(_) | Stage::PackSequences(_) => ends.push((index, End::Join)),
             Stage::Cache(_) => {
                 // After a map, types are read off the records, which do not show where their
                 // channels are. So the records are cached as they were before channels_first.
@@ -135,7 +152,7 @@ fn section_ends(plan: &Plan) -> Vec<(usize, End)> {
 pub(crate) fn walk(plan: &Plan, range: Range<usize>, scope: &mut Scope) -> Result<Vec<Node>> {
     let mut nodes = Vec::new();
     for index in range {
-        let op = stages::plan(&plan.stages()[index], plan.place(index), scope)
+        let op = stages::plan(plan, index, scope)
             .map_err(|error| plan.stage_error(index, error))?;
         let is_fixed =
             |field: &String| matches!(scope.get(field), Ok(Some(known)) if known.bytes().is_some());

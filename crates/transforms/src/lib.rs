@@ -25,19 +25,23 @@ mod stages;
 #[cfg(test)]
 mod tests;
 mod timings;
+mod tokenizers;
 
-pub use checker::{check, check_names};
+pub use checker::{check, check_names, fields_need_measuring};
 pub use cost::Cost;
 pub use example::infer_features;
 pub use forebay_image::KERNEL_VERSION;
+pub use forebay_text::FILES as TOKENIZER_FILES;
 pub use measurement::{MeasurementBuilder, too_many_classes};
 pub use op::Context;
 pub use program::{Phase, Program};
 pub use stages::{
     map::{Fault, Functions, Map},
+    pack_sequences::{Cut, list_len},
     sliding_window::slide,
 };
 pub use timings::timed_stages;
+pub use tokenizers::tokenizer;
 
 /// The most bytes that a stage may make of one field of one record.
 pub const MAX_VALUE_BYTES: usize = 1 << 30;

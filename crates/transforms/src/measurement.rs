@@ -1,6 +1,6 @@
 //! Collects what is measured of a chunk's records into its [`Measurement`].
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use forebay_columns::{Column, Table, Values as ColumnValues};
 use forebay_plan::{
@@ -8,7 +8,7 @@ use forebay_plan::{
     view::{BadRecords, MAX_CLASSES, Measurement, NO_VALUE, Values, hash_value},
 };
 
-use crate::stages::measure::VALUE;
+use crate::stages::{measure::VALUE, pack_sequences::list_len};
 
 /// Longer values are no classes, and would swell a job's definition.
 const MAX_CLASS_BYTES: usize = 256;
@@ -31,6 +31,12 @@ enum Collected {
         classes: Vec<u16>,
     },
     Lengths(Vec<f32>),
+    /// The tokens in `field`, and the other lists that some record has more or fewer items in.
+    Tokens {
+        field: String,
+        counts: Vec<u32>,
+        unequal: BTreeSet<String>,
+    },
     /// Where sliding windows begin. `run` is the value of the last records, and how many they are.
     Starts {
         size: u64,
@@ -51,6 +57,11 @@ impl MeasurementBuilder {
                 classes: Vec::new(),
             },
             Stage::Bucket(_) => Collected::Lengths(Vec::new()),
+            Stage::PackSequences(pack) => Collected::Tokens {
+                field: pack.field.clone(),
+                counts: Vec::new(),
+                unequal: BTreeSet::new(),
+            },
             Stage::SlidingWindow(own) => Collected::Starts {
                 size: own.size,
                 stride: own.stride,
@@ -75,6 +86,19 @@ impl MeasurementBuilder {
         let first = skipped.iter().min_by_key(|error| (error.path(), error.record()));
         self.bad
             .add(BadRecords { count: skipped.len() as u64, first: first.map(Error::to_string) });
+        if let Collected::Tokens { field, counts, unequal } = &mut self.values {
+            let lens = |name| (0..table.rows).map(move |row| list_len(table, name, row));
+            let differing = table.columns.iter().filter(|(name, _)| !lens(name).eq(lens(field)));
+            unequal.extend(differing.map(|(name, _)| name.to_string()));
+            let mut lens = lens(field);
+            for &is_valid in is_valid {
+                let len = if is_valid { lens.next().flatten() } else { Some(0) };
+                counts.push(len.and_then(|len| len.try_into().ok()).ok_or_else(|| {
+                    Error::data(format!("field {field:?} is not a list of under 2^32 numbers"))
+                })?);
+            }
+            return Ok(());
+        }
         let column = table.get(VALUE);
         let mut values = (0..table.rows).filter_map(|row| Some(value_bytes(column?, row)));
         is_valid
@@ -95,6 +119,9 @@ impl MeasurementBuilder {
             }
             Collected::Hashes { hashes, .. } => Values::Hashes(hashes),
             Collected::Lengths(lengths) => Values::Lengths(lengths),
+            Collected::Tokens { counts, unequal, .. } => {
+                Values::Tokens(unequal.into_iter().collect(), counts)
+            }
             Collected::Classes { numbers, classes, .. } => {
                 let mut names = vec![String::new(); numbers.len()];
                 for (text, number) in numbers {
@@ -119,6 +146,7 @@ impl Collected {
     /// Takes one record's value, or `None` for a bad record.
     fn push(&mut self, value: Option<&[u8]>) -> Result<()> {
         match self {
+            Self::Tokens { .. } => unreachable!("tokens are counted a table at a time"),
             Self::Kept(kept) => kept.push(value == Some(&[1])),
             Self::Hashes { seed, hashes } => {
                 hashes.push(value.map_or(NO_VALUE, |text| hash_value(*seed, text)))

@@ -29,6 +29,10 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
+    pub(crate) fn set_row(&self, row: usize) {
+        self.progress.store(row, Relaxed);
+    }
+
     pub(crate) fn draws(&self, key: StageKey, row: usize) -> Draws {
         key.draws(self.seed, self.epoch, self.records[row])
     }

@@ -22,6 +22,7 @@ use crate::{
     rows,
     scope::Type,
     section::{Passes, Section, Work},
+    stages::pack_sequences::{self, Cut},
     timings::Timings,
 };
 
@@ -31,13 +32,14 @@ const FILLER: RecordId = RecordId::new(u64::MAX);
 /// Which of the per-record stages to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    /// Those before `sliding_window`, which are run as records are read. No other phase has them.
-    BeforeSliding,
-    /// All the others.
+    /// Those before the stage that joins records, but after any `cache` before that. They are run as
+    /// records are read.
+    BeforeJoining,
+    /// All those after any stage that joins records.
     All,
     /// Those whose result `cache` keeps.
     BeforeCache,
-    /// Those after `cache`.
+    /// Those of [`Self::All`] that follow `cache`.
     AfterCache,
 }
 
@@ -48,16 +50,16 @@ pub struct Program {
     unread_fields: usize,
     unused_stages: Vec<StageRef>,
     sections: Vec<Section>,
-    /// How many sections come before `sliding_window`, before the cache, and before parts are joined.
-    unslid_sections: usize,
+    /// How many sections come before records are joined, before the cache, and before parts are collated.
+    unjoined_sections: usize,
     cached_sections: usize,
     record_sections: usize,
     batcher: Batcher,
     on_trainer: Vec<Conversion>,
     /// A record as `run` returns it, unless a `map` decides that.
     part: Option<Schema>,
-    /// The same for a record that is yet to join a sliding window.
-    unslid: Option<Schema>,
+    /// The same for a record that is yet to be joined with others.
+    unjoined: Option<Schema>,
     schema: Schema,
     /// The time spent in each stage. The last is for batching with no `batch`.
     nanos: Vec<Arc<AtomicU64>>,
@@ -85,8 +87,12 @@ impl Program {
     /// The program that measures a branch's records for the stage at `index`. It turns each into a
     /// value for a [`MeasurementBuilder`](crate::MeasurementBuilder).
     pub fn for_measuring(branch: &Plan, index: usize, source: &Schema) -> Result<Self> {
-        let plan = branch.measuring(index);
-        Self::build(&plan, source, Rewrite::Passes, Timings::new(&plan))
+        let (plan, mut cached) = (branch.measuring(index), Live::new());
+        if branch.measures_through_cache(index) {
+            let training = Self::compile(branch, source)?;
+            cached.extend(training.cached_fields().into_iter().flatten().map(ToString::to_string));
+        }
+        Self::build_caching(&plan, source, Rewrite::Passes, Timings::new(&plan), &cached)
     }
 
     pub(crate) fn build(
@@ -95,19 +101,30 @@ impl Program {
         rewrite: Rewrite,
         timings: Arc<Timings>,
     ) -> Result<Self> {
+        Self::build_caching(plan, source, rewrite, timings, &Live::new())
+    }
+
+    /// Its cache also keeps the `cached` fields, whether or not the stages after it need them.
+    fn build_caching(
+        plan: &Plan,
+        source: &Schema,
+        rewrite: Rewrite,
+        timings: Arc<Timings>,
+        cached: &Live,
+    ) -> Result<Self> {
         let optimize = matches!(rewrite, Rewrite::Passes | Rewrite::All);
         let Checked { sections: walked, collated, batcher } = Checked::new(plan, Some(source))?;
         let through = |is_it: fn(&End) -> bool| {
             walked.iter().position(|walked| is_it(&walked.end)).map_or(0, |index| index + 1)
         };
-        let unslid_sections = through(|end| matches!(end, End::Slide));
-        let cached_sections = through(|end| matches!(end, End::Cache)).max(unslid_sections);
+        let unjoined_sections = through(|end| matches!(end, End::Join));
+        let cached_sections = through(|end| matches!(end, End::Cache));
         let record_sections = through(|end| matches!(end, End::Collate));
         let known_sections = through(|end| matches!(end, End::Map(_) | End::Collate));
         let has_map = known_sections < walked.len();
 
         let (mut sections, mut unused_stages, mut on_trainer) = (vec![], vec![], vec![]);
-        let (mut live, mut part, mut unslid) = (Live::new(), None, None);
+        let (mut live, mut part, mut unjoined) = (Live::new(), None, None);
         // Backwards, as what a section must make depends on what the next one needs.
         for (index, walked) in walked.into_iter().enumerate().rev() {
             let Walked { stages, entry, mut nodes, exit, end } = walked;
@@ -121,7 +138,14 @@ impl Program {
                     "parse_example: the features could not be inferred; pass them as an argument",
                 )
             })?;
-            if optimize && matches!(end, End::Cache | End::Slide) {
+            match (&end, plan.packing()) {
+                (End::Cache, _) => live.extend(cached.iter().cloned()),
+                // Measuring needs all the lists, and the cache has to be the one that it fills.
+                (End::Join, _) if plan.caches_documents() => live.extend(exit.names()),
+                (End::Join, Some((_, pack))) => live.extend([pack.field.clone()]),
+                _ => {}
+            }
+            if optimize && matches!(end, End::Cache | End::Join) {
                 fields.fields.retain(|field| live.contains(&field.name));
             }
             live = fields.fields.iter().map(|field| field.name.clone()).collect();
@@ -136,8 +160,8 @@ impl Program {
                 }
                 part = Some(fields.clone());
             }
-            if matches!(end, End::Slide) {
-                unslid = Some(fields.clone());
+            if matches!(end, End::Join) {
+                unjoined = Some(fields.clone());
             }
             let names = fields.fields.iter().map(|field| field.name.as_str().into()).collect();
             let work = Work::Planned(Arc::new(Passes { passes, names }));
@@ -152,13 +176,13 @@ impl Program {
             source_fields,
             unused_stages,
             sections,
-            unslid_sections,
+            unjoined_sections,
             cached_sections,
             record_sections,
             batcher,
             on_trainer,
             part,
-            unslid,
+            unjoined,
             schema: collated.schema().filter(|_| !has_map).unwrap_or_default(),
             nanos: timings.counters(plan),
             timings,
@@ -194,6 +218,15 @@ impl Program {
         Some(&self.sections[..self.cached_sections].last()?.planned()?.names)
     }
 
+    /// Packs `documents`, as [`Phase::BeforeJoining`] left them, into a row for each list of cuts.
+    pub fn pack(&self, documents: &Table, rows: &[Vec<Cut>]) -> Result<Table> {
+        let (index, stage) = self.plan.packing().expect("only a pipeline that packs has cuts");
+        let mut stopwatch = Stopwatch::start(&self.nanos);
+        let packed = pack_sequences::pack(stage, self.plan.unpacked_fields(), documents, rows);
+        stopwatch.lap(index);
+        packed.map_err(|error| self.plan.stage_error(index, error))
+    }
+
     /// Runs the per-record stages on part of a batch. A part with no rows needs no columns.
     pub fn run(&self, part: Table, context: &Context) -> Result<Table, RowError> {
         self.run_with(Phase::All, part, context, &()).map_err(in_no_row)
@@ -209,14 +242,17 @@ impl Program {
     ) -> Result<Table, Fault> {
         assert_eq!(part.rows, context.records.len(), "the context names one record for each row");
         if part.rows == 0 {
-            let fields = if phase == Phase::BeforeSliding { &self.unslid } else { &self.part };
+            let fields = if phase == Phase::BeforeJoining { &self.unjoined } else { &self.part };
             return Ok(fields.as_ref().map(rows::empty_table).unwrap_or_default());
         }
+        let (joined, cached) = (self.unjoined_sections, self.cached_sections);
         let sections = match phase {
-            Phase::BeforeSliding => 0..self.unslid_sections,
-            Phase::All => self.unslid_sections..self.record_sections,
-            Phase::BeforeCache => self.unslid_sections..self.cached_sections,
-            Phase::AfterCache => self.cached_sections..self.record_sections,
+            Phase::BeforeCache if cached < joined => 0..cached,
+            Phase::BeforeCache => joined..cached,
+            Phase::BeforeJoining if cached < joined => cached..joined,
+            Phase::BeforeJoining => 0..joined,
+            Phase::All => joined..self.record_sections,
+            Phase::AfterCache => joined.max(cached)..self.record_sections,
         };
         let mut stopwatch = Stopwatch::start(&self.nanos);
         for section in &self.sections[sections] {
@@ -228,7 +264,7 @@ impl Program {
                     stopwatch.lap(map.stage());
                 }
                 End::Collate => self.batcher.settle(&mut part)?,
-                End::Slide => Batcher::default().settle(&mut part)?,
+                End::Join => Batcher::default().settle(&mut part)?,
                 End::Cache | End::Last => {}
             }
         }

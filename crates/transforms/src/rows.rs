@@ -88,6 +88,22 @@ pub(crate) fn first_null(column: &Column) -> Option<usize> {
     column.nulls.as_ref()?.iter().position(|&null| null)
 }
 
+/// The first row whose list has a missing item.
+pub(crate) fn first_null_item(column: &Column) -> Option<usize> {
+    let Values::Ragged(ragged) = &column.values else { return None };
+    Some(row_of_item(&ragged.offsets, first_null(&ragged.items)?))
+}
+
+/// The bytes of a row that is a list of numbers, or an array with one dimension.
+pub(crate) fn list(column: &Column, row: usize) -> Option<&[u8]> {
+    let Values::Ragged(ragged) = &column.values else {
+        return column.array(row).filter(|(_, shape)| shape.len() == 1).map(|(bytes, _)| bytes);
+    };
+    let Values::Dense(items) = &ragged.items.values else { return None };
+    let size = items.dtype.size().filter(|_| items.shape.len() == 1)?;
+    Some(&items.data[ragged.offsets[row] as usize * size..ragged.offsets[row + 1] as usize * size])
+}
+
 /// The byte strings of a column in which no value may be missing.
 pub(crate) fn into_views(column: Column, field: &str) -> Result<Views, RowError> {
     match (first_null(&column), column.values) {

@@ -25,6 +25,16 @@ impl Type {
         Some(self.shape.dims()?.into_iter().fold(self.dtype.size()?, usize::saturating_mul))
     }
 
+    /// Whether it is a list of numbers, or an array of them that may have one dimension.
+    pub fn may_be_list(&self) -> bool {
+        let has_one_dimension = match &self.shape {
+            Shape::Ragged(item) => item.is_empty(),
+            Shape::Array(dims) => dims.len() == 1,
+            Shape::Unknown => true,
+        };
+        has_one_dimension && self.dtype.size().is_some()
+    }
+
     /// The error for a stage that needs something else.
     pub fn refuse(&self, field: &str, need: &str) -> Error {
         Error::pipeline(format!("field {field:?} is {}{}, {need}", self.dtype, self.shape))
@@ -38,7 +48,7 @@ pub(crate) struct Scope {
     pub fields: Vec<(String, Option<Type>)>,
     /// Whether there may be other fields, as when the source has not been opened.
     pub open: bool,
-    /// After `batch`, the fields to pad, under their present names, each with its filler.
+    /// The fields that `batch` is to pad, under their present names, each with its filler.
     pub pad: Args,
     /// After `batch`, the name of its mask. Stages cannot work on it, as it is added last.
     pub mask: Option<String>,

@@ -15,6 +15,7 @@ use crate::{
     op::{Context, Live, Stopwatch, take_column},
     planner::{self, Pass},
     scope::Scope,
+    stages::pack_sequences::keep_lists,
 };
 
 /// A function that returns ever new fields must not fill the memory with plans.
@@ -79,8 +80,12 @@ impl Section {
         if scope.open {
             return Err(Error::pipeline("parse_example: after map, name the features"));
         }
-        if matches!(self.end, End::Collate) {
-            batcher.check_in(plan, &scope)?;
+        match (&self.end, plan.packing()) {
+            (End::Collate, _) => drop(batcher.check_in(plan, &scope)?),
+            (End::Join, Some((index, pack))) => {
+                keep_lists(pack, &mut scope).map_err(|error| plan.stage_error(index, error))?;
+            }
+            _ => {}
         }
         planner::prune(&mut nodes, &mut Live::from_iter(scope.names()));
         let names = scope.names().map(Arc::from).collect();

@@ -60,7 +60,13 @@ impl Session {
     ) -> Result<Option<Schema>> {
         let job = open_job(pipeline, plan, scans, None).await?;
         let schemas: Vec<_> = job.data.iter().map(|data| &data.manifest.schema).collect();
-        let programs = Program::compile_branches(&job.plan, &job.plan.branches(), &schemas)?;
+        let branches = job.plan.branches();
+        for (branch, schema) in branches.iter().zip(&schemas) {
+            if forebay_transforms::fields_need_measuring(&branch.plan, schema)? {
+                return Ok(None);
+            }
+        }
+        let programs = Program::compile_branches(&job.plan, &branches, &schemas)?;
         Ok(Some(programs[0].schema().clone()).filter(|schema| !schema.fields.is_empty()))
     }
 

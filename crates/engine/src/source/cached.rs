@@ -6,6 +6,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use forebay_columns::{Table, unify_fields};
+use forebay_compile::InputPlan;
 use forebay_formats::Rows;
 use forebay_plan::Result;
 use forebay_transforms::Phase;
@@ -13,15 +14,17 @@ use futures::{FutureExt, future::BoxFuture};
 
 use super::RecordSource;
 use crate::{
-    cache::{FolderCache, Hit, MemoryCacheUser, make_shareable},
+    blocks::BlockReader,
+    cache::{self, FolderCache, Hit, MemoryCacheUser, make_shareable},
     meter::Wait,
     picks::Picks,
+    resources::JobResources,
     stages::{Fetched, Part, StageRunner},
     task::TaskContext,
 };
 
 /// Where a cache keeps its records.
-pub(crate) enum CacheStore {
+enum CacheStore {
     Memory(MemoryCacheUser),
     Folder(FolderCache),
 }
@@ -33,8 +36,31 @@ pub(crate) struct Cached {
 }
 
 impl Cached {
-    pub fn new(inner: Arc<dyn RecordSource>, store: CacheStore, stages: StageRunner) -> Self {
+    fn new(inner: Arc<dyn RecordSource>, store: CacheStore, stages: StageRunner) -> Self {
         Self { inner, store, stages }
+    }
+
+    /// `inner` behind the cache of `input`'s branch. `reader` reads the same records.
+    pub fn open(
+        resources: &JobResources,
+        input: &Arc<InputPlan>,
+        inner: Arc<dyn RecordSource>,
+        reader: Arc<dyn BlockReader>,
+        stages: &StageRunner,
+    ) -> Result<Arc<dyn RecordSource>> {
+        let Some(((_, cache), key)) = input.branch.plan.cache().zip(input.cache_key(cache::VERSION))
+        else {
+            return Ok(inner);
+        };
+        let store = match &cache.path {
+            None => CacheStore::Memory(resources.caches.open(&key)),
+            Some(path) => {
+                let (storage, memory) = (&resources.data.storage, &resources.context.memory);
+                let (input, stages) = (Arc::clone(input), stages.clone());
+                CacheStore::Folder(FolderCache::new(path, &key, input, reader, stages, storage, memory)?)
+            }
+        };
+        Ok(Arc::new(Self::new(inner, store, stages.clone())))
     }
 
     async fn fetch_records(&self, picks: Picks, task: &TaskContext) -> Result<Fetched> {

@@ -23,8 +23,8 @@ use crate::{
     task::{SharedLoad, TaskContext},
 };
 
-/// Local and unpacked blocks are read about this many bytes to a chunk. From an object store each
-/// block is a chunk, so that the first batch waits for no more than it needs.
+/// Local and unpacked blocks are read about this many bytes to a chunk. From an object store, or
+/// if its rows have to be packed, each block is a chunk, so that the first batch waits for no more than it needs.
 const CHUNK_BYTES: u64 = 1 << 20;
 
 pub(crate) struct Chunked {
@@ -119,7 +119,7 @@ impl Chunked {
         task: &TaskContext,
     ) -> Result<Rows> {
         let read = self.input.read;
-        let is_near = read.is_local || read.has_imposed_blocks;
+        let is_near = (read.is_local || read.has_imposed_blocks) && self.input.view.packed().is_none();
         let chunk_rows = if is_near { CHUNK_BYTES / read.row_bytes } else { 1 };
         let loaded = self.windows.get_or_insert_with(id, || LoadedWindow::new(blocks, chunk_rows));
         let needed = loaded.chunks_of(slots);

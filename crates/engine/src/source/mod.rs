@@ -11,7 +11,7 @@ use forebay_plan::Result;
 use futures::future::BoxFuture;
 
 pub(crate) use self::{
-    cached::{CacheStore, Cached},
+    cached::Cached,
     chunked::Chunked,
     direct::Direct,
     in_memory::InMemory,

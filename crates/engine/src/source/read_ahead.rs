@@ -16,6 +16,7 @@ use crate::{
     stages::Fetched,
     task::TaskContext,
     unpack::{ImposedBlocks, PartReader},
+    view::BlocksBelow,
 };
 
 /// The next bundle is started once batches are this far into the present one. By then the one before
@@ -29,6 +30,8 @@ const MAX_BUNDLES: usize = 64;
 pub(crate) enum Preparer {
     Windows(Arc<Windowed>),
     Parts(Arc<PartReader>),
+    /// The imposed blocks lie below the input's upper layers.
+    Below(Arc<BlocksBelow>),
 }
 
 pub(crate) struct ReadAhead {
@@ -68,7 +71,7 @@ impl ReadAhead {
             // A window reads its parts a few at a time, and so would start its blocks one by one.
             let is_interleaved = self.input.order.is_interleaved();
             let _preparing_itself =
-                is_interleaved.then(|| self.prepare(span, blocks.clone(), task));
+                is_interleaved.then(|| self.prepare(span, blocks.clone(), None, task));
             bundles.truncate(MAX_BUNDLES - 1);
             bundles.push_front(SeenBundle {
                 span,
@@ -86,10 +89,7 @@ impl ReadAhead {
             Some(len) if present.span.end >= len => self.bundle_around(epoch.saturating_add(1), 0),
             _ => self.bundle_around(epoch, present.span.end),
         };
-        if let Some(own_blocks) = &self.own_blocks {
-            own_blocks.spend_all_but(&present.blocks.iter().chain(&blocks).collect());
-        }
-        present.preparing_next = Some(self.prepare(span, blocks, task));
+        present.preparing_next = Some(self.prepare(span, blocks, Some(&present.blocks), task));
     }
 
     /// The position in a bundle from which the next one is read ahead.
@@ -108,6 +108,7 @@ impl ReadAhead {
         let span = Span { epoch, start: bundle.positions.start, end: bundle.positions.end };
         match &self.preparer {
             Preparer::Parts(parts) => (span, parts.whole_blocks(&bundle.blocks)),
+            Preparer::Below(_) => (span, bundle.blocks),
             Preparer::Windows(_) => {
                 let window = self.input.order.piece_at(epoch, span.start).window;
                 (span, self.input.order.window_blocks(window))
@@ -115,14 +116,39 @@ impl ReadAhead {
         }
     }
 
-    fn prepare(&self, span: Span, blocks: Vec<Block>, task: &TaskContext) -> Task<()> {
+    /// Starts on a bundle's `blocks`. If it comes after one with the blocks `present`, all others
+    /// are no longer needed.
+    fn prepare(
+        &self,
+        span: Span,
+        mut blocks: Vec<Block>,
+        present: Option<&[Block]>,
+        task: &TaskContext,
+    ) -> Task<()> {
         let preparer = self.preparer.clone();
+        let spending = self.own_blocks.clone().zip(present.map(<[Block]>::to_vec));
         task.spawn(|task| async move {
+            blocks = preparer.as_unpacked(blocks).await;
+            if let Some((own_blocks, present)) = spending {
+                let present = preparer.as_unpacked(present).await;
+                own_blocks.spend_all_but(&present.iter().chain(&blocks).collect());
+            }
             match preparer {
                 Preparer::Windows(windowed) => windowed.prepare(span, &task).await,
                 Preparer::Parts(parts) => parts.prepare(&blocks, &task).await,
+                Preparer::Below(below) => below.parts.prepare(&blocks, &task).await,
             }
         })
+    }
+}
+
+impl Preparer {
+    async fn as_unpacked(&self, blocks: Vec<Block>) -> Vec<Block> {
+        match self {
+            // The batches that need these blocks will report any error.
+            Self::Below(below) => below.of(&blocks).await.unwrap_or_default(),
+            _ => blocks,
+        }
     }
 }
 

@@ -73,7 +73,9 @@ impl Windowed {
         memory: &MemoryPool,
     ) -> Self {
         let order = &input.order;
-        let only_window = (!order.is_empty() && order.is_one_window()).then(|| {
+        // Keeping packed rows would be a cache of the stages before, which nobody has asked for.
+        let is_kept = !order.is_empty() && order.is_one_window() && input.view.packed().is_none();
+        let only_window = is_kept.then(|| {
             let positions = order.window_around(0, 0);
             Span { epoch: 0, start: positions.start, end: positions.end }
         });

@@ -67,6 +67,13 @@ impl PartReader {
         parts.iter().filter_map(|part| self.block_around(part.shard, part.records.start)).collect()
     }
 
+    /// The whole imposed blocks that hold any record of `extent`.
+    pub fn blocks_over(&self, extent: &Block) -> impl Iterator<Item = Block> {
+        let from = |record| self.block_around(extent.shard, record);
+        std::iter::successors(from(extent.records.start), move |last| from(last.records.end))
+            .take_while(|block| block.records.start < extent.records.end)
+    }
+
     /// Has the owners of these whole blocks start to unpack them.
     pub async fn prepare(&self, blocks: &[Block], task: &TaskContext) {
         let prepare = async |block: &Block| {

@@ -7,7 +7,7 @@ use forebay_compile::{BranchPlan, MeasuringPlan};
 use forebay_memory::{Consumer, LruMap, Reservation, Tier};
 use forebay_plan::{
     Result,
-    view::{Chosen, Chunks, Followed, Layer, Measured, Measurement},
+    view::{Chosen, Chunks, Followed, Layer, Measured, Measurement, Segment},
 };
 use futures::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
 use tokio::sync::OnceCell;
@@ -68,6 +68,25 @@ impl Measurements {
         Ok(numbers)
     }
 
+    /// The segments of each of these `rows` of a `layer` that packs, each after its document's number.
+    pub async fn segments(&self, layer: &Layer, rows: &[u64]) -> Result<Vec<Vec<(u64, Segment)>>> {
+        self.load_together(layer, rows).await?;
+        let followed = layer.measurements().expect("packing follows a measurement");
+        let (mut all, mut last) = (Vec::with_capacity(rows.len()), None::<(usize, Held)>);
+        for (chunk, row) in rows.iter().filter_map(|&row| layer.place_in_chunk(row)) {
+            if last.as_ref().is_none_or(|(known, _)| *known != chunk) {
+                last = Some((chunk, self.get(followed, chunk).await?));
+            }
+            let Some(Chosen::Packed(packing)) = last.as_ref().and_then(|(_, held)| held.chosen())
+            else {
+                unreachable!("packing measures tokens")
+            };
+            let first = followed.chunks.numbers(chunk).start;
+            all.push(packing.segments(row).map(|own| (first + u64::from(own.document), own)).collect());
+        }
+        Ok(all)
+    }
+
     /// Loading the measurements of many blocks one by one would add up the store's latency.
     async fn load_together(&self, layer: &Layer, numbers: &[u64]) -> Result<()> {
         let Some(followed) = layer.measurements() else { return Ok(()) };
@@ -94,7 +113,7 @@ impl Measurements {
             (run, rest) =
                 rest.split_at(rest.partition_point(|&number| number < chunks.numbers(chunk).end));
             runs.push(async move {
-                let held = self.get(Followed { measured, chunks, hashes: None }, chunk).await?;
+                let held = self.get(Followed { measured, chunks, hashes: None, packer: None }, chunk).await?;
                 let first = chunks.numbers(chunk).start;
                 let Some(Chosen::Lengths(all)) = held.chosen() else {
                     unreachable!("bucket measures lengths")
@@ -108,10 +127,10 @@ impl Measurements {
     }
 
     async fn get(&self, followed: Followed<'_>, chunk: usize) -> Result<Held> {
-        let Followed { measured, chunks, hashes } = followed;
+        let Followed { measured, chunks, .. } = followed;
         let cell = self.loaded.get_or_insert_with((measured.stage, chunk), OnceCell::new);
         let load = async || {
-            let chosen = Chosen::new(self.load(measured, chunks, chunk).await?.values, hashes);
+            let chosen = Chosen::new(self.load(measured, chunks, chunk).await?.values, followed, chunk);
             let _reservation =
                 self.resources.context.memory.charge(Consumer::Indexes, chosen.held_bytes() as u64);
             Result::<_>::Ok(Loaded { chosen, _reservation })

@@ -1,10 +1,15 @@
 //! Reads the records of a view from the stored ones.
 //!
 //! Filters and splits are applied as imposed blocks are unpacked, so only what they keep takes room.
-//! Sliding windows and classes, the *upper* layers, then take any rows that they like of the result.
+//! Sliding windows, packed rows and classes, the *upper* layers, then take any rows that they like of
+//! the result.
 
+mod below;
+mod layers;
 mod measurements;
+mod packed;
 mod reader;
+mod scattered;
 mod sliding;
 
 use std::sync::Arc;
@@ -13,8 +18,11 @@ use forebay_compile::InputPlan;
 use forebay_formats::Dataset;
 use forebay_plan::Result;
 
-pub(crate) use self::measurements::Measurements;
-use self::reader::{LowerReader, UpperReader};
+pub(crate) use self::{below::BlocksBelow, measurements::Measurements, scattered::Scattered};
+use self::{
+    packed::PackedReader,
+    reader::{LowerReader, UpperReader},
+};
 use crate::{
     blocks::{BlockReader, SliceReader},
     peers::Owners,
@@ -59,13 +67,13 @@ impl BranchReader {
             }
         };
         let measurements = Measurements::new(resources, &input.branch);
-        if input.is_numbered {
+        let below = input.view.has_upper_layers().then(|| Arc::new(input.below_upper_layers()));
+        if below.as_ref().unwrap_or(input).is_numbered {
             lower = Arc::new(LowerReader::new(&input.view, &measurements, lower));
         }
         let mut reader = Self { measurements, lower, imposed: None };
-        if input.view.has_upper_layers() {
-            reader.imposed =
-                reader.open_imposed(resources, &Arc::new(input.below_upper_layers()), owners)?;
+        if let Some(below) = below {
+            reader.imposed = reader.open_imposed(resources, &below, owners)?;
         }
         Ok(reader)
     }
@@ -106,7 +114,9 @@ impl BranchReader {
             Some((_, parts)) => parts.clone(),
             None => self.lower.clone(),
         };
-        if has_upper_layers {
+        if let Some((_, packed)) = input.view.packed() {
+            reader = Arc::new(PackedReader::new(resources, input, packed, &self.measurements, reader)?);
+        } else if has_upper_layers {
             let stages = resources.stages(&input.branch, 0);
             reader = Arc::new(UpperReader::new(input, &self.measurements, reader, stages));
         }

@@ -5,132 +5,22 @@ use std::{collections::VecDeque, sync::Arc};
 use forebay_columns::{Dense, Statistics};
 use forebay_compile::{InputPlan, ViewPlan};
 use forebay_formats::{Rows, Slice};
-use forebay_plan::{
-    Block, Result,
-    view::{Layer, Numbering},
-};
+use forebay_plan::{Block, Result};
 use futures::{FutureExt, executor::block_on, future::BoxFuture};
 
-use super::{Measurements, sliding::slide};
+use super::{
+    Measurements,
+    layers::{Layers, pick},
+    sliding::slide,
+};
 use crate::{
     blocks::{BlockReader, SliceReader, SliceStream},
     stages::{STORED_NUMBER, StageRunner},
     task::{TaskContext, yield_now},
 };
 
-/// Reading past this much of unwanted records costs no more than another read.
-const GAP_BYTES: u64 = 2 << 10;
-/// One read holds at most about this much of unwanted records.
-const UNWANTED_BYTES: u64 = 2 << 20;
 /// A stream looks up this many records at a time.
 const LOOKAHEAD_RECORDS: u64 = 1 << 14;
-
-/// Some layers of a view: the way from the records above them to those below.
-struct Layers {
-    above: Arc<Numbering>,
-    below: Arc<Numbering>,
-    layers: Vec<Arc<Layer>>,
-    /// The records below that make one above.
-    width: u64,
-    measurements: Arc<Measurements>,
-    /// Whether an imposed block below has to be read in one go, as it has not been unpacked yet.
-    reads_packed: bool,
-}
-
-/// One read of the records below.
-#[derive(Default)]
-struct Cover {
-    blocks: Vec<Block>,
-    rows: u64,
-    /// The row at which each wanted record begins.
-    picks: Vec<u32>,
-    unwanted_bytes: u64,
-}
-
-impl Layers {
-    /// Where the records of `blocks` begin, as numbers below.
-    async fn numbers_below(&self, blocks: &[Block]) -> Result<Vec<u64>> {
-        let numbers = blocks.iter().flat_map(|block| self.above.numbers(block)).collect();
-        self.measurements.parents(&self.layers, numbers).await
-    }
-
-    /// For each block, the least block below that holds all of it.
-    async fn extents(&self, blocks: &[Block]) -> Result<Vec<Block>> {
-        let ends = blocks.iter().map(|block| self.above.numbers(block));
-        let ends = ends.flat_map(|numbers| [numbers.start, numbers.end - 1]).collect();
-        let ends = self.measurements.parents(&self.layers, ends).await?;
-        let extent = |&[first, last]: &[u64; 2]| {
-            let (shard, start) = self.below.origin(first);
-            Block { shard, records: start..start + (last - first) + self.width }
-        };
-        Ok(ends.as_chunks().0.iter().map(extent).collect())
-    }
-
-    /// Each block's share of the size of its extent.
-    fn shares(&self, blocks: &[Block], extents: &[Block], sizes: Vec<u64>) -> Vec<u64> {
-        let share = |((block, extent), size): ((&Block, &Block), u64)| {
-            let wanted = block.len().saturating_mul(self.width).min(extent.len());
-            (u128::from(size) * u128::from(wanted) / u128::from(extent.len())) as u64
-        };
-        blocks.iter().zip(extents).zip(sizes).map(share).collect()
-    }
-
-    fn is_packed(&self, shard: usize) -> bool {
-        self.reads_packed && !self.below.manifest.shards[shard].summary.blocks.is_empty()
-    }
-
-    /// The reads that cover the records which begin at these numbers below.
-    fn covers(&self, numbers: &[u64]) -> Vec<Cover> {
-        let (manifest, mut covers) = (&self.below.manifest, vec![Cover::default()]);
-        let (mut shard, mut shard_numbers, mut row_bytes, mut max_gap) = (0, 0..0, 0, 0);
-        for &number in numbers {
-            if !shard_numbers.contains(&number) {
-                let record;
-                (shard, record) = self.below.origin(number);
-                let summary = &manifest.shards[shard].summary;
-                shard_numbers = number - record..number - record + summary.records;
-                (row_bytes, max_gap) = match (summary.bytes / summary.records).max(1) {
-                    _ if self.is_packed(shard) => (0, u64::MAX),
-                    // Rows in memory, or in the spill folder, are taken one by one anyway.
-                    bytes if manifest.resident || !summary.blocks.is_empty() => (bytes, 0),
-                    bytes => (bytes, GAP_BYTES / bytes),
-                };
-            }
-            if covers[covers.len() - 1].unwanted_bytes > UNWANTED_BYTES {
-                covers.push(Cover::default());
-            }
-            let cover = covers.last_mut().expect("there is always one");
-            let wanted = number - shard_numbers.start..number - shard_numbers.start + self.width;
-            let is_near = |last: &Block| {
-                last.shard == shard
-                    && last.records.start <= wanted.start
-                    && wanted.start.saturating_sub(last.records.end) <= max_gap
-            };
-            if !cover.blocks.last().is_some_and(is_near) {
-                cover.blocks.push(Block { shard, records: wanted.start..wanted.start });
-            }
-            let last = &mut cover.blocks.last_mut().expect("one is near now").records;
-            cover.unwanted_bytes += wanted.start.saturating_sub(last.end) * row_bytes;
-            cover.rows += wanted.end.saturating_sub(last.end);
-            last.end = last.end.max(wanted.end);
-            cover.picks.push((cover.rows - (last.end - wanted.start)) as u32);
-        }
-        covers
-    }
-}
-
-/// The rows at `picks`.
-fn pick(rows: Rows, picks: &[u32]) -> Result<Rows> {
-    if picks.iter().copied().eq(0..rows.table.rows as u32) {
-        return Ok(rows);
-    }
-    let mut picked =
-        Rows::gather(&[&rows], &picks.iter().map(|&row| (0, row)).collect::<Vec<_>>())?;
-    for (_, column) in &mut picked.table.columns {
-        column.compact();
-    }
-    Ok(picked)
-}
 
 /// Reads what the lower layers keep of the stored records, and gives each row its stored number.
 pub(super) struct LowerReader {
@@ -144,16 +34,8 @@ impl LowerReader {
         measurements: &Arc<Measurements>,
         stored: Arc<dyn SliceReader>,
     ) -> Self {
-        let view = view.prefix(view.lower_layers());
-        let layers = Layers {
-            above: Arc::clone(view.records()),
-            below: view.stored,
-            layers: view.layers,
-            width: 1,
-            measurements: Arc::clone(measurements),
-            reads_packed: true,
-        };
-        Self { layers, stored }
+        let layers = Layers::new(&view.stored, &view.layers[..view.lower_layers()], measurements);
+        Self { layers: Layers { reads_imposed: true, ..layers }, stored }
     }
 
     async fn extent(&self, block: &Block) -> Result<Block> {
@@ -166,7 +48,7 @@ impl BlockReader for LowerReader {
         async {
             let extents = self.layers.extents(blocks).await?;
             let sizes = self.stored.read_sizes(&extents).await?;
-            if extents.iter().any(|extent| self.layers.is_packed(extent.shard)) {
+            if extents.iter().any(|extent| self.layers.is_imposed(extent.shard)) {
                 return Ok(sizes);
             }
             Ok(self.layers.shares(blocks, &extents, sizes))
@@ -316,15 +198,8 @@ impl UpperReader {
         lower: Arc<dyn BlockReader>,
         stages: StageRunner,
     ) -> Self {
-        let upper = input.view.layers[input.view.lower_layers()..].to_vec();
-        let layers = Layers {
-            above: Arc::clone(input.view.records()),
-            below: Arc::clone(&upper[0].parent),
-            width: upper[0].width.unwrap_or(1),
-            layers: upper,
-            measurements: Arc::clone(measurements),
-            reads_packed: false,
-        };
+        let upper = &input.view.layers[input.view.lower_layers()..];
+        let layers = Layers::new(&upper[0].parent, upper, measurements);
         Self { input: Arc::clone(input), layers, lower, stages }
     }
 }

@@ -22,7 +22,7 @@ pub(super) async fn slide(
     task: &TaskContext,
 ) -> Result<Rows> {
     let stored = rows.table.values::<u64>(STORED_NUMBER)?.to_vec();
-    let part = stages.run_in_parts(Phase::BeforeSliding, input, rows, 0, task).await?;
+    let part = stages.run_in_parts(Phase::BeforeJoining, input, rows, 0, task).await?;
     let is_valid = part.has_each_row(stored.len());
     let (mut valid_before, mut count) = (vec![0], 0);
     for &is_valid in &is_valid {

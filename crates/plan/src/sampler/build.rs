@@ -1,12 +1,13 @@
 //! Builds a plan's [`Sampler`] from the sizes of its branches.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Buckets, Mix, MixChild, Node, Passes, Sampler};
 use crate::{
-    Error, Mixture, Plan, Result, Sequence, Stage,
+    Error, Manifest, Mixture, Plan, Result, Sequence, Stage,
     draws::derive_from_bytes,
     sequence::ENDLESS,
+    shuffle_sizes::interleave_for_packed,
     sources::MixOptions,
     stages::{Balance, Shuffle},
     weights::{MAX_HALVINGS, list_quoted},
@@ -19,6 +20,8 @@ pub struct Sizes {
     pub records: u64,
     /// If a `balance` follows: each value of its field, in sorted order, and its records.
     pub classes: Vec<(String, u64)>,
+    /// If they are packed rows: their manifest.
+    pub packed: Option<Arc<Manifest>>,
 }
 
 /// What one input's order is made from.
@@ -139,6 +142,10 @@ impl Builder<'_> {
         let records = class.map_or(sizes.records, |class| sizes.classes[class].1);
         sequence.shuffle = outer.shuffle.map(|(shuffle, _)| shuffle);
         sequence.is_bucketed = self.is_bucketed;
+        sequence.is_packed = sizes.packed.is_some();
+        if let Some((shuffle, manifest)) = sequence.shuffle.as_mut().zip(sizes.packed.as_ref()) {
+            shuffle.interleave = shuffle.interleave.or(interleave_for_packed(manifest));
+        }
         let sized = outer.shuffle.filter(|(shuffle, _)| shuffle.buffer_size.is_some());
         let built =
             Built { node: Node::Input(self.inputs.len() as u32), len: sequence.round_len(records) };

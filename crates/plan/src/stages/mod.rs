@@ -11,6 +11,7 @@ mod geometry;
 mod map;
 mod numbers;
 mod order;
+mod text;
 mod values;
 mod views;
 
@@ -23,6 +24,7 @@ pub use self::{
     map::{Function, Map},
     numbers::{Cast, ChannelsFirst, Normalize},
     order::{Balance, Batch, Bucket, Repeat, Shuffle, Skip, Take},
+    text::{CausalLm, PackMode, PackSequences, Token, Tokenize, TokenizeChat},
     values::{FieldValues, ImageSize, List, OneOrMany, Padding, Sides},
     views::{Filter, RandomSplit, SlidingWindow},
 };
@@ -73,6 +75,18 @@ pub trait Declaration {
     /// The folder that it reads and writes, with the name of the argument that gives it.
     fn folder(&self) -> Option<(&'static str, &str)> {
         None
+    }
+
+    /// The path of the [`Asset`](crate::Asset) that it needs, with the name of the argument that
+    /// gives it.
+    fn asset(&self) -> Option<(&'static str, &str)> {
+        None
+    }
+
+    /// Whether it makes each of its records out of several. The stages before it then run as those
+    /// are read.
+    fn joins_records(&self) -> bool {
+        false
     }
 
     /// The Python function that it calls.
@@ -168,8 +182,10 @@ stages! {
     "filter" => Filter,
     "random_split" => RandomSplit,
     "sliding_window" => SlidingWindow,
+    "pack_sequences" => PackSequences,
     "cache" => Cache,
     "cast" => Cast,
+    "causal_lm" => CausalLm,
     "center_crop" => CenterCrop,
     "channels_first" => ChannelsFirst,
     "color_jitter" => ColorJitter,
@@ -189,6 +205,8 @@ stages! {
     "select" => Select,
     "skip_errors" => SkipErrors,
     "stack" => Stack,
+    "tokenize" => Tokenize,
+    "tokenize_chat" => TokenizeChat,
     "with_index" => WithIndex,
 }
 
@@ -209,9 +227,9 @@ impl Stage {
         matches!(self.role(), Role::Choose | Role::View | Role::Regroup)
     }
 
-    /// Whether timings list it. Of the ordering stages, only `batch` touches records.
+    /// Whether timings list it. Few of the ordering stages touch records.
     pub fn takes_time(&self) -> bool {
-        !self.is_ordering() || matches!(self, Self::Batch(_))
+        !self.is_ordering() || matches!(self, Self::Batch(_) | Self::PackSequences(_))
     }
 }
 

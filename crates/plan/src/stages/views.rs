@@ -86,4 +86,8 @@ impl Declaration for SlidingWindow {
     fn is_measured(&self) -> bool {
         self.by.is_some()
     }
+
+    fn joins_records(&self) -> bool {
+        true
+    }
 }

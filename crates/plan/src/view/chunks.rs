@@ -1,4 +1,6 @@
 //! Numbering a manifest's records, and cutting them into the pieces that are measured.
+//!
+//! Documents are packed a chunk at a time, so the cuts are part of the order and can never change.
 
 use std::{ops::Range, sync::Arc};
 
@@ -134,6 +136,15 @@ impl Chunks {
         self.cell_starts[cell]..self.cell_starts[cell + 1]
     }
 
+    /// A chunk's cells, each with its records counted from the start of the chunk.
+    pub fn cells_within(&self, chunk: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let first = self.numbers(chunk).start;
+        self.cells(chunk).map(move |cell| {
+            let numbers = self.cell_numbers(cell);
+            (cell, (numbers.start - first) as usize..(numbers.end - first) as usize)
+        })
+    }
+
     /// The numbers of a chunk's records.
     pub fn numbers(&self, chunk: usize) -> Range<u64> {
         let cells = self.cells(chunk);
@@ -151,11 +162,11 @@ impl Chunks {
     }
 
     /// The manifest of a view that keeps this many records of each of these cells, which are in
-    /// order. Each record that it keeps takes in `width` of these. Empty shards are left out.
+    /// order. Empty shards are left out.
     pub(super) fn manifest(
         &self,
         counts: impl Iterator<Item = (usize, u64)>,
-        width: u64,
+        size: RecordSize,
     ) -> Manifest {
         let parent = &*self.records.manifest;
         let (mut shards, mut last_shard) = (Vec::<Shard>::new(), None);
@@ -167,9 +178,13 @@ impl Chunks {
             }
             let summary = &mut shards.last_mut().expect("one was just pushed").summary;
             summary.records += count;
-            let covered = summary.records.saturating_mul(width).min(whole.records);
-            summary.bytes =
-                (u128::from(whole.bytes) * u128::from(covered) / u128::from(whole.records)) as u64;
+            summary.bytes = match size {
+                RecordSize::Records(width) => {
+                    let covered = summary.records.saturating_mul(width).min(whole.records);
+                    (u128::from(whole.bytes) * u128::from(covered) / u128::from(whole.records)) as u64
+                }
+                RecordSize::Bytes(bytes) => summary.records * bytes,
+            };
             if !whole.blocks.is_empty() {
                 summary.blocks.push(count);
             }
@@ -178,6 +193,14 @@ impl Chunks {
         let (schema, resident) = (parent.schema.clone(), parent.resident);
         Manifest { shards, schema, resident, ..Manifest::default() }
     }
+}
+
+/// How large each record of a view is.
+#[derive(Clone, Copy)]
+pub(super) enum RecordSize {
+    /// It takes in this many of those below, which neighbours may share.
+    Records(u64),
+    Bytes(u64),
 }
 
 /// A shard's imposed blocks, or else equal parts of at most `most` records.

@@ -2,7 +2,10 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{Bitmap, Choice, Chunks, Measured, NO_VALUE, Numbering, Step, Values};
+use super::{Bitmap, Choice, Chunks, Measured, NO_VALUE, Numbering, Packer, Packing, Step, Values, chunks::RecordSize};
+
+/// What a token counts as in the size of a packed row, which decides the order.
+const TOKEN_BYTES: u64 = 4;
 
 /// A step's own records, and the way from their numbers to those of its *parent*, the step before.
 #[derive(Debug)]
@@ -39,6 +42,7 @@ enum Keeps {
     Marked,
     Hashes(Range<u16>),
     Class(String),
+    Packed(Packer),
 }
 
 /// A chunk's [`Values`], in the form in which they are looked up.
@@ -50,11 +54,14 @@ pub enum Chosen {
     Classes(Vec<(String, Vec<u32>)>),
     /// Each record's length.
     Lengths(Vec<f32>),
+    /// Where each document goes.
+    Packed(Packing),
 }
 
 impl Chosen {
-    /// Of hashes, it keeps those in `hashes`.
-    pub fn new(values: Values, hashes: Option<&Range<u16>>) -> Self {
+    /// For the `values` of one `chunk` of what is `followed`.
+    pub fn new(values: Values, followed: Followed, chunk: usize) -> Self {
+        let Followed { chunks, hashes, packer, .. } = followed;
         match values {
             Values::Kept(kept) => Self::Kept(kept),
             Values::Hashes(all) => Self::Kept(
@@ -70,6 +77,10 @@ impl Chosen {
                 Self::Classes(members)
             }
             Values::Lengths(lengths) => Self::Lengths(lengths),
+            Values::Tokens(_, lengths) => {
+                let packer = packer.expect("only packing measures tokens");
+                Self::Packed(packer.pack(&lengths, chunks.cells_within(chunk).map(|(_, own)| own)))
+            }
         }
     }
 
@@ -83,6 +94,7 @@ impl Chosen {
                 size_of_val(&classes[..]) + classes.iter().map(of_class).sum::<usize>()
             }
             Self::Lengths(lengths) => size_of_val(&lengths[..]),
+            Self::Packed(packing) => packing.held_bytes(),
         }
     }
 }
@@ -96,6 +108,8 @@ pub struct Followed<'a> {
     pub chunks: &'a Chunks,
     /// If they hold hashes: those that the layer keeps.
     pub hashes: Option<&'a Range<u16>>,
+    /// If they hold documents' lengths: how the layer packs those.
+    pub packer: Option<Packer>,
 }
 
 impl Layer {
@@ -115,7 +129,7 @@ impl Layer {
                 let before = |record: u64| record.min(starts).div_ceil(*stride);
                 before(first + numbers.end - numbers.start) - before(first)
             }
-            Choice::Measured { .. } => unreachable!("a measured step has its counts"),
+            Choice::Measured { .. } | Choice::Packed(_) => unreachable!("a measured step has its counts"),
         };
         if let Choice::Measured { measured, hashes, counts } = &step.choice {
             let keeps = hashes.clone().map_or(Keeps::Marked, Keeps::Hashes);
@@ -127,8 +141,12 @@ impl Layer {
                 step.width,
             );
         }
+        if let Choice::Packed(packed) = &step.choice {
+            let counts = packed.counts.iter().copied().enumerate();
+            return Self::measured(&packed.measured, chunks, Keeps::Packed(packed.packer), counts, None);
+        }
         let counts = (0..chunks.cell_count()).map(|cell| (cell, count(chunks.cell_numbers(cell))));
-        let own = Numbering::new(chunks.manifest(counts, width).into());
+        let own = Numbering::new(chunks.manifest(counts, RecordSize::Records(width)).into());
         let (mut shard_starts, mut first_rank) = (Vec::new(), 0);
         match &step.choice {
             Choice::Split(split) => first_rank = split.rank_at(0),
@@ -167,7 +185,11 @@ impl Layer {
             }
             first += count;
         }
-        let own = Numbering::new(chunks.manifest(counts, width.unwrap_or(1)).into());
+        let size = match keeps {
+            Keeps::Packed(packer) => RecordSize::Bytes(packer.length * TOKEN_BYTES),
+            _ => RecordSize::Records(width.unwrap_or(1)),
+        };
+        let own = Numbering::new(chunks.manifest(counts, size).into());
         let parent = Arc::clone(chunks.records());
         Self {
             parent,
@@ -181,17 +203,25 @@ impl Layer {
     pub fn measurements(&self) -> Option<Followed<'_>> {
         let Way::Measured { measured, chunks, keeps, .. } = &self.way else { return None };
         let hashes = if let Keeps::Hashes(hashes) = keeps { Some(hashes) } else { None };
-        Some(Followed { measured, chunks, hashes })
+        let packer = if let Keeps::Packed(packer) = keeps { Some(*packer) } else { None };
+        Some(Followed { measured, chunks, hashes, packer })
     }
 
     /// The chunk whose measurement tells which record has this number, unless a formula does.
     pub fn chunk_of(&self, number: u64) -> Option<usize> {
+        Some(self.place_in_chunk(number)?.0)
+    }
+
+    /// That chunk, and how many of the layer's records it has before this one.
+    pub fn place_in_chunk(&self, number: u64) -> Option<(usize, u64)> {
         let Way::Measured { firsts, .. } = &self.way else { return None };
-        Some(firsts[firsts.partition_point(|&(first, _)| first <= number) - 1].1 as usize)
+        let (first, chunk) = firsts[firsts.partition_point(|&(first, _)| first <= number) - 1];
+        Some((chunk as usize, number - first))
     }
 
     /// Appends the parent's numbers of as many of the records with these `numbers` as one step can:
-    /// at least one. `chosen` is the measurement of the first one's [chunk](Self::chunk_of).
+    /// at least one. `chosen` is the measurement of the first one's [chunk](Self::chunk_of). Packed
+    /// rows have no such numbers.
     pub fn append_parents(&self, numbers: Range<u64>, chosen: Option<&Chosen>, out: &mut Vec<u64>) {
         match &self.way {
             Way::Formula { step, shard_starts, first_rank } => match &step.choice {
@@ -206,7 +236,7 @@ impl Layer {
                         );
                     }
                 }
-                Choice::Measured { .. } => unreachable!("a measured step has no formula"),
+                Choice::Measured { .. } | Choice::Packed(_) => unreachable!("a measured step has no formula"),
             },
             Way::Measured { chunks, keeps, firsts, .. } => {
                 let index = firsts.partition_point(|&(first, _)| first <= numbers.start) - 1;

@@ -34,6 +34,8 @@ pub enum Values {
     Classes(Vec<String>, Vec<u16>),
     /// Its length.
     Lengths(Vec<f32>),
+    /// Its tokens, after the names of the lists that are not as long in every record.
+    Tokens(Vec<String>, Vec<u32>),
 }
 
 /// The records that could not be measured, and that `skip_errors` passed over.
@@ -77,6 +79,7 @@ enum Kind {
     Hashes,
     Classes(Vec<String>),
     Lengths,
+    Tokens(Vec<String>),
 }
 
 impl Measurement {
@@ -96,6 +99,10 @@ impl Measurement {
             Values::Lengths(lengths) => {
                 let body = lengths.iter().flat_map(|own| own.to_le_bytes()).collect();
                 (Kind::Lengths, lengths.len() as u64, body)
+            }
+            Values::Tokens(unequal, counts) => {
+                let body = counts.iter().flat_map(|own| own.to_le_bytes()).collect();
+                (Kind::Tokens(unequal.clone()), counts.len() as u64, body)
             }
         };
         let header = Header { version: VERSION, kind, records, bad: self.bad.clone() };
@@ -128,6 +135,9 @@ impl Measurement {
                 classes.iter().all(is_named).then_some(Values::Classes(names, classes))?
             }
             Kind::Lengths => Values::Lengths(numbers(body, records, f32::from_le_bytes)?),
+            Kind::Tokens(unequal) => {
+                Values::Tokens(unequal, numbers(body, records, u32::from_le_bytes)?)
+            }
         };
         Some((Self { values, bad: header.bad }, sum))
     }
@@ -147,13 +157,14 @@ fn checksum(bytes: &[u8]) -> u64 {
 mod tests {
     use super::*;
 
-    fn examples() -> [Measurement; 4] {
+    fn examples() -> [Measurement; 5] {
         let bad = BadRecords { count: 1, first: Some("a, record 1:\nbad".into()) };
         [
             Values::Kept([true, false, true].into_iter().collect()),
             Values::Hashes(vec![hash_value(7, b"a"), NO_VALUE, hash_value(7, b"b")]),
             Values::Classes(vec!["cat".into(), "dog".into()], vec![1, NO_VALUE, 0]),
             Values::Lengths(vec![3.0, 0.0, 1.5]),
+            Values::Tokens(vec!["tags".into()], vec![70_000, 0, 3]),
         ]
         .map(|values| Measurement { values, bad: bad.clone() })
     }
@@ -161,6 +172,7 @@ mod tests {
     #[test]
     fn version_1_is_as_it_was_stored() {
         let stored = examples().map(|measurement| measurement.encode()).concat();
+        std::fs::write("fixtures/measurements-v1", &stored).unwrap(); // ONCE
         assert_eq!(stored, include_bytes!("../../fixtures/measurements-v1"));
     }
 

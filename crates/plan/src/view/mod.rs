@@ -8,6 +8,7 @@ mod bitmap;
 mod chunks;
 mod layer;
 mod measurement;
+mod packing;
 mod split;
 
 use std::{ops::Range, sync::Arc};
@@ -20,6 +21,7 @@ pub use self::{
     chunks::{Chunks, Numbering},
     layer::{Chosen, Followed, Layer},
     measurement::{BadRecords, HASHES, MAX_CLASSES, Measurement, NO_VALUE, Values, hash_value},
+    packing::{Packer, Packing, Segment},
     split::{Split, split_hashes, split_sizes},
 };
 use crate::digest;
@@ -45,13 +47,30 @@ impl View {
     }
 }
 
-/// Keeps some records, in their order.
+/// Keeps some records in their order, or joins them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     /// Which records.
     pub choice: Choice,
     /// For `sliding_window`: each record that is kept begins a window of this many.
     pub width: Option<u64>,
+}
+
+impl Step {
+    /// Whether each of its records is made of several.
+    pub fn joins_records(&self) -> bool {
+        self.width.is_some() || matches!(self.choice, Choice::Packed(_))
+    }
+
+    /// The measurement that it follows, if any.
+    pub fn measured(&self) -> Option<&Arc<Measured>> {
+        match &self.choice {
+            Choice::Measured { measured, .. } | Choice::Packed(Packed { measured, .. }) => {
+                Some(measured)
+            }
+            _ => None,
+        }
+    }
 }
 
 /// Which records a [`Step`] keeps.
@@ -72,6 +91,23 @@ pub enum Choice {
         /// How many records are kept of each [cell](Chunks).
         counts: Vec<u64>,
     },
+    /// All of them, packed into rows.
+    Packed(Packed),
+}
+
+/// The rows that `pack_sequences` makes of a branch's documents.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Packed {
+    /// The measurement that has each document's length.
+    pub measured: Arc<Measured>,
+    /// How they are packed.
+    pub packer: Packer,
+    /// The rows of each [cell](Chunks). Those of cells that are packed together count for the first.
+    pub counts: Vec<u64>,
+    /// The tokens in all documents.
+    pub tokens: u64,
+    /// The lists that are left out, as some document's is not as long as its tokens.
+    pub unpacked_fields: Vec<String>,
 }
 
 /// The records of a branch by the value of one field.

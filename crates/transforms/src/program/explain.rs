@@ -28,7 +28,9 @@ impl Program {
                     let fields = self.cached_fields().map_or("all fields".into(), list);
                     lines.push(format!("cache: {fields}, in {}", path.unwrap_or("memory")));
                 }
-                End::Slide => lines.push("sliding_window: join consecutive records".into()),
+                // It has a pass of its own, which comes next.
+                End::Join if self.plan.packing().is_some() => {}
+                End::Join => lines.push("sliding_window: join consecutive records".into()),
                 End::Collate => self.explain_batch(&mut lines),
                 End::Last => {}
             }

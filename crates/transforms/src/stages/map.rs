@@ -78,7 +78,7 @@ impl Map {
         let stages::Map { function, seed_globals, .. } = stage.clone();
         let later = &plan.stages()[index + 1..];
         let keeps_results = |stage: &&Stage| {
-            matches!(stage, Stage::Cache(_) | Stage::SlidingWindow(_) | Stage::Measure(_))
+            matches!(stage, Stage::Cache(_) | Stage::Measure(_)) || stage.joins_records()
         };
         let kept_by = later.iter().find(keeps_results).map(Stage::kind);
         let is_predicate = matches!(later, [Stage::Measure(filter)] if filter.function().is_some());

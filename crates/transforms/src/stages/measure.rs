@@ -7,7 +7,7 @@ use forebay_condition::Condition;
 use forebay_plan::{DType, Result, Shape, Stage};
 use half::{bf16, f16};
 
-use super::map;
+use super::{map, pack_sequences};
 use crate::{
     op::{Context, Live, Op, TableOp, fault, take_column},
     scope::{Scope, Type},
@@ -35,6 +35,11 @@ pub(crate) fn check(stage: &Stage, scope: &Scope) -> Result<()> {
 
 /// Replaces each record with what is measured of it for `stage`.
 pub(super) fn plan(stage: &Stage, scope: &mut Scope) -> Result<Op> {
+    scope.pad.clear();
+    if let Stage::PackSequences(pack) = stage {
+        // The lists stay, for their lengths to be compared.
+        return pack_sequences::keep_lists(pack, scope).map(|()| Op::Nothing);
+    }
     let Some(quantity) = quantity(stage, scope)? else { return Ok(Op::Nothing) };
     let dtype = match quantity {
         Quantity::Meets(_) => DType::Bool,

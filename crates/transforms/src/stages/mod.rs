@@ -1,6 +1,7 @@
 //! What each per-record stage does, one to a file. `forebay_plan::stages` declares them.
 
 mod cast;
+pub(crate) mod causal_lm;
 mod center_crop;
 mod channels_first;
 mod color_jitter;
@@ -10,6 +11,7 @@ mod fill_null;
 pub(crate) mod map;
 pub(crate) mod measure;
 mod normalize;
+pub(crate) mod pack_sequences;
 mod parse_example;
 mod rand_augment;
 mod random_crop;
@@ -22,16 +24,21 @@ mod select;
 pub(crate) mod sliding_window;
 mod source_field;
 mod stack;
+mod tokenize;
+mod tokenize_chat;
 mod with_index;
 
-use forebay_plan::{Result, Stage, StagePlace, stages::Function};
+use forebay_plan::{Plan, Result, Stage, stages::Function};
 
 use crate::{op::Op, scope::Scope};
 
-/// Checks a stage against the fields in scope, updates those, and gives the stage's work.
-pub(crate) fn plan(stage: &Stage, place: &StagePlace, scope: &mut Scope) -> Result<Op> {
+/// Checks the stage at `index` against the fields in scope, updates those, and gives the stage's work.
+pub(crate) fn plan(plan: &Plan, index: usize, scope: &mut Scope) -> Result<Op> {
+    let (stage, place) = (&plan.stages()[index], plan.place(index));
+    let asset = plan.asset_of(stage);
     match stage.clone() {
         Stage::Cast(stage) => cast::plan(stage, scope),
+        Stage::CausalLm(stage) => causal_lm::plan(stage, scope),
         Stage::CenterCrop(stage) => center_crop::plan(stage, scope),
         Stage::ChannelsFirst(stage) => channels_first::plan(stage, scope),
         Stage::ColorJitter(stage) => color_jitter::plan(stage, scope),
@@ -41,6 +48,7 @@ pub(crate) fn plan(stage: &Stage, place: &StagePlace, scope: &mut Scope) -> Resu
         Stage::Map(own) => map::plan(Function { name: &own.function, is_local: own.is_local }),
         Stage::Measure(stage) => measure::plan(&stage, scope),
         Stage::Normalize(stage) => normalize::plan(stage, scope),
+        Stage::PackSequences(stage) => pack_sequences::plan(stage, scope),
         Stage::ParseExample(stage) => parse_example::plan(stage, scope),
         Stage::RandAugment(stage) => rand_augment::plan(stage, scope),
         Stage::RandomCrop(stage) => random_crop::plan(stage, scope),
@@ -51,13 +59,15 @@ pub(crate) fn plan(stage: &Stage, place: &StagePlace, scope: &mut Scope) -> Resu
         Stage::Resize(stage) => resize::plan(stage, scope),
         Stage::Select(stage) => select::plan(stage, scope),
         Stage::Stack(stage) => stack::plan(stage, scope),
+        Stage::Tokenize(stage) => tokenize::plan(stage, asset, scope),
+        Stage::TokenizeChat(stage) => tokenize_chat::plan(stage, asset, scope),
         Stage::WithIndex(stage) => with_index::plan(stage, place.first_index, scope),
         Stage::SourceField(stage) => source_field::plan(stage, scope),
         Stage::Filter(_) | Stage::RandomSplit(_) | Stage::Balance(_) | Stage::Bucket(_) => {
             measure::check(stage, scope).map(|()| Op::Nothing)
         }
         Stage::Batch(batch) => {
-            scope.pad = batch.pad.0;
+            scope.pad.extend(batch.pad.0);
             scope.mask = batch.mask;
             Ok(Op::Nothing)
         }
