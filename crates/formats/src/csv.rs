@@ -235,7 +235,7 @@ impl Reading {
 impl Format for Csv {
     fn schema(&self) -> Option<Schema> {
         let fields =
-            self.columns.0.iter().map(|(name, dtype)| Some(Field::scalar(name, (*dtype)?)));
+            self.columns.columns.iter().map(|(name, dtype)| Some(Field::scalar(name, (*dtype)?)));
         fields.collect::<Option<Vec<_>>>().filter(|all| !all.is_empty()).map(Schema::new)
     }
 

@@ -33,7 +33,7 @@ pub(crate) fn of(source: &Source) -> Result<Box<dyn Format>> {
         }
         sources::Format::Files(_) => crate::files::plain(),
         sources::Format::ImageFolder(_) => crate::files::images(&source.paths),
-        sources::Format::Jsonl(options) => crate::jsonl::new(options),
+        sources::Format::Jsonl(options) => crate::jsonl::new(options, &source.json_fields),
         sources::Format::Numpy(options) => crate::numpy::new(options),
         sources::Format::Parquet(options) => crate::parquet::new(options),
         sources::Format::TfRecord(_) => crate::tfrecord::new(),

@@ -26,8 +26,8 @@ const MAX_DEPTH: usize = 16;
 
 struct Jsonl(Selection);
 
-pub(crate) fn new(options: &TableOptions) -> Box<dyn Format> {
-    Box::new(Jsonl(Selection::new(&options.columns)))
+pub(crate) fn new(options: &TableOptions, json_fields: &[String]) -> Box<dyn Format> {
+    Box::new(Jsonl(Selection::new(&options.columns).with_json(json_fields)))
 }
 
 /// What is wrong with a record.

@@ -114,7 +114,7 @@ pub async fn scan_counting(
 
 /// The name under which a shard's index is stored: a hash of all that it depends on.
 pub fn index_key(source: &Source, file: &File) -> String {
-    let (kind, args) = (source.format.kind(), source.format.normalized_args().to_string());
+    let (kind, args) = (source.format.kind(), source.normalized_args().to_string());
     digest(&(index::VERSION, kind, args, source.accepts_truncated(), file))
 }
 

@@ -1,10 +1,18 @@
 //! The `columns` argument.
 
-use forebay_plan::{DType, Error, Result, Schema, sources::Columns};
+use forebay_plan::{
+    DType, Error, Result, Schema,
+    sources::{ColumnType, Columns},
+};
 
-/// The columns that a source is to read, each with its dtype if that is given. Empty means all.
+/// The columns that a source is to read, and how.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Selection(pub Vec<(String, Option<DType>)>);
+pub(crate) struct Selection {
+    /// Each with its dtype if that is given. Empty means all.
+    pub columns: Vec<(String, Option<DType>)>,
+    /// The names to read as JSON text, wherever they hold nested values.
+    json: Vec<String>,
+}
 
 /// Whether `name` is a member of the struct or object `outer`, at any depth.
 pub(crate) fn is_member(name: &str, outer: &str) -> bool {
@@ -13,27 +21,55 @@ pub(crate) fn is_member(name: &str, outer: &str) -> bool {
 
 impl Selection {
     pub fn new(columns: &Option<Columns>) -> Self {
-        Self(columns.clone().map(|columns| columns.0).unwrap_or_default())
+        let mut selection = Self::default();
+        for (name, column_type) in columns.iter().flat_map(|columns| &columns.0) {
+            let dtype = match *column_type {
+                ColumnType::Auto => None,
+                ColumnType::DType(dtype) => Some(dtype),
+                ColumnType::Json => {
+                    selection.json.push(name.clone());
+                    Some(DType::Str)
+                }
+            };
+            selection.columns.push((name.clone(), dtype));
+        }
+        selection
+    }
+
+    /// The same, with a source's `json_fields`.
+    pub fn with_json(mut self, json_fields: &[String]) -> Self {
+        self.json.extend_from_slice(json_fields);
+        self
+    }
+
+    /// Whether `columns` names a member of this struct or object.
+    pub fn names_member_of(&self, outer: &str) -> bool {
+        self.columns.iter().any(|(column, _)| is_member(column, outer))
+    }
+
+    /// Whether a nested value of this name is read whole, as JSON text.
+    pub fn wants_json(&self, name: &str) -> bool {
+        self.json.iter().any(|json| json == name) && !self.names_member_of(name)
     }
 
     /// Whether this field is asked for, by its own name or by that of a struct around it.
     pub fn covers(&self, name: &str) -> bool {
-        self.0.is_empty()
-            || self.0.iter().any(|(column, _)| column == name || is_member(name, column))
+        self.columns.is_empty()
+            || self.columns.iter().any(|(column, _)| column == name || is_member(name, column))
     }
 
     /// The dtype given for this name.
     pub fn dtype(&self, name: &str) -> Option<DType> {
-        self.0.iter().find(|(column, _)| column == name)?.1
+        self.columns.iter().find(|(column, _)| column == name)?.1
     }
 
     /// The fields asked for, in that order. Only `text` can turn into either numbers or strings.
     pub fn apply(&self, schema: Schema, text: bool) -> Result<Schema> {
-        if self.0.is_empty() {
+        if self.columns.is_empty() {
             return Ok(schema);
         }
         let mut selected = Schema::default();
-        for (name, dtype) in &self.0 {
+        for (name, dtype) in &self.columns {
             let mut fields: Vec<_> =
                 schema.fields.iter().filter(|f| is_member(&f.name, name)).collect();
             match schema.field(name) {

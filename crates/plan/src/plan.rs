@@ -77,9 +77,8 @@ impl Plan {
                 pipeline.stages.len()
             )));
         }
-        let format = Format::parse(&pipeline.source)?;
-        let inputs = parse_inputs(&pipeline.source, &format, depth)?.into();
-        let source = Source { paths: pipeline.source.paths.clone(), format, skip_errors: None };
+        let source = Source::parse(&pipeline.source)?;
+        let inputs = parse_inputs(&pipeline.source, &source.format, depth)?.into();
         let pipeline = Arc::new(pipeline);
         let mut plan = Self { inputs, ..Self::of_source(&pipeline, source) };
         for (index, call) in pipeline.stages.iter().enumerate() {

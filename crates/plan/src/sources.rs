@@ -5,7 +5,7 @@ use toml::Value;
 
 use crate::{
     Args, Arguments, DType, Error, Pipeline, Result, Resumed, Signature, SourceCall, Weights,
-    arguments::arguments,
+    arguments::{self, arguments},
     stages::{SkipErrors, Stage},
 };
 
@@ -18,9 +18,47 @@ pub struct Source {
     pub format: Format,
     /// The pipeline's `skip_errors`, which covers reading too.
     pub skip_errors: Option<SkipErrors>,
+    /// Where the data has a nested column or an object of one of these names, it is read whole as
+    /// JSON text, in place of its members. Other names are ignored. See [`Source::add_json_field`].
+    pub json_fields: Vec<String>,
 }
 
+/// The argument that carries [`Source::json_fields`] in a pipeline without the stage that set them.
+const JSON_FIELDS: &str = "json_fields";
+
 impl Source {
+    /// A source that no stage has asked anything of.
+    pub fn new(paths: Vec<String>, format: Format) -> Self {
+        Self { paths, format, skip_errors: None, json_fields: Vec::new() }
+    }
+
+    pub(crate) fn parse(call: &SourceCall) -> Result<Self> {
+        let mut args = call.args.clone();
+        args.retain(|name, _| name != JSON_FIELDS);
+        let mut source = Self::new(call.paths.clone(), Format::parse(&call.kind, &args)?);
+        let names: Vec<String> = arguments::read(&call.args, JSON_FIELDS, Some(Vec::new()))?;
+        for name in &names {
+            source.add_json_field(name);
+        }
+        Ok(source)
+    }
+
+    /// Adds a name to `json_fields`. They stay sorted and distinct, so that equal sources are equal.
+    pub fn add_json_field(&mut self, name: &str) {
+        self.json_fields.push(name.to_owned());
+        self.json_fields.sort();
+        self.json_fields.dedup();
+    }
+
+    /// The format's arguments and any `json_fields`, in the one spelling that equal sources share.
+    pub fn normalized_args(&self) -> Args {
+        let mut args = self.format.normalized_args();
+        if !self.json_fields.is_empty() {
+            args.insert(JSON_FIELDS.to_owned(), self.json_fields.clone().into());
+        }
+        args
+    }
+
     /// Whether to read the start of a file that is cut short.
     pub fn accepts_truncated(&self) -> bool {
         self.skip_errors.is_some_and(|skip_errors| skip_errors.truncated)
@@ -29,7 +67,7 @@ impl Source {
     /// The source as a call, in the one spelling that all equal sources share.
     pub fn normalized(&self) -> SourceCall {
         let kind = self.format.kind().to_owned();
-        let args = self.format.normalized_args();
+        let args = self.normalized_args();
         SourceCall { kind, paths: self.paths.clone(), args, inputs: Vec::new() }
     }
 
@@ -57,12 +95,12 @@ macro_rules! formats {
                 vec![$(Signature { kind: $kind, arguments: $arguments::declared() }),*]
             }
 
-            pub(crate) fn parse(call: &SourceCall) -> Result<Self> {
-                let format = match call.kind.as_str() {
-                    $($kind => $arguments::parse(&call.args).map(Self::$name),)*
+            fn parse(kind: &str, args: &Args) -> Result<Self> {
+                let format = match kind {
+                    $($kind => $arguments::parse(args).map(Self::$name),)*
                     other => return Err(unknown_source(other)),
                 };
-                format.map_err(|error| error.context(&call.kind))
+                format.map_err(|error| error.context(kind))
             }
 
             /// The name of the function that makes such a source.
@@ -166,13 +204,35 @@ impl Default for CsvOptions {
     }
 }
 
-/// Columns by name, in order, each with its dtype if that is given.
+/// Columns by name, in order, each with what it is read as.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Value", into = "Value")]
-pub struct Columns(pub Vec<(String, Option<DType>)>);
+pub struct Columns(pub Vec<(String, ColumnType)>);
+
+/// What a column is read as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ColumnType {
+    /// Whatever the data holds.
+    Auto,
+    /// Values of this dtype.
+    DType(DType),
+    /// Strings, and a nested value whole as its JSON text.
+    Json,
+}
+
+impl ColumnType {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Auto => AUTO,
+            Self::DType(dtype) => dtype.name(),
+            Self::Json => JSON,
+        }
+    }
+}
 
 /// Stands for a dtype that is left to be inferred.
 const AUTO: &str = "auto";
+const JSON: &str = "json";
 
 impl TryFrom<Value> for Columns {
     type Error = Error;
@@ -184,14 +244,15 @@ impl TryFrom<Value> for Columns {
         match &value {
             Value::Array(names) => {
                 for name in names {
-                    columns.push((name.as_str().ok_or_else(wrong)?.to_owned(), None));
+                    columns.push((name.as_str().ok_or_else(wrong)?.to_owned(), ColumnType::Auto));
                 }
             }
             Value::Table(dtypes) => {
                 for (name, dtype) in dtypes {
                     let dtype = match dtype.as_str().ok_or_else(wrong)? {
-                        AUTO => None,
-                        dtype => Some(dtype.parse()?),
+                        AUTO => ColumnType::Auto,
+                        JSON => ColumnType::Json,
+                        dtype => ColumnType::DType(dtype.parse()?),
                     };
                     columns.push((name.clone(), dtype));
                 }
@@ -207,10 +268,9 @@ impl TryFrom<Value> for Columns {
 
 impl From<Columns> for Value {
     fn from(Columns(columns): Columns) -> Self {
-        if columns.iter().all(|(_, dtype)| dtype.is_none()) {
+        if columns.iter().all(|(_, dtype)| *dtype == ColumnType::Auto) {
             return Self::Array(columns.into_iter().map(|(name, _)| name.into()).collect());
         }
-        let name_of = |dtype: Option<DType>| dtype.map_or(AUTO, DType::name).into();
-        Self::Table(columns.into_iter().map(|(name, dtype)| (name, name_of(dtype))).collect())
+        Self::Table(columns.into_iter().map(|(name, dtype)| (name, dtype.name().into())).collect())
     }
 }

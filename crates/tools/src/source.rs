@@ -40,8 +40,7 @@ impl Data {
             Some(format) => format,
             None => recognise(&self.paths, storage).await?,
         };
-        let source = Source { paths: self.paths.clone(), format: format.into(), skip_errors: None };
-        Ok(source.to_pipeline())
+        Ok(Source::new(self.paths.clone(), format.into()).to_pipeline())
     }
 }
 

@@ -6,7 +6,7 @@ use jiter::{Jiter, Peek};
 use super::{Failure, MAX_DEPTH, Paths, number};
 use crate::{
     index::Index,
-    selection::{Selection, is_member},
+    selection::Selection,
     text::{Kinds, mixed_warning},
 };
 
@@ -20,6 +20,8 @@ struct Node {
     opaque: bool,
     /// Whether an object here is wanted whole, as text.
     as_text: bool,
+    /// Whether a list here is too, whatever it holds.
+    as_json: bool,
     scalars: Kinds,
     objects: bool,
     lists: bool,
@@ -95,16 +97,18 @@ impl<'a> Survey<'a> {
 
     fn add_node(&mut self) -> Option<usize> {
         let (path, selection) = (&self.path, self.selection);
-        let holds_wanted = selection.0.iter().any(|(name, _)| is_member(name, path));
+        let holds_wanted = selection.names_member_of(path);
         let wanted = holds_wanted || selection.covers(path);
         // Unwanted keys are noted only so that a misspelt name can be answered with the right ones.
         if self.nodes.len() > if wanted { MAX_KEYS } else { MAX_KEYS / 8 } {
             return None;
         }
         let as_text = selection.dtype(path).is_some_and(|dtype| dtype.size().is_none());
+        let as_json = selection.wants_json(path);
         self.nodes.push(Node {
             opaque: !wanted,
-            as_text: as_text && !holds_wanted,
+            as_text: as_json || (as_text && !holds_wanted),
+            as_json,
             ..Node::default()
         });
         Some(self.paths.add(path))
@@ -112,7 +116,11 @@ impl<'a> Survey<'a> {
 
     pub fn describe(self, index: &mut Index) {
         for (name, node) in self.paths.names.iter().zip(&self.nodes) {
-            let given = self.selection.dtype(name);
+            let mut given = self.selection.dtype(name);
+            // A column of nulls is text too, unless another shard has values for it.
+            if node.as_json && node.scalars.dtype().is_none() {
+                given = given.or(Some(DType::Str));
+            }
             let (dtype, shape) = match (node.scalars.dtype(), node.lists, node.objects) {
                 _ if node.opaque => (Some(DType::Str), Shape::SCALAR),
                 (None, false, true) if given.is_none() && self.paths.has_member(name) => continue,
@@ -166,7 +174,7 @@ impl Node {
     }
 
     fn add(&mut self, json: &mut Jiter, peek: Peek, record: u64) -> Result<(), Failure> {
-        if peek != Peek::Array {
+        if peek != Peek::Array || self.as_json {
             return scalar(&mut self.scalars, json, peek, record).map(drop);
         }
         self.lists = true;

@@ -1,4 +1,6 @@
-use crate::testing::Opened;
+use forebay_plan::{Plan, Source};
+
+use crate::{index_key, testing::Opened};
 
 pub const CLEAN: &str = r#"{"id": 1, "text": "a\n\u00e9", "m": {"x": 1, "y": {"z": true}}, "v": [1, 2], "box": [[1, 2]]}
 {"v": [], "id": 2, "m": null, "chat": [{"role": "user"}], "box": [[3, 4], [5, 6.5]], "id": 3}
@@ -28,6 +30,26 @@ fn objects_are_flattened_and_lists_are_ragged() {
     }
     assert_eq!(open("columns = ['v', 'm.y']", CLEAN).schema(), "v: int64[ragged], m.y.z: bool");
     assert_eq!(open("columns = { m = 'str' }", CLEAN).column("m")[1..], ["-", r#"{"x": NaN}"#]);
+}
+
+#[test]
+fn json_fields_are_text_whatever_they_hold() {
+    let asked = "json_fields = ['v', 'm', 'id', 'absent']";
+    let data = open(asked, CLEAN);
+    assert_eq!(
+        data.schema(),
+        "id: int64, text: str, m: str, v: str, box: float64[ragged, 2], chat: str"
+    );
+    assert_eq!(data.column("v"), ["[1, 2]", "[]", "[null, 7]"]);
+    assert_eq!(open(&format!("{asked}\ncolumns = ['v', 'm']"), CLEAN).schema(), "v: str, m: str");
+    assert_eq!(open(asked, r#"{"v": [], "m": null}"#).schema(), "v: str, m: str");
+    assert_eq!(open("columns = { v = 'json' }", CLEAN).column("v")[1], "[]");
+
+    let source = data.job.plan.source();
+    assert_eq!(Plan::new(source.to_pipeline()).unwrap().source(), source);
+    let plain = Source::new(source.paths.clone(), source.format.clone());
+    let file = &data.job.manifest().shards[0].file;
+    assert_ne!(index_key(source, file), index_key(&plain, file));
 }
 
 #[test]

@@ -88,7 +88,7 @@ impl Writer {
             let bytes = packed.len() as u64;
             let files = folder.write(&name, packed.into()).await?;
             let format = Format::TfRecord(Default::default());
-            let source = Source { paths: Vec::new(), format, skip_errors: None };
+            let source = Source::new(Vec::new(), format);
             let (progress, accept) = (Default::default(), &mut |_: &_, _: Option<&_>| Ok(()));
             let read = forebay_formats::manifest(
                 &source,
