@@ -108,3 +108,9 @@ def noted(record):
 
 def coin(_):
     return os.urandom(1)[0] < 128
+
+
+def spell(record):
+    """Makes ids, as a user's own tokenizer would."""
+    ids = [int(word[1:]) for word in record["text"].split()]
+    return {"ids": np.array(ids, np.int16), "double": [2 * id for id in ids], "pair": [1, 2]}

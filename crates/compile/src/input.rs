@@ -41,7 +41,8 @@ impl BranchPlan {
     /// Names a record that has been read, and its file, in an error.
     pub fn record_error(&self, record: RecordId, error: Error) -> Error {
         let (file, number) = self.origin(record);
-        let error = if self.view.packed().is_some() { error.context("a packed row") } else { error };
+        let error =
+            if self.view.packed().is_some() { error.context("a packed row") } else { error };
         error.in_file(&file.url).at_record(number)
     }
 
@@ -160,11 +161,11 @@ impl InputPlan {
     pub fn cache_key(&self, format: u32) -> Option<String> {
         let plan = &self.branch.plan;
         let (index, cache) = plan.cache()?;
-        let source = &self.source.format;
+        let source = &self.source;
         Some(digest(&(
             (format, env!("CARGO_PKG_VERSION"), crate::KERNEL_VERSION),
             (
-                source.kind(),
+                source.format.kind(),
                 source.normalized_args().to_string(),
                 &self.manifest,
                 self.view_digest(),

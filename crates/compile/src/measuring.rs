@@ -113,7 +113,12 @@ impl MeasuringPlan {
             Stage::Balance(own) => Stage::Balance(Balance { weights: None, ..own }),
             Stage::Bucket(own) => Stage::Bucket(Bucket { size: 1, ..own }),
             Stage::PackSequences(PackSequences { field, .. }) => {
-                Stage::PackSequences(PackSequences { field, length: 1, mode: PackMode::Concat, pad: 0 })
+                Stage::PackSequences(PackSequences {
+                    field,
+                    length: 1,
+                    mode: PackMode::Concat,
+                    pad: 0,
+                })
             }
             other => other,
         };
@@ -121,7 +126,7 @@ impl MeasuringPlan {
         let counts_records = stages.iter().any(|stage| matches!(stage, Stage::WithIndex(_)));
         let recipe = digest(&(
             (env!("CARGO_PKG_VERSION"), KERNEL_VERSION),
-            (source.format.kind(), source.format.normalized_args().to_string()),
+            (source.format.kind(), source.normalized_args().to_string()),
             source.skip_errors.map(|stage| stage.truncated),
             (&stored.schema.fields, &stored.classes),
             source.format.has_one_record_per_file().then(|| stored.root()),

@@ -47,7 +47,7 @@ pub struct Engine {
     pub(crate) serving_threads: Arc<LazyPool>,
     pub(crate) unpacker: Arc<Unpacker>,
     memory: Arc<MemoryPool>,
-    pub(crate) caches: MemoryCaches,
+    pub(crate) caches: Arc<MemoryCaches>,
     pub(crate) python: OnceLock<Runner>,
     upkeep: AbortHandle,
 }
@@ -77,7 +77,7 @@ impl Engine {
                 Arc::clone(&memory),
                 admission_memory,
             ),
-            caches: MemoryCaches::new(Arc::clone(&memory)),
+            caches: Arc::new(MemoryCaches::new(Arc::clone(&memory))),
             memory,
             python: OnceLock::new(),
             upkeep: io.spawn(upkeep).abort_handle(),

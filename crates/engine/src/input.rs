@@ -13,8 +13,8 @@ use crate::{
     picks::Picker,
     resources::JobResources,
     source::{
-        Cached, Chunked, Direct, InMemory, Preparer, ReadAhead, RecordSource,
-        WindowReader, Windowed,
+        Cached, Chunked, Direct, InMemory, Preparer, ReadAhead, RecordSource, WindowReader,
+        Windowed,
     },
     stages::StageRunner,
     task::TaskContext,
@@ -54,7 +54,8 @@ impl Input {
         {
             let preparer = Preparer::Below(BlocksBelow::new(input, &branch.measurements, parts));
             let own_blocks = data.peers.is_none().then(|| Arc::clone(blocks));
-            own.source = Arc::new(ReadAhead::new(Arc::clone(input), own.source, preparer, own_blocks));
+            own.source =
+                Arc::new(ReadAhead::new(Arc::clone(input), own.source, preparer, own_blocks));
         }
         if !plan.caches_documents() {
             own.source = Cached::open(resources, input, own.source, reader, stages)?;

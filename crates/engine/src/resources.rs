@@ -9,8 +9,8 @@ use forebay_plan::{Error, Result, stages::Function};
 use forebay_storage::Storage;
 
 use crate::{
-    cache::MemoryCaches, engine::Engine, meter::Meter, peers::Peers, python::Runner, stages::StageRunner,
-    task::JobContext, unpack::Unpacker,
+    cache::MemoryCaches, engine::Engine, meter::Meter, peers::Peers, python::Runner,
+    stages::StageRunner, task::JobContext, unpack::Unpacker,
 };
 
 /// Where a job's records are.

@@ -34,11 +34,12 @@ pub async fn read_assets(plan: &Plan, storage: &Storage, allow: &Allow) -> Resul
     storage.unblock(check).await?
 }
 
-/// `path` is a tokenizer's folder or its main file. One of another name has no companions.
-async fn read_tokenizer(path: &str, storage: &Storage, allow: &Allow) -> Result<Asset> {
+/// The tokenizer at `path`, which is its folder or its main file. A file of another name is read alone.
+pub async fn read_tokenizer(path: &str, storage: &Storage, allow: &Allow) -> Result<Asset> {
     let (main, companions) = TOKENIZER_FILES.split_first().expect("the main file comes first");
     let path = path.trim_end_matches('/');
-    let folder = path.strip_suffix(&format!("/{main}")).or((!path.ends_with(".json")).then_some(path));
+    let folder =
+        path.strip_suffix(&format!("/{main}")).or((!path.ends_with(".json")).then_some(path));
     let main_path = folder.map_or(path.to_owned(), |folder| format!("{folder}/{main}"));
     let text = read_text(&main_path, storage, allow).await?.ok_or_else(|| {
         Error::pipeline(format!(
@@ -63,7 +64,10 @@ async fn read_text(path: &str, storage: &Storage, allow: &Allow) -> Result<Optio
         listed => listed?,
     };
     let [file] = &files[..] else {
-        return Err(Error::pipeline(format!("{path} names {} files, but must name one", files.len())));
+        return Err(Error::pipeline(format!(
+            "{path} names {} files, but must name one",
+            files.len()
+        )));
     };
     let refuse = |problem: String| Error::pipeline(problem).in_file(&file.url);
     if file.size > MAX_FILE_BYTES {

@@ -14,7 +14,7 @@ use forebay_storage::{Allow, Storage};
 use futures::{StreamExt, TryStreamExt, stream};
 
 pub use crate::{
-    assets::read_assets,
+    assets::{read_assets, read_tokenizer},
     indexer::{Found, Indexer},
     infer::{decode_features, encode_features, fill_in_features, infer_features},
     measurements::{ChunkMeasurer, Measurer},

@@ -3,7 +3,11 @@
 //!
 //! A stage after a `concat` treats the records of all its branches as one list.
 
-use std::{collections::{BTreeMap, BTreeSet}, ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    sync::Arc,
+};
 
 use forebay_compile::{MeasuringPlan, ViewPlan, too_many_skipped};
 use forebay_formats::{IndexStore, ScanProgress};
@@ -11,8 +15,8 @@ use forebay_plan::{
     Error, Job, Plan, Result, Stage, View, ViewStage,
     stages::{Balance, PackSequences, RandomSplit, SlidingWindow},
     view::{
-        BadRecords, Choice, Chunks, Classes, HASHES, MAX_CLASSES, NO_VALUE, Packed, Packer, Split, Step, Values,
-        split_hashes, split_sizes,
+        BadRecords, Choice, Chunks, Classes, HASHES, MAX_CLASSES, NO_VALUE, Packed, Packer, Split,
+        Step, Values, split_hashes, split_sizes,
     },
 };
 use forebay_transforms::{Program, too_many_classes};
@@ -265,7 +269,8 @@ impl<'a> Settling<'a> {
         let visit = |chunk, values| {
             if let Values::Tokens(unequal, lengths) = values {
                 let cells = chunks.cells_within(chunk).map(|(_, own)| own);
-                counts[chunks.cells(chunk)].copy_from_slice(&packer.pack(&lengths, cells).cell_rows);
+                counts[chunks.cells(chunk)]
+                    .copy_from_slice(&packer.pack(&lengths, cells).cell_rows);
                 tokens += lengths.iter().map(|&len| u64::from(len)).sum::<u64>();
                 unpacked_fields.extend(unequal);
             }
@@ -292,7 +297,10 @@ impl<'a> Settling<'a> {
         }
         let (measured, unpacked_fields) =
             (Arc::new(measurements.measured), unpacked_fields.into_iter().collect());
-        branch.keep(Choice::Packed(Packed { measured, packer, counts, tokens, unpacked_fields }), None);
+        branch.keep(
+            Choice::Packed(Packed { measured, packer, counts, tokens, unpacked_fields }),
+            None,
+        );
         self.report(branch, bad)
     }
 

@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    Argument, Arguments, Asset, Assets, Error, InputCall, MAX_STAGES, Pipeline, Result, Resumed, Sequence, Source,
-    SourceCall, StageKey, StagePlace, ViewStage,
+    Argument, Arguments, Asset, Assets, Error, InputCall, MAX_STAGES, Pipeline, Result, Resumed,
+    Sequence, Source, SourceCall, StageKey, StagePlace, ViewStage,
     arrangement::Arrangement,
     pipeline::{MAX_DEPTH, too_deep},
     sources::{Format, MixOptions},
-    stages::{Cache, Features, Function, PackSequences, ParseExample, Stage},
+    stages::{Cache, Features, Function, PackSequences, ParseExample, Stage, TokenizeChat},
     view::{Choice, Step},
 };
 
@@ -141,6 +141,12 @@ impl Plan {
                      use random_split for a random part",
                 ));
             }
+            Stage::TokenizeChat(chat) => {
+                for field in [&chat.field, TokenizeChat::TOOLS] {
+                    let name = self.stored_name(field);
+                    self.source.add_json_field(&name);
+                }
+            }
             stage if stage.is_measured() => {
                 self.check_no_draws("records are measured only once")?
             }
@@ -149,6 +155,19 @@ impl Plan {
         self.stages.push(stage);
         self.places.push(place);
         Ok(())
+    }
+
+    /// What the source calls a field that has this name after the stages so far.
+    fn stored_name(&self, field: &str) -> String {
+        let mut name = field;
+        for stage in self.stages.iter().rev() {
+            if let Stage::Rename(rename) = stage
+                && let Some((old, _)) = rename.names.iter().find(|(_, new)| *new == name)
+            {
+                name = old;
+            }
+        }
+        name.to_owned()
     }
 
     fn check_no_draws(&self, reason: &str) -> Result<()> {

@@ -35,7 +35,8 @@ pub fn fields_need_measuring(plan: &Plan, source: &Schema) -> Result<bool> {
     let Some((_, pack)) = plan.packing() else { return Ok(false) };
     let sections = Checked::new(plan, Some(source))?.sections;
     let mut joined = sections.iter().filter(|section| matches!(section.end, End::Join));
-    Ok(joined.any(|section| section.exit.names().any(|name| name != pack.field && name != LOSS_MASK)))
+    Ok(joined
+        .any(|section| section.exit.names().any(|name| name != pack.field && name != LOSS_MASK)))
 }
 
 /// A pipeline without mistakes.
@@ -152,8 +153,8 @@ fn section_ends(plan: &Plan) -> Vec<(usize, End)> {
 pub(crate) fn walk(plan: &Plan, range: Range<usize>, scope: &mut Scope) -> Result<Vec<Node>> {
     let mut nodes = Vec::new();
     for index in range {
-        let op = stages::plan(plan, index, scope)
-            .map_err(|error| plan.stage_error(index, error))?;
+        let op =
+            stages::plan(plan, index, scope).map_err(|error| plan.stage_error(index, error))?;
         let is_fixed =
             |field: &String| matches!(scope.get(field), Ok(Some(known)) if known.bytes().is_some());
         let fixed = matches!(&op, Op::Image(op) if op.fields.iter().all(is_fixed));

@@ -48,7 +48,8 @@ impl Cached {
         reader: Arc<dyn BlockReader>,
         stages: &StageRunner,
     ) -> Result<Arc<dyn RecordSource>> {
-        let Some(((_, cache), key)) = input.branch.plan.cache().zip(input.cache_key(cache::VERSION))
+        let Some(((_, cache), key)) =
+            input.branch.plan.cache().zip(input.cache_key(cache::VERSION))
         else {
             return Ok(inner);
         };
@@ -57,7 +58,9 @@ impl Cached {
             Some(path) => {
                 let (storage, memory) = (&resources.data.storage, &resources.context.memory);
                 let (input, stages) = (Arc::clone(input), stages.clone());
-                CacheStore::Folder(FolderCache::new(path, &key, input, reader, stages, storage, memory)?)
+                CacheStore::Folder(FolderCache::new(
+                    path, &key, input, reader, stages, storage, memory,
+                )?)
             }
         };
         Ok(Arc::new(Self::new(inner, store, stages.clone())))

@@ -119,7 +119,8 @@ impl Chunked {
         task: &TaskContext,
     ) -> Result<Rows> {
         let read = self.input.read;
-        let is_near = (read.is_local || read.has_imposed_blocks) && self.input.view.packed().is_none();
+        let is_near =
+            (read.is_local || read.has_imposed_blocks) && self.input.view.packed().is_none();
         let chunk_rows = if is_near { CHUNK_BYTES / read.row_bytes } else { 1 };
         let loaded = self.windows.get_or_insert_with(id, || LoadedWindow::new(blocks, chunk_rows));
         let needed = loaded.chunks_of(slots);

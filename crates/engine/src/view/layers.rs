@@ -139,4 +139,3 @@ pub(super) fn pick(rows: Rows, picks: &[u32]) -> Result<Rows> {
     }
     Ok(picked)
 }
-

@@ -82,7 +82,9 @@ impl Measurements {
                 unreachable!("packing measures tokens")
             };
             let first = followed.chunks.numbers(chunk).start;
-            all.push(packing.segments(row).map(|own| (first + u64::from(own.document), own)).collect());
+            all.push(
+                packing.segments(row).map(|own| (first + u64::from(own.document), own)).collect(),
+            );
         }
         Ok(all)
     }
@@ -113,7 +115,9 @@ impl Measurements {
             (run, rest) =
                 rest.split_at(rest.partition_point(|&number| number < chunks.numbers(chunk).end));
             runs.push(async move {
-                let held = self.get(Followed { measured, chunks, hashes: None, packer: None }, chunk).await?;
+                let held = self
+                    .get(Followed { measured, chunks, hashes: None, packer: None }, chunk)
+                    .await?;
                 let first = chunks.numbers(chunk).start;
                 let Some(Chosen::Lengths(all)) = held.chosen() else {
                     unreachable!("bucket measures lengths")
@@ -130,7 +134,8 @@ impl Measurements {
         let Followed { measured, chunks, .. } = followed;
         let cell = self.loaded.get_or_insert_with((measured.stage, chunk), OnceCell::new);
         let load = async || {
-            let chosen = Chosen::new(self.load(measured, chunks, chunk).await?.values, followed, chunk);
+            let chosen =
+                Chosen::new(self.load(measured, chunks, chunk).await?.values, followed, chunk);
             let _reservation =
                 self.resources.context.memory.charge(Consumer::Indexes, chosen.held_bytes() as u64);
             Result::<_>::Ok(Loaded { chosen, _reservation })

@@ -115,7 +115,8 @@ impl BranchReader {
             None => self.lower.clone(),
         };
         if let Some((_, packed)) = input.view.packed() {
-            reader = Arc::new(PackedReader::new(resources, input, packed, &self.measurements, reader)?);
+            reader =
+                Arc::new(PackedReader::new(resources, input, packed, &self.measurements, reader)?);
         } else if has_upper_layers {
             let stages = resources.stages(&input.branch, 0);
             reader = Arc::new(UpperReader::new(input, &self.measurements, reader, stages));

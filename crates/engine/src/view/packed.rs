@@ -102,7 +102,8 @@ impl PackedReader {
 
     /// Where a segment of the document with this `number` is, or why its row cannot be made.
     fn cut(&self, documents: &Part, number: u64, segment: &Segment) -> Result<Cut, String> {
-        let Ok(row) = documents.records.binary_search_by_key(&number, |record| record.number) else {
+        let Ok(row) = documents.records.binary_search_by_key(&number, |record| record.number)
+        else {
             let cause = documents.skipped.first().map(Error::to_string).unwrap_or_default();
             return Err(format!("one of its documents has become a bad record: {cause}"));
         };
@@ -123,7 +124,8 @@ impl PackedReader {
 
 impl BlockReader for PackedReader {
     fn read_sizes<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<u64>>> {
-        futures::future::ok(blocks.iter().map(|block| block.len() * self.row_bytes).collect()).boxed()
+        futures::future::ok(blocks.iter().map(|block| block.len() * self.row_bytes).collect())
+            .boxed()
     }
 
     fn read<'a>(

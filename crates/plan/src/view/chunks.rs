@@ -181,7 +181,8 @@ impl Chunks {
             summary.bytes = match size {
                 RecordSize::Records(width) => {
                     let covered = summary.records.saturating_mul(width).min(whole.records);
-                    (u128::from(whole.bytes) * u128::from(covered) / u128::from(whole.records)) as u64
+                    (u128::from(whole.bytes) * u128::from(covered) / u128::from(whole.records))
+                        as u64
                 }
                 RecordSize::Bytes(bytes) => summary.records * bytes,
             };

@@ -2,7 +2,10 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{Bitmap, Choice, Chunks, Measured, NO_VALUE, Numbering, Packer, Packing, Step, Values, chunks::RecordSize};
+use super::{
+    Bitmap, Choice, Chunks, Measured, NO_VALUE, Numbering, Packer, Packing, Step, Values,
+    chunks::RecordSize,
+};
 
 /// What a token counts as in the size of a packed row, which decides the order.
 const TOKEN_BYTES: u64 = 4;
@@ -129,7 +132,9 @@ impl Layer {
                 let before = |record: u64| record.min(starts).div_ceil(*stride);
                 before(first + numbers.end - numbers.start) - before(first)
             }
-            Choice::Measured { .. } | Choice::Packed(_) => unreachable!("a measured step has its counts"),
+            Choice::Measured { .. } | Choice::Packed(_) => {
+                unreachable!("a measured step has its counts")
+            }
         };
         if let Choice::Measured { measured, hashes, counts } = &step.choice {
             let keeps = hashes.clone().map_or(Keeps::Marked, Keeps::Hashes);
@@ -143,7 +148,13 @@ impl Layer {
         }
         if let Choice::Packed(packed) = &step.choice {
             let counts = packed.counts.iter().copied().enumerate();
-            return Self::measured(&packed.measured, chunks, Keeps::Packed(packed.packer), counts, None);
+            return Self::measured(
+                &packed.measured,
+                chunks,
+                Keeps::Packed(packed.packer),
+                counts,
+                None,
+            );
         }
         let counts = (0..chunks.cell_count()).map(|cell| (cell, count(chunks.cell_numbers(cell))));
         let own = Numbering::new(chunks.manifest(counts, RecordSize::Records(width)).into());
@@ -236,7 +247,9 @@ impl Layer {
                         );
                     }
                 }
-                Choice::Measured { .. } | Choice::Packed(_) => unreachable!("a measured step has no formula"),
+                Choice::Measured { .. } | Choice::Packed(_) => {
+                    unreachable!("a measured step has no formula")
+                }
             },
             Way::Measured { chunks, keeps, firsts, .. } => {
                 let index = firsts.partition_point(|&(first, _)| first <= numbers.start) - 1;

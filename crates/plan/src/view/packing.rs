@@ -62,7 +62,8 @@ impl Packer {
     pub fn pack(self, lengths: &[u32], cells: impl Iterator<Item = Range<usize>>) -> Packing {
         let tokens_of = |range: Range<usize>| lengths[range].iter().map(|&len| u64::from(len));
         let placed = Vec::with_capacity(lengths.len());
-        let mut packing = Packing { row_length: self.length, placed, end: 0, cell_rows: Vec::new() };
+        let mut packing =
+            Packing { row_length: self.length, placed, end: 0, cell_rows: Vec::new() };
         let least = MIN_GROUP_ROWS * self.length;
         let mut later_tokens: u64 = tokens_of(0..lengths.len()).sum();
         let (mut first_cell, mut first_document, mut group_tokens) = (0, 0, 0);
@@ -122,7 +123,11 @@ impl Packing {
         let mut waiting = Waiting::default();
         loop {
             for (number, len) in documents.by_ref().take(LOOKAHEAD - waiting.by_size.len()) {
-                waiting.add(Document { size: (u64::from(len) - 1) % self.row_length + 1, number, len });
+                waiting.add(Document {
+                    size: (u64::from(len) - 1) % self.row_length + 1,
+                    number,
+                    len,
+                });
             }
             if waiting.by_size.is_empty() {
                 return;

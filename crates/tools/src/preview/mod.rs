@@ -1,7 +1,8 @@
-//! `forebay preview`: a labelled grid of what the model will see.
+//! `forebay preview`: what the model will see, as a labelled grid or as text.
 
 mod grid;
 mod picture;
+mod tokens;
 
 use std::path::PathBuf;
 
@@ -11,7 +12,7 @@ use forebay_columns::{Table, Values};
 use forebay_plan::{Branch, Error, Plan, Result, stages};
 use forebay_storage::Storage;
 
-use self::{grid::Tile, picture::Look};
+use self::{grid::Tile, picture::Look, tokens::Printer};
 use crate::{
     cell::{Cell, Number},
     inspect,
@@ -41,6 +42,9 @@ pub struct Arguments {
     /// A field to write under each record. May be repeated [default: the first scalars]
     #[arg(long = "label", value_name = "FIELD")]
     labels: Vec<String>,
+    /// A tokenizer.json or its folder, to decode tokens with [default: the pipeline's]
+    #[arg(long, value_name = "PATH")]
+    tokenizer: Option<String>,
     /// The loader's seed
     #[arg(long, value_name = "N", default_value = "0")]
     seed: u64,
@@ -75,20 +79,32 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     let (classes, branches) = (loader.classes().to_vec(), plan.branches());
 
     loader.set_epoch(arguments.epoch);
-    let (mut epoch, mut tiles) = (loader.epoch(), Vec::new());
+    let printer = Printer::of(&plan, arguments.tokenizer.as_deref(), storage).await?;
+    let printer = printer.filter(|_| arguments.fields.is_empty());
+    let (mut epoch, mut tiles, mut shown) = (loader.epoch(), Vec::new(), 0);
     let mask = plan.sequence().batching().and_then(|batch| batch.mask.as_deref());
-    while tiles.len() < arguments.count
+    while shown < arguments.count
         && let Some(mut batch) = epoch.next().await.transpose()?
     {
         let valid = mask.and_then(|mask| batch.remove(mask));
         let is_real =
             |row: &usize| valid.as_ref().and_then(|v| v.array(*row)).is_none_or(|v| v.0 != [0]);
-        for row in (0..batch.rows).filter(is_real).take(arguments.count - tiles.len()) {
-            tiles.push(tile(&arguments, &branches, &classes, &batch, row)?);
+        for row in (0..batch.rows).filter(is_real).take(arguments.count - shown) {
+            match &printer {
+                Some(printer) => {
+                    say(format_args!("row {shown}: {}\n", printer.lines(&batch, row)?.join("\n")));
+                }
+                None => tiles.push(tile(&arguments, &branches, &classes, &batch, row)?),
+            }
+            shown += 1;
         }
     }
-    if tiles.is_empty() {
+    if shown == 0 {
         return Err(Error::pipeline("the pipeline yields no records, so there is nothing to draw"));
+    }
+    if printer.is_some() {
+        say(tokens::LEGEND);
+        return Ok(());
     }
     std::fs::write(output, grid::png(&tiles)?).map_err(|error| unwritable(output, error))?;
     let path = visible(&output.to_string_lossy());

@@ -26,14 +26,17 @@ pub(super) fn plan(stage: stages::CausalLm, scope: &mut Scope) -> Result<Op> {
     // A packed mask would hide the documents' bounds from transformers, so one is only read.
     let attention_mask = present(CausalLm::FIELDS[3]);
     let is_packed = segment_ids.is_some();
-    let mut op = Labels { field, labels, loss_mask, segment_ids, attention_mask, shift, is_fixed: false };
+    let mut op =
+        Labels { field, labels, loss_mask, segment_ids, attention_mask, shift, is_fixed: false };
 
     let shape = scope.get(&op.field)?.map(|known| known.shape);
     for name in op.inputs() {
         let is_integer = |known: &Type| known.may_be_list() && !known.dtype.is_float();
         if let Some(known) = scope.get(name)?.filter(|known| !is_integer(known)) {
             let hint = if known.dtype.size().is_none() { "; add tokenize first" } else { "" };
-            return Err(known.refuse(name, &format!("but this stage needs a list of integers{hint}")));
+            return Err(
+                known.refuse(name, &format!("but this stage needs a list of integers{hint}"))
+            );
         }
     }
     for name in op.inputs().map(String::as_str).chain(is_packed.then_some(POSITIONS)) {
@@ -89,7 +92,9 @@ impl Labels {
         let (values, own_offsets) = integers(&take_column(table, name)?, name)?;
         match own_offsets.iter().zip(offsets).position(|(own, other)| own != other) {
             None => Ok(Some(values)),
-            Some(end) => Err(fault(end - 1, name, format!("it is not as long as {:?}", self.field))),
+            Some(end) => {
+                Err(fault(end - 1, name, format!("it is not as long as {:?}", self.field)))
+            }
         }
     }
 }
@@ -131,7 +136,8 @@ impl TableOp for Labels {
         let segments = packed_segments.or(attention_mask).unwrap_or_else(ones);
         let mut labels = stored_labels.unwrap_or_else(|| Dense::copy_of(ids.data.typed::<i64>()));
         if let Some(mask) = loss_mask {
-            for (label, &counts) in labels.data.typed_mut().iter_mut().zip(mask.data.typed::<i64>()) {
+            for (label, &counts) in labels.data.typed_mut().iter_mut().zip(mask.data.typed::<i64>())
+            {
                 *label = if counts != 0 { *label } else { IGNORED };
             }
         }
@@ -147,7 +153,8 @@ impl TableOp for Labels {
                 values.shape = vec![table.rows, values.shape[0] / table.rows];
                 table.set(name, values);
             } else {
-                table.set(name, Ragged { offsets: offsets.clone(), items: Box::new(values.into()) });
+                table
+                    .set(name, Ragged { offsets: offsets.clone(), items: Box::new(values.into()) });
             }
         }
         Ok(())

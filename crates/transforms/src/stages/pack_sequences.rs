@@ -27,7 +27,9 @@ pub(crate) fn keep_lists(stage: &PackSequences, scope: &mut Scope) -> Result<()>
     match scope.get(field)? {
         Some(known) if !known.may_be_list() => {
             let hint = if known.dtype.size().is_none() { "; add tokenize first" } else { "" };
-            return Err(known.refuse(field, &format!("but this stage needs a list of numbers{hint}")));
+            return Err(
+                known.refuse(field, &format!("but this stage needs a list of numbers{hint}"))
+            );
         }
         Some(known) => drop(filler(stage, field, known.dtype)?),
         None => scope.set(field, None)?,
@@ -37,7 +39,11 @@ pub(crate) fn keep_lists(stage: &PackSequences, scope: &mut Scope) -> Result<()>
 }
 
 /// Takes `scope` from the lists of a document to the fields of a row that has just been made.
-pub(crate) fn pack_fields(stage: &PackSequences, unpacked: &[String], scope: &mut Scope) -> Result<()> {
+pub(crate) fn pack_fields(
+    stage: &PackSequences,
+    unpacked: &[String],
+    scope: &mut Scope,
+) -> Result<()> {
     scope.fields.retain(|(name, _)| !unpacked.contains(name));
     for known in scope.fields.iter_mut().filter_map(|(_, known)| known.as_mut()) {
         known.shape = Shape::Array(vec![Some(stage.length as usize)]);

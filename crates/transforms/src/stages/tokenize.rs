@@ -21,7 +21,11 @@ use crate::{
 const BYTES_PER_TOKEN: usize = 3;
 
 /// Without the `asset`, as on a service's trainer, the stage can be checked but not run.
-pub(super) fn plan(stage: stages::Tokenize, asset: Option<&Asset>, scope: &mut Scope) -> Result<Op> {
+pub(super) fn plan(
+    stage: stages::Tokenize,
+    asset: Option<&Asset>,
+    scope: &mut Scope,
+) -> Result<Op> {
     let stages::Tokenize { field, tokenizer, into, eos, add_special_tokens, max_length } = stage;
     check_arguments(&tokenizer, max_length)?;
     check_text(&field, scope, "but this stage needs text")?;

@@ -37,7 +37,8 @@ pub(super) fn plan(
     scope.add(TOKENS, Some(Type::new(DType::I32, Shape::Ragged(Vec::new()))))?;
     scope.add(LOSS_MASK, Some(Type::new(DType::Bool, Shape::Ragged(Vec::new()))))?;
     let compile = |asset| {
-        ChatTemplate::new(tokenizers::tokenizer(asset)?, template.as_deref()).map_err(Error::pipeline)
+        ChatTemplate::new(tokenizers::tokenizer(asset)?, template.as_deref())
+            .map_err(Error::pipeline)
     };
     let template = asset.map(compile).transpose()?;
     Ok(Op::table(TokenizeChat { field, has_tools, template, max_length }))
@@ -84,8 +85,10 @@ impl TableOp for TokenizeChat {
                 .map_err(|problem| fault(row, &self.field, problem))?;
             offsets.push(ids.len() as i64);
         }
-        let mask = Dense { dtype: DType::Bool, shape: vec![mask.len()], data: Buffer::copy_of(&mask) };
-        let ragged = |items: Dense| Ragged { offsets: offsets.clone(), items: Box::new(items.into()) };
+        let mask =
+            Dense { dtype: DType::Bool, shape: vec![mask.len()], data: Buffer::copy_of(&mask) };
+        let ragged =
+            |items: Dense| Ragged { offsets: offsets.clone(), items: Box::new(items.into()) };
         table.set(TOKENS, ragged(Dense::copy_of(&ids)));
         table.set(LOSS_MASK, ragged(mask));
         Ok(())
