@@ -114,7 +114,7 @@ fn stored_record(plan: &JobPlan, record: RecordId) -> (u32, u64) {
     let Some(layer) = plan.inputs[record.input as usize].view.layers.first() else {
         return (record.input, record.number);
     };
-    let (_, chunks, _) = layer.measurements().expect("the only view here is a filter");
+    let chunks = layer.measurements().expect("the only view here is a filter").chunks;
     let chunk = layer.chunk_of(record.number).expect("a filter has chunks");
     let kept = Chosen::Kept(chunks.numbers(chunk).map(|number| number % 2 == 1).collect());
     let mut stored = Vec::new();
