@@ -17,7 +17,7 @@ COMBINERS = {"concat", "mix"}
 # The package works these out: from a function, for each part of a split, or from a loaded state.
 DERIVED = {
     "map": {"local", "rng"},
-    "filter": {"local", "rng"},
+    "filter": {"local", "code", "rng"},
     "random_split": {"part"},
     "mix": {"resumed"},
 }

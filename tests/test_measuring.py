@@ -7,6 +7,7 @@ import shutil
 from collections import Counter
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -269,3 +270,23 @@ def test_a_cache_holds_the_right_records_of_each_view(rows, tmp_path, make_loade
         )
         loader = make_loader(cached.shuffle().batch(16))
         assert Counter(data.ids([*loader, *loader])) == dict.fromkeys(range(remainder, 240, 2), 2)
+
+
+def test_functions_that_share_a_name_and_a_version_share_no_measurement(rows):
+    def among(ids):
+        return lambda record: int(record["id"]) in ids
+
+    def shifted(offset):
+        return rows.map(lambda record: {"id": record["id"] + offset})
+
+    predicates = [lambda r: r["id"] % 10 != 0, lambda r: r["id"] % 10 == 0]
+    predicates += [among([1]), among([1, 2]), among({1, 2, 3}), among(np.arange(4))]
+    assert [count(rows.filter(own, version=1)) for own in predicates] == [216, 24, 1, 2, 3, 4]
+    assert [count(shifted(n).filter("id >= 200", version=1)) for n in (0, 100)] == [40, 140]
+
+
+def test_a_closure_s_own_tally_does_not_have_it_measured_again(rows):
+    calls = []
+    for _ in range(2):
+        assert count(rows.filter(lambda r: calls.append(1) or r["id"] < 9, version=1)) == 9
+    assert len(calls) == 240

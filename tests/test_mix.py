@@ -233,6 +233,24 @@ def test_with_index_counts_on_through_a_concat(inputs):
     ]
 
 
+def test_inputs_with_different_lambdas_share_no_cache(inputs):
+    same = inputs["code"].map(lambda record: record)
+    negated = inputs["code"].map(lambda record: {"id": -record["id"]})
+    for both in (fb.concat([same.cache(), negated.cache()]), fb.concat([same, negated]).cache()):
+        assert len(set(data.ids(fb.Loader(both.batch(10), threads=1, prefetch=1)))) == 400
+
+
+def test_an_input_whose_share_grows_says_that_it_keeps_its_window(inputs, caplog):
+    def loader(share):
+        pipeline = fb.mix(inputs, {"web": 1 - share, "code": share, "books": 0}, length=500)
+        return fb.Loader(pipeline.shuffle().batch(100))
+
+    first = loader(0.02)
+    next(iter(first))
+    loader(0.8).load_state_dict(first.state_dict())
+    assert '"code" keeps the shuffle window of its earlier share, 1/32 of the usual' in caplog.text
+
+
 def test_arrays_mix_with_files(inputs):
     arrays = fb.from_arrays({"id": np.arange(2000, 2100)}).filter("id % 2 = 0")
     ids = data.ids(fb.mix({"code": inputs["code"], "a": arrays}, {"code": 1, "a": 1}).batch(9))

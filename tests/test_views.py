@@ -80,6 +80,15 @@ def test_windows_hold_what_earlier_stages_made(tmp_path, make_loader):
     assert np.array_equal(batch["image"], pixels[batch["label"]])
 
 
+def test_windows_of_decoded_images_stay_within_the_memory(tmp_path, cluster):
+    frame = data.picture(0, (512, 512), quality=5)
+    clips = stored(tmp_path, 1, image=[frame] * 2000).decode_image("image").sliding_window(4)
+    (worker,) = cluster.start(1, "--memory", "128MiB").workers
+    loader = fb.Loader(clips.shuffle().batch(2).take(5), service=cluster.address)
+    assert [batch["image"].shape for batch in loader] == [(2, 4, 512, 512, 3)] * 5
+    assert worker.peak_memory() < 256 << 20
+
+
 def test_a_window_with_a_bad_record_is_a_bad_record(tmp_path, make_loader):
     rows = stored(tmp_path, 1, x=[1, 2, 3, 999, 5, 6, 7]).cast("x", "uint8").sliding_window(2)
     with pytest.raises(fb.DataError, match=r"record 3.*999 does not fit"):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from forebay import _native
 from forebay._batch import Batch
+from forebay._code import code_digest
 from forebay._errors import PipelineError
 from forebay._features import FixedLen, VarLen, describe
 from forebay._foreign import ForeignMethods
@@ -219,13 +220,16 @@ class Pipeline(ForeignMethods):
         are measured once, and the result is kept for later runs. Where it depends on Python, the
         predicate's or an earlier `map`'s, it is kept only with a `version` that names that code.
         """
-        if isinstance(condition, str):
-            return self._add("filter", condition=condition, version=version)
-        if not callable(condition):
+        if not isinstance(condition, str) and not callable(condition):
             raise PipelineError(f"filter: pass SQL text or a callable, not {condition!r}")
-        named = describe_function(condition)
-        stage = call("filter", {"condition": named.pop("fn"), "version": version} | named)
-        return self._with_stage(stage, condition)
+        predicate = None if isinstance(condition, str) else condition
+        named = {"fn": condition} if predicate is None else describe_function(predicate)
+        arguments = {"condition": named.pop("fn"), "version": version} | named
+        if version is not None:
+            functions = [fn for fn in (*self._all_callables(), predicate) if fn is not None]
+            unnamed = [fn for fn in functions if describe_function(fn)["local"]]
+            arguments["code"] = code_digest(unnamed) if unnamed else None
+        return self._with_stage(call("filter", arguments), predicate)
 
     def random_split(
         self, fractions: Sequence[float], *, seed: int = 0, by: str | None = None

@@ -14,6 +14,8 @@ const FEW_BLOCKS: u64 = 16;
 const MUCH_DATA: u64 = 16 << 20;
 /// A block of this size may well not fit in a memory budget.
 const HUGE_BLOCK: u64 = 512 << 20;
+/// Unpacking this much holds up the first batch noticeably.
+const MUCH_TO_UNPACK: u64 = 128 << 20;
 /// With fewer blocks in a window, a batch of sorted data holds few classes.
 const MIXING_BLOCKS: u64 = 64;
 /// A shuffle that mixes fewer imposed blocks than this at a time earns a warning.
@@ -57,10 +59,17 @@ impl JobPlan {
 
     /// The advice on the shuffle that is too important to wait until a user asks for it.
     pub(crate) fn shuffle_warnings(&self) -> Vec<String> {
-        let inputs = self.branches.iter().filter_map(|branch| self.only_input_of(branch));
-        let shuffled = inputs.filter(|input| input.order.sequence().is_shuffled());
-        let warnings =
-            shuffled.filter_map(|input| Some(input.branch.labelled(unmixed_blocks(input)?)));
+        let lens: Vec<_> = self.inputs.iter().map(|input| input.order.epoch_len()).collect();
+        let counts = self.sampler.counts(&lens);
+        // An input that gives a batch only a record or two has none to mix within it.
+        let least =
+            MIN_INTERLEAVE as f64 * counts.iter().sum::<f64>() / self.profile.batch_size as f64;
+        let warning = |branch: &BranchPlan| {
+            let Some(input) = self.only_input_of(branch) else { return balanced_blocks(branch) };
+            let matters = self.sampler.has_one_order() || counts[input.number as usize] >= least;
+            (matters && input.order.sequence().is_shuffled()).then(|| unmixed_blocks(input))?
+        };
+        let warnings = self.branches.iter().filter_map(|own| Some(own.labelled(warning(own)?)));
         warnings.take(MAX_ADVICE).collect()
     }
 
@@ -74,10 +83,10 @@ impl JobPlan {
 fn balanced_blocks(branch: &BranchPlan) -> Option<String> {
     let manifest = &branch.view.records().manifest;
     let is_costly = branch.definition.classes.is_some() && manifest.has_imposed_blocks();
-    (is_costly && manifest.bytes() >= HUGE_BLOCK).then(|| {
+    (is_costly && manifest.bytes() >= MUCH_TO_UNPACK).then(|| {
         format!(
-            "balance goes through each class at its own pace, so blocks are unpacked again unless the \
-             spill folders hold all {}; uncompressed shards from `forebay pack` need no room",
+            "balance goes through each class at its own pace, so the first batches may unpack all {}, \
+             and again unless the spill folders hold that; uncompressed shards from `forebay pack` need no room",
             human_bytes(manifest.bytes())
         )
     })

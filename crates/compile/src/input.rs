@@ -118,7 +118,7 @@ impl InputPlan {
             is_numbered: !view.layers.is_empty(),
             source: branch.plan.source().clone(),
             fields: branch.program.source_fields().to_vec(),
-            read: ReadProfile::new(&branch.plan, &view, &order, ranks),
+            read: ReadProfile::new(branch, &view, &order, ranks),
             manifest,
             view,
             order,
@@ -186,7 +186,12 @@ pub(crate) fn changes_before(plan: &Plan, index: usize) -> Vec<(&'static str, St
             if let Some(((argument, _), asset)) = stage.asset().zip(plan.asset_of(stage)) {
                 args.insert(argument.to_owned(), asset.digest().into());
             }
-            changes.push((stage.kind(), args.to_string(), plan.place(index).first_index));
+            // Inputs may have different functions of one name, such as lambdas.
+            let place = plan.place(index);
+            if stage.function().is_some_and(|own| own.is_local) && !place.label.is_empty() {
+                args.insert("id".to_owned(), (place.id as i64).into());
+            }
+            changes.push((stage.kind(), args.to_string(), place.first_index));
         }
     }
     changes

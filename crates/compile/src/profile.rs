@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use forebay_plan::{Manifest, Order, Plan, Sampler, Sequence, Summary};
+use forebay_plan::{Manifest, Order, Sampler, Sequence, Summary};
 use forebay_transforms::Program;
 
-use crate::{InputPlan, ViewPlan};
+use crate::{BranchPlan, InputPlan, ViewPlan};
 
 /// From this size on, a local read for each record costs less than holding a window.
 const LARGE_RECORD: u64 = 8 << 10;
@@ -123,7 +123,8 @@ pub struct ReadProfile {
 }
 
 impl ReadProfile {
-    pub(crate) fn new(branch: &Plan, view: &ViewPlan, order: &Order, ranks: u64) -> Self {
+    pub(crate) fn new(branch: &BranchPlan, view: &ViewPlan, order: &Order, ranks: u64) -> Self {
+        let BranchPlan { plan: branch, program, .. } = branch;
         let (manifest, sequence, sizes) =
             (&view.records().manifest, order.sequence(), order.sizes());
         let total_bytes = manifest.bytes();
@@ -142,6 +143,8 @@ impl ReadProfile {
             let spare_tokens = EDGE_DOCUMENTS * packed.tokens / layer.parent.len().max(1);
             let is_cheaper = ranks > 1 && (ranks - 1) * packed.packer.length >= spare_tokens;
             is_cheaper || !sequence.is_shuffled() || manifest.resident || sizes.block == 1
+        } else if branch.joining_index().is_some() && !slides_within(program, view) {
+            true
         } else if has_imposed_blocks {
             order.is_interleaved() && reads_own_rows && !view.has_upper_layers()
         } else if manifest.resident || sizes.block == 1 {
@@ -187,6 +190,14 @@ impl ReadProfile {
             is_local,
         }
     }
+}
+
+/// Whether sliding windows take about the room of their stored records, so that a shuffle window can
+/// hold them. Only numbers are shared among windows, and the stages before may enlarge those.
+fn slides_within(program: &Program, view: &ViewPlan) -> bool {
+    let stored = &view.stored.manifest;
+    let most = 2 * stored.bytes() / stored.records().max(1) + ROW_OVERHEAD_BYTES;
+    program.unjoined_row_bytes().is_some_and(|bytes| bytes as u64 <= most)
 }
 
 /// The sizes that decide how a job's work is cut up and how much of it runs at once.

@@ -121,7 +121,9 @@ impl ViewPlan {
                     format!("pack {}", digest(&(packer, counts, tokens)))
                 }
                 Choice::Measured { measured, .. } => {
-                    let stage = branch.stages()[measured.stage].normalized();
+                    let mut stage = branch.stages()[measured.stage].normalized();
+                    // It differs between releases of Python.
+                    stage.args.remove("code");
                     format!("{} {}", stage.kind, stage.args)
                 }
             };

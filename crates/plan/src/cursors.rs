@@ -17,6 +17,8 @@ use crate::{
 /// These keep an input within 100 bytes of JSON, even where that escapes all but ASCII.
 const MAX_NAME_BYTES: usize = 40;
 const DIGEST_CHARS: usize = 12;
+/// The log mentions an input whose window stays this much smaller than its new share would have it.
+const NOTABLE_HALVINGS: u32 = 3;
 /// The log names this many changed weights.
 const MAX_LOGGED: usize = 12;
 
@@ -184,6 +186,14 @@ impl Cursors {
                     cursor = saved_cursor;
                     if halvings != mix.mixture.halvings(index) && (cursor != 0 || !is_changed) {
                         resumed.halvings.insert(name.to_owned(), halvings);
+                        let shortfall = halvings.saturating_sub(mix.mixture.halvings(index));
+                        if shortfall >= NOTABLE_HALVINGS {
+                            reweighted.push(format!(
+                                "{name:?} keeps the shuffle window of its earlier share, 1/{} of the \
+                                 usual, unless it begins afresh under a new name",
+                                1_u64 << shortfall.min(63)
+                            ));
+                        }
                     }
                     if share != millionths(shares[index]) {
                         let [old, new] =
@@ -240,7 +250,7 @@ impl Cursors {
         }
         if has_gap {
             changes.push(
-                "the records that bucket had yet to give of its pool wait for the next pass"
+                "bucket is within a pool, so a pool's worth of records waits for the next pass"
                     .to_owned(),
             );
         }

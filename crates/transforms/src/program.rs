@@ -372,11 +372,13 @@ impl Program {
 
     /// The bytes in a record after [`Self::collate`] and after [`Self::finish`], if they are fixed.
     pub fn row_bytes(&self) -> Option<(usize, usize)> {
-        let total = |schema: &Schema| -> Option<usize> {
-            schema.fields.iter().map(|f| Type::new(f.dtype, f.shape.clone()).bytes()).sum()
-        };
         let part = self.part.as_ref().filter(|_| !self.maps_batches())?;
-        Some((total(part)?, total(&self.schema)?))
+        Some((fixed_bytes(part)?, fixed_bytes(&self.schema)?))
+    }
+
+    /// The bytes in a record after [`Phase::BeforeJoining`], if they are fixed.
+    pub fn unjoined_row_bytes(&self) -> Option<usize> {
+        fixed_bytes(self.unjoined.as_ref()?)
     }
 
     /// How many bad records `skip_errors` allows for each rank and epoch.
@@ -399,6 +401,10 @@ impl Program {
     fn batch_stage(&self) -> usize {
         self.batcher.stage.unwrap_or(self.plan.stages().len())
     }
+}
+
+fn fixed_bytes(schema: &Schema) -> Option<usize> {
+    schema.fields.iter().map(|field| Type::new(field.dtype, field.shape.clone()).bytes()).sum()
 }
 
 /// Turns the fields after some conversions into those before them.

@@ -12,6 +12,9 @@ arguments! {
         version: Option<Version> = None,
         /// Set by the Python package if the predicate cannot be imported.
         is_local as "local": bool = false,
+        /// Set by the Python package beside a `version`, to tell apart the functions up to here that
+        /// cannot be imported, and so have no names of their own.
+        code: Option<String> = None,
         /// Set by the Python package if the predicate has a parameter `rng`.
         takes_rng as "rng": bool = false,
     }
