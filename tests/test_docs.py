@@ -8,6 +8,7 @@ import pytest
 
 from support import data
 from support.cluster import ROOT
+from support.words import write_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # A block fenced as ```python title="sketch" needs something that is not here, and is only parsed.
@@ -28,6 +29,7 @@ def test_examples_run(page, tmp_path, service):
         folder = tmp_path / "photos" / ["cat", "dog"][number % 2]
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{number}.jpg").write_bytes(photo)
+    write_tokenizer(tmp_path / "tokenizer")
     code = "import forebay as fb, numpy as np\n"
     for title, block in BLOCK.findall(page.read_text()):
         compile(block, page.name, "exec")

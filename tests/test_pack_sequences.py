@@ -129,7 +129,7 @@ def test_golden_order(corpus, tokenizer):
     batches = [
         tokens.pack_sequences("tokens", 16, mode=mode).shuffle().batch(999) for mode in MODES
     ]
-    assert data.digests(own[1] for own in batches) == ["GOLDEN", "GOLDEN"]
+    assert data.digests(own[1] for own in batches) == ["2245b4cbd6f94728", "GOLDEN"]
 
 
 def test_lists_as_long_as_the_tokens_are_packed_with_them(tmp_path, make_loader, caplog):
@@ -169,7 +169,7 @@ def test_a_map_that_gives_other_lengths_is_an_error(corpus):
     with pytest.raises(
         fb.DataError, match=r"0\.jsonl.*had 1 tokens when it was measured, but has 2"
     ):
-        list(corpus().take(50).map(growing).pack_sequences("ids", 8).batch(2))
+        list(fb.Loader(corpus().take(50).map(growing).pack_sequences("ids", 8).batch(2)))
 
 
 @pytest.mark.parametrize("last", ["pack_sequences", "bucket"])
