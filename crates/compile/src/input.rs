@@ -147,7 +147,7 @@ impl InputPlan {
             (
                 source.kind(),
                 source.normalized_args().to_string(),
-                &self.manifest,
+                self.manifest.unpinned(),
                 self.view_digest(),
             ),
             changes_before(plan, index),

@@ -94,7 +94,9 @@ impl ViewPlan {
 
     /// A name for exactly which records of which files it keeps.
     pub fn digest(&self) -> String {
-        let steps = self.steps_digest.get_or_init(|| digest(&(&self.stored.manifest, &self.steps)));
+        let steps = self
+            .steps_digest
+            .get_or_init(|| digest(&(self.stored.manifest.unpinned(), &self.steps)));
         digest(&(steps, self.class.as_ref().map(|(name, measured)| (name, &measured.checksums))))
     }
 

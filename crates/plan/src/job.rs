@@ -106,13 +106,20 @@ impl Job {
     /// The job's name. It is the same however the pipeline is spelled.
     pub fn id(&self) -> JobId {
         let pipeline = self.plan.normalized().to_toml();
-        digest(&(pipeline, &self.data, self.seed, self.kernel_version)).as_str().into()
+        digest(&(pipeline, self.unpinned_data(), self.seed, self.kernel_version)).as_str().into()
     }
 
     /// The name that release 0.1.0 gave the job, which depends on the spelling. Pack ledgers
     /// hold this, and so does a reader whose dispatcher is upgraded while it runs.
     pub fn legacy_id(&self) -> JobId {
-        digest(self).as_str().into()
+        digest(&Self { data: self.unpinned_data(), ..self.clone() }).as_str().into()
+    }
+
+    /// A commit that leaves a job's files alone must not rename it, or its readers could not open
+    /// it again after the dispatcher restarts.
+    fn unpinned_data(&self) -> Vec<Data> {
+        let unpin = |data: &Data| Data { manifest: data.manifest.unpinned(), ..data.clone() };
+        self.data.iter().map(unpin).collect()
     }
 
     /// The job's definition, as the dispatcher sends it to workers.

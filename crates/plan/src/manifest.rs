@@ -1,6 +1,6 @@
 //! The shards of a data set, with their sizes and record counts.
 
-use std::{io::BufWriter, ops::Range, sync::Arc};
+use std::{borrow::Cow, io::BufWriter, ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -19,6 +19,28 @@ pub struct File {
 }
 
 impl File {
+    /// A file in a repository. `content` names its bytes, and reads ask for them at `commit`.
+    pub fn at_commit(url: String, size: u64, content: &str, commit: &str) -> Self {
+        Self { url, size, version: format!("{content}@{commit}") }
+    }
+
+    /// The commit that it is read at, if it is in a repository.
+    pub fn commit(&self) -> Option<&str> {
+        self.content_and_commit().map(|(_, commit)| commit)
+    }
+
+    /// The file without its commit, for keys that outlast commits which leave the file alone.
+    pub fn unpinned(&self) -> Cow<'_, Self> {
+        match self.content_and_commit() {
+            Some((content, _)) => Cow::Owned(Self { version: content.into(), ..self.clone() }),
+            None => Cow::Borrowed(self),
+        }
+    }
+
+    fn content_and_commit(&self) -> Option<(&str, &str)> {
+        if self.url.starts_with("hf://") { self.version.rsplit_once('@') } else { None }
+    }
+
     /// Whether it is on this machine's file system.
     pub fn is_local(&self) -> bool {
         self.url.starts_with('/') || !self.url.contains("://")
@@ -114,6 +136,17 @@ impl Manifest {
             hash.update(summary.records.to_le_bytes());
         }
         short_hex(hash)
+    }
+
+    /// The manifest with every file [unpinned](File::unpinned).
+    pub fn unpinned(self: &Arc<Self>) -> Arc<Self> {
+        let mut manifest = self.clone();
+        for (index, shard) in self.shards.iter().enumerate() {
+            if let Cow::Owned(file) = shard.file.unpinned() {
+                Arc::make_mut(&mut manifest).shards[index].file = file.into();
+            }
+        }
+        manifest
     }
 
     /// The deepest folder that holds every shard, with its closing slash.

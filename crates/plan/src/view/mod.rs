@@ -105,7 +105,8 @@ impl Measured {
     pub fn key(&self, chunks: &Chunks, chunk: usize, checksum: u64) -> String {
         let shards = &chunks.records().manifest.shards;
         let blocks = chunks.records().blocks(chunks.numbers(chunk));
-        let blocks: Vec<_> = blocks.map(|own| (&shards[own.shard].file, own.records)).collect();
+        let blocks: Vec<_> =
+            blocks.map(|own| (shards[own.shard].file.unpinned(), own.records)).collect();
         let checksum = (!self.is_repeatable).then_some(checksum);
         digest(&(measurement::VERSION, &self.recipe, blocks, checksum))
     }
