@@ -115,7 +115,7 @@ pub async fn scan_counting(
 /// The name under which a shard's index is stored: a hash of all that it depends on.
 pub fn index_key(source: &Source, file: &File) -> String {
     let (kind, args) = (source.format.kind(), source.format.normalized_args().to_string());
-    digest(&(index::VERSION, kind, args, source.accepts_truncated(), file))
+    digest(&(index::VERSION, kind, args, source.accepts_truncated(), file.unpinned()))
 }
 
 /// Scans with no limit but the storage's own, for small files.

@@ -13,7 +13,9 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use forebay_plan::Result;
-use forebay_storage::{BestEffort, OWN_SUFFIX, Storage, absolute, is_local, unescape};
+use forebay_storage::{
+    BestEffort, OWN_SUFFIX, Storage, absolute, check_writable, is_local, unescape,
+};
 use futures::future::{Either, select};
 
 /// How often the holder of a lock shows that it is alive.
@@ -45,6 +47,7 @@ pub struct IndexStore {
 impl IndexStore {
     /// The store at `url`, or else in `FOREBAY_CACHE`, or else in the user's cache folder.
     pub fn new(storage: Storage, url: Option<&str>) -> Result<Self> {
+        url.map(check_writable).transpose()?;
         let normalize = |url: &str| absolute(url).map(|url| unescape(url.trim_end_matches('/')));
         let default =
             cache_folder().and_then(|folder| normalize(&format!("{folder}/indexes")).ok());

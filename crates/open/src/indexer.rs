@@ -40,12 +40,13 @@ impl Indexer<'_> {
     pub async fn index(&self, plan: Plan, found: Vec<Found>, seed: u64) -> Result<Job> {
         let (most_scans, is_plain) = (forebay_formats::max_scans(), plan.is_plain());
         let scans = &Semaphore::new(most_scans);
+        let storage = &self.storage.pinned();
         let index_branch = |(branch, found): (Branch, Found)| async move {
             let source = branch.plan.source();
             let files = match found {
                 Found::Resident(manifest) => return Ok(Arc::new(manifest).into()),
                 Found::Files(files) => Ok(files),
-                Found::Unlisted => forebay_formats::list(self.storage, source, &Allow::all()).await,
+                Found::Unlisted => forebay_formats::list(storage, source, &Allow::all()).await,
             };
             let files = files.map_err(|error| branch.name_in(error))?;
             let _scans = scans.acquire_many(files.files.len().min(most_scans) as u32).await;

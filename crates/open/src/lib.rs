@@ -9,7 +9,7 @@ mod views;
 
 use forebay_formats::Listing;
 use forebay_plan::{Branch, Error, Plan, Result, Schema, Stage, sources::Format};
-use forebay_storage::{Allow, Storage};
+use forebay_storage::{Allow, Storage, check_writable};
 use futures::{StreamExt, TryStreamExt, stream};
 
 pub use crate::{
@@ -34,6 +34,11 @@ pub fn check(plan: &Plan, resident: &[Schema]) -> Result<()> {
             None => forebay_formats::check(source).map_err(|error| branch.name_in(error))?,
         };
         forebay_transforms::check(&branch.plan, schema.as_ref())?;
+        if let Some((index, cache)) = branch.plan.cache()
+            && let Some(path) = &cache.path
+        {
+            check_writable(path).map_err(|error| branch.plan.stage_error(index, error))?;
+        }
     }
     Ok(())
 }
@@ -41,6 +46,7 @@ pub fn check(plan: &Plan, resident: &[Schema]) -> Result<()> {
 /// The files of each branch. It fails if the plan would touch anything outside `allow`, or if it
 /// calls a function that only its trainer has.
 pub async fn list(plan: &Plan, storage: &Storage, allow: &Allow) -> Result<Vec<Listing>> {
+    let storage = &storage.pinned();
     let list_branch = |branch: Branch| async move {
         for (index, stage) in branch.plan.stages().iter().enumerate() {
             let checked = check_for_service(stage, storage, allow).await;

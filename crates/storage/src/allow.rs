@@ -8,7 +8,9 @@ use std::{
 use forebay_plan::{Error, Result};
 
 use crate::{
-    absolute, is_local, unescape,
+    absolute, is_local,
+    remote::hub,
+    unescape,
     url::{percent_decode, scheme},
 };
 
@@ -78,6 +80,9 @@ fn outside(url: &str) -> Error {
 
 /// Whether `url` is `prefix`, or lies under it.
 pub(crate) fn covers(prefix: &str, url: &str) -> bool {
+    if hub::is_hub(url) {
+        return hub::covers(prefix, url) && is_plain(url);
+    }
     let under = |rest: &str| rest.is_empty() || rest.starts_with('/');
     url.strip_prefix(prefix).is_some_and(under) && is_plain(url)
 }
@@ -122,6 +127,32 @@ fn resolve(path: &Path) -> PathBuf {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_repository_is_allowed_at_any_revision_unless_one_is_named() {
+        for (prefix, url, is_allowed) in [
+            ("hf://", "hf://datasets/o/n/x", true),
+            ("s3://", "hf://datasets/o/n/x", false),
+            ("hf://datasets", "hf://datasets/o/n/x", true),
+            ("hf://datasets", "hf://o/n/x", false),
+            ("hf://datasets/o", "hf://datasets/o/n@v1/x", true),
+            ("hf://datasets/o", "hf://datasets/o2/n/x", false),
+            ("hf://o", "hf://models/o/n", true),
+            ("hf://o", "hf://datasets/o/n", false),
+            ("hf://datasets/o/n/", "hf://datasets/o/n@refs%2Fpr%2F1/x", true),
+            ("hf://datasets/o/n", "hf://datasets/o/n2/x", false),
+            ("hf://datasets/o/n", "hf://datasets/o/n/../n2/x", false),
+            ("hf://datasets/o/n", "hf://datasets/o/n@..%2F..%2Fn2/x", false),
+            ("hf://datasets/o/n/a", "hf://datasets/o/n@refs/pr/1/a/x", true),
+            ("hf://datasets/o/n/a", "hf://datasets/o/n/a2/x", false),
+            ("hf://datasets/o/n@main", "hf://datasets/o/n/x", true),
+            ("hf://datasets/o/n@v1", "hf://datasets/o/n/x", false),
+            ("hf://datasets/o/n@~parquet", "hf://datasets/o/n@refs/convert/parquet/x", true),
+        ] {
+            let allow = Allow::prefixes(&[prefix.into()]).unwrap();
+            assert_eq!(allow.check(url).is_ok(), is_allowed, "{prefix} {url}");
+        }
+    }
 
     #[test]
     fn urls_stay_under_their_prefix() {

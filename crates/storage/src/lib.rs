@@ -37,11 +37,11 @@ pub use local::{descriptor_limit, read_cached};
 pub use open_file::OpenFile;
 pub use range_reader::RangeReader;
 pub use stats::Stats;
-pub use url::{absolute, is_local};
+pub use url::{absolute, check_writable, is_local};
 
 use crate::{
     local::Descriptors,
-    remote::{Env, Remote},
+    remote::{Env, Remote, hub::Snapshots},
     stats::Counters,
     task::Task,
 };
@@ -65,7 +65,7 @@ pub type Sink<'a> = &'a mut (dyn FnMut(usize, Buffer) -> Result<()> + Send);
 
 /// The way to every file. Clones share connections, descriptors and counters.
 #[derive(Clone)]
-pub struct Storage(Arc<Shared>);
+pub struct Storage(Arc<Shared>, Option<Arc<Snapshots>>);
 
 struct Shared {
     io: Handle,
@@ -87,7 +87,7 @@ impl Storage {
     fn with_env(io: Handle, env: Env) -> Self {
         let counters = Arc::<Counters>::default();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self(Arc::new(Shared {
+        let shared = Shared {
             io,
             remote: Remote::new(env, counters.clone()),
             counters,
@@ -95,7 +95,18 @@ impl Storage {
             remote_cursors: Arc::new(Semaphore::new(cursor::MAX_REMOTE)),
             local_cursors: Arc::new(Semaphore::new((2 * cores).clamp(4, 32))),
             blocking: Arc::new(Semaphore::new((4 * cores).clamp(8, 128))),
-        }))
+        };
+        Self(Arc::new(shared), None)
+    }
+
+    /// A clone for the listings of one job. They all see a repository on the hub at the commit that
+    /// the first of them found, and ask for each of its folders once.
+    pub fn pinned(&self) -> Self {
+        Self(self.0.clone(), Some(self.snapshots()))
+    }
+
+    fn snapshots(&self) -> Arc<Snapshots> {
+        self.1.clone().unwrap_or_default()
     }
 
     /// The files that `patterns` name: each pattern's sorted by name, and the patterns in order.
@@ -108,12 +119,13 @@ impl Storage {
         allow: &Allow,
         filter: &Filter,
     ) -> Result<Vec<File>> {
+        let pinned = &self.pinned();
         let find = |pattern: String| async move {
             let (pattern, allow, filter) = (absolute(&pattern)?, allow.clone(), filter.clone());
             if is_local(&pattern) {
                 self.unblock(move || walk::list(&pattern, &allow, &filter)).await?
             } else {
-                self.spawn(remote::list(self.clone(), pattern, allow, filter)).await?
+                self.spawn(remote::list(pinned.clone(), pattern, allow, filter)).await?
             }
         };
         let mut lists = stream::iter(patterns.to_vec()).map(find).buffered(MAX_PATTERNS);
@@ -246,6 +258,11 @@ impl Storage {
     /// What has been read so far.
     pub fn stats(&self) -> Stats {
         self.0.counters.snapshot()
+    }
+
+    /// Completes "waiting for ...", while a store's rate limit holds requests back.
+    pub fn waiting_for(&self) -> Option<String> {
+        self.0.remote.waiting_for()
     }
 
     /// Runs blocking `work` away from the caller's thread.

@@ -1,10 +1,11 @@
-//! Object stores and web servers.
+//! Object stores, web servers and the Hugging Face Hub.
 
 mod bucket;
 mod client;
 mod credentials;
 mod fault;
 mod fetch;
+pub(crate) mod hub;
 mod listing;
 mod pacing;
 mod tries;
@@ -17,7 +18,9 @@ use forebay_columns::Buffer;
 use forebay_plan::{Error, File, Result};
 use parking_lot::Mutex;
 
-use self::{bucket::Bucket, client::Clients, fault::Fault, pacing::Pacing, tries::retry, web::Web};
+use self::{
+    bucket::Bucket, client::Clients, fault::Fault, hub::Hub, pacing::Pacing, tries::retry, web::Web,
+};
 pub(crate) use self::{
     credentials::Env,
     fetch::{fetch, read_each},
@@ -27,6 +30,8 @@ use crate::{stats::Counters, url};
 
 /// How long a request is retried while it makes no progress, unless the environment says otherwise.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// The name of the hub's one endpoint: all repositories share its connections and rate limits.
+const HUB: &str = "hf://";
 
 /// The kinds of server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +40,7 @@ enum Service {
     Gcs,
     Azure,
     Web,
+    Hub,
 }
 
 /// A URL in its parts.
@@ -56,8 +62,10 @@ impl<'a> Location<'a> {
             "gs" | "gcs" => Service::Gcs,
             "az" | "azure" | "abfs" | "abfss" => Service::Azure,
             "http" | "https" => Service::Web,
+            "hf" => Service::Hub,
             _ => {
-                let message = "unknown kind of URL; use s3://, gs://, az://, https:// or a path";
+                let message =
+                    "unknown kind of URL; use s3://, gs://, az://, hf://, https:// or a path";
                 return Err(Error::pipeline(message).in_file(url));
             }
         };
@@ -91,6 +99,7 @@ struct Endpoint {
 enum Backend {
     Bucket(Bucket),
     Web(Web),
+    Hub(Box<Hub>),
 }
 
 impl Remote {
@@ -100,7 +109,8 @@ impl Remote {
 
     fn endpoint(&self, url: &str) -> Result<Arc<Endpoint>> {
         let location = Location::parse(url)?;
-        if let Some(endpoint) = self.endpoints.lock().get(location.root) {
+        let name = if location.service == Service::Hub { HUB } else { location.root };
+        if let Some(endpoint) = self.endpoints.lock().get(name) {
             return Ok(endpoint.clone());
         }
         let mut patience = PATIENCE;
@@ -111,11 +121,22 @@ impl Remote {
         }
         let backend = match location.service {
             Service::Web => Backend::Web(Web::new(self.clients.clone())),
+            Service::Hub => {
+                let hub = Hub::new(self.env.clone(), self.clients.clone(), self.counters.clone())?;
+                Backend::Hub(Box::new(hub))
+            }
             _ => Backend::Bucket(Bucket::new(&location, self.env.clone(), self.clients.clone())),
         };
         let counters = self.counters.clone();
         let endpoint = Arc::new(Endpoint { backend, pacing: Pacing::new(), patience, counters });
-        Ok(self.endpoints.lock().entry(location.root.to_owned()).or_insert(endpoint).clone())
+        Ok(self.endpoints.lock().entry(name.to_owned()).or_insert(endpoint).clone())
+    }
+
+    pub fn waiting_for(&self) -> Option<String> {
+        match &self.endpoints.lock().get(HUB)?.backend {
+            Backend::Hub(hub) => hub.waiting_for(),
+            _ => None,
+        }
     }
 
     pub async fn get(&self, url: &str) -> Result<Option<Bytes>> {
@@ -123,10 +144,12 @@ impl Remote {
         match &endpoint.backend {
             Backend::Bucket(bucket) => retry(&endpoint, url, || bucket.get(key)).await,
             Backend::Web(web) => retry(&endpoint, url, || web.get(url)).await,
+            Backend::Hub(hub) => retry(&endpoint, url, || hub.get(url)).await,
         }
     }
 
     pub async fn put(&self, url: &str, bytes: Bytes) -> Result<()> {
+        crate::check_writable(url)?;
         let (endpoint, key) = (self.endpoint(url)?, Location::parse(url)?.key);
         let Backend::Bucket(bucket) = &endpoint.backend else {
             return Err(Error::access("a web server can only be read").in_file(url));
@@ -147,6 +170,7 @@ impl Endpoint {
         let outcome = match &self.backend {
             Backend::Bucket(bucket) => bucket.read(file, range, &mut append).await,
             Backend::Web(web) => web.read(file, range, &mut append).await,
+            Backend::Hub(hub) => hub.read(file, range, &mut append).await,
         };
         match outcome {
             _ if out.len() == end => Ok(()),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use forebay_plan::{Error, Result};
 
-use crate::glob;
+use crate::{glob, remote::hub::is_hub};
 
 /// The part before `://`, if this is a URL.
 pub(crate) fn scheme(url: &str) -> Option<&str> {
@@ -16,6 +16,16 @@ pub(crate) fn scheme(url: &str) -> Option<&str> {
 /// Whether this is a path or a `file://` URL.
 pub fn is_local(url: &str) -> bool {
     url.starts_with('/') || scheme(url).is_none_or(|scheme| scheme.eq_ignore_ascii_case("file"))
+}
+
+/// Refuses a place for output that lies in a read-only store.
+pub fn check_writable(url: &str) -> Result<()> {
+    if is_hub(url) {
+        return Err(Error::pipeline(format!(
+            "cannot write to {url:?}, since hf:// is read-only; use a folder or a bucket"
+        )));
+    }
+    Ok(())
 }
 
 /// Makes a relative path, `~` or a `file://` URL into an absolute path. Other URLs are kept.

@@ -35,7 +35,7 @@ impl Env {
         value.filter(|value| !value.is_empty())
     }
 
-    fn first(&self, names: &[&str]) -> Option<String> {
+    pub fn first(&self, names: &[&str]) -> Option<String> {
         names.iter().find_map(|name| self.get(name))
     }
 
@@ -44,7 +44,7 @@ impl Env {
         self.get(name).is_some_and(on)
     }
 
-    fn in_home(&self, path: &str) -> Option<String> {
+    pub fn in_home(&self, path: &str) -> Option<String> {
         Some(format!("{}/{path}", self.get("HOME")?))
     }
 }
@@ -73,7 +73,7 @@ pub(super) fn store(
         Service::S3 => s3(bucket, region, env, clients),
         Service::Gcs => gcs(bucket, env, clients),
         Service::Azure => azure(bucket, env, clients),
-        Service::Web => Err(Error::internal("a web server is not a bucket")),
+        Service::Web | Service::Hub => Err(Error::internal("this server is not a bucket")),
     }
 }
 

@@ -16,7 +16,11 @@ pub(super) enum Fault {
     Failing(String),
     /// The server wants fewer requests, and may have said for how long.
     Throttled(Option<Duration>),
-    /// The region or the credentials were out of date. If new ones fail too, this is the error.
+    /// A quota is used up, and the server has said when it is renewed. `what` completes
+    /// "waiting for ...".
+    RateLimited { wait: Duration, what: String },
+    /// The region, a signed URL or the credentials were out of date. If new ones fail too, this is
+    /// the error.
     Stale(Error),
     /// There is no such object, or it is not the version that was asked for.
     Gone,

@@ -1,4 +1,4 @@
-//! Listing buckets, and finding files on web servers.
+//! Listing buckets and repositories, and finding files on web servers.
 
 use std::{pin::pin, sync::Arc};
 
@@ -6,7 +6,12 @@ use forebay_plan::{Error, File, Result};
 use futures::{StreamExt, future::BoxFuture, stream};
 use object_store::ListResult;
 
-use super::{Backend, Endpoint, Location, bucket::Bucket, tries::retry};
+use super::{
+    Backend, Endpoint, Location,
+    bucket::Bucket,
+    hub::{Address, Lister, is_hub},
+    tries::retry,
+};
 use crate::{Allow, Filter, Storage, glob};
 
 /// The names or folders looked up at a time.
@@ -30,6 +35,13 @@ pub(crate) async fn list(
 /// The names of the folders in a bucket's folder. It runs on the IO runtime.
 pub(crate) async fn subfolders(storage: Storage, url: String) -> Result<Vec<String>> {
     let (endpoint, location) = (storage.0.remote.endpoint(&url)?, Location::parse(&url)?);
+    if let Backend::Hub(hub) = &endpoint.backend {
+        let children = Lister::new(&endpoint, hub, &storage.snapshots(), &url)?.children().await?;
+        return Ok(children
+            .into_iter()
+            .filter_map(|(name, is_folder)| is_folder.then_some(name))
+            .collect());
+    }
     let Backend::Bucket(bucket) = &endpoint.backend else { return Ok(Vec::new()) };
     let mut names = Vec::new();
     let take = |page: ListResult| {
@@ -43,6 +55,10 @@ pub(crate) async fn subfolders(storage: Storage, url: String) -> Result<Vec<Stri
 
 pub(crate) async fn holds_own(storage: Storage, url: String) -> Result<bool> {
     let (endpoint, location) = (storage.0.remote.endpoint(&url)?, Location::parse(&url)?);
+    if let Backend::Hub(hub) = &endpoint.backend {
+        let children = Lister::new(&endpoint, hub, &storage.snapshots(), &url)?.children().await?;
+        return Ok(children.iter().any(|(name, _)| name.ends_with(crate::OWN_SUFFIX)));
+    }
     let Backend::Bucket(bucket) = &endpoint.backend else { return Ok(false) };
     let page = retry(&endpoint, &url, || bucket.page(location.key, false, None)).await?.result;
     let mut paths = page.objects.iter().map(|object| &object.location).chain(&page.common_prefixes);
@@ -74,7 +90,7 @@ async fn each_page(
 }
 
 /// Runs several look-ups at a time, and joins what they find.
-async fn gather(
+pub(super) async fn gather(
     lists: impl stream::Stream<Item = impl Future<Output = Result<Vec<File>>>>,
 ) -> Result<Vec<File>> {
     let mut lists = pin!(lists.buffered(MAX_LOOKUPS));
@@ -92,6 +108,10 @@ async fn list_one(
     allow: &Allow,
     filter: &Filter,
 ) -> Result<Vec<File>> {
+    if is_hub(pattern) {
+        // A mistake in the URL would otherwise be blamed on --allow.
+        Address::parse(pattern)?;
+    }
     let location = Location::parse(pattern)?;
     let parts: Vec<&str> = location.key.split('/').filter(|part| !part.is_empty()).collect();
     let plain = parts.iter().take_while(|part| !glob::has_wildcard(part)).count();
@@ -103,6 +123,14 @@ async fn list_one(
     let endpoint: Arc<Endpoint> = storage.0.remote.endpoint(pattern)?;
     let bucket = match &endpoint.backend {
         Backend::Bucket(bucket) => bucket,
+        Backend::Hub(hub) => {
+            let files =
+                Lister::new(&endpoint, hub, &storage.snapshots(), pattern)?.files(filter).await?;
+            for file in &files {
+                allow.check(&file.url)?;
+            }
+            return Ok(files);
+        }
         Backend::Web(_)
             if pattern.ends_with('/')
                 || pattern.split('?').next().is_some_and(|path| path.contains('*')) =>
@@ -170,7 +198,12 @@ impl Walk<'_> {
                     let Some(inner) = object.location.as_ref().strip_prefix(&folder) else {
                         continue;
                     };
-                    if !self.takes(parts, &inner.split('/').collect::<Vec<_>>(), object.size) {
+                    if !takes(
+                        self.filter,
+                        parts,
+                        &inner.split('/').collect::<Vec<_>>(),
+                        object.size,
+                    ) {
                         continue;
                     } else if object.size == 0 {
                         empty.push(object.location.to_string());
@@ -194,29 +227,28 @@ impl Walk<'_> {
             Ok(files)
         })
     }
+}
 
-    /// Whether `parts` match a key, or a folder that the key is a wanted file in.
-    fn takes(&self, parts: &[&str], names: &[&str], size: u64) -> bool {
-        // For each count of leading names, whether the parts so far match those names.
-        let mut matched: Vec<bool> = (0..=names.len()).map(|count| count == 0).collect();
-        for part in parts.strip_suffix(&["**"]).unwrap_or(parts) {
-            if *part == "**" {
-                for (index, name) in names.iter().enumerate().take(names.len() - 1) {
-                    matched[index + 1] |= matched[index] && !glob::is_litter(name);
-                }
-            } else {
-                for (index, name) in names.iter().enumerate().rev() {
-                    matched[index + 1] = matched[index] && glob::accepts(part, name);
-                }
-                matched[0] = false;
+/// Whether `parts` match a key, or a folder that the key is a wanted file in.
+pub(super) fn takes(filter: &Filter, parts: &[&str], names: &[&str], size: u64) -> bool {
+    // For each count of leading names, whether the parts so far match those names.
+    let mut matched: Vec<bool> = (0..=names.len()).map(|count| count == 0).collect();
+    for part in parts.strip_suffix(&["**"]).unwrap_or(parts) {
+        if *part == "**" {
+            for (index, name) in names.iter().enumerate().take(names.len() - 1) {
+                matched[index + 1] |= matched[index] && !glob::is_litter(name);
             }
+        } else {
+            for (index, name) in names.iter().enumerate().rev() {
+                matched[index + 1] = matched[index] && glob::accepts(part, name);
+            }
+            matched[0] = false;
         }
-        let within =
-            |count: usize| matched[count] && !names[count..].iter().any(|n| glob::is_litter(n));
-        let name = names[names.len() - 1];
-        // An empty object may be a folder's marker, which is not worth a note.
-        let is_wanted =
-            || if size == 0 { (self.filter.accepts)(name) } else { self.filter.takes(name) };
-        matched[names.len()] || ((0..names.len()).any(within) && is_wanted())
     }
+    let within =
+        |count: usize| matched[count] && !names[count..].iter().any(|n| glob::is_litter(n));
+    let name = names[names.len() - 1];
+    // An empty object may be a folder's marker, which is not worth a note.
+    let is_wanted = || if size == 0 { (filter.accepts)(name) } else { filter.takes(name) };
+    matched[names.len()] || ((0..names.len()).any(within) && is_wanted())
 }

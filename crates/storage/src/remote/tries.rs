@@ -14,6 +14,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const MAX_PAUSE: Duration = Duration::from_secs(4);
 /// An endpoint that has never answered is more likely mistyped than busy.
 const FIRST_PATIENCE: Duration = Duration::from_secs(5);
+/// The longest that one request waits for quotas to be renewed, which is several of their periods.
+const RATE_LIMIT_PATIENCE: Duration = Duration::from_secs(1800);
 
 /// The attempts at one request.
 pub(super) struct Tries<'a> {
@@ -23,11 +25,20 @@ pub(super) struct Tries<'a> {
     failing_since: Option<Instant>,
     pause: Duration,
     renewals: u8,
+    rate_limited_for: Duration,
 }
 
 impl<'a> Tries<'a> {
     pub fn new(endpoint: &'a Endpoint, url: &'a str) -> Self {
-        Self { endpoint, url, failing_since: None, pause: FIRST_PAUSE, renewals: 0 }
+        let rate_limited_for = Duration::ZERO;
+        Self {
+            endpoint,
+            url,
+            failing_since: None,
+            pause: FIRST_PAUSE,
+            renewals: 0,
+            rate_limited_for,
+        }
     }
 
     pub async fn begin(&self) -> Slot<'a> {
@@ -63,6 +74,7 @@ impl<'a> Tries<'a> {
                 return Err(error.with_origin(ErrorOrigin::Storage).in_file(self.url));
             }
             Fault::Gone => return Err(crate::replaced(self.url)),
+            Fault::RateLimited { wait, what } => return self.wait_for_quota(wait, &what).await,
             Fault::Failing(reason) => (reason, None),
             Fault::Unreachable { reason, cause } => {
                 if !pacing.has_answered() {
@@ -90,6 +102,18 @@ impl<'a> Tries<'a> {
         tokio::time::sleep(self.pause.mul_f64(jitter).max(asked.unwrap_or_default()).min(left))
             .await;
         self.pause = (2 * self.pause).min(MAX_PAUSE);
+        Ok(())
+    }
+
+    /// A wait whose end is known is no sign of a fault, so it does not use up the usual patience.
+    async fn wait_for_quota(&mut self, wait: Duration, what: &str) -> Result<()> {
+        self.rate_limited_for += wait;
+        if self.rate_limited_for > RATE_LIMIT_PATIENCE {
+            return Err(crate::unavailable(format!("gave up waiting for {what}")).in_file(self.url));
+        }
+        self.endpoint.counters.retries.fetch_add(1, Relaxed);
+        tokio::time::sleep(wait).await;
+        self.failing_since = None;
         Ok(())
     }
 }

@@ -10,7 +10,7 @@ use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use forebay_plan::{Error, File, Result};
-use reqwest::{Response, StatusCode, Url};
+use reqwest::{RequestBuilder, Response, StatusCode, Url};
 
 use super::{
     Append, Fault,
@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{Allow, allow::covers};
 
-const MAX_REDIRECTS: usize = 10;
+pub(super) const MAX_REDIRECTS: usize = 10;
 /// The largest file to take from a server that sends all of it for every range.
 const MAX_RANGELESS_BYTES: u64 = 16 << 20;
 
@@ -82,21 +82,12 @@ impl Web {
                  when the job began; start the job again",
             ))
         };
-        let mut response = self.send(&file.url, Some(range.clone()), &mut follow).await?;
+        let response = self.send(&file.url, Some(range.clone()), &mut follow).await?;
         let (start, size) = span(&response)?;
         if size != file.size || validator(&response) != version {
             return Err(Fault::Gone);
         }
-        let wrong = || Error::unavailable("the server sent other bytes than were asked for");
-        let mut unwanted = range.start.checked_sub(start).ok_or_else(wrong)?;
-        while let Some(bytes) = response.chunk().await.map_err(Fault::of_reqwest)? {
-            let skip = unwanted.min(bytes.len() as u64);
-            unwanted -= skip;
-            if append(&bytes[skip as usize..]) {
-                break;
-            }
-        }
-        Ok(())
+        copy_body(response, start, range, append).await
     }
 
     /// The answer after every redirect, each of which `follow` has to accept first.
@@ -110,12 +101,7 @@ impl Web {
             |error| Error::pipeline(format!("the URL is not valid: {error}")).caused_by(error);
         let mut url = Url::parse(url).map_err(invalid)?;
         for _ in 0..=MAX_REDIRECTS {
-            let client = self.0.get(url.as_str())?;
-            let mut request = client.get(url.clone()).header("accept-encoding", "identity");
-            if let Some(range) = &range {
-                request =
-                    request.header("range", format!("bytes={}-{}", range.start, range.end - 1));
-            }
+            let request = request(&self.0, &url, range.as_ref())?;
             let response = request.send().await.map_err(Fault::of_reqwest)?;
             match header(response.headers(), "location") {
                 Some(to) if response.status().is_redirection() => {
@@ -126,8 +112,44 @@ impl Web {
                 _ => return Ok(response),
             }
         }
-        Err(Error::unavailable(format!("the server redirects over {MAX_REDIRECTS} times")).into())
+        Err(too_many_redirects())
     }
+}
+
+/// A request for the bytes as they are stored.
+pub(super) fn request(
+    clients: &Clients,
+    url: &Url,
+    range: Option<&Range<u64>>,
+) -> Result<RequestBuilder> {
+    let request = clients.get(url.as_str())?.get(url.clone()).header("accept-encoding", "identity");
+    Ok(match range {
+        Some(range) => request.header("range", format!("bytes={}-{}", range.start, range.end - 1)),
+        None => request,
+    })
+}
+
+/// Appends `range` from an answer that begins at `start` in the file.
+pub(super) async fn copy_body(
+    mut response: Response,
+    start: u64,
+    range: Range<u64>,
+    append: Append<'_>,
+) -> Result<(), Fault> {
+    let wrong = || Error::unavailable("the server sent other bytes than were asked for");
+    let mut unwanted = range.start.checked_sub(start).ok_or_else(wrong)?;
+    while let Some(bytes) = response.chunk().await.map_err(Fault::of_reqwest)? {
+        let skip = unwanted.min(bytes.len() as u64);
+        unwanted -= skip;
+        if append(&bytes[skip as usize..]) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn too_many_redirects() -> Fault {
+    Error::unavailable(format!("the server redirects over {MAX_REDIRECTS} times")).into()
 }
 
 fn succeeded(response: &Response) -> Result<(), Fault> {
@@ -138,7 +160,7 @@ fn succeeded(response: &Response) -> Result<(), Fault> {
 }
 
 /// Where the answer starts in the file, and the file's size.
-fn span(response: &Response) -> Result<(u64, u64), Fault> {
+pub(super) fn span(response: &Response) -> Result<(u64, u64), Fault> {
     succeeded(response)?;
     let partial = || {
         let range = header(response.headers(), "content-range")?.strip_prefix("bytes ")?;

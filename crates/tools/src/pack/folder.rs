@@ -5,7 +5,9 @@ use std::{collections::HashMap, fs};
 use bytes::Bytes;
 use forebay_open::ledger::{self, Ledger};
 use forebay_plan::{Error, ErrorKind, File, Job, Result, Source, sources::Format};
-use forebay_storage::{Allow, Filter, Storage, absolute, is_local, roots, unescape};
+use forebay_storage::{
+    Allow, Filter, Storage, absolute, check_writable, is_local, roots, unescape,
+};
 
 use crate::source::unwritable;
 
@@ -28,6 +30,7 @@ fn is_shard_name(name: &str) -> bool {
 
 impl Folder {
     pub fn new(path: &str, storage: &Storage) -> Result<Self> {
+        check_writable(path)?;
         let url = unescape(absolute(path)?.trim_end_matches('/'));
         Ok(Self { url, storage: storage.clone() })
     }
