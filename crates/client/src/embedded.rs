@@ -256,6 +256,9 @@ impl Feed for Embedded {
     }
 
     fn waiting_for(&self) -> String {
+        if let Some(cause) = self.storage.waiting_for() {
+            return cause;
+        }
         match &self.shared.production.lock().job {
             Some(_) => "this process's threads to read and make the next batch".into(),
             None => self.shared.scan.counts().waiting_for(),

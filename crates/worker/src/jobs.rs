@@ -86,7 +86,7 @@ impl Times {
 pub(crate) struct Jobs {
     engine: Arc<Engine>,
     pub measurers: Arc<Measurers>,
-    storage: Storage,
+    pub storage: Storage,
     dispatcher: Arc<Dispatcher>,
     peers: Arc<PeerLinks>,
     entries: Mutex<HashMap<JobId, Entry>>,

@@ -159,7 +159,10 @@ fn handle_request(
     use fetch_request::Kind::{Hello, Ping, Revoke, Wants};
     match request.kind {
         Some(Hello(_)) => return Err(Error::pipeline("a call serves only one job")),
-        Some(Ping(_)) => outbox.push(Kind::Pong(v1::Pong { progress: job.unpacking_progress() })),
+        Some(Ping(_)) => outbox.push(Kind::Pong(v1::Pong {
+            progress: job.unpacking_progress(),
+            waiting_for: shared.jobs.storage.waiting_for().unwrap_or_default(),
+        })),
         Some(Revoke(v1::Revoke { ids })) => subscription.revoke(ids),
         Some(Wants(v1::Wants { wants })) => {
             subscription.want(wants, &request.traceparents, shared.max_batch_bytes)?

@@ -16,6 +16,9 @@ impl<B> ReaderCore<B> {
             && worker.is_serving()
         {
             let address = &worker.address;
+            if let Some(call) = worker.call.as_ref().filter(|call| !call.waiting_for.is_empty()) {
+                return format!("worker {address}, which is waiting for {}", call.waiting_for);
+            }
             if worker.call.as_ref().is_some_and(|call| call.is_unpacking) {
                 return format!("a large shard to be unpacked for worker {address}");
             }

@@ -51,6 +51,8 @@ pub(super) struct FetchCall {
     progress: u64,
     /// Whether that differed from the one before, so that a batch may be waiting for a large block.
     pub is_unpacking: bool,
+    /// What its last pong said that its reads are waiting for, if anything.
+    pub waiting_for: String,
 }
 
 impl FetchCall {
@@ -187,6 +189,7 @@ impl KnownWorker {
         let Some(call) = &mut self.call else { return false };
         call.is_unpacking = call.progress != pong.progress;
         call.progress = pong.progress;
+        call.waiting_for = pong.waiting_for;
         call.is_unpacking
     }
 
@@ -265,6 +268,7 @@ impl KnownWorker {
             is_pinged: true,
             progress: 0,
             is_unpacking: false,
+            waiting_for: String::new(),
         });
         self.last_used = now;
         let hello = v1::Hello {
