@@ -6,6 +6,7 @@ import pytest
 
 import forebay as fb
 from support.cluster import Cluster
+from support.hub import Hub
 from support.web import Store
 
 
@@ -19,6 +20,10 @@ def isolated_environment(tmp_path_factory):
             if (name.startswith(prefixes) and name != "FOREBAY_TEST_DATA") or is_proxy:
                 patch.delenv(name)
         patch.setenv("FOREBAY_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # The other HF_ variables stay, since tests/full downloads public models with them.
+        patch.delenv("HF_TOKEN", raising=False)
+        patch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
+        patch.setenv("HF_TOKEN_PATH", str(tmp_path_factory.mktemp("hub") / "token"))
         yield
 
 
@@ -47,6 +52,15 @@ def make_loader(request):
 def store():
     with Store() as store:
         yield store
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A mock of the Hugging Face Hub, which loaders and servers that start from now on use."""
+    with Hub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.delenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", raising=False)
+        yield hub
 
 
 @pytest.fixture
