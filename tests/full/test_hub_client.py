@@ -62,3 +62,16 @@ def test_a_public_model_on_the_real_hub(tmp_path):
     assert read(f"hf://{model}/tokenizer.json") == [Path(saved).read_bytes()]
     with pytest.raises(fb.PipelineError, match="no files match"):
         read(f"hf://{model}/chat_template.jinja")
+
+
+def test_a_tokenizer_is_found_with_two_requests(tmp_path, hub):
+    options = {"cache_dir": tmp_path, "token": False}
+    saved = hf_hub_download("openai-community/gpt2", "tokenizer.json", **options)
+    hub.create("models/acme/tiny", {"tokenizer.json": Path(saved).read_bytes()})
+    (tmp_path / "a.jsonl").write_text('{"text": "Hello world"}\n')
+    text = fb.read_jsonl(tmp_path / "a.jsonl")
+    (batch,) = fb.Loader(text.tokenize("text", "hf://acme/tiny").batch(1))
+    assert list(batch["tokens"][0]) == [15496, 995]
+    assert len(hub.seen("revision") + hub.seen("tree")) == 2
+    with pytest.raises(fb.PipelineError, match="no branch, tag or commit"):
+        len(fb.Loader(text.tokenize("text", "hf://acme/tiny@v9").batch(1)))

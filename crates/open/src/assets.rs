@@ -36,6 +36,7 @@ pub async fn read_assets(plan: &Plan, storage: &Storage, allow: &Allow) -> Resul
 
 /// The tokenizer at `path`, which is its folder or its main file. A file of another name is read alone.
 pub async fn read_tokenizer(path: &str, storage: &Storage, allow: &Allow) -> Result<Asset> {
+    let storage = &storage.pinned();
     let (main, companions) = TOKENIZER_FILES.split_first().expect("the main file comes first");
     let path = path.trim_end_matches('/');
     let folder =
@@ -60,7 +61,10 @@ pub async fn read_tokenizer(path: &str, storage: &Storage, allow: &Allow) -> Res
 /// A file's text, or `None` if there is no such file.
 async fn read_text(path: &str, storage: &Storage, allow: &Allow) -> Result<Option<String>> {
     let files = match storage.list(&[path.to_owned()], allow, &Filter::all()).await {
-        Err(error) if error.kind() == ErrorKind::Pipeline => return Ok(None),
+        // An error that names a file has another cause, such as an unknown revision.
+        Err(error) if error.kind() == ErrorKind::Pipeline && error.path().is_none() => {
+            return Ok(None);
+        }
         listed => listed?,
     };
     let [file] = &files[..] else {
