@@ -64,7 +64,7 @@ def test_a_public_model_on_the_real_hub(tmp_path):
         read(f"hf://{model}/chat_template.jinja")
 
 
-def test_a_tokenizer_is_found_with_two_requests(tmp_path, hub):
+def test_a_tokenizer_is_listed_once(tmp_path, hub):
     options = {"cache_dir": tmp_path, "token": False}
     saved = hf_hub_download("openai-community/gpt2", "tokenizer.json", **options)
     hub.create("models/acme/tiny", {"tokenizer.json": Path(saved).read_bytes()})
@@ -72,6 +72,8 @@ def test_a_tokenizer_is_found_with_two_requests(tmp_path, hub):
     text = fb.read_jsonl(tmp_path / "a.jsonl")
     (batch,) = fb.Loader(text.tokenize("text", "hf://acme/tiny").batch(1))
     assert list(batch["tokens"][0]) == [15496, 995]
-    assert len(hub.seen("revision") + hub.seen("tree")) == 2
+    assert len(hub.seen("revision")) == 1
+    # The model's own folder, and that of further chat templates.
+    assert len(hub.seen("tree")) == 2
     with pytest.raises(fb.PipelineError, match="no branch, tag or commit"):
         len(fb.Loader(text.tokenize("text", "hf://acme/tiny@v9").batch(1)))
