@@ -167,7 +167,7 @@ impl InputPlan {
             (
                 source.format.kind(),
                 source.normalized_args().to_string(),
-                &self.manifest,
+                self.manifest.unpinned(),
                 self.view_digest(),
             ),
             changes_before(plan, index),
