@@ -129,7 +129,7 @@ def test_golden_order(corpus, tokenizer):
     batches = [
         tokens.pack_sequences("tokens", 16, mode=mode).shuffle().batch(999) for mode in MODES
     ]
-    assert data.digests(own[1] for own in batches) == ["2245b4cbd6f94728", "GOLDEN"]
+    assert data.digests(own[1] for own in batches) == ["2245b4cbd6f94728", "6f8aec786bf36b39"]
 
 
 def test_lists_as_long_as_the_tokens_are_packed_with_them(tmp_path, make_loader, caplog):
