@@ -36,11 +36,8 @@ impl Chat {
         Ok(Self { messages, tools: parse_tools(tools.unwrap_or_default())? })
     }
 
-    /// The indices of the assistant's messages. Gemma calls that role `model`.
+    /// The indices of the assistant's messages.
     pub fn assistant_turns(&self) -> Vec<usize> {
-        let is_assistant = |message: &Value| {
-            matches!(member(message, "role").as_str(), Some("assistant" | "model"))
-        };
         (0..self.messages.len()).filter(|&index| is_assistant(&self.messages[index])).collect()
     }
 
@@ -72,6 +69,11 @@ impl Chat {
         }
         chat
     }
+}
+
+/// Gemma calls the role `model`.
+pub(super) fn is_assistant(message: &Value) -> bool {
+    matches!(member(message, "role").as_str(), Some("assistant" | "model"))
 }
 
 pub(super) fn calls_tools(message: &Value) -> bool {

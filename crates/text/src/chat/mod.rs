@@ -3,9 +3,12 @@
 //! A chat is rendered and tokenised whole, as in transformers. The spans of the text that the assistant says come from
 //! the template's `generation` tags, or else from [`turns`], and [`mask`] finds the tokens that overlap them.
 
+mod bounds;
 mod mask;
 mod messages;
+mod python;
 mod python_json;
+mod rewrite;
 mod strftime;
 mod template;
 mod turns;

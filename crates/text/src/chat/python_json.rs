@@ -1,15 +1,13 @@
 //! The `tojson` filter of transformers, which is Python's `json.dumps`.
 
 use std::fmt::Write;
+use std::sync::Arc;
 
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
+use super::bounds::{MAX_OUTPUT_BYTES, MAX_VALUE_DEPTH};
 use super::messages::members;
-use super::template::MAX_OUTPUT_BYTES;
-
-/// Deeper than any JSON that a chat can be read from.
-const MAX_DEPTH: usize = 150;
 
 pub(super) fn tojson(
     value: &Value,
@@ -26,9 +24,10 @@ pub(super) fn tojson(
     };
     let (comma, colon) = match option("separators")? {
         Some(pair) => {
-            (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string())
+            let separator = |index| pair.get_item_by_index(index).and_then(Arc::<str>::try_from);
+            (separator(0)?, separator(1)?)
         }
-        None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
+        None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
     };
     let mut writer = Writer {
         text: String::new(),
@@ -48,8 +47,8 @@ struct Writer {
     ensure_ascii: bool,
     sort_keys: bool,
     indent: Option<String>,
-    comma: String,
-    colon: String,
+    comma: Arc<str>,
+    colon: Arc<str>,
 }
 
 impl Writer {
@@ -115,7 +114,7 @@ impl Writer {
 
     /// Fuel is charged only for a filter's finished result, so the filter bounds itself.
     fn check_size(&self, depth: usize) -> Result<(), Error> {
-        if depth > MAX_DEPTH || self.text.len() > MAX_OUTPUT_BYTES {
+        if depth > MAX_VALUE_DEPTH || self.text.len() > MAX_OUTPUT_BYTES {
             return Err(Error::new(
                 ErrorKind::InvalidOperation,
                 "the value is too large or too deep for tojson",
@@ -162,7 +161,7 @@ fn scalar(value: &Value) -> Result<String, Error> {
     }
 }
 
-fn float(number: f64) -> String {
+pub(super) fn float(number: f64) -> String {
     if !number.is_finite() {
         return number.to_string().replace("inf", "Infinity");
     }

@@ -6,25 +6,18 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Kwargs;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value, context};
 
+use super::bounds::{self, FUEL, MAX_OUTPUT_BYTES, MAX_RECURSION};
 use super::messages::Chat;
-use super::{python_json, strftime};
+use super::rewrite::{GENERATION, Rewritten, STORE, STORE_IN_NAMESPACE, rewrite};
+use super::{python, strftime};
 use crate::catch_panic;
 
-/// The work of one rendering. An instruction costs a unit, as do 64 bytes of data, so this bounds memory too.
-const FUEL: u64 = 2_000_000;
-/// The depth of nested scopes. A macro's call counts as several.
-const MAX_RECURSION: usize = 150;
-pub(super) const MAX_OUTPUT_BYTES: usize = 16 << 20;
-
 const NAME: &str = "template";
-/// The function that a `generation` block becomes a call to.
-const GENERATION: &str = "__generation";
-/// The variable through which that function reaches the rendering's [`Progress`].
+/// The variable through which a `generation` block reaches the rendering's [`Progress`].
 const PROGRESS: &str = "__progress";
 
 pub(super) struct Template {
@@ -51,10 +44,7 @@ impl Template {
 
     fn build(source: &str, tokens_by_role: &BTreeMap<String, String>) -> Result<Self, Error> {
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
-        // Jinja reads every kind of line ending as a line feed.
-        let source = source.replace("\r\n", "\n").replace('\r', "\n");
-        let rewritten = rewrite_generation_tags(&source, &syntax)?;
-        let has_generation_tags = rewritten != source;
+        let Rewritten { source, has_generation_tags } = rewrite(source, &syntax)?;
 
         let mut environment = Environment::new();
         environment.set_syntax(syntax);
@@ -62,16 +52,16 @@ impl Template {
         environment.set_fuel(Some(FUEL));
         environment.set_recursion_limit(MAX_RECURSION);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment
-            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", python_json::tojson);
+        python::install(&mut environment);
         environment.add_function("strftime_now", strftime::strftime_now);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function(GENERATION, generation);
+        environment.add_function(STORE, bounds::store);
+        environment.add_function(STORE_IN_NAMESPACE, bounds::store_in_namespace);
         for (role, token) in tokens_by_role {
             environment.add_global(role.clone(), token.as_str());
         }
-        environment.add_template_owned(NAME, rewritten)?;
+        environment.add_template_owned(NAME, source)?;
         Ok(Self { environment, has_generation_tags })
     }
 
@@ -126,29 +116,8 @@ fn describe(error: &Error) -> String {
     }
 }
 
-fn raise_exception(message: Value) -> Result<Value, Error> {
-    Err(Error::new(ErrorKind::InvalidOperation, message.to_string()))
-}
-
-/// Turns `generation` blocks, which MiniJinja lacks, into the call blocks that transformers makes of them.
-fn rewrite_generation_tags(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
-    let mut rewritten = String::new();
-    let mut copied = 0;
-    let mut opens_tag = false;
-    for token in tokenize(source, false, syntax.clone()) {
-        let (token, span) = token?;
-        if opens_tag && let Token::Ident(name @ ("generation" | "endgeneration")) = token {
-            rewritten += &source[copied..span.start_offset as usize];
-            rewritten += &if name == "generation" {
-                format!("call {GENERATION}()")
-            } else {
-                "endcall".to_owned()
-            };
-            copied = span.end_offset as usize;
-        }
-        opens_tag = matches!(token, Token::BlockStart);
-    }
-    Ok(rewritten + &source[copied..])
+fn raise_exception(state: &State, message: &Value) -> Result<Value, Error> {
+    Err(Error::new(ErrorKind::InvalidOperation, python::to_text(state, message)?))
 }
 
 /// Where each `generation` block began, and what it wrote. No marker goes into the text, so none can be forged.

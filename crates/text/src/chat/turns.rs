@@ -11,7 +11,9 @@ use std::ops::Range;
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::messages::{Chat, REASONING_KEYS, calls_tools, member, members, with_member};
+use super::messages::{
+    Chat, REASONING_KEYS, calls_tools, is_assistant, member, members, with_member,
+};
 use super::template::Template;
 use crate::Tokenizer;
 
@@ -79,26 +81,23 @@ impl TurnFormat {
         let prompt = text_after_each(1, true)?.pop()?;
 
         // The header ends where the generation prompt does. Failing that, it is all but the spaces before the content.
-        let header = if prompt != after_user && before_earlier.starts_with(&prompt) {
-            &prompt
-        } else {
-            before_earlier.trim_end_matches(' ')
-        };
-        let opening = |before: &str| {
-            before
-                .strip_prefix(header)
-                .or(before.strip_prefix(&prompt).filter(|_| prompt != after_user))
-                .map(str::to_owned)
-        };
-        let mut openings: Vec<String> =
-            opening(&before_last).into_iter().chain(opening(&before_earlier)).collect();
+        let prompt_is_header = prompt != after_user && before_earlier.starts_with(&prompt);
+        let header = if prompt_is_header { &prompt } else { before_earlier.trim_end_matches(' ') };
+        let mut openings = vec![before_earlier[header.len()..].to_owned()];
+        openings.extend(before_last.strip_prefix(header).map(str::to_owned));
         openings.sort_by_key(|opening| std::cmp::Reverse(opening.len()));
 
-        // After the last turn there is no next header, so the first token there ends the turn. After an earlier turn
-        // the first token may start the next header, unless it is known to end something.
-        let last_closing =
-            through_first_token(&after_last, tokenizer).unwrap_or(after_last.trim_end());
+        // The first token after the last turn ends it, unless the template goes on to prompt for another turn.
+        let first_token = through_first_token(&after_last, tokenizer);
+        let prompts_again =
+            !header.trim().is_empty() && after_last.trim_end().ends_with(header.trim());
+        let last_closing = if prompts_again {
+            first_token.filter(|closing| after_earlier.starts_with(closing)).unwrap_or_default()
+        } else {
+            first_token.unwrap_or(after_last.trim_end())
+        };
         let mut closings = vec![last_closing.to_owned()];
+        // The first token after an earlier turn may start the next header, unless it is known to end something.
         if let Some(closing) = through_first_token(&after_earlier, tokenizer) {
             let is_eos =
                 tokenizer.tokens_by_role.get("eos_token").is_some_and(|eos| eos == closing.trim());
@@ -190,7 +189,7 @@ impl Search<'_> {
         let marker = placeholder_for(&self.placeholder);
         let mut marked = self.chat.clone();
         for message in &mut marked.messages {
-            if !matches!(member(message, "role").as_str(), Some("assistant" | "model")) {
+            if !is_assistant(message) {
                 *message = with_member(message, "content", self.content_like(message, &marker));
             }
         }
