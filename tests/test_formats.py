@@ -436,7 +436,7 @@ def test_a_wrong_field_name_lists_the_right_ones(name, tmp_path):
         read_columns(source.read(tmp_path).select("wrong"))
 
 
-@pytest.mark.parametrize("name", ["parquet", "csv", "jsonl", "npz"])
+@pytest.mark.parametrize("name", ["parquet", "arrow", "csv", "jsonl", "npz"])
 def test_a_wrong_column_name_lists_the_right_ones(name, tmp_path):
     SOURCES[name].write(tmp_path, [2])
     for columns in (["Text"], {"Text": "str"}):
@@ -444,7 +444,7 @@ def test_a_wrong_column_name_lists_the_right_ones(name, tmp_path):
             read_columns(SOURCES[name].read(tmp_path, columns=columns))
 
 
-@pytest.mark.parametrize("reader", ["tfrecord", "webdataset", "parquet", "jsonl", "npy"])
+@pytest.mark.parametrize("reader", ["tfrecord", "webdataset", "parquet", "arrow", "jsonl", "npy"])
 @pytest.mark.parametrize("content", ["tfrecord", "webdataset", "parquet", "csv-gzip", "npy"])
 def test_a_file_of_another_format_is_named(reader, content, tmp_path):
     if reader != content:
@@ -456,6 +456,7 @@ def test_a_file_of_another_format_is_named(reader, content, tmp_path):
 
 CUTTABLE = ["tfrecord", "tfrecord-gzip", "tfrecord-zlib", "tfrecord-zstd", "webdataset"]
 CUTTABLE += ["webdataset-gzip", "csv-gzip", "jsonl-zstd", "npy", "npy-gzip"]
+CUTTABLE += ["text-zstd", "arrow", "arrow-stream"]
 
 
 @pytest.mark.parametrize("name", CUTTABLE)

@@ -18,6 +18,7 @@ from support import functions
 from support.cluster import run
 from support.commands import refusal, suggested, write_classes
 from support.data import picture, sample_data, write_images, write_numbered, write_tfrecord
+from support.sources import arrow, megatron
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 ODD = 'a "b" \\n {c}\'); raise SystemExit # é猫\x1b[31m\n'
@@ -37,6 +38,11 @@ def write_npy(path):
         np.save(file, np.ones((5, 3)))
 
 
+def write_llm_c(path):
+    header = np.array([20240520, 1, 5 * 1024] + [0] * 253, "<i4")
+    path.write_bytes(header.tobytes() + np.arange(5 * 1024, dtype="<u2").tobytes())
+
+
 def write_examples(path):
     write_images(path.parent, [picture(n) for n in range(5)])
     (path.parent / "train-0.tfrecord").rename(path)
@@ -51,6 +57,9 @@ WRITERS = {
     ),
     "jsonl": ("a.jsonl", lambda path: path.write_text('{"tokens": [1, 2]}\n' * 5)),
     "numpy": ("a.npy", write_npy),
+    "arrow": ("a.arrow", lambda path: path.write_bytes(arrow({"n": range(5)}, pa.ipc.new_stream))),
+    "text": ("a.txt", lambda path: path.write_text("a line\n" * 5)),
+    "tokens": ("a.bin", write_llm_c),
     "csv": ("a.csv", lambda path: path.write_text("x,y\n" + "1,a\n" * 5)),
 }
 
@@ -68,11 +77,23 @@ def test_a_format_is_recognised_and_its_pipeline_runs(tmp_path, kind):
     assert f"format   {kind}\n" in output
     assert "5 records" in output
     assert count_records(suggested(tmp_path)) == 5
-    if kind != "csv":
+    if kind not in ("csv", "text"):
         plain = (tmp_path / name).read_bytes()
-        packed = plain if kind in ("parquet", "numpy") else gzip.compress(plain)
+        packed = plain if kind in ("parquet", "numpy", "arrow", "tokens") else gzip.compress(plain)
         (tmp_path / "nameless").write_bytes(packed)
         assert f"format   {kind}\n" in run("inspect", tmp_path / "nameless").stdout
+
+
+def test_a_megatron_pair_is_recognised_by_any_of_its_names(tmp_path):
+    (tmp_path / "data").mkdir()
+    for extension, content in megatron([[[1, 2]], [[3]]]).items():
+        (tmp_path / f"data/a.{extension}").write_bytes(content)
+    for name in ("data", "data/a", "data/a.bin", "data/a.idx"):
+        (batch,) = fb.Loader(suggested(tmp_path / name))
+        assert sorted(batch["tokens"].to_list()) == [[1, 2], [3]]
+    assert "2 records in 1 shard" in run("index", tmp_path / "data").stdout
+    (tmp_path / "data/a.idx").unlink()
+    assert "format   files" in run("inspect", tmp_path / "data").stdout
 
 
 def test_real_files_get_a_pipeline_that_runs(tmp_path, service):
@@ -122,7 +143,7 @@ def test_a_pipeline_file_is_printed_as_the_same_pipeline(tmp_path):
 def test_mistakes_are_named(tmp_path):
     assert "no files match" in refusal("inspect", tmp_path / "nothing*")
     (tmp_path / "a.txt").write_text("x;y\n1;2\n")
-    assert "format   files" in run("inspect", tmp_path / "a.txt").stdout
+    assert "format   text" in run("inspect", tmp_path / "a.txt").stdout
     assert "1 record," in run("inspect", tmp_path / "a.txt", "--format", "csv").stdout
     assert "a.txt, record 0" in refusal("index", tmp_path / "a.txt", "--format", "tfrecord")
 

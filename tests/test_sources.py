@@ -114,7 +114,9 @@ def large(source, tmp_path_factory):
     for path in source.write(folder / "data", [SHARD_ROWS], ROW_BYTES):
         for copy in range(1, SHARDS):
             path.with_name(f"{copy}-{path.name}").hardlink_to(path)
-    rows = source.read(folder / "data").with_index().shuffle(2 * SHARD_ROWS)
+    options = {"size": ROW_BYTES} if source.needs_size else {}
+    rows = source.read(folder / "data", **options)
+    rows = rows.with_index().shuffle(2 * SHARD_ROWS)
     rows.batch(32).save(folder / "pipeline.toml")
     return folder / "pipeline.toml"
 

@@ -9,7 +9,7 @@ use forebay_plan::{Block, ErrorKind, Job, Plan, Result};
 use forebay_storage::{Allow, Storage};
 use tokio::runtime::Runtime;
 
-const KINDS: [&str; 5] = ["tfrecord", "webdataset", "numpy", "csv", "jsonl"];
+const KINDS: [&str; 7] = ["tfrecord", "webdataset", "numpy", "csv", "jsonl", "text", "arrow"];
 
 static IO: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 

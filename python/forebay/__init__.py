@@ -21,13 +21,16 @@ from forebay._sources import (
     from_arrays,
     load,
     mix,
+    read_arrow,
     read_csv,
     read_files,
     read_image_folder,
     read_jsonl,
     read_numpy,
     read_parquet,
+    read_text,
     read_tfrecord,
+    read_tokens,
     read_webdataset,
 )
 
@@ -49,13 +52,16 @@ __all__ = [
     "from_arrays",
     "load",
     "mix",
+    "read_arrow",
     "read_csv",
     "read_files",
     "read_image_folder",
     "read_jsonl",
     "read_numpy",
     "read_parquet",
+    "read_text",
     "read_tfrecord",
+    "read_tokens",
     "read_webdataset",
 ]
 

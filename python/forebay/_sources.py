@@ -11,7 +11,7 @@ from typing import Any
 from forebay import _native
 from forebay._errors import PipelineError
 from forebay._pipeline import Pipeline
-from forebay._plain import Call, call, dtype_name
+from forebay._plain import Call, call, dtype_name, whole
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
@@ -39,7 +39,10 @@ def read_webdataset(paths: Paths) -> Pipeline:
 
 
 def read_parquet(paths: Paths, columns: Columns = None) -> Pipeline:
-    """Read Parquet files. A struct's members are fields such as `image.bytes`."""
+    """Read Parquet files. A struct's members are fields such as `image.bytes`.
+
+    `columns={"messages": "json"}` reads a nested column whole, as JSON text.
+    """
     return _read("read_parquet", paths, columns=_columns(columns))
 
 
@@ -68,6 +71,26 @@ def read_jsonl(paths: Paths, columns: Columns = None) -> Pipeline:
 def read_numpy(paths: Paths, columns: Sequence[str] | None = None) -> Pipeline:
     """Read a record per row: the field `data` from .npy files, and each array of .npz files."""
     return _read("read_numpy", paths, columns=_columns(columns))
+
+
+def read_text(paths: Paths) -> Pipeline:
+    """Read a record for each line, blank ones too. The field `text` has no line end."""
+    return _read("read_text", paths)
+
+
+def read_arrow(paths: Paths, columns: Columns = None) -> Pipeline:
+    """Read Arrow IPC files and streams, or `save_to_disk` folders. Fields are as for Parquet."""
+    return _read("read_arrow", paths, columns=_columns(columns))
+
+
+def read_tokens(paths: Paths, *, dtype: Any = None, length: int | None = None) -> Pipeline:
+    """Read int32 `tokens` from Megatron's .bin and .idx files, or from flat files.
+
+    A record is one of Megatron's documents, or with `length` a whole row of that many tokens. Flat
+    files need `length`, and `dtype` unless they have llm.c's or NumPy's header.
+    """
+    length = None if length is None else whole("read_tokens: length", length, 1)
+    return _read("read_tokens", paths, dtype=dtype_name(dtype), length=length)
 
 
 def from_arrays(arrays: Mapping[str, Any]) -> Pipeline:

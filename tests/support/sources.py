@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import math
+import struct
 import tarfile
 import zlib
 from collections.abc import Callable
@@ -55,6 +56,31 @@ def parquet(columns, **options):
     return saved(lambda out: pq.write_table(pa.table(columns), out, **options))
 
 
+def arrow(columns, new=pa.ipc.new_file, rows=None, **options):
+    """An IPC file, or with `new=pa.ipc.new_stream` a stream, in record batches of `rows`."""
+    table, out = pa.table(columns), io.BytesIO()
+    with new(out, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, max_chunksize=rows)
+    return out.getvalue()
+
+
+MEGATRON_DTYPES = ["uint8", "int8", "int16", "int32", "int64", "float64", "float32", "uint16"]
+
+
+def megatron(documents, dtype="uint16"):
+    """The files of a pair by their extensions. A document is a list of sequences of tokens."""
+    sequences = [np.array(sequence, dtype) for document in documents for sequence in document]
+    boundaries = np.cumsum([0, *map(len, documents)])
+    code = MEGATRON_DTYPES.index(dtype) + 1
+    index = [
+        struct.pack("<9sQBQQ", b"MMIDIDX", 1, code, len(sequences), len(boundaries)),
+        np.array([len(sequence) for sequence in sequences], "<i4").tobytes(),
+        np.cumsum([0, *(sequence.nbytes for sequence in sequences)])[:-1].tobytes(),
+        boundaries.tobytes(),
+    ]
+    return {"idx": b"".join(index), "bin": b"".join(map(np.ndarray.tobytes, sequences))}
+
+
 def text_of(number, size):
     return (f"<{number:06}>" * size)[:size]
 
@@ -72,6 +98,31 @@ def _webdataset(ids, texts):
 def _parquet(ids, texts):
     columns = {"id": pa.array(ids, pa.int64()), "text": pa.array(texts, pa.string())}
     return parquet(columns, row_group_size=16, use_dictionary=False)
+
+
+def _arrow(**options):
+    def encode(ids, texts):
+        columns = {"id": pa.array(ids, pa.int64()), "text": pa.array(texts, pa.string())}
+        return arrow(columns, rows=16, **options)
+
+    return encode
+
+
+def _text(_, texts):
+    return "".join(text + "\n" for text in texts).encode()
+
+
+# A token of 32 bits holds four characters, so that a record is as large as in the other formats.
+def _tokens(_, texts):
+    return "".join(texts).encode()
+
+
+def _megatron(_, texts):
+    return megatron([[np.frombuffer(text.encode(), "<i4")] for text in texts], "int32")
+
+
+def _token_rows(paths, size=24):
+    return fb.read_tokens(paths, dtype="uint32", length=size // 4)
 
 
 def _csv(ids, texts):
@@ -99,9 +150,10 @@ class Source(NamedTuple):
     """`read` takes a folder, and its `field` holds each record's text."""
 
     extension: str
-    encode: Callable | None  # None if each record is a file
+    encode: Callable | None  # None if each record is a file; it may give a dict by extension
     read: Callable
     field: str = "text"
+    needs_size: bool = False  # whether `read` takes the `size` that the records were written with
 
     def write(self, folder: Path, counts, size=24):
         """Writes shards of `counts` records, numbered from 0. Returns their paths."""
@@ -111,16 +163,23 @@ class Source(NamedTuple):
             ids = list(range(first, first := first + count))
             texts = [text_of(i, size) for i in ids]
             if self.encode:
-                files[f"{shard:05}"] = self.encode(ids, texts)
+                shards = {shard: self.encode(ids, texts)}
             else:
-                files |= {f"{i:05}": text.encode() for i, text in zip(ids, texts, strict=True)}
-        paths = [folder / f"{name}.{self.extension}" for name in files]
+                shards = dict(zip(ids, map(str.encode, texts), strict=True))
+            for number, content in shards.items():
+                parts = content if isinstance(content, dict) else {self.extension: content}
+                files |= {f"{number:05}.{extension}": part for extension, part in parts.items()}
+        paths = [folder / name for name in files]
         for path, content in zip(paths, files.values(), strict=True):
             path.write_bytes(content)
         return paths
 
     def texts(self, batches):
-        values = (value for batch in batches for value in batch[self.field])
+        columns = (batch[self.field] for batch in batches)
+        if self.field == "tokens":
+            columns = (rows.to_list() if isinstance(rows, fb.Ragged) else rows for rows in columns)
+            return [np.array(row, "<i4").tobytes().decode() for rows in columns for row in rows]
+        values = (value for column in columns for value in column)
         return [value if isinstance(value, str) else value.decode() for value in values]
 
     def ids(self, batches):
@@ -140,6 +199,11 @@ SOURCES = {
     "npy": Source("npy", _npy, fb.read_numpy, "data"),
     "npz": Source("npz", _npz(np.savez), fb.read_numpy),
     "npz-deflated": Source("npz", _npz(np.savez_compressed), fb.read_numpy),
+    "text": Source("txt", _text, fb.read_text),
+    "arrow": Source("arrow", _arrow(compression="lz4"), fb.read_arrow),
+    "arrow-stream": Source("arrow", _arrow(new=pa.ipc.new_stream), fb.read_arrow),
+    "tokens": Source("bin", _tokens, _token_rows, "tokens", needs_size=True),
+    "megatron": Source("bin", _megatron, fb.read_tokens, "tokens"),
     "files": Source("bin", None, fb.read_files, "data"),
     "image-folder": Source("jpg", None, fb.read_image_folder, "image"),
 }
@@ -151,6 +215,7 @@ SOURCES |= {
         ("csv", "gzip"),
         ("jsonl", "zstd"),
         ("npy", "gzip"),
+        ("text", "zstd"),
     ]
 }
 

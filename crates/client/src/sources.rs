@@ -32,6 +32,12 @@ sources! {
     read_jsonl;
     /// Reads a record per row: the field `data` from .npy files, and each array of .npz files.
     read_numpy;
+    /// Reads a record for each line, with the field `text`.
+    read_text;
+    /// Reads Arrow IPC files and streams, and folders that Hugging Face's `save_to_disk` wrote.
+    read_arrow;
+    /// Reads int32 `tokens` from Megatron's files, or from flat files with `dtype` and `length`.
+    read_tokens;
 }
 
 /// Reads `image` (bytes) and `path`, and `label` by sorted subfolder name if there are any.

@@ -15,6 +15,7 @@ use crate::{
     index::Index,
     index_cache::IndexCache,
     index_key,
+    open::scanned_file,
     packing::Packing,
     scan,
     slices::{OwnedBlock, READ_AHEAD_BYTES},
@@ -401,11 +402,12 @@ impl Dataset {
 
     async fn load(&self, shard: usize) -> Result<Index> {
         let (source, Shard { file, summary }) = (&self.source, &self.manifest.shards[shard]);
-        let stored = self.indexes.get(&index_key(source, file)).await;
+        let scanned = scanned_file(source, &self.manifest.shards, shard);
+        let stored = self.indexes.get(&index_key(source, scanned)).await;
         let stored = stored.and_then(|bytes| Index::decode(&bytes).ok());
         let mut index = match stored.filter(|index| index.summary == *summary) {
             Some(index) => index,
-            None => Index::decode(&scan(&self.storage, source, file).await?)?,
+            None => Index::decode(&scan(&self.storage, source, scanned).await?)?,
         };
         if index.summary != *summary {
             let message = "the file holds other records than when the job began; start it again";

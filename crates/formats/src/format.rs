@@ -28,6 +28,7 @@ pub const COMPRESSED_EXTENSIONS: [&str; 8] =
 /// What reads a source's files.
 pub(crate) fn of(source: &Source) -> Result<Box<dyn Format>> {
     Ok(match &source.format {
+        sources::Format::Arrow(options) => crate::arrow::new(options, &source.json_fields),
         sources::Format::Csv(options) => {
             crate::csv::new(options).map_err(|error| error.context(source.format.kind()))?
         }
@@ -35,8 +36,12 @@ pub(crate) fn of(source: &Source) -> Result<Box<dyn Format>> {
         sources::Format::ImageFolder(_) => crate::files::images(&source.paths),
         sources::Format::Jsonl(options) => crate::jsonl::new(options, &source.json_fields),
         sources::Format::Numpy(options) => crate::numpy::new(options),
-        sources::Format::Parquet(options) => crate::parquet::new(options),
+        sources::Format::Parquet(options) => crate::parquet::new(options, &source.json_fields),
+        sources::Format::Text(_) => crate::lines::new(),
         sources::Format::TfRecord(_) => crate::tfrecord::new(),
+        sources::Format::Tokens(options) => {
+            crate::tokens::new(options).map_err(|error| error.context(source.format.kind()))?
+        }
         sources::Format::WebDataset(_) => crate::webdataset::new(),
         sources::Format::Concat(_) | sources::Format::Mix(_) => {
             return Err(Error::internal("only the inputs of mix and concat have files"));
@@ -120,16 +125,24 @@ pub(crate) struct Sizes {
     pub scratch: u64,
 }
 
-/// What a scan takes from a pipeline's stages.
+/// What a scan takes from a pipeline's stages and from the file's name.
 #[derive(Clone, Copy)]
 pub(crate) struct Options {
     /// Whether to keep the readable start of a cut file.
     pub truncated: bool,
+    /// Whether the name ends in an extension for compression.
+    pub is_named_compressed: bool,
+    /// Whether the file is Megatron's description of another.
+    pub is_index_file: bool,
 }
 
 impl Options {
-    pub fn new(source: &Source) -> Self {
-        Self { truncated: source.accepts_truncated() }
+    pub fn new(source: &Source, file: &File) -> Self {
+        Self {
+            truncated: source.accepts_truncated(),
+            is_named_compressed: has_extension(&file.url, &COMPRESSED_EXTENSIONS),
+            is_index_file: crate::tokens::is_index_file(source, file),
+        }
     }
 
     /// Fails for a file that ends inside `record`, unless the pipeline accepts that.

@@ -12,8 +12,8 @@ use bytes::Bytes;
 use forebay_plan::{Error, ErrorOrigin, Result, Schema, Summary};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-pub(crate) use self::offsets::Offsets;
 use self::offsets::Steps;
+pub(crate) use self::offsets::{Offsets, push_varint, varints};
 use crate::packing::Packing;
 
 const MAGIC: &[u8; 4] = b"FBIX";
@@ -35,6 +35,12 @@ pub(crate) struct Index {
     pub units: BTreeMap<String, String>,
     /// What the user should know, each time that the shard is opened.
     pub warnings: Vec<String>,
+    /// The size that a `.bin` file has to have, if the scan was of its `.idx` file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub described_bytes: Option<u64>,
+    /// The tokens after the last whole row.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub tail_tokens: u64,
     pub packing: Packing,
     pub offsets: Offsets,
     /// Whatever else the format needs for reading.
@@ -45,6 +51,10 @@ pub(crate) struct Index {
     /// See [`Index::block_ends`].
     #[serde(skip)]
     pub block_ends: OnceLock<Vec<u64>>,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
 }
 
 fn unreadable() -> Error {
@@ -128,7 +138,11 @@ impl Index {
 
     /// About the memory that it takes, once its details are prepared.
     pub fn held_bytes(&self) -> usize {
-        512 + 8 * (self.offsets.marks.len() + self.details.len()) + 256 * self.schema.fields.len()
+        // The lengths of Megatron's documents are used in their stored form.
+        let growth = if self.described_bytes.is_some() { 2 } else { 8 };
+        512 + 8 * self.offsets.marks.len()
+            + growth * self.details.len()
+            + 256 * self.schema.fields.len()
     }
 }
 

@@ -5,6 +5,7 @@
 //!
 //! To add a format, implement `Format` in a new file and name it in `format::of`.
 
+mod arrow;
 mod builder;
 mod csv;
 mod dataset;
@@ -14,6 +15,8 @@ mod index;
 mod index_cache;
 mod input;
 mod jsonl;
+mod leaves;
+mod lines;
 mod merge;
 #[cfg(test)]
 mod mutation;
@@ -32,14 +35,16 @@ mod store;
 mod testing;
 mod text;
 mod tfrecord;
+mod tokens;
 mod webdataset;
 
 pub mod write;
 
+pub use arrow::has_arrow_header;
 pub use dataset::Dataset;
 pub use format::{COMPRESSED_EXTENSIONS, MAX_BLOCK_BYTES, MAX_RECORD_BYTES};
 pub use open::{
-    Listing, ShardCheck, check, folder_url, index_key, list, manifest, max_scans, scan,
+    Listing, ShardCheck, check, folder_url, index_key, index_keys, list, manifest, max_scans, scan,
     scan_counting,
 };
 pub use packing::decompress_head;
@@ -48,3 +53,4 @@ pub use rows::Rows;
 pub use scanner::{LocalScanner, Scanner, is_long_scan};
 pub use slices::{Slice, Slices};
 pub use store::{IndexSource, IndexStore, default_spill_folder};
+pub use tokens::has_token_header;

@@ -3,14 +3,24 @@
 use forebay_plan::ErrorKind;
 
 use crate::{
-    csv, jsonl, numpy, parquet,
+    arrow, csv, jsonl, numpy, parquet,
     testing::{KEEP_CUT, Opened, cell, gzip},
-    tfrecord, webdataset,
+    tfrecord, tokens, webdataset,
 };
 
 const ROUNDS: usize = 150;
 
 fn survive(kind: &str, args: &str, original: &[u8]) {
+    survive_beside(kind, args, ("shard", original), None);
+}
+
+/// Damages one file, and leaves any `other` of the data set as it is.
+fn survive_beside(
+    kind: &str,
+    args: &str,
+    (name, original): (&str, &[u8]),
+    other: Option<(&str, &[u8])>,
+) {
     let mut state = original.len() as u64;
     let mut random = |below: usize| {
         state =
@@ -31,11 +41,13 @@ fn survive(kind: &str, args: &str, original: &[u8]) {
         }
         let read = || {
             let rest = format!("{args}\n{}", if round % 2 == 0 { KEEP_CUT } else { "" });
-            let data = Opened::new(kind, &rest, &[("shard", &bytes)])?;
+            let files: Vec<_> = [(name, &bytes[..])].into_iter().chain(other).collect();
+            let data = Opened::new(kind, &rest, &files)?;
+            let shard = files.len() - 1;
             let records = data.job.manifest().records().min(1000);
             for range in [0..records, records / 2..records] {
-                let streamed = data.slices(0, range.clone())?.collect::<Result<Vec<_>, _>>();
-                let rows = data.read(0, range.clone())?;
+                let streamed = data.slices(shard, range.clone())?.collect::<Result<Vec<_>, _>>();
+                let rows = data.read(shard, range.clone())?;
                 streamed.expect("what can be read can be streamed");
                 assert_eq!(rows.table.rows, range.count());
                 for (_, column) in &rows.table.columns {
@@ -77,6 +89,27 @@ fn arrays_and_tables() {
 }
 
 #[test]
+fn arrow_and_nested_columns() {
+    let json = "json_fields = ['image', 'nested', 'objects']";
+    survive("read_parquet", json, parquet::tests::FILE);
+    for file in arrow::tests::FILES {
+        survive("read_arrow", "", file);
+        survive("read_arrow", json, file);
+    }
+}
+
+#[test]
+fn token_files() {
+    let [index, data] = tokens::tests::PAIR;
+    for args in ["", "length = 2"] {
+        survive_beside("read_tokens", args, index, Some(data));
+    }
+    survive("read_tokens", "length = 2", &tokens::tests::llm_c(&[7; 9]));
+    survive("read_tokens", "length = 2", &numpy::tests::npy("'<i8'", false, "(5,)", &[0; 40]));
+    survive("read_tokens", "dtype = 'uint32'\nlength = 2", &[7; 40]);
+}
+
+#[test]
 fn text() {
     survive("read_csv", "", csv::tests::CLEAN.as_bytes());
     survive(
@@ -85,4 +118,5 @@ fn text() {
         &Vec::from_iter(csv::tests::CLEAN.encode_utf16().flat_map(u16::to_le_bytes)),
     );
     survive("read_jsonl", "", jsonl::tests::CLEAN.as_bytes());
+    survive("read_text", "", "é\r\n\nsome more\rtext\n".as_bytes());
 }

@@ -7,19 +7,24 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use forebay_plan::{Error, File, Manifest, Result, Schema, Shard, Source, Summary, digest};
+use forebay_plan::{
+    Error, ErrorKind, File, Manifest, Result, Schema, Shard, Source, Summary, digest, sources,
+};
 use forebay_storage::{Allow, Cursor, Filter, Storage, absolute, is_local, roots, unescape};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::{
-    IndexStore, ScanProgress, Scanner,
+    IndexStore, ScanProgress, Scanner, arrow,
     format::{self, Options},
     index::{self, Index},
     merge::Merger,
+    tokens,
 };
 
 const MAX_SCANS: usize = 256;
 const MAX_ROOTS: usize = 64;
+/// The paths that a format looks up at a time, if it lists its files itself.
+pub(crate) const MAX_LOOKUPS: usize = 32;
 
 /// How many scans a process may have under way, each of which holds a lock file open.
 pub fn max_scans() -> usize {
@@ -61,12 +66,41 @@ impl From<Vec<File>> for Listing {
     }
 }
 
+/// Lists paths for a format whose files refer to other files.
+#[derive(Clone, Copy)]
+pub(crate) struct Lister<'a> {
+    pub storage: &'a Storage,
+    allow: &'a Allow,
+    filter: &'a Filter,
+}
+
+impl Lister<'_> {
+    pub async fn list(self, path: String) -> Result<Vec<File>> {
+        self.storage.list(&[path], self.allow, self.filter).await
+    }
+
+    /// The file at `url`, if there is one.
+    pub async fn find(self, url: String) -> Result<Option<File>> {
+        match self.list(url.clone()).await {
+            Ok(files) => Ok(files.into_iter().find(|file| file.url == url)),
+            Err(error) if error.kind() == ErrorKind::Pipeline => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}
+
 /// Finds the files of a source.
 pub async fn list(storage: &Storage, source: &Source, allow: &Allow) -> Result<Listing> {
     check(source)?;
     let format = format::of(source)?;
     let filter = Filter::new(format.wanted());
-    let (files, mut subfolders) = (storage.list(&source.paths, allow, &filter).await?, Vec::new());
+    let lister = Lister { storage, allow, filter: &filter };
+    let files = match source.format {
+        sources::Format::Arrow(_) => arrow::list(lister, &source.paths).await?,
+        sources::Format::Tokens(_) => tokens::list(lister, &source.paths).await?,
+        _ => storage.list(&source.paths, allow, &filter).await?,
+    };
+    let mut subfolders = Vec::new();
     // A long list names files.
     if format.has_classes() && source.paths.len() <= MAX_ROOTS {
         for path in &source.paths {
@@ -107,7 +141,7 @@ pub async fn scan_counting(
     file: &File,
     progress: Arc<AtomicU64>,
 ) -> Result<Bytes> {
-    let (format, options) = (format::of(source)?, Options::new(source));
+    let (format, options) = (format::of(source)?, Options::new(source, file));
     let scan = move |cursor: Cursor| Ok(format.scan(cursor.counting(progress), options)?.encode());
     storage.with_cursor(file, scan).await
 }
@@ -116,6 +150,23 @@ pub async fn scan_counting(
 pub fn index_key(source: &Source, file: &File) -> String {
     let (kind, args) = (source.format.kind(), source.normalized_args().to_string());
     digest(&(index::VERSION, kind, args, source.accepts_truncated(), file))
+}
+
+/// The file whose scan gives the index of a shard.
+pub(crate) fn scanned_file<'a>(source: &Source, shards: &'a [Shard], shard: usize) -> &'a File {
+    let before = shard.checked_sub(1).map(|before| &*shards[before].file);
+    tokens::file_to_scan(source, before, &shards[shard].file)
+}
+
+/// The shards that have an index, each with its key.
+pub fn index_keys<'a>(source: &Source, manifest: &'a Manifest) -> Vec<(String, &'a Shard)> {
+    let mut keys = Vec::new();
+    for (number, shard) in manifest.shards.iter().enumerate() {
+        if !source.format.has_one_record_per_file() && !tokens::is_index_file(source, &shard.file) {
+            keys.push((index_key(source, scanned_file(source, &manifest.shards, number)), shard));
+        }
+    }
+    keys
 }
 
 /// Scans with no limit but the storage's own, for small files.
@@ -151,13 +202,24 @@ pub async fn manifest(
             manifest.shards.push(Shard { file: file.into(), summary });
         }
     } else {
-        let open = |file: File| async move {
-            let index = index_of(source, &file, store, scanner, progress).await?;
-            Ok::<_, Error>((file, index))
+        let files = &files;
+        let open = |number: usize| async move {
+            let (file, before) = (&files[number], files[..number].last());
+            if tokens::is_index_file(source, file) {
+                return Ok((file.clone(), Index::default()));
+            }
+            let scanned = tokens::file_to_scan(source, before, file);
+            let index = index_of(source, scanned, store, scanner, progress).await?;
+            if scanned != file {
+                tokens::check_size(&index, file)?;
+                progress.finish_shard(file, None);
+            }
+            Ok::<_, Error>((file.clone(), index))
         };
-        let mut opened = stream::iter(files).map(open).buffered(max_scans());
-        let mut merger = Merger::new(format.rules());
+        let mut opened = stream::iter(0..files.len()).map(open).buffered(max_scans());
+        let (mut merger, mut tail_tokens) = (Merger::new(format.rules()), 0);
         while let Some((file, index)) = opened.try_next().await? {
+            tail_tokens += index.tail_tokens;
             let summary = index.summary.clone();
             let had_names = merger.settled_names().is_some();
             merger.add(&file.url, index)?;
@@ -167,6 +229,7 @@ pub async fn manifest(
             manifest.shards.push(Shard { file: file.into(), summary });
         }
         let merged = merger.finish(&mut manifest.warnings)?;
+        manifest.warnings.extend(tokens::tail_warning(source, tail_tokens));
         manifest.schema = format.schema().unwrap_or(merged);
     }
     format.complete(&mut manifest, subfolders);

@@ -4,7 +4,6 @@
 
 mod chunks;
 mod depth;
-mod leaves;
 mod read;
 mod statistics;
 
@@ -15,15 +14,15 @@ use std::{
     sync::Arc,
 };
 
+use arrow_schema::{DataType, FieldRef};
 use forebay_columns::{Buffer, Statistics};
-use forebay_plan::{DType, Error, Field, Result, Shape, human_bytes, sources::TableOptions};
+use forebay_plan::{DType, Error, Result, Shape, human_bytes, sources::TableOptions};
 use forebay_storage::{Cursor, OpenFile, from_io};
 use parquet::{
     arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions},
     file::metadata::{ColumnChunkMetaData, ParquetMetaDataReader},
 };
 
-use self::leaves::Leaf;
 use crate::{
     Rows,
     builder::assemble,
@@ -32,6 +31,7 @@ use crate::{
         check_not_pointer, has_extension,
     },
     index::Index,
+    leaves::{self, Leaf},
     merge::Rules,
     selection::Selection,
     slices::SliceReader,
@@ -41,8 +41,8 @@ const MAX_FOOTER_BYTES: u64 = 256 << 20;
 
 struct Parquet(Selection);
 
-pub(crate) fn new(options: &TableOptions) -> Box<dyn Format> {
-    Box::new(Parquet(Selection::new(&options.columns)))
+pub(crate) fn new(options: &TableOptions, json_fields: &[String]) -> Box<dyn Format> {
+    Box::new(Parquet(Selection::new(&options.columns).with_json(json_fields)))
 }
 
 fn damaged(reason: &str) -> Error {
@@ -58,8 +58,26 @@ fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(damaged("it contradicts itself")))
 }
 
+/// The same field with its strings read as views, which need no copy and have no 2 GiB limit.
+fn with_views(field: &FieldRef) -> FieldRef {
+    fn convert(kind: &DataType) -> DataType {
+        match kind {
+            DataType::Utf8 | DataType::LargeUtf8 => DataType::Utf8View,
+            DataType::Binary | DataType::LargeBinary => DataType::BinaryView,
+            DataType::Dictionary(_, values) => convert(values),
+            DataType::List(item) => DataType::List(with_views(item)),
+            DataType::LargeList(item) => DataType::LargeList(with_views(item)),
+            DataType::FixedSizeList(item, len) => DataType::FixedSizeList(with_views(item), *len),
+            DataType::Struct(members) => DataType::Struct(members.iter().map(with_views).collect()),
+            other => other.clone(),
+        }
+    }
+    Arc::new(field.as_ref().clone().with_data_type(convert(field.data_type())))
+}
+
 struct Footer {
     metadata: ArrowReaderMetadata,
+    /// One for each primitive column.
     leaves: Vec<Leaf>,
 }
 
@@ -69,18 +87,9 @@ impl Footer {
         let raw = Arc::new(ParquetMetaDataReader::decode_metadata(bytes).map_err(damaged_by)?);
         let open = |options| ArrowReaderMetadata::try_new(raw.clone(), options).map_err(damaged_by);
         let fields = open(ArrowReaderOptions::new())?.schema().fields().clone();
-        let schema =
-            arrow_schema::Schema::new(fields.iter().map(leaves::with_views).collect::<Vec<_>>());
-        let (metadata, mut leaves) =
-            (open(ArrowReaderOptions::new().with_schema(Arc::new(schema)))?, Vec::new());
-        for field in metadata.schema().fields() {
-            leaves::collect(
-                field.data_type(),
-                std::slice::from_ref(field.name()),
-                Ok(Shape::SCALAR),
-                &mut leaves,
-            );
-        }
+        let schema = arrow_schema::Schema::new(fields.iter().map(with_views).collect::<Vec<_>>());
+        let metadata = open(ArrowReaderOptions::new().with_schema(Arc::new(schema)))?;
+        let leaves = leaves::of_schema(metadata.schema().fields(), &|_, _| false);
         if leaves.len() != metadata.parquet_schema().num_columns() {
             return Err(damaged("its schema does not match its columns"));
         }
@@ -97,7 +106,7 @@ struct RowGroup {
 struct Prepared {
     footer: Footer,
     /// The leaf of each field.
-    columns: Vec<usize>,
+    leaves: Vec<Leaf>,
     /// The row groups that hold records.
     groups: Vec<RowGroup>,
 }
@@ -106,11 +115,7 @@ impl Prepared {
     fn of<'a>(wanted: &'a Wanted) -> Result<&'a Self> {
         wanted.index.prepared(|| {
             let footer = guarded(|| Footer::parse(&wanted.index.details))?;
-            let names: Vec<_> = footer.leaves.iter().map(|leaf| leaf.path.join(".")).collect();
-            let find = |name: &str| names.iter().position(|leaf| leaf == name);
-            let columns =
-                wanted.fields.iter().map(|field| find(&field.name)).collect::<Option<_>>();
-            let columns = columns.ok_or_else(|| wanted.mismatch(0))?;
+            let leaves = leaves::of_wanted(footer.metadata.schema().fields(), wanted)?;
             let (mut groups, mut start) = (Vec::new(), 0);
             for (index, group) in footer.metadata.metadata().row_groups().iter().enumerate() {
                 let end = start + group.num_rows() as u64;
@@ -119,8 +124,13 @@ impl Prepared {
                 }
                 start = end;
             }
-            Ok(Self { footer, columns, groups })
+            Ok(Self { footer, leaves, groups })
         })
+    }
+
+    /// The primitive columns that are read.
+    fn columns(&self) -> impl Iterator<Item = usize> {
+        self.leaves.iter().flat_map(|leaf| leaf.stored.clone())
     }
 
     /// The row groups that hold `records`.
@@ -136,16 +146,18 @@ impl Prepared {
         for RowGroup { index, records } in self.groups(&wanted.records) {
             let group = self.footer.metadata.metadata().row_group(*index);
             let mut decoded = 0u64;
-            for (selected, &leaf) in wanted.fields.iter().zip(&self.columns) {
-                let (chunk, field) = (group.column(leaf), &selected.field);
+            for (selected, leaf) in wanted.fields.iter().zip(&self.leaves) {
+                let (field, mut values) = (&selected.field, 0u64);
+                for chunk in &group.columns()[leaf.stored.clone()] {
+                    values = values.saturating_add(decoded_bytes(chunk, Some(field.dtype)));
+                    sizes.scratch = sizes.scratch.saturating_add(scratch_bytes(chunk, field.dtype));
+                }
                 // A column of nulls has one value for each row, whatever its field's shape.
                 let fixed = (records.end - records.start) * selected.fixed_bytes();
-                let values = decoded_bytes(chunk, Some(field.dtype));
                 decoded = decoded.saturating_add(match field.shape {
                     Shape::Ragged(_) => values.saturating_add(fixed),
                     _ => values.max(fixed),
                 });
-                sizes.scratch = sizes.scratch.saturating_add(scratch_bytes(chunk, field.dtype));
             }
             let rows =
                 records.end.min(wanted.records.end) - records.start.max(wanted.records.start);
@@ -158,8 +170,8 @@ impl Prepared {
     fn chunks(&self, records: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
         self.groups(records).iter().flat_map(|group| {
             let group = self.footer.metadata.metadata().row_group(group.index);
-            self.columns.iter().map(|&leaf| {
-                let (start, len) = group.column(leaf).byte_range();
+            self.columns().map(|column| {
+                let (start, len) = group.column(column).byte_range();
                 start..start + len
             })
         })
@@ -224,28 +236,9 @@ fn scratch_bytes(chunk: &ColumnChunkMetaData, dtype: DType) -> u64 {
 impl Parquet {
     fn describe(&self, footer: &Footer, size: u64) -> Result<Index> {
         let (mut index, mut read) = (Index::default(), Vec::new());
-        let mut names = std::collections::HashSet::new();
-        for (leaf, Leaf { path, form, unit }) in footer.leaves.iter().enumerate() {
-            let name = path.join(".");
-            match form {
-                _ if !names.insert(name.clone()) => {
-                    index.warnings.push(format!("only the first column named {name:?} is read"));
-                }
-                Err(reason) => index.schema.left_out.push((name, reason.clone())),
-                Ok((dtype, shape)) => {
-                    if self.0.covers(&name) {
-                        read.push((leaf, *dtype));
-                    }
-                    if dtype.is_none() {
-                        index.untyped.push(name.clone());
-                    }
-                    if let Some(unit) = unit {
-                        index.units.insert(name.clone(), unit.clone());
-                    }
-                    let dtype = dtype.or(self.0.dtype(&name)).unwrap_or(DType::F64);
-                    index.schema.fields.push(Field::new(name, dtype, shape.clone()));
-                }
-            }
+        for leaf in leaves::describe(footer.metadata.schema().fields(), &self.0, &mut index) {
+            let dtype = leaf.form.ok().and_then(|(dtype, _)| dtype);
+            read.extend(leaf.stored.map(|column| (column, dtype)));
         }
         let summary = &mut index.summary;
         for group in
@@ -312,8 +305,12 @@ impl Format for Parquet {
         let prepared = Prepared::of(wanted)?;
         let [group] = prepared.groups(&wanted.records) else { return Ok(Vec::new()) };
         let mut known = Vec::new();
-        for (Selected { field, .. }, &leaf) in wanted.fields.iter().zip(&prepared.columns) {
-            let statistics = statistics::of_chunk(&prepared.footer, group.index, leaf, field);
+        for (Selected { field, .. }, leaf) in wanted.fields.iter().zip(&prepared.leaves) {
+            if leaf.is_json {
+                continue;
+            }
+            let column = leaf.stored.start;
+            let statistics = statistics::of_chunk(&prepared.footer, group.index, column, field);
             known.extend(statistics.map(|statistics| (field.name.clone(), statistics)));
         }
         Ok(known)

@@ -87,7 +87,7 @@ impl LocalScanner {
 
     /// Blocks until the scan may run. Only a file's first bytes tell what it needs, and waiting on
     /// the scan's own thread saves a second request for them.
-    fn scan_in_turn(&self, source: &Source, mut cursor: Cursor) -> Result<Bytes> {
+    fn scan_in_turn(&self, source: &Source, options: Options, mut cursor: Cursor) -> Result<Bytes> {
         let format = format::of(source)?;
         let size = cursor.size();
         let mut bytes =
@@ -113,15 +113,16 @@ impl LocalScanner {
         if let Some(room) = &self.room {
             room.check_blocks(least_block_bytes(source, &mut cursor)?)?;
         }
-        Ok(format.scan(cursor, Options::new(source))?.encode())
+        Ok(format.scan(cursor, options)?.encode())
     }
 }
 
 #[async_trait]
 impl Scanner for LocalScanner {
     async fn scan(&self, source: &Source, file: &File, progress: Arc<AtomicU64>) -> Result<Bytes> {
-        let (scanner, source) = (self.clone(), source.clone());
-        let scan = move |cursor: Cursor| scanner.scan_in_turn(&source, cursor.counting(progress));
+        let (scanner, options, source) = (self.clone(), Options::new(source, file), source.clone());
+        let scan =
+            move |cursor: Cursor| scanner.scan_in_turn(&source, options, cursor.counting(progress));
         self.storage.with_cursor(file, scan).await
     }
 
@@ -154,7 +155,11 @@ fn least_block_bytes(source: &Source, cursor: &mut Cursor) -> Result<u64> {
     }
     // A file of many tiny streams is larger than its contents.
     let unpacked = if sample.len() == head.len() { declared.max(size) } else { declared };
-    // A plan rounds the size of a record down. A row of CSV may take 1 byte, and any other takes 3.
-    let is_csv = matches!(source.format, sources::Format::Csv(_));
-    Ok(if is_csv { unpacked / 2 } else { unpacked / 4 * 3 })
+    // A plan rounds the size of a record down. A line or a row of CSV may take 1 byte, and any other
+    // takes 3. Tokens of 64 bits halve as they are read.
+    Ok(match source.format {
+        sources::Format::Csv(_) | sources::Format::Text(_) => unpacked / 2,
+        sources::Format::Tokens(_) => unpacked / 4,
+        _ => unpacked / 4 * 3,
+    })
 }

@@ -2,7 +2,8 @@
 
 use std::{ops::Range, sync::Arc};
 
-use forebay_plan::{Block, Manifest, Result};
+use forebay_columns::{Column, Values};
+use forebay_plan::{Block, Manifest, Result, Shape};
 use forebay_storage::{OpenFile, RangeReader};
 
 use crate::{
@@ -16,6 +17,10 @@ use crate::{
 pub(crate) const SLICE_BYTES: u64 = 2 << 20;
 /// The stored bytes that one stream holds or has asked for ahead of need.
 pub(crate) const READ_AHEAD_BYTES: u64 = 16 << 20;
+/// Metadata gives only the mean size of strings and lists. So a stream of a table decodes them in
+/// steps of a part of a slice, and at most this many rows, and counts their real bytes.
+const MAX_UNEVEN_STEP_ROWS: u64 = 1024;
+const UNEVEN_STEPS_PER_SLICE: u64 = 4;
 
 /// One step of [`Slices`].
 #[derive(Debug, PartialEq)]
@@ -153,15 +158,52 @@ pub(crate) fn rows_per_slice(row_bytes: u64) -> u64 {
     (SLICE_BYTES / row_bytes.max(1)).max(1)
 }
 
-/// A reader for each of `ranges`, which are read side by side. Half of the read-ahead is shared by
-/// length, and half equally, so that a short range does not come in many tiny requests.
+/// The rows that a stream of a table decodes at a time, if they take `row_bytes` on average.
+pub(crate) fn rows_per_step(fields: &[Selected], row_bytes: u64) -> u64 {
+    let rows = rows_per_slice(row_bytes);
+    let is_uneven = |Selected { field, .. }: &Selected| {
+        field.dtype.size().is_none() || matches!(field.shape, Shape::Ragged(_))
+    };
+    if fields.iter().any(is_uneven) {
+        (rows / UNEVEN_STEPS_PER_SLICE).clamp(1, MAX_UNEVEN_STEP_ROWS)
+    } else {
+        rows
+    }
+}
+
+/// The bytes of some rows. Unlike the memory that they hold, these depend on their values alone.
+pub(crate) fn value_bytes(rows: &Rows) -> u64 {
+    rows.table.columns.iter().map(|(_, column)| column_bytes(column)).sum()
+}
+
+fn column_bytes(column: &Column) -> u64 {
+    let of_views = |views: &forebay_columns::Views| {
+        (views.value_bytes() + size_of_val(&views.views[..])) as u64
+    };
+    match &column.values {
+        Values::Dense(dense) => dense.data.len() as u64,
+        Values::Arrays(arrays) => of_views(&arrays.views),
+        Values::Strings(strings) => of_views(&strings.views),
+        Values::Ragged(ragged) => {
+            size_of_val(&ragged.offsets[..]) as u64 + column_bytes(&ragged.items)
+        }
+    }
+}
+
+/// The read-ahead for a range of `len` bytes, among `count` ranges of `total` bytes that are read side
+/// by side. Half is shared by length, and half equally, so that a short range does not come in many
+/// tiny requests.
+pub(crate) fn read_ahead_share(len: u64, total: u64, count: usize) -> u64 {
+    let share = (len as f64 / total.max(1) as f64 + 1.0 / count as f64) / 2.0;
+    (share * READ_AHEAD_BYTES as f64) as u64
+}
+
+/// A reader for each of `ranges`, which are read side by side.
 pub(crate) fn range_readers(file: &OpenFile, ranges: &[Range<u64>]) -> Vec<RangeReader> {
-    let total: f64 = ranges.iter().map(|range| (range.end - range.start) as f64).sum();
+    let total = ranges.iter().map(|range| range.end - range.start).fold(0, u64::saturating_add);
     let mut readers = Vec::with_capacity(ranges.len());
     for range in ranges {
-        let by_length = (range.end - range.start) as f64 / total.max(1.0);
-        let share = (by_length + 1.0 / ranges.len() as f64) / 2.0;
-        let budget = (share * READ_AHEAD_BYTES as f64) as u64;
+        let budget = read_ahead_share(range.end - range.start, total, ranges.len());
         readers.push(RangeReader::new(file, range.clone(), budget));
     }
     readers

@@ -121,13 +121,16 @@ macro_rules! formats {
 }
 
 formats! {
+    "read_arrow" => Arrow(TableOptions),
     "read_csv" => Csv(CsvOptions),
     "read_files" => Files(NoOptions),
     "read_image_folder" => ImageFolder(NoOptions),
     "read_jsonl" => Jsonl(TableOptions),
     "read_numpy" => Numpy(TableOptions),
     "read_parquet" => Parquet(TableOptions),
+    "read_text" => Text(NoOptions),
     "read_tfrecord" => TfRecord(NoOptions),
+    "read_tokens" => Tokens(TokenOptions),
     "read_webdataset" => WebDataset(NoOptions),
     "from_arrays" => Arrays(NoOptions),
     "concat" => Concat(NoOptions),
@@ -147,7 +150,7 @@ impl Format {
 
     /// Whether it stores tables in groups of rows, so that blocks are no sign of compression.
     pub fn has_row_groups(&self) -> bool {
-        matches!(self, Self::Parquet(_) | Self::Numpy(_))
+        matches!(self, Self::Arrow(_) | Self::Parquet(_) | Self::Numpy(_))
     }
 }
 
@@ -181,6 +184,17 @@ arguments! {
         header: Option<bool> = None,
         /// Whether double quotes enclose cells, or are plain text.
         quotes: bool = true,
+    }
+}
+
+arguments! {
+    /// The arguments of `read_tokens`.
+    #[derive(Default)]
+    pub struct TokenOptions {
+        /// How the tokens are stored in files that do not say so themselves.
+        dtype: Option<DType> = None,
+        /// The tokens in a record. With `None`, a record is a document.
+        length: Option<u64> = None,
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use forebay_compile::{BranchPlan, JobPlan};
-use forebay_formats::{IndexStore, index_key};
+use forebay_formats::{IndexStore, index_keys};
 use forebay_plan::{
     Error, Plan, Result, Shard, human_bytes,
     view::{Choice, Chunks, Measured, Measurement},
@@ -88,11 +88,7 @@ const UNVERSIONED: &str = "it depends on Python code with no version, so every r
 fn shards_by_index_key(plan: &JobPlan) -> BTreeMap<String, &Shard> {
     let mut shards = BTreeMap::new();
     for branch in &plan.branches {
-        let source = branch.plan.source();
-        if !source.format.has_one_record_per_file() {
-            let own = &branch.view.stored.manifest.shards;
-            shards.extend(own.iter().map(|shard| (index_key(source, &shard.file), shard)));
-        }
+        shards.extend(index_keys(branch.plan.source(), &branch.view.stored.manifest));
     }
     shards
 }

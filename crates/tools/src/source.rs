@@ -4,12 +4,12 @@ use std::{pin::pin, time::Duration};
 
 use forebay_client::{LoaderOptions, LocalOpener};
 use forebay_formats::ScanProgress;
-use forebay_plan::{Args, Error, Job, Pipeline, Plan, Result, Source, StageCall};
+use forebay_plan::{Args, Error, Job, Pipeline, Plan, Result, StageCall};
 use forebay_storage::{Storage, absolute, is_local};
 
 use crate::{
     progress::Progress,
-    recognise::{Format, recognise},
+    recognise::{self, Format},
 };
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -36,11 +36,7 @@ impl Data {
         if self.is_pipeline_file() {
             return Ok(forebay_client::load(&self.paths[0])?.definition().clone());
         }
-        let format = match self.format {
-            Some(format) => format,
-            None => recognise(&self.paths, storage).await?,
-        };
-        Ok(Source::new(self.paths.clone(), format.into()).to_pipeline())
+        Ok(recognise::source(&self.paths, self.format, storage).await?.to_pipeline())
     }
 }
 

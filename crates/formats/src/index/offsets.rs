@@ -49,12 +49,7 @@ impl Steps {
 
     #[inline]
     fn push(&mut self, number: u64) {
-        let mut step = number - self.last;
-        while step >= 0x80 {
-            self.bytes.push(step as u8 | 0x80);
-            step >>= 7;
-        }
-        self.bytes.push(step as u8);
+        push_varint(&mut self.bytes, number - self.last);
         self.len += 1;
         self.last = number;
     }
@@ -68,7 +63,16 @@ impl Steps {
     }
 }
 
-fn varints(bytes: &[u8]) -> impl Iterator<Item = u64> {
+#[inline]
+pub(crate) fn push_varint(bytes: &mut Vec<u8>, mut number: u64) {
+    while number >= 0x80 {
+        bytes.push(number as u8 | 0x80);
+        number >>= 7;
+    }
+    bytes.push(number as u8);
+}
+
+pub(crate) fn varints(bytes: &[u8]) -> impl Iterator<Item = u64> {
     let value =
         |varint: &[u8]| varint.iter().rfold(0, |sum, byte| sum << 7 | u64::from(byte & 0x7f));
     bytes.split_inclusive(|byte| byte & 0x80 == 0).map(value)

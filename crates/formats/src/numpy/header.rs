@@ -4,7 +4,7 @@ use forebay_columns::Buffer;
 use forebay_plan::{DType, Error, Result};
 use serde::{Deserialize, Serialize};
 
-const MAGIC: &[u8] = b"\x93NUMPY";
+pub const MAGIC: &[u8] = b"\x93NUMPY";
 /// The longest header.
 pub const MAX_HEADER_BYTES: u64 = 64 << 10;
 /// The most dimensions, as in NumPy.

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, OnceLock};
 
-use forebay_columns::{Buffer, Column, RowError, Values};
-use forebay_plan::{Error, Result, Shape};
+use forebay_columns::{Buffer, RowError};
+use forebay_plan::{Error, Result};
 use forebay_storage::OpenFile;
 use parquet::{
     arrow::{
@@ -16,22 +16,21 @@ use parquet::{
 use super::{
     Prepared,
     chunks::{FetchedChunks, StreamedChunks},
-    damaged, damaged_by, guarded, leaves,
+    damaged, damaged_by, guarded,
 };
 use crate::{
     Rows,
     builder::{assemble, missing},
     format::{Selected, Wanted},
-    slices::{OwnedBlock, SLICE_BYTES, Slice, SliceReader, range_readers, rows_per_slice},
+    slices::{
+        OwnedBlock, SLICE_BYTES, Slice, SliceReader, range_readers, rows_per_slice, rows_per_step,
+        value_bytes,
+    },
 };
 
 /// The rows decoded at a time in a whole read. Most row groups are smaller, and then nothing is
 /// joined afterwards.
 const WHOLE_BATCH_ROWS: usize = 1 << 21;
-/// The footer gives only the mean size of strings and lists. So a stream decodes them in batches of
-/// a part of a slice, and at most this many rows, and counts their real bytes.
-const MAX_UNEVEN_BATCH_ROWS: u64 = 1024;
-const UNEVEN_BATCHES_PER_SLICE: u64 = 4;
 
 /// The rows of a block, a batch at a time.
 struct Batches {
@@ -43,8 +42,7 @@ impl Batches {
     fn new(wanted: &Wanted, chunks: impl ChunkReader + 'static, batch_rows: usize) -> Result<Self> {
         let prepared = Prepared::of(wanted)?;
         let (metadata, groups) = (&prepared.footer.metadata, prepared.groups(&wanted.records));
-        let mask =
-            ProjectionMask::leaves(metadata.parquet_schema(), prepared.columns.iter().copied());
+        let mask = ProjectionMask::leaves(metadata.parquet_schema(), prepared.columns());
         let mut builder =
             ParquetRecordBatchReaderBuilder::new_with_metadata(chunks, metadata.clone())
                 .with_projection(mask)
@@ -63,7 +61,7 @@ impl Batches {
         let (mut parts, mut held) = (Vec::new(), 0);
         while self.rows_left > 0 && held < bytes {
             let rows = self.next_batch(wanted)?;
-            held += rows.table.columns.iter().map(|(_, column)| value_bytes(column)).sum::<u64>();
+            held += value_bytes(&rows);
             parts.push(rows);
         }
         Rows::concat(parts)
@@ -75,31 +73,16 @@ impl Batches {
         self.rows_left = self.rows_left.checked_sub(batch.num_rows()).ok_or_else(miscounted)?;
         let prepared = Prepared::of(wanted)?;
         let (mut columns, mut faults) = (Vec::with_capacity(wanted.fields.len()), Vec::new());
-        for (Selected { field, .. }, &leaf) in wanted.fields.iter().zip(&prepared.columns) {
-            let path = &prepared.footer.leaves[leaf].path;
-            let top =
-                batch.column_by_name(&path[0]).ok_or_else(|| damaged("a column is missing"))?;
-            columns.push(leaves::column(top, &path[1..], field, &mut faults)?);
+        for (Selected { field, .. }, leaf) in wanted.fields.iter().zip(&prepared.leaves) {
+            let top = batch
+                .column_by_name(&leaf.path[0])
+                .ok_or_else(|| damaged("a column is missing"))?;
+            columns.push(leaf.column(top, field, &mut faults)?);
         }
         if self.rows_left == 0 && self.reader.next().transpose().map_err(damaged_by)?.is_some() {
             return Err(miscounted());
         }
         Ok(assemble(batch.num_rows(), wanted.fields, columns, faults))
-    }
-}
-
-/// The bytes of a column. Unlike the memory that it holds, they depend on its values alone.
-fn value_bytes(column: &Column) -> u64 {
-    let of_views = |views: &forebay_columns::Views| {
-        (views.value_bytes() + size_of_val(&views.views[..])) as u64
-    };
-    match &column.values {
-        Values::Dense(dense) => dense.data.len() as u64,
-        Values::Arrays(arrays) => of_views(&arrays.views),
-        Values::Strings(strings) => of_views(&strings.views),
-        Values::Ragged(ragged) => {
-            size_of_val(&ragged.offsets[..]) as u64 + value_bytes(&ragged.items)
-        }
     }
 }
 
@@ -167,24 +150,13 @@ impl PageStream {
         }
         let chunks = StreamedChunks::new(readers, file.size());
         let storage_fault = Arc::clone(&chunks.storage_fault);
-        let state = match guarded(|| Batches::new(wanted, chunks, batch_rows(wanted, prepared))) {
+        let row_bytes = prepared.sizes(wanted).decoded / wanted.rows() as u64;
+        let batch_rows = rows_per_step(wanted.fields, row_bytes) as usize;
+        let state = match guarded(|| Batches::new(wanted, chunks, batch_rows)) {
             Ok(batches) => State::Reading(batches),
             Err(error) => State::Unreadable(error),
         };
         Ok(Self { state, storage_fault, can_skip: can_skip(wanted) })
-    }
-}
-
-/// The rows that a stream decodes at a time.
-fn batch_rows(wanted: &Wanted, prepared: &Prepared) -> usize {
-    let rows = rows_per_slice(prepared.sizes(wanted).decoded / wanted.rows() as u64);
-    let is_uneven = |Selected { field, .. }: &Selected| {
-        field.dtype.size().is_none() || matches!(field.shape, Shape::Ragged(_))
-    };
-    if wanted.fields.iter().any(is_uneven) {
-        (rows / UNEVEN_BATCHES_PER_SLICE).clamp(1, MAX_UNEVEN_BATCH_ROWS) as usize
-    } else {
-        rows as usize
     }
 }
 

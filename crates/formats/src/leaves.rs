@@ -1,27 +1,37 @@
-//! From Arrow's nested types and arrays to flat fields and columns.
+//! From Arrow's nested types and arrays to flat fields and columns, for Parquet and for Arrow IPC.
 
-use std::sync::Arc;
+mod json;
+
+use std::{collections::HashSet, ops::Range};
 
 use arrow_array::{
     Array, ArrayRef,
     cast::AsArray,
     types::{Decimal32Type, Decimal64Type, Decimal128Type, Decimal256Type},
 };
-use arrow_schema::{DataType, FieldRef};
+use arrow_schema::{DataType, Fields};
 use forebay_columns::{Buffer, Column, Dense, Ragged, RowError, Strings, Views};
 use forebay_plan::{DType, Error, Field, Result, Shape, human_bytes};
 
 use crate::{
     builder::missing,
-    format::check_record_size,
+    format::{Wanted, check_record_size},
+    index::Index,
     number::{Number, convert, share_long_rows},
+    selection::Selection,
 };
 
 /// The most that the strings of one batch may take in memory.
-const MAX_STRING_BYTES: u64 = 16 << 30;
+pub const MAX_STRING_BYTES: u64 = 16 << 30;
 
-/// One of the file's primitive columns. They are numbered in this order.
+/// What makes one field: a primitive column, or a nested one that is read whole as JSON text.
+#[derive(Clone)]
 pub struct Leaf {
+    /// The position of its top-level column.
+    pub top: usize,
+    /// The primitive columns that it covers, numbered through the whole file.
+    pub stored: Range<usize>,
+    pub is_json: bool,
     /// The names of the column and of the struct members that lead here.
     pub path: Vec<String>,
     /// Its dtype and shape, or why it has no tensor form. A column of nulls has no dtype.
@@ -30,21 +40,117 @@ pub struct Leaf {
     pub unit: Option<String>,
 }
 
-/// The same field with its strings read as views, which need no copy and have no 2 GiB limit.
-pub fn with_views(field: &FieldRef) -> FieldRef {
-    fn convert(kind: &DataType) -> DataType {
-        match kind {
-            DataType::Utf8 | DataType::LargeUtf8 => DataType::Utf8View,
-            DataType::Binary | DataType::LargeBinary => DataType::BinaryView,
-            DataType::Dictionary(_, values) => convert(values),
-            DataType::List(item) => DataType::List(with_views(item)),
-            DataType::LargeList(item) => DataType::LargeList(with_views(item)),
-            DataType::FixedSizeList(item, len) => DataType::FixedSizeList(with_views(item), *len),
-            DataType::Struct(members) => DataType::Struct(members.iter().map(with_views).collect()),
-            other => other.clone(),
+impl Leaf {
+    pub fn name(&self) -> String {
+        self.path.join(".")
+    }
+
+    /// The column for `field`, from the array of the leaf's top-level column.
+    pub fn column(
+        &self,
+        top: &ArrayRef,
+        field: &Field,
+        faults: &mut Vec<RowError>,
+    ) -> Result<Column> {
+        if !self.is_json {
+            return column(top, &self.path[1..], field, faults);
+        }
+        let mut column = json::column(top, &self.path[1..], &field.name, faults)?;
+        convert(&mut column, &field.name, field.dtype, faults);
+        Ok(column)
+    }
+}
+
+/// Given a nested column's name and its primitive columns, tells whether to read it as JSON text.
+type IsJson<'a> = &'a dyn Fn(&str, &[Leaf]) -> bool;
+
+/// The leaves of a file's columns, in order.
+pub fn of_schema(fields: &Fields, is_json: IsJson) -> Vec<Leaf> {
+    let mut leaves = Vec::new();
+    for (top, field) in fields.iter().enumerate() {
+        add_leaves(field.data_type(), &[field.name().clone()], top, is_json, &mut leaves);
+    }
+    leaves
+}
+
+/// Adds the leaves of a column or a struct's member that lies in no list.
+fn add_leaves(kind: &DataType, path: &[String], top: usize, is_json: IsJson, all: &mut Vec<Leaf>) {
+    let first = all.last().map_or(0, |leaf| leaf.stored.end);
+    let mut primitives = Vec::new();
+    collect(kind, path, Ok(Shape::SCALAR), &mut primitives);
+    if kind.is_nested() && is_json(&path.join("."), &primitives) {
+        let form = json::refusal(kind).map_or(Ok((Some(DType::Str), Shape::SCALAR)), Err);
+        let stored = first..first + primitives.len();
+        all.push(Leaf { top, stored, is_json: true, path: path.to_vec(), form, unit: None });
+    } else if let DataType::Struct(members) = kind {
+        for member in members {
+            let path = [path, std::slice::from_ref(member.name())].concat();
+            add_leaves(member.data_type(), &path, top, is_json, all);
+        }
+    } else {
+        for (number, leaf) in (first..).zip(primitives) {
+            all.push(Leaf { top, stored: number..number + 1, ..leaf });
         }
     }
-    Arc::new(field.as_ref().clone().with_data_type(convert(field.data_type())))
+}
+
+/// Whether the dtype "str" for the nested column `name` can apply to each of its members. Then it
+/// does, and otherwise it asks for JSON text.
+fn has_only_string_members(name: &str, members: &[Leaf]) -> bool {
+    let readable: Vec<_> = members.iter().filter(|leaf| leaf.form.is_ok()).collect();
+    let is_string = |leaf: &&Leaf| match leaf.form {
+        Ok((Some(dtype), _)) => dtype.size().is_none(),
+        // A column of nulls takes a dtype that is given for its own name.
+        _ => leaf.name() == name,
+    };
+    !readable.is_empty() && readable.iter().all(is_string)
+}
+
+/// Puts the fields of a file into its index, and returns the leaves that `selection` reads.
+pub fn describe(fields: &Fields, selection: &Selection, index: &mut Index) -> Vec<Leaf> {
+    let is_json = |name: &str, members: &[Leaf]| {
+        let wants_text =
+            selection.dtype(name) == Some(DType::Str) && !selection.names_member_of(name);
+        selection.wants_json(name) || (wants_text && !has_only_string_members(name, members))
+    };
+    let (mut names, mut read) = (HashSet::new(), Vec::new());
+    for leaf in of_schema(fields, &is_json) {
+        let name = leaf.name();
+        match leaf.form.clone() {
+            _ if !names.insert(name.clone()) => {
+                index.warnings.push(format!("only the first column named {name:?} is read"));
+            }
+            Err(reason) => index.schema.left_out.push((name, reason)),
+            Ok((dtype, shape)) => {
+                if dtype.is_none() {
+                    index.untyped.push(name.clone());
+                }
+                if let Some(unit) = &leaf.unit {
+                    index.units.insert(name.clone(), unit.clone());
+                }
+                if selection.covers(&name) {
+                    read.push(leaf);
+                }
+                let fallback = if selection.wants_json(&name) { DType::Str } else { DType::F64 };
+                let dtype = dtype.or(selection.dtype(&name)).unwrap_or(fallback);
+                index.schema.fields.push(Field::new(name, dtype, shape));
+            }
+        }
+    }
+    read
+}
+
+/// The leaf of each wanted field.
+pub fn of_wanted(fields: &Fields, wanted: &Wanted) -> Result<Vec<Leaf>> {
+    // A nested column makes a single string of its own name only as JSON text.
+    let is_text = |field: &&Field| field.dtype == DType::Str && field.shape == Shape::SCALAR;
+    let texts: HashSet<&str> =
+        wanted.index.schema.fields.iter().filter(is_text).map(|field| &*field.name).collect();
+    let leaves = of_schema(fields, &|name, _| texts.contains(name));
+    let names: Vec<_> = leaves.iter().map(Leaf::name).collect();
+    let find = |name: &str| Some(leaves[names.iter().position(|leaf| leaf == name)?].clone());
+    let found: Option<_> = wanted.fields.iter().map(|field| find(&field.name)).collect();
+    found.ok_or_else(|| wanted.mismatch(0))
 }
 
 fn dtype(kind: &DataType) -> Option<DType> {
@@ -66,19 +172,15 @@ fn dtype(kind: &DataType) -> Option<DType> {
         | T::Decimal64(..)
         | T::Decimal128(..)
         | T::Decimal256(..) => DType::F64,
-        T::Utf8View => DType::Str,
-        T::BinaryView | T::FixedSizeBinary(_) => DType::Bytes,
+        T::Utf8 | T::LargeUtf8 | T::Utf8View => DType::Str,
+        T::Binary | T::LargeBinary | T::BinaryView | T::FixedSizeBinary(_) => DType::Bytes,
         _ => return None,
     })
 }
 
-/// Adds the leaves of `kind`, which lies at `path` in lists that so far make `shape`.
-pub fn collect(
-    kind: &DataType,
-    path: &[String],
-    shape: Result<Shape, &str>,
-    leaves: &mut Vec<Leaf>,
-) {
+/// Adds the primitive columns of `kind`, which lies at `path` in lists that so far make `shape`. They
+/// are not numbered yet.
+fn collect(kind: &DataType, path: &[String], shape: Result<Shape, &str>, leaves: &mut Vec<Leaf>) {
     match kind {
         DataType::Struct(members) => {
             for member in members {
@@ -104,6 +206,7 @@ pub fn collect(
             };
             collect(item.data_type(), path, shape.map(longer), leaves);
         }
+        DataType::Dictionary(_, values) => collect(values, path, shape, leaves),
         DataType::Map(item, _) => collect(item.data_type(), path, Err("it is a map"), leaves),
         DataType::FixedSizeList(item, _)
         | DataType::ListView(item)
@@ -129,7 +232,14 @@ pub fn collect(
                 DataType::Date64 => Some("ms".into()),
                 _ => None,
             };
-            leaves.push(Leaf { path: path.to_vec(), form, unit });
+            leaves.push(Leaf {
+                top: 0,
+                stored: 0..0,
+                is_json: false,
+                path: path.to_vec(),
+                form,
+                unit,
+            });
         }
     }
 }
@@ -145,7 +255,7 @@ fn note_nulls(array: &dyn Array, per_unit: usize, nulls: &mut Option<Vec<bool>>)
 }
 
 /// The column for `field`, from a top-level array and the names of the members below it.
-pub fn column(
+fn column(
     top: &ArrayRef,
     members: &[String],
     field: &Field,
@@ -155,7 +265,7 @@ pub fn column(
     // `nulls` are for rows until a list is met, and from there on for its items.
     let (mut nulls, mut list, mut dims) = (None, None, Vec::<usize>::new());
     let unexpected =
-        || Error::data(format!("field {:?} is not laid out as the footer says", field.name));
+        || Error::data(format!("field {:?} is not laid out as the file says", field.name));
     while array.data_type().is_nested() {
         note_nulls(&array, dims.iter().product(), &mut nulls);
         let (offsets, items): (Vec<i64>, _) = if let Some(lists) = array.as_list_opt::<i32>() {
@@ -219,13 +329,27 @@ pub fn column(
     Ok(column)
 }
 
+/// One value of an array of any type of strings.
+fn string_at(array: &dyn Array, row: usize) -> &[u8] {
+    match array.data_type() {
+        DataType::Utf8 => array.as_string::<i32>().value(row).as_bytes(),
+        DataType::LargeUtf8 => array.as_string::<i64>().value(row).as_bytes(),
+        DataType::Utf8View => array.as_string_view().value(row).as_bytes(),
+        DataType::Binary => array.as_binary::<i32>().value(row),
+        DataType::LargeBinary => array.as_binary::<i64>().value(row),
+        DataType::BinaryView => array.as_binary_view().value(row),
+        _ => array.as_fixed_size_binary().value(row),
+    }
+}
+
 fn strings(array: &ArrayRef, nulls: Option<&[bool]>) -> Result<Views> {
+    // Parquet's strings are views, and looking up their type once for each would slow them down.
     let (texts, bytes) = (array.as_string_view_opt(), array.as_binary_view_opt());
     let values = (0..array.len()).map(|row| match (texts, bytes) {
         _ if nulls.is_some_and(|nulls| nulls[row]) => &[],
         (Some(texts), _) => texts.value(row).as_bytes(),
         (_, Some(bytes)) => bytes.value(row),
-        _ => array.as_fixed_size_binary().value(row),
+        _ => string_at(array.as_ref(), row),
     });
     // A dictionary can make a few bytes in the file stand for very many here.
     let (mut longest, mut total) = (0, 0);
@@ -237,7 +361,7 @@ fn strings(array: &ArrayRef, nulls: Option<&[bool]>) -> Result<Views> {
     if total > MAX_STRING_BYTES {
         let limit = human_bytes(MAX_STRING_BYTES);
         return Err(Error::data(format!(
-            "a row group's dictionary expands to over {limit}; write smaller ones"
+            "a block's dictionary expands to over {limit}; write smaller ones"
         )));
     }
     Ok(Views::copy_of(values))
