@@ -3,6 +3,8 @@
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
+use super::read_json::read_json;
+
 /// The names that a message's reasoning goes by. Templates read the first two.
 pub(super) const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
@@ -137,12 +139,12 @@ fn parse_arguments(call: Value) -> Value {
 }
 
 fn parse_json(text: &str) -> serde_json::Result<Value> {
-    serde_json::from_str(text).map(parse_if_string)
+    read_json(text).map(parse_if_string)
 }
 
 /// The list or object that a string holds as JSON. Any other value is returned as it is.
 fn parse_if_string(value: Value) -> Value {
-    match value.as_str().map(serde_json::from_str::<Value>) {
+    match value.as_str().map(read_json) {
         Some(Ok(parsed)) if matches!(parsed.kind(), ValueKind::Map | ValueKind::Seq) => parsed,
         _ => value,
     }

@@ -8,6 +8,7 @@ mod mask;
 mod messages;
 mod python;
 mod python_json;
+mod read_json;
 mod rewrite;
 mod strftime;
 mod template;

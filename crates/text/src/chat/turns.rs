@@ -14,6 +14,7 @@ use minijinja::value::ValueKind;
 use super::messages::{
     Chat, REASONING_KEYS, calls_tools, is_assistant, member, members, with_member,
 };
+use super::read_json::read_json;
 use super::template::Template;
 use crate::Tokenizer;
 
@@ -38,7 +39,7 @@ impl TurnFormat {
     pub fn learn(template: &Template, tokenizer: &Tokenizer) -> Result<Self, String> {
         const TOOLS: &str = r#"[{"type": "function", "function": {"name": "f", "description": "f",
             "parameters": {"type": "object", "properties": {}, "required": []}}}]"#;
-        let tools: Value = serde_json::from_str(TOOLS).map_err(|error| error.to_string())?;
+        let tools = read_json(TOOLS).map_err(|error| error.to_string())?;
         let no_tools = Value::from(());
         for (tools, as_lists) in
             [(&no_tools, false), (&no_tools, true), (&tools, false), (&tools, true)]
