@@ -107,10 +107,14 @@ print(sum(len(batch["index"]) for batch in loader), peak() - before)
 """
 
 
-@pytest.fixture(scope="module")
-def large(source, tmp_path_factory):
+# These tests are slow, and the two sources left out are unpacked as others are.
+LARGE_SOURCES = [name for name in SOURCES if name not in ("arrow-stream", "text-zstd")]
+
+
+@pytest.fixture(scope="module", params=LARGE_SOURCES)
+def large(request, tmp_path_factory):
     """A pipeline over many links to one shard, which take no room on disk."""
-    folder = tmp_path_factory.mktemp("large")
+    source, folder = SOURCES[request.param], tmp_path_factory.mktemp("large")
     for path in source.write(folder / "data", [SHARD_ROWS], ROW_BYTES):
         for copy in range(1, SHARDS):
             path.with_name(f"{copy}-{path.name}").hardlink_to(path)

@@ -13,6 +13,7 @@ import pytest
 
 import forebay as fb
 from support.cluster import ROOT
+from support.data import digests
 from support.sources import arrow, comparable, megatron, parquet, read_columns, saved
 
 
@@ -88,6 +89,15 @@ def test_arrow_gives_what_parquet_gives(new, compression, write):
     got, expected = (read_columns(each.fill_null(ZEROS)) for each in (rows, expected))
     assert comparable(got) == comparable(expected)
     assert got["coded"] == got["view"] == columns["word"].to_pylist()
+
+
+@pytest.mark.parametrize("compression", [None, "lz4"])
+def test_a_large_batch_is_streamed_with_the_same_values(compression, write):
+    # The filler makes the batch too large to be read whole, and its steps end inside bitmaps.
+    columns = many_types(2000) | {"filler": [os.urandom(6007) for _ in range(2000)]}
+    rows = fb.read_arrow(write("a.arrow", arrow(columns, compression=compression)))
+    rows = rows.fill_null(ZEROS).batch(100)
+    assert digests(fb.Loader(rows, memory="24MiB")) == digests(fb.Loader(rows, memory="2GiB"))
 
 
 def test_types_with_no_tensor_form_leave_the_others_readable(write, caplog):

@@ -200,8 +200,10 @@ SOURCES = {
     "npz": Source("npz", _npz(np.savez), fb.read_numpy),
     "npz-deflated": Source("npz", _npz(np.savez_compressed), fb.read_numpy),
     "text": Source("txt", _text, fb.read_text),
-    "arrow": Source("arrow", _arrow(compression="lz4"), fb.read_arrow),
-    "arrow-stream": Source("arrow", _arrow(new=pa.ipc.new_stream), fb.read_arrow),
+    "arrow": Source("arrow", _arrow(), fb.read_arrow),
+    "arrow-stream": Source(
+        "arrow", _arrow(new=pa.ipc.new_stream, compression="lz4"), fb.read_arrow
+    ),
     "tokens": Source("bin", _tokens, _token_rows, "tokens", needs_size=True),
     "megatron": Source("bin", _megatron, fb.read_tokens, "tokens"),
     "files": Source("bin", None, fb.read_files, "data"),
