@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from forebay import _foreign
+from forebay import _foreign, hf
 from forebay._batch import Batch, Ragged
 from forebay._errors import (
     AccessError,
@@ -47,6 +47,7 @@ __all__ = [
     "__version__",
     "concat",
     "from_arrays",
+    "hf",
     "load",
     "mix",
     "read_csv",

@@ -4,11 +4,12 @@ import functools
 import logging
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 logger = logging.getLogger("forebay")
 
-KNOWN_VERSIONS = {"Lightning": "2.6", "Keras": "3.16"}
+KNOWN_VERSIONS = {"Lightning": "2.6", "Keras": "3.16", "transformers": "5.27"}
 """The releases whose private parts Forebay is tested with, at any patch level."""
 
 
@@ -25,6 +26,21 @@ def check_version(framework: str, version: str) -> None:
 @functools.cache
 def warn_once(message: str) -> None:
     logger.warning("%s", message)
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Sets an attribute for a while. On a method, this wraps a subclass's override too."""
+    missing = object()
+    original = vars(owner).get(name, missing)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if original is missing:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
 
 
 def callers() -> Iterator[FrameType]:
