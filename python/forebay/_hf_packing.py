@@ -12,6 +12,7 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import unwrap_peft_model
 
+from forebay._batch import Batch
 from forebay._errors import PipelineError
 from forebay._flatten import flash_attention_arguments
 from forebay._frameworks import warn_once
@@ -38,9 +39,11 @@ class DocumentBoundaries:
                 "causal_lm(shift=True) it would learn the token after the next; remove shift"
             )
 
-    def keep_apart(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def keep_apart(self, batch: Batch, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Amends the `inputs` that were made of `batch`."""
         if "position_ids" not in inputs:
-            if self._pipeline_packs:
+            was_stored_packed = "position_ids" in batch and "attention_mask" not in batch
+            if self._pipeline_packs or was_stored_packed:
                 self._warn("gets no position_ids, so documents in a packed row see each other")
             return inputs
         # The check runs the model, so all ranks have to decide alike, whatever their rows hold.

@@ -155,7 +155,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _batches(self, loader: Loader) -> Batches:
         boundaries = DocumentBoundaries(self, pipeline_of(loader))
-        return Batches(loader, lambda batch: boundaries.keep_apart(model_inputs(self, batch)))
+        return Batches(
+            loader, lambda batch: boundaries.keep_apart(batch, model_inputs(self, batch))
+        )
 
     def _replicas(self) -> int:
         """How many processes work on the same batch."""
