@@ -66,6 +66,11 @@ def shards(data: Path) -> list[str]:
     return sorted(map(str, data.glob("text/*.jsonl")))
 
 
+def read_lines(path: str) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from file
+
+
 def cut(runs: Iterable[np.ndarray]) -> Batches:
     """Join runs of tokens and cut them into batches."""
     rest = np.empty(0, np.int32)
@@ -102,7 +107,7 @@ def newest_encoder(data: Path) -> Callable[[list[str]], np.ndarray]:
 
 def by_hand(data: Path) -> Batches:
     """The least that Python can do, on the fastest tokenizers: no shuffle, ranks or resume."""
-    lines = (line for path in itertools.cycle(shards(data)) for line in Path(path).open("rb"))
+    lines = (line for path in itertools.cycle(shards(data)) for line in read_lines(path))
     texts, encode = (json.loads(line)["text"] for line in lines), newest_encoder(data)
     yield from cut(encode(list(itertools.islice(texts, 256))) for _ in itertools.count())
 
@@ -119,7 +124,7 @@ def grain_dataset(data: Path) -> Batches:
     """Grain has no JSON Lines source, so it is given the lines in memory."""
     import grain
 
-    lines = [line for path in shards(data) for line in Path(path).open("rb")]
+    lines = [line for path in shards(data) for line in read_lines(path)]
     encode = encoder(data)
     rows = grain.MapDataset.source(lines).shuffle(seed=0).repeat().batch(256, batch_fn=list)
     rows = rows.map(lambda batch: encode([json.loads(line)["text"] for line in batch]))
@@ -137,7 +142,8 @@ def zephon_pipeline(data: Path) -> Batches:
     )
     work = StaticMixtureWorkSource(
         [Dataset.from_path("text", str(data / "text"))], {"text": 1.0},
-        chunk_size=1024, shuffle_within_shard=True, exhausted_policy="repeat", stop_after_passes=None,
+        chunk_size=1024, shuffle_within_shard=True, exhausted_policy="repeat",
+        stop_after_passes=None,
     )  # fmt: skip
     rows = Pipeline(work).decode_text()
     rows = rows.tokenize(tokenizer, field="text", special_tokens="eos", add_attention_mask=False)

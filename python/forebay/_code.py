@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -52,10 +53,8 @@ def _values_read(function: FunctionType) -> dict[str, Any]:
     instructions = list(_instructions(function.__code__))
     read = {own.argval for own in instructions if own.opname == "LOAD_GLOBAL"}
     values = {name: function.__globals__.get(name) for name in sorted(read)}
-    try:
+    with suppress(ValueError):  # a variable of the closure has no value yet
         values |= inspect.getclosurevars(function).nonlocals
-    except ValueError:  # a variable of the closure has no value yet
-        pass
     stored = {own.argval for own in instructions if own.opname in ("STORE_DEREF", "STORE_GLOBAL")}
     changes_containers = any(
         own.opname == "STORE_SUBSCR" or str(own.argval) in CHANGING_METHODS for own in instructions

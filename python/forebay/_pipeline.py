@@ -303,7 +303,7 @@ class Pipeline(ForeignMethods):
     ) -> Pipeline:
         """Replace the messages in `field` with `tokens`, and a `loss_mask` of the assistant's.
 
-        `template` is Jinja text, or by default the tokenizer's own. A field `tools` is passed to it.
+        `template` is Jinja text, or by default the tokenizer's own. It gets any field `tools`.
         """
         path = tokenizer_path(tokenizer)
         return self._add(
@@ -324,8 +324,9 @@ class Pipeline(ForeignMethods):
     def causal_lm(self, field: str = "tokens", *, shift: bool = False) -> Pipeline:
         """Replace `field` with int64 `input_ids`, `labels` and `position_ids`, for transformers.
 
-        Labels are -100 on padding, outside `loss_mask` and on a segment's first token. With `shift`,
-        each is the next token's. Rows that are not packed get `attention_mask`, and `batch` pads them.
+        Labels are -100 on padding, outside `loss_mask` and on a segment's first token. With
+        `shift`, each is the next token's. Rows that are not packed get `attention_mask`, and
+        `batch` pads them.
         """
         return self._add("causal_lm", field=field, shift=shift)
 

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Where a cache keeps its records.
-enum CacheStore {
+pub(super) enum CacheStore {
     Memory(MemoryCacheUser),
     Folder(FolderCache),
 }
@@ -36,7 +36,7 @@ pub(crate) struct Cached {
 }
 
 impl Cached {
-    fn new(inner: Arc<dyn RecordSource>, store: CacheStore, stages: StageRunner) -> Self {
+    pub(super) fn new(inner: Arc<dyn RecordSource>, store: CacheStore, stages: StageRunner) -> Self {
         Self { inner, store, stages }
     }
 

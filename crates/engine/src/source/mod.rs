@@ -30,7 +30,7 @@ pub(crate) trait RecordSource: Send + Sync {
 mod tests {
     use std::sync::Arc;
 
-    use super::*;
+    use super::{cached::CacheStore, *};
     use crate::{
         cache::MemoryCaches,
         testing::{FakeReader, Harness, numbers, plan, span, table_of},
