@@ -86,6 +86,7 @@ def test_a_state_knows_its_tokenizer_by_content(texts, tokenizer, tmp_path, make
 
     states = [loader(tokenizer, mixed).state_dict() for mixed in (False, True)]
     moved = shutil.copytree(tokenizer, tmp_path / "moved")
+    (moved / "config.json").write_text('{"use_cache": false}')
     write_tokenizer(tokenizer, 101)
     for mixed, state in enumerate(states):
         loader(moved, mixed).load_state_dict(state)

@@ -1,13 +1,13 @@
 //! Pins the orders of combined inputs, at sizes where their default windows and pools matter.
 //! `tests/test_composed_orders.py` pins those that take measuring.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use forebay_plan::{
     DType, Data, Field, File, Job, Manifest, Plan, Schema, Shard, Span, Summary, digest,
 };
 
-use crate::{JobPlan, KERNEL_VERSION};
+use crate::{JobPlan, KERNEL_VERSION, Selection};
 
 /// Shards of `records` records of 1 kB, in `blocks` imposed blocks each.
 fn data(shards: u64, records: u64, blocks: u64) -> Data {
@@ -20,6 +20,20 @@ fn data(shards: u64, records: u64, blocks: u64) -> Data {
     let schema = Schema::new(vec![Field::scalar("record", DType::Bytes)]);
     let shards = (0..shards).map(shard).collect();
     Arc::new(Manifest { shards, schema, ..Manifest::default() }).into()
+}
+
+/// Each row's input, epoch and position.
+fn by_row(selections: Vec<Selection>) -> BTreeMap<u32, (usize, u64, u64)> {
+    let mut all = BTreeMap::new();
+    for Selection { input, epoch, positions, rows } in selections {
+        for (index, position) in positions.into_iter().flatten().enumerate() {
+            all.insert(
+                rows.get(index).copied().unwrap_or(all.len() as u32),
+                (input, epoch, position),
+            );
+        }
+    }
+    all
 }
 
 /// A digest of the records and the pools far into training, and the order's name.
@@ -38,6 +52,10 @@ fn order(source: &str, stages: &str) -> String {
     let mut seen = Vec::new();
     for (epoch, start) in [(0, 0), (3, plan.sampler.records() - 500)] {
         let records = plan.records(Span { epoch, start, end: start + 500 });
+        // Buckets locate each position by itself, which has to give the same.
+        let span = Span { epoch, start, end: start + 500 };
+        let one_by_one = plan.select_at((span.start..span.end).map(|own| (epoch, own)), u64::MAX);
+        assert_eq!(by_row(plan.select(span, u64::MAX)), by_row(one_by_one));
         seen.extend(records.iter().flat_map(|record| [record.input.into(), record.number]));
         if plan.sampler.buckets().is_some() {
             let pool = plan.pool_around(epoch, start);

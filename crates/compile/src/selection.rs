@@ -26,8 +26,7 @@ impl JobPlan {
     /// A span's positions from before any `bucket`, in selections of at most `max_len`.
     pub fn select(&self, span: Span, max_len: u64) -> Vec<Selection> {
         if !self.sampler.has_one_order() {
-            return self
-                .select_at((span.start..span.end).map(|position| (span.epoch, position)), max_len);
+            return self.select_mixed(span, max_len);
         }
         let selection = |part: Range<u64>| {
             let positions =
@@ -35,6 +34,25 @@ impl JobPlan {
             Selection { input: 0, epoch: span.epoch, positions, rows: Vec::new() }
         };
         equal_parts(span.len(), max_len).map(selection).collect()
+    }
+
+    fn select_mixed(&self, span: Span, max_len: u64) -> Vec<Selection> {
+        let mut runs = self.sampler.locate_span(span);
+        runs.sort_by_key(|(first, _)| first.input);
+        let is_in_order = runs.iter().flat_map(|(_, rows)| rows).is_sorted();
+        let mut selections = Vec::with_capacity(runs.len());
+        for (InputPosition { input, epoch, position }, rows) in runs {
+            for Range { start, end } in equal_parts(rows.len() as u64, max_len) {
+                let rows = if is_in_order { &[] } else { &rows[start as usize..end as usize] };
+                selections.push(Selection {
+                    input: input as usize,
+                    epoch,
+                    positions: std::iter::once(position + start..position + end).collect(),
+                    rows: rows.to_vec(),
+                });
+            }
+        }
+        selections
     }
 
     /// As [`Self::select`], for any epochs and positions.
@@ -45,12 +63,7 @@ impl JobPlan {
     ) -> Vec<Selection> {
         let located = positions.map(|(epoch, position)| self.sampler.locate(epoch, position));
         let mut located: Vec<(InputPosition, u32)> = located.zip(0..).collect();
-        if self.sampler.buckets().is_some() {
-            located.sort_unstable();
-        } else {
-            // Each input's positions are in order already.
-            located.sort_by_key(|(own, _)| own.input);
-        }
+        located.sort_unstable();
         let is_in_order = located.is_sorted_by_key(|(_, row)| *row);
         let mut selections = Vec::new();
         for same in located.chunk_by(|(a, _), (b, _)| (a.input, a.epoch) == (b.input, b.epoch)) {

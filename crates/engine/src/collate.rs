@@ -35,6 +35,7 @@ impl Collator {
         task: &TaskContext,
     ) -> Result<Part> {
         let (mut tables, mut places, mut batch) = (Vec::new(), Vec::new(), Part::default());
+        batch.records.reserve(parts.iter().map(|placed| placed.part.records.len()).sum());
         for PlacedPart { part, rows } in parts {
             tables.push(part.table);
             places.extend(rows);
@@ -52,12 +53,21 @@ impl Collator {
             }
         }
         if !places.is_empty() {
-            tables = vec![interleave(&tables, &places, &mut batch.records)?];
+            tables = vec![interleave(&tables, &places)?];
         }
+        // Only an error or a function needs to know which record each row is.
+        let in_order = || {
+            let mut placed: Vec<_> = places.iter().zip(&batch.records).collect();
+            placed.sort_unstable_by_key(|(place, _)| *place);
+            let placed = placed.into_iter().map(|(_, record)| *record);
+            if places.is_empty() { batch.records.clone() } else { placed.collect() }
+        };
         if !maps_batches {
-            batch.table = self.join(tables, &batch.records)?;
-            return Ok(batch);
+            let table = self.plan.program.collate(tables);
+            let table = table.map_err(|fault| self.row_error(&in_order(), &fault))?;
+            return Ok(Part { table, records: Vec::new(), skipped: batch.skipped });
         }
+        batch.records = in_order();
         batch.table = Table::concat(tables)?;
         self.map_batch(batch, epoch, task).await
     }
@@ -168,19 +178,18 @@ impl Collator {
     }
 }
 
-/// The rows of all `tables`, and their `records`, in the order of their `places`.
-fn interleave(tables: &[Table], places: &[u32], records: &mut Vec<RecordId>) -> Result<Table> {
+/// The rows of all `tables`, in the order of their `places`.
+fn interleave(tables: &[Table], places: &[u32]) -> Result<Table> {
+    const GAP: (u32, u32) = (u32::MAX, 0);
     let sources: Vec<_> = tables.iter().filter(|table| table.rows > 0).collect();
-    let rows = (0..)
-        .zip(&sources)
-        .flat_map(|(source, table)| (0..table.rows as u32).map(move |row| (source, row)));
-    // Skipped records leave gaps.
-    let mut by_place = vec![None; places.iter().max().map_or(0, |&last| last as usize + 1)];
-    for (index, (&place, row)) in places.iter().zip(rows).enumerate() {
-        by_place[place as usize] = Some((row, index));
+    let mut picks = vec![GAP; places.iter().max().map_or(0, |&last| last as usize + 1)];
+    let mut places = places.iter();
+    for (source, table) in (0..).zip(&sources) {
+        for (row, &place) in (0..table.rows as u32).zip(&mut places) {
+            picks[place as usize] = (source, row);
+        }
     }
-    let (picks, in_order): (Vec<_>, _) =
-        by_place.into_iter().flatten().map(|(row, index)| (row, records[index])).unzip();
-    *records = in_order;
+    // Skipped records leave gaps.
+    picks.retain(|&pick| pick != GAP);
     Table::gather(&sources, &picks)
 }

@@ -267,28 +267,61 @@ impl BatchExecutor {
             };
             return Ok((vec![placed], Vec::new()));
         }
-        let mut part_tasks = Vec::with_capacity(selections.len());
-        for selection in selections {
-            let executor = Arc::clone(self);
-            part_tasks.push(task.spawn(|task| async move {
-                let mut placed = executor.make_part(selection, &task).await?;
-                let table = &mut placed.part.table;
-                if task.job.memory.is_full() {
-                    // Otherwise it keeps whole blocks alive while it waits for the other parts.
-                    for (_, column) in &mut table.columns {
-                        column.compact();
-                    }
-                }
-                task.end_read();
-                let memory = task.job.memory.charge(Consumer::Batches, value_bytes(table));
-                Ok::<_, Error>((placed, memory))
-            }));
+        let mut groups = self.group(selections);
+        if groups.len() == 1 {
+            return self.make_group(groups.remove(0), task).await;
         }
+        let start = |group| {
+            let executor = Arc::clone(self);
+            task.spawn(|task| async move { executor.make_group(group, &task).await })
+        };
         let (mut parts, mut reservations) = (Vec::new(), Vec::new());
-        for part_task in part_tasks {
-            let (part, reservation) = part_task.await?;
-            parts.push(part);
-            reservations.push(reservation);
+        for group_task in Vec::from_iter(groups.into_iter().map(start)) {
+            let (own_parts, own_reservations) = group_task.await?;
+            parts.extend(own_parts);
+            reservations.extend(own_reservations);
+        }
+        Ok((parts, reservations))
+    }
+
+    /// Shares selections out among tasks. A mixture's small ones share a task, unless each may have
+    /// to wait for a store or another worker.
+    fn group(&self, selections: Vec<Selection>) -> Vec<Vec<Selection>> {
+        let profile = &self.plan().profile;
+        let may_wait = !profile.is_local || self.resources.data.peers.is_some();
+        let (mut groups, mut rows) = (Vec::<Vec<Selection>>::new(), 0);
+        for selection in selections {
+            let len: u64 = selection.positions.iter().map(|run| run.end - run.start).sum();
+            rows += len;
+            match groups.last_mut() {
+                Some(group) if !may_wait && rows <= profile.part_rows => group.push(selection),
+                _ => {
+                    groups.push(vec![selection]);
+                    rows = len;
+                }
+            }
+        }
+        groups
+    }
+
+    async fn make_group(
+        &self,
+        selections: Vec<Selection>,
+        task: &TaskContext,
+    ) -> Result<(Vec<PlacedPart>, Vec<Reservation>)> {
+        let (mut parts, mut reservations) = (Vec::new(), Vec::new());
+        for selection in selections {
+            let mut placed = self.make_part(selection, task).await?;
+            let table = &mut placed.part.table;
+            if task.job.memory.is_full() {
+                // Otherwise it keeps whole blocks alive while it waits for the other parts.
+                for (_, column) in &mut table.columns {
+                    column.compact();
+                }
+            }
+            task.end_read();
+            reservations.push(task.job.memory.charge(Consumer::Batches, value_bytes(table)));
+            parts.push(placed);
         }
         Ok((parts, reservations))
     }

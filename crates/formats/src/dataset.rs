@@ -129,6 +129,14 @@ impl Dataset {
         })
     }
 
+    /// Has rows of tokens come as byte strings, for a program to widen.
+    pub fn with_narrow_tokens(mut self) -> Self {
+        if let forebay_plan::sources::Format::Tokens(options) = &self.source.format {
+            self.format = crate::tokens::narrow(options).into();
+        }
+        self
+    }
+
     /// Reads every field of a job's source, outside an engine.
     pub fn of_all_fields(
         job: &Job,

@@ -9,7 +9,7 @@ mod megatron;
 
 use std::ops::Range;
 
-use forebay_columns::{Buffer, Column, Dense, Ragged, RowError};
+use forebay_columns::{Buffer, Column, Dense, Ragged, RowError, Strings, Values, Views};
 use forebay_plan::{
     DType, Error, Field, File, Result, Schema, Shape, Source,
     sources::{self, TokenOptions},
@@ -33,7 +33,12 @@ const FIELD: &str = "tokens";
 const TOKEN_BYTES: u64 = size_of::<i32>() as u64;
 const MAX_LENGTH: u64 = MAX_RECORD_BYTES / TOKEN_BYTES;
 
-struct Tokens(TokenOptions);
+#[derive(Clone)]
+struct Tokens {
+    options: TokenOptions,
+    /// See [`narrow`].
+    is_narrow: bool,
+}
 
 pub(crate) fn new(options: &TokenOptions) -> Result<Box<dyn Format>> {
     if let Some(dtype) = options.dtype.filter(|&dtype| !is_integer(dtype)) {
@@ -44,7 +49,13 @@ pub(crate) fn new(options: &TokenOptions) -> Result<Box<dyn Format>> {
     if options.length.is_some_and(|length| !(1..=MAX_LENGTH).contains(&length)) {
         return Err(Error::pipeline(format!("length must be from 1 to {MAX_LENGTH}")));
     }
-    Ok(Box::new(Tokens(options.clone())))
+    Ok(Box::new(Tokens { options: options.clone(), is_narrow: false }))
+}
+
+/// The format whose rows of `length` are byte strings: of uint16 if they are stored so, or else of
+/// int32. They wait in half the memory, and are widened straight into their batch.
+pub(crate) fn narrow(options: &TokenOptions) -> Box<dyn Format> {
+    Box::new(Tokens { options: options.clone(), is_narrow: true })
 }
 
 fn is_integer(dtype: DType) -> bool {
@@ -108,6 +119,11 @@ impl Layout {
         self.dtype.size().unwrap_or(1) as u64
     }
 
+    /// The bytes of a token in a [narrow] row.
+    fn narrow_bytes(self) -> u64 {
+        if self.dtype == DType::U16 { self.token_bytes() } else { TOKEN_BYTES }
+    }
+
     fn bytes_of(self, tokens: Range<u64>) -> Range<u64> {
         let offset = |token: u64| self.start + token * self.token_bytes();
         offset(tokens.start)..offset(tokens.end)
@@ -158,7 +174,15 @@ impl Records {
         rows.clamp(1, wanted.rows() as u64)
     }
 
-    fn decode(&self, wanted: &Wanted, stored: Buffer) -> Rows {
+    fn decode(&self, wanted: &Wanted, stored: Buffer, is_narrow: bool) -> Rows {
+        let as_strings = |data: Buffer| -> Column {
+            let lens = std::iter::repeat_n(data.len() / wanted.rows(), wanted.rows());
+            Strings { dtype: DType::Bytes, views: Views::packed(data.freeze(), lens) }.into()
+        };
+        let is_narrow = is_narrow && matches!(self, Self::Rows { .. });
+        if is_narrow && self.layout().dtype == DType::U16 {
+            return assemble(wanted.rows(), wanted.fields, [as_strings(stored)], Vec::new());
+        }
         let (rows, count) = (wanted.rows(), stored.len() / self.layout().token_bytes() as usize);
         let (dtype, data) = widen(self.layout().dtype, stored);
         let mut column: Column = match self {
@@ -176,6 +200,9 @@ impl Records {
         };
         let mut faults: Vec<RowError> = Vec::new();
         convert(&mut column, FIELD, DType::I32, &mut faults);
+        if is_narrow && let Values::Dense(dense) = &mut column.values {
+            column = as_strings(std::mem::take(&mut dense.data));
+        }
         share_long_rows(&mut column);
         assemble(rows, wanted.fields, [column], faults)
     }
@@ -211,7 +238,7 @@ fn widen(dtype: DType, stored: Buffer) -> (DType, Buffer) {
 
 impl Tokens {
     fn fields(&self) -> Schema {
-        let shape = match self.0.length {
+        let shape = match self.options.length {
             Some(length) => Shape::fixed(&[length as usize]),
             None => Shape::Ragged(Vec::new()),
         };
@@ -219,7 +246,7 @@ impl Tokens {
     }
 
     fn records<'a>(&self, wanted: &'a Wanted) -> Result<&'a Records> {
-        wanted.index.prepared(|| match self.0.length {
+        wanted.index.prepared(|| match self.options.length {
             Some(length) => Ok(Records::Rows { layout: wanted.index.details()?, length }),
             None => {
                 let documents = Documents::new(wanted.index).ok_or_else(|| wanted.mismatch(0))?;
@@ -239,10 +266,10 @@ impl Format for Tokens {
     }
 
     fn scan(&self, cursor: Cursor, options: Options) -> Result<Index> {
-        let index = match self.0.length {
+        let index = match self.options.length {
             Some(length) if options.is_index_file => megatron::scan_rows(cursor, length)?,
             None if options.is_index_file => megatron::scan_documents(cursor)?,
-            _ => flat::scan(cursor, &self.0, options)?,
+            _ => flat::scan(cursor, &self.options, options)?,
         };
         Ok(Index { schema: self.fields(), ..index })
     }
@@ -258,7 +285,7 @@ impl Format for Tokens {
 
     fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
         let stored = buffers.first_mut().map(std::mem::take).unwrap_or_default();
-        Ok(self.records(wanted)?.decode(wanted, stored))
+        Ok(self.records(wanted)?.decode(wanted, stored, self.is_narrow))
     }
 
     fn sizes(&self, wanted: &Wanted) -> Result<Sizes> {
@@ -272,7 +299,7 @@ impl Format for Tokens {
     fn slice_reader(&self, wanted: &Wanted, file: &OpenFile) -> Result<Box<dyn SliceReader>> {
         let bytes = self.records(wanted)?.bytes(wanted);
         let unpacker = Unpacker::of_range(file, wanted.index.packing, bytes)?;
-        Ok(Box::new(TokenStream { format: Self(self.0.clone()), unpacker }))
+        Ok(Box::new(TokenStream { format: self.clone(), unpacker }))
     }
 }
 
@@ -292,7 +319,7 @@ impl SliceReader for TokenStream {
         if wanted.reaches_checksum() {
             self.unpacker.finish()?;
         }
-        Ok(Slice::Rows(records.decode(&wanted, stored)))
+        Ok(Slice::Rows(records.decode(&wanted, stored, self.format.is_narrow)))
     }
 }
 

@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use forebay_plan::{Asset, DecodedText, Error, ErrorKind, Plan, Result, decode_text, human_bytes};
 use forebay_storage::{Allow, Filter, Storage};
-use forebay_transforms::TOKENIZER_FILES;
 use futures::future::try_join_all;
 
 /// The largest real tokenizers have about an eighth of this.
@@ -37,7 +36,7 @@ pub async fn read_assets(plan: &Plan, storage: &Storage, allow: &Allow) -> Resul
 /// The tokenizer at `path`, which is its folder or its main file. A file of another name is read alone.
 pub async fn read_tokenizer(path: &str, storage: &Storage, allow: &Allow) -> Result<Asset> {
     let storage = &storage.pinned();
-    let (main, companions) = TOKENIZER_FILES.split_first().expect("the main file comes first");
+    let (main, companions) = forebay_text::FILES.split_first().expect("the main file comes first");
     let path = path.trim_end_matches('/');
     let folder =
         path.strip_suffix(&format!("/{main}")).or((!path.ends_with(".json")).then_some(path));
@@ -55,6 +54,7 @@ pub async fn read_tokenizer(path: &str, storage: &Storage, allow: &Allow) -> Res
         let named = companions.iter().zip(texts);
         files.extend(named.filter_map(|(name, text)| Some(((*name).to_owned(), text?))));
     }
+    forebay_text::keep_essentials(&mut files);
     Ok(Asset::new(files))
 }
 

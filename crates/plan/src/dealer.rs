@@ -41,14 +41,39 @@ pub(crate) struct Fork {
 }
 
 impl Fork {
+    /// How many of the first `count` positions go to the heavy side, and by how much of a `period`
+    /// that falls short of its share.
+    #[inline]
+    fn dealt_before(&self, count: u64) -> (u64, u64) {
+        let period = u128::from(self.period);
+        let sum = u128::from(count) * u128::from(self.heavy_count) + period / 2;
+        let dealt = sum / period;
+        (dealt as u64, (sum - dealt * period) as u64)
+    }
+
     /// How many of the first `count` positions go to the heavy side, and whether the next does.
     #[inline]
     fn deal(&self, count: u64) -> (u64, bool) {
-        let (weight, period) = (self.heavy_count, self.period);
-        let sum = u128::from(count) * u128::from(weight) + u128::from(period / 2);
-        let dealt = (sum / u128::from(period)) as u64;
-        let rest = (sum - u128::from(dealt) * u128::from(period)) as u64;
-        (dealt, rest + weight >= period)
+        let (dealt, rest) = self.dealt_before(count);
+        (dealt, rest + self.heavy_count >= self.period)
+    }
+
+    /// Deals the positions from `count` on, one for each of `rows`, with no division for each. It
+    /// gives both sides with their earlier positions and their rows.
+    fn split(&self, count: u64, mut rows: Vec<u32>) -> [(Node, u64, Vec<u32>); 2] {
+        let (dealt, mut rest) = self.dealt_before(count);
+        let mut light = Vec::with_capacity(rows.len() / 2 + 1);
+        rows.retain(|&row| {
+            rest += self.heavy_count;
+            let is_heavy = rest >= self.period;
+            if is_heavy {
+                rest -= self.period
+            } else {
+                light.push(row)
+            }
+            is_heavy
+        });
+        [(self.heavy, dealt, rows), (self.light, count - dealt, light)]
     }
 }
 
@@ -100,6 +125,41 @@ impl Dealer {
                         (heavy, true) => (fork.heavy, heavy),
                         (heavy, false) => (fork.light, count - heavy),
                     };
+                }
+            }
+        }
+    }
+
+    /// Deals the positions from `first` on, one for each of `rows`. `visit` gets each input that has
+    /// any, with how many earlier positions it has and with its rows.
+    pub fn deal_run(
+        &self,
+        first: u64,
+        rows: Vec<u32>,
+        visit: &mut dyn FnMut(usize, u64, Vec<u32>),
+    ) {
+        match self {
+            Self::Cycle { turns, counts } => {
+                let room = |count: &u64| (rows.len() / turns.len() + 1) * *count as usize;
+                let mut dealt: Vec<_> = counts.iter().map(room).map(Vec::with_capacity).collect();
+                let start = (first % turns.len() as u64) as usize;
+                for (&(input, _), &row) in turns.iter().cycle().skip(start).zip(&rows) {
+                    dealt[input].push(row);
+                }
+                let mut earlier = vec![0; counts.len()];
+                self.add_dealt(first, &mut earlier);
+                for (input, rows) in dealt.into_iter().enumerate().filter(|own| !own.1.is_empty()) {
+                    visit(input, earlier[input], rows);
+                }
+            }
+            Self::Tree { forks, root } => {
+                let mut pending = vec![(*root, first, rows)];
+                while let Some((node, count, rows)) = pending.pop() {
+                    match node {
+                        _ if rows.is_empty() => {}
+                        Node::Input(input) => visit(input, count, rows),
+                        Node::Fork(fork) => pending.extend(forks[fork].split(count, rows)),
+                    }
                 }
             }
         }

@@ -29,6 +29,7 @@ mod permutation;
 mod pipeline;
 mod plan;
 mod recent;
+mod runs;
 mod sampler;
 mod schedule;
 mod schema;

@@ -2,7 +2,12 @@
 //!
 //! Golden tests pin the result: it must never change.
 
-use crate::{dealer::Dealer, sequence::ENDLESS, weights::MAX_HALVINGS};
+use crate::{
+    dealer::Dealer,
+    runs::{cut_run, take_rows},
+    sequence::ENDLESS,
+    weights::MAX_HALVINGS,
+};
 
 /// Shares become whole numbers out of this many. All numbers up to 20 and 100,000 divide it, so
 /// that usual weights stay exact.
@@ -69,6 +74,24 @@ impl Mixture {
         let stretch = self.stretch_at(position);
         let (input, count) = stretch.dealer.locate(position - stretch.start);
         (input, stretch.given[input] + count)
+    }
+
+    /// As [`Self::locate`], for the positions from `first` on, one for each of `rows`. `visit` gets
+    /// each run of an input's records: the input, its earlier records, and their rows.
+    pub(crate) fn locate_run(
+        &self,
+        first: u64,
+        rows: Vec<u32>,
+        visit: &mut dyn FnMut(usize, u64, Vec<u32>),
+    ) {
+        cut_run(first, rows, |position, rows| {
+            let index = self.stretches.partition_point(|own| own.start <= position) - 1;
+            let (stretch, next) = (&self.stretches[index], self.stretches.get(index + 1));
+            let rows = take_rows(rows, next.map_or(u64::MAX, |next| next.start - position));
+            stretch.dealer.deal_run(position - stretch.start, rows, &mut |input, count, rows| {
+                visit(input, stretch.given[input] + count, rows);
+            });
+        });
     }
 
     /// The records that each input has given before `position`.

@@ -112,3 +112,10 @@ impl Config {
         templates
     }
 }
+
+/// Drops what no tokenizer depends on from its `files`: a model's config changes with every checkpoint.
+pub fn keep_essentials(files: &mut BTreeMap<String, String>) {
+    let mut model = read_object(files, "config.json").unwrap_or_default();
+    model.retain(|name, _| name == "tokenizer_class" || name == "model_type");
+    files.insert("config.json".to_owned(), Value::Object(model).to_string());
+}

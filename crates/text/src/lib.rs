@@ -9,7 +9,7 @@ mod config;
 mod tokenizer;
 
 pub use chat::ChatTemplate;
-pub use config::FILES;
+pub use config::{FILES, keep_essentials};
 pub use tokenizer::Tokenizer;
 
 /// Runs a dependency's code on users' files or text. A panic in it becomes an error, and fails only that job.

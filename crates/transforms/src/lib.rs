@@ -25,13 +25,13 @@ mod stages;
 #[cfg(test)]
 mod tests;
 mod timings;
+mod token_rows;
 mod tokenizers;
 
 pub use checker::{check, check_names, fields_need_measuring};
 pub use cost::Cost;
 pub use example::infer_features;
 pub use forebay_image::KERNEL_VERSION;
-pub use forebay_text::FILES as TOKENIZER_FILES;
 pub use measurement::{MeasurementBuilder, too_many_classes};
 pub use op::Context;
 pub use program::{Phase, Program};

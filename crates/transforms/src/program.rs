@@ -24,6 +24,7 @@ use crate::{
     section::{Passes, Section, Work},
     stages::pack_sequences::{self, Cut},
     timings::Timings,
+    token_rows,
 };
 
 /// Stands for a row that `batch`'s mask added. As an index it reads -1.
@@ -254,6 +255,9 @@ impl Program {
             Phase::All => joined..self.record_sections,
             Phase::AfterCache => joined.max(cached)..self.record_sections,
         };
+        if sections.start == 0 {
+            token_rows::widen(self.plan.source(), &mut part);
+        }
         let mut stopwatch = Stopwatch::start(&self.nanos);
         for section in &self.sections[sections] {
             let passes = section.passes(&part, &self.plan, &self.batcher)?;

@@ -36,7 +36,11 @@ pub(crate) struct Cached {
 }
 
 impl Cached {
-    pub(super) fn new(inner: Arc<dyn RecordSource>, store: CacheStore, stages: StageRunner) -> Self {
+    pub(super) fn new(
+        inner: Arc<dyn RecordSource>,
+        store: CacheStore,
+        stages: StageRunner,
+    ) -> Self {
         Self { inner, store, stages }
     }
 

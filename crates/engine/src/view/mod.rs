@@ -56,14 +56,17 @@ impl BranchReader {
             None => {
                 let (stored, indexes) =
                     (Arc::clone(&input.view.stored.manifest), Arc::clone(&data.indexes));
-                Arc::new(Dataset::new(
-                    &input.source,
-                    stored,
-                    &input.fields,
-                    data.storage.clone(),
-                    indexes,
-                    memory,
-                )?)
+                Arc::new(
+                    Dataset::new(
+                        &input.source,
+                        stored,
+                        &input.fields,
+                        data.storage.clone(),
+                        indexes,
+                        memory,
+                    )?
+                    .with_narrow_tokens(),
+                )
             }
         };
         let measurements = Measurements::new(resources, &input.branch);

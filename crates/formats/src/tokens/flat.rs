@@ -3,7 +3,7 @@
 use forebay_plan::{DType, Error, Result, sources::TokenOptions};
 use forebay_storage::Cursor;
 
-use super::{Layout, TOKEN_BYTES, is_integer, megatron};
+use super::{Layout, is_integer, megatron};
 use crate::{
     format::Options,
     index::Index,
@@ -83,7 +83,8 @@ pub fn scan(cursor: Cursor, arguments: &TokenOptions, options: Options) -> Resul
     }
     let records = tokens / length;
     let lost = if tokens < declared { (stored_bytes - records * length * size).max(1) } else { 0 };
-    let mut index = input.finish(records, records * length * TOKEN_BYTES, lost, options)?;
+    let mut index =
+        input.finish(records, records * length * layout.narrow_bytes(), lost, options)?;
     index.tail_tokens = tokens % length;
     if stored_bytes > declared * size {
         index.warnings.push(format!(

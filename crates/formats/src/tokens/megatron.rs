@@ -94,7 +94,7 @@ pub fn scan_rows(mut cursor: Cursor, length: u64) -> Result<Index> {
     }
     let tokens = stored_bytes / layout.token_bytes();
     let records = tokens / length;
-    let bytes = (records * length).saturating_mul(TOKEN_BYTES);
+    let bytes = (records * length).saturating_mul(layout.narrow_bytes());
     let index = Index {
         summary: Summary { records, bytes, ..Summary::default() },
         described_bytes: Some(stored_bytes),

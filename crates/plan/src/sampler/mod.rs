@@ -8,7 +8,11 @@ mod build;
 use std::ops::Range;
 
 pub use self::build::{InputOrder, Sizes};
-use crate::{Mixture, Sequence, Span, buckets, digest, sequence::ENDLESS};
+use crate::{
+    Mixture, Sequence, Span, buckets, digest,
+    runs::{cut_run, take_rows},
+    sequence::ENDLESS,
+};
 
 /// A position in one input's order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,6 +24,9 @@ pub struct InputPosition {
     /// The position.
     pub position: u64,
 }
+
+/// Consecutive positions of one input: the first, and each one's row in its span.
+pub type InputRun = (InputPosition, Vec<u32>);
 
 /// Maps a pipeline's positions to those of its inputs.
 #[derive(Debug)]
@@ -99,6 +106,20 @@ pub(crate) fn trained_before(len: u64, pass: u64, position: u64, resumed: i64) -
     earlier.wrapping_add(position).wrapping_add_signed(resumed) % ENDLESS
 }
 
+impl Mix {
+    /// A child's own epoch and position once it has `given` this many, and its positions left there.
+    fn locate_in_child(&self, epoch: u64, index: usize, given: u64) -> (u64, u64, u64) {
+        let child = &self.children[index];
+        // It is negative only for a position before the one that the run was resumed at.
+        let cursor = (given as i64).saturating_add(child.cursor);
+        let (epoch, position) = match child.len.map(|len| len as i64) {
+            Some(len) => (cursor.div_euclid(len) as u64, cursor.rem_euclid(len) as u64),
+            None => (if self.len == ENDLESS { epoch } else { 0 }, cursor as u64 % ENDLESS),
+        };
+        (epoch, position, child.len.unwrap_or(ENDLESS) - position)
+    }
+}
+
 impl Node {
     fn locate(&self, epoch: u64, position: u64) -> InputPosition {
         match self {
@@ -111,27 +132,45 @@ impl Node {
             Self::Mix(mix) => {
                 let trained = trained_before(mix.len, epoch, position, mix.trained);
                 let (index, given) = mix.mixture.locate(trained);
-                let child = &mix.children[index];
-                // It is negative only for a position before the one that the run was resumed at.
-                let cursor = (given as i64).saturating_add(child.cursor);
-                match child.len {
-                    Some(len) => {
-                        let len = len as i64;
-                        child
-                            .node
-                            .locate(cursor.div_euclid(len) as u64, cursor.rem_euclid(len) as u64)
-                    }
-                    None => {
-                        let epoch = if mix.len == ENDLESS { epoch } else { 0 };
-                        child.node.locate(epoch, cursor as u64 % ENDLESS)
-                    }
-                }
+                let (epoch, position, _) = mix.locate_in_child(epoch, index, given);
+                mix.children[index].node.locate(epoch, position)
             }
             Self::Repeat(passes, child) => {
                 let within = passes.locate(epoch, position);
                 child.locate(within.pass, within.position)
             }
         }
+    }
+
+    /// As [`Self::locate`], for the positions from `first` on, one for each of `rows`.
+    fn locate_run(&self, epoch: u64, first: u64, rows: Vec<u32>, runs: &mut Vec<InputRun>) {
+        cut_run(first, rows, |position, rows| match self {
+            Self::Input(input) => {
+                runs.push((InputPosition { input: *input, epoch, position }, std::mem::take(rows)));
+            }
+            Self::Concat(children) => {
+                let index = children.partition_point(|(start, _)| *start <= position) - 1;
+                let left = children.get(index + 1).map_or(u64::MAX, |(next, _)| next - position);
+                let (start, child) = &children[index];
+                child.locate_run(epoch, position - start, take_rows(rows, left), runs);
+            }
+            Self::Mix(mix) => {
+                let trained = trained_before(mix.len, epoch, position, mix.trained);
+                let rows = take_rows(rows, ENDLESS - trained);
+                mix.mixture.locate_run(trained, rows, &mut |index, given, rows| {
+                    cut_run(given, rows, |given, rows| {
+                        let (epoch, position, left) = mix.locate_in_child(epoch, index, given);
+                        let child = &mix.children[index].node;
+                        child.locate_run(epoch, position, take_rows(rows, left), runs);
+                    });
+                });
+            }
+            Self::Repeat(passes, child) => {
+                let within = passes.locate(epoch, position);
+                let rows = take_rows(rows, within.run.end.saturating_sub(position).max(1));
+                child.locate_run(within.pass, within.position, rows, runs);
+            }
+        });
     }
 
     /// The most of something that the inputs need at one time, given what each needs.
@@ -224,6 +263,13 @@ impl Sampler {
     #[inline]
     pub fn locate(&self, epoch: u64, position: u64) -> InputPosition {
         self.root.locate(epoch, position)
+    }
+
+    /// The runs of the inputs' positions that fill a span. Each input's come in their order.
+    pub fn locate_span(&self, span: Span) -> Vec<InputRun> {
+        let mut runs = Vec::new();
+        self.root.locate_run(span.epoch, span.start, (0..span.len() as u32).collect(), &mut runs);
+        runs
     }
 
     /// The positions around this one that lie in one pass over the combined inputs.
