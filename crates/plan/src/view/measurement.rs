@@ -172,7 +172,6 @@ mod tests {
     #[test]
     fn version_1_is_as_it_was_stored() {
         let stored = examples().map(|measurement| measurement.encode()).concat();
-        std::fs::write("fixtures/measurements-v1", &stored).unwrap(); // ONCE
         assert_eq!(stored, include_bytes!("../../fixtures/measurements-v1"));
     }
 

@@ -13,6 +13,8 @@ use crate::stages::PackMode;
 
 /// Cells are packed together until they fill this many rows, so that their last row wastes little.
 const MIN_GROUP_ROWS: u64 = 1024;
+/// With `best_fit` they also hold this many documents, as the last few hundred fit together poorly.
+const MIN_GROUP_DOCUMENTS: usize = 4096;
 /// `best_fit` chooses among this many documents. More fill rows no better, and scatter the reads.
 const LOOKAHEAD: usize = 128;
 /// A row that lacks only this share of its tokens is full enough.
@@ -64,7 +66,10 @@ impl Packer {
         let placed = Vec::with_capacity(lengths.len());
         let mut packing =
             Packing { row_length: self.length, placed, end: 0, cell_rows: Vec::new() };
-        let least = MIN_GROUP_ROWS * self.length;
+        let is_enough = |tokens: u64, documents: usize| {
+            tokens >= MIN_GROUP_ROWS * self.length
+                && (self.mode == PackMode::Concat || documents >= MIN_GROUP_DOCUMENTS)
+        };
         let mut later_tokens: u64 = tokens_of(0..lengths.len()).sum();
         let (mut first_cell, mut first_document, mut group_tokens) = (0, 0, 0);
         for cell in cells {
@@ -72,7 +77,9 @@ impl Packer {
             group_tokens += tokens;
             later_tokens -= tokens;
             packing.cell_rows.push(0);
-            if cell.end < lengths.len() && (group_tokens < least || later_tokens < least) {
+            let may_end = is_enough(group_tokens, cell.end - first_document)
+                && is_enough(later_tokens, lengths.len() - cell.end);
+            if !may_end && cell.end < lengths.len() {
                 continue;
             }
             let documents = (first_document..cell.end).filter(|&number| lengths[number] > 0);
@@ -275,6 +282,9 @@ mod tests {
             let spell = |own: &Segment| (own.document, own.tokens.start, own.tokens.end);
             digest(&rows.iter().map(|row| row.iter().map(spell).collect()).collect::<Vec<Vec<_>>>())
         };
-        assert_eq!(MODES.map(pinned), ["GOLDEN", "GOLDEN"]);
+        assert_eq!(
+            MODES.map(pinned),
+            ["9fd8b3e0a39831b571d02630a1068afa", "48c82be3724f03cc6562442129a70244"]
+        );
     }
 }
