@@ -211,6 +211,21 @@ def test_another_length_or_mode_needs_no_new_measuring(store, tokenizer):
     assert not store.take_bytes()
 
 
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_long_document_goes_through_the_stages_once_an_epoch(shuffled):
+    calls = []
+
+    def spell(record):
+        calls.append(None)
+        return {"ids": np.arange(100_000 * record["n"], 100_000 * record["n"] + 100_000)}
+
+    rows = fb.from_arrays({"n": np.arange(3)}).map(spell).pack_sequences("ids", 1000)
+    batches = fb.Loader((rows.shuffle() if shuffled else rows).batch(2), prefetch=1)
+    assert np.array_equal(np.sort(data.ids(batches, "ids"), axis=None), np.arange(300_000))
+    # For measuring, for the epoch, and for whatever is made ahead of the next.
+    assert 6 <= len(calls) <= 9
+
+
 def test_files_of_one_document_are_packed_together(tmp_path, tokenizer, make_loader):
     (tmp_path / "texts").mkdir()
     for number, ids in enumerate(DOCUMENTS[:60]):

@@ -19,9 +19,8 @@ const SPILL_READ_BYTES: u64 = 2048;
 const ROW_OVERHEAD_BYTES: u64 = 64;
 /// Each rank unpacks less data than this for itself, which takes milliseconds.
 const MIN_SHARED_BYTES: u64 = 4 << 20;
-/// The parts of documents that stick out of a packed row come to about this many mean ones, as long
-/// documents are the likeliest to.
-const EDGE_DOCUMENTS: u64 = 3;
+/// Packed rows are made one by one if that takes at most this many times their tokens.
+const CHEAP_ROWS: f64 = 1.25;
 /// A part's records should still be in the CPU's cache when its stages reach them.
 const PART_BYTES: u64 = 512 << 10;
 /// Heavy stages take milliseconds a part, so every thread can help with the batch needed next.
@@ -137,11 +136,12 @@ impl ReadProfile {
         let reads_own_rows =
             ranks > 1 && ranks * (row_bytes + ROW_OVERHEAD_BYTES) >= SPILL_READ_BYTES;
         let packed = view.packed();
-        let is_direct = if let Some((packed, layer)) = packed {
-            // A row that is made alone takes whole documents through the stages, and a window takes
-            // the rows of all ranks.
-            let spare_tokens = EDGE_DOCUMENTS * packed.tokens / layer.parent.len().max(1);
-            let is_cheaper = ranks > 1 && (ranks - 1) * packed.packer.length >= spare_tokens;
+        let is_direct = if let Some((packed, _)) = packed {
+            // A row that is made alone takes whole documents through the stages. A window takes the
+            // rows of all ranks, and on a service leaves the work to its owner alone.
+            let cost = packed.touched_tokens as f64 / packed.tokens.max(1) as f64;
+            let is_near = is_local || has_imposed_blocks;
+            let is_cheaper = cost < ranks as f64 || (is_near && cost <= CHEAP_ROWS);
             is_cheaper || !sequence.is_shuffled() || manifest.resident || sizes.block == 1
         } else if branch.joining_index().is_some() && !slides_within(program, view) {
             true

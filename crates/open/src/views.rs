@@ -264,13 +264,14 @@ impl<'a> Settling<'a> {
         let mut measurements = self.measurements(branch)?;
         let chunks = Arc::clone(&measurements.plan.chunks);
         let packer = Packer { length: stage.length, mode: stage.mode };
-        let (mut counts, mut tokens) = (vec![0; chunks.cell_count()], 0);
+        let (mut counts, mut tokens, mut touched_tokens) = (vec![0; chunks.cell_count()], 0, 0);
         let mut unpacked_fields = BTreeSet::new();
         let visit = |chunk, values| {
             if let Values::Tokens(unequal, lengths) = values {
                 let cells = chunks.cells_within(chunk).map(|(_, own)| own);
-                counts[chunks.cells(chunk)]
-                    .copy_from_slice(&packer.pack(&lengths, cells).cell_rows);
+                let packing = packer.pack(&lengths, cells);
+                counts[chunks.cells(chunk)].copy_from_slice(&packing.cell_rows);
+                touched_tokens = packing.touched_tokens().saturating_add(touched_tokens);
                 tokens += lengths.iter().map(|&len| u64::from(len)).sum::<u64>();
                 unpacked_fields.extend(unequal);
             }
@@ -298,7 +299,14 @@ impl<'a> Settling<'a> {
         let (measured, unpacked_fields) =
             (Arc::new(measurements.measured), unpacked_fields.into_iter().collect());
         branch.keep(
-            Choice::Packed(Packed { measured, packer, counts, tokens, unpacked_fields }),
+            Choice::Packed(Packed {
+                measured,
+                packer,
+                counts,
+                tokens,
+                touched_tokens,
+                unpacked_fields,
+            }),
             None,
         );
         self.report(branch, bad)

@@ -219,11 +219,12 @@ impl Program {
         Some(&self.sections[..self.cached_sections].last()?.planned()?.names)
     }
 
-    /// Packs `documents`, as [`Phase::BeforeJoining`] left them, into a row for each list of cuts.
-    pub fn pack(&self, documents: &Table, rows: &[Vec<Cut>]) -> Result<Table> {
+    /// Packs documents, as [`Phase::BeforeJoining`] left them, into a row for each list of cuts.
+    /// `fields` is any table of such documents.
+    pub fn pack(&self, fields: &Table, rows: &[Vec<Cut>]) -> Result<Table> {
         let (index, stage) = self.plan.packing().expect("only a pipeline that packs has cuts");
         let mut stopwatch = Stopwatch::start(&self.nanos);
-        let packed = pack_sequences::pack(stage, self.plan.unpacked_fields(), documents, rows);
+        let packed = pack_sequences::pack(stage, self.plan.unpacked_fields(), fields, rows);
         stopwatch.lap(index);
         packed.map_err(|error| self.plan.stage_error(index, error))
     }

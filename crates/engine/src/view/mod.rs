@@ -5,6 +5,7 @@
 //! the result.
 
 mod below;
+mod documents;
 mod layers;
 mod measurements;
 mod packed;

@@ -106,6 +106,8 @@ pub struct Packed {
     pub counts: Vec<u64>,
     /// The tokens in all documents.
     pub tokens: u64,
+    /// Those that go through the stages if each row is made alone: see [`Packing::touched_tokens`].
+    pub touched_tokens: u64,
     /// The lists that are left out, as some document's is not as long as its tokens.
     pub unpacked_fields: Vec<String>,
 }

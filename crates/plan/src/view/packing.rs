@@ -110,6 +110,15 @@ impl Packing {
         })
     }
 
+    /// The tokens of all the documents that each row has a part of, added up over the rows.
+    pub fn touched_tokens(&self) -> u64 {
+        let touched = |own: &Placed| {
+            let last = own.start + u64::from(own.len) - 1;
+            u64::from(own.len) * (last / self.row_length - own.start / self.row_length + 1)
+        };
+        self.placed.iter().map(touched).fold(0, u64::saturating_add)
+    }
+
     /// The bytes of memory that it takes.
     pub fn held_bytes(&self) -> usize {
         self.placed.capacity() * size_of::<Placed>() + size_of_val(&self.cell_rows[..])

@@ -72,7 +72,9 @@ fn filler(stage: &PackSequences, name: &str, dtype: DType) -> Result<Vec<u8>> {
 
 /// Some tokens of one row of a table of documents.
 #[derive(Clone, Debug)]
-pub struct Cut {
+pub struct Cut<'a> {
+    /// The table.
+    pub documents: &'a Table,
     /// The document's row.
     pub row: usize,
     /// The tokens.
@@ -85,16 +87,16 @@ pub fn list_len(documents: &Table, name: &str, row: usize) -> Option<usize> {
     Some(rows::list(column, row)?.len() / column.dtype().size()?)
 }
 
-/// A row for each list of cuts, with all fields of `documents` but the `unpacked` ones. Each field
-/// has the tokens of its cuts.
+/// A row for each list of cuts, with all `fields` but the `unpacked` ones. Each field has the tokens
+/// of its cuts.
 pub fn pack(
     stage: &PackSequences,
     unpacked: &[String],
-    documents: &Table,
+    fields: &Table,
     packed_rows: &[Vec<Cut>],
 ) -> Result<Table> {
     let mut table = Table::new(packed_rows.len());
-    for (name, column) in &documents.columns {
+    for (name, column) in &fields.columns {
         if unpacked.iter().any(|own| **own == **name) {
             continue;
         }
@@ -103,10 +105,14 @@ pub fn pack(
         let mut packed = Dense::stale(dtype, vec![table.rows, stage.length as usize]);
         let row_bytes = packed.row_bytes();
         for (mut rest, cuts) in packed.data.chunks_exact_mut(row_bytes).zip(packed_rows) {
-            for Cut { row, tokens } in cuts {
-                let list = rows::list(column, *row).unwrap_or_default();
+            for Cut { documents, row, tokens } in cuts {
+                let own = documents.get(name).filter(|own| own.dtype() == dtype);
+                let list = own.and_then(|own| rows::list(own, *row)).unwrap_or_default();
                 let values = list.get(tokens.start * size..tokens.end * size).ok_or_else(|| {
-                    Error::data(format!("field {name:?} is shorter than when it was measured"))
+                    Error::data(format!(
+                        "field {name:?} must be a list of {dtype} in every record, and as long as \
+                         when it was measured"
+                    ))
                 })?;
                 let slot;
                 (slot, rest) = rest.split_at_mut(values.len());
