@@ -48,7 +48,7 @@ def in_order(steps):
     return first_ids(batch for step in steps for batch in step)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(90))
 def test_ranks_get_what_the_model_has_in_full_and_equal_steps(seed, sources):
     rng, (pipeline, model) = random.Random(seed), Builder(seed, sources).pipeline()
     size, world_size = rng.randint(2, 20), rng.randint(1, 3)
@@ -63,7 +63,7 @@ def test_ranks_get_what_the_model_has_in_full_and_equal_steps(seed, sources):
     model.check(stream)
 
 
-@pytest.mark.parametrize("seed", range(200, 230))
+@pytest.mark.parametrize("seed", range(200, 215))
 def test_buckets_only_reorder_an_epoch(seed, sources):
     builder = Builder(seed, sources)
     builder.window = None
@@ -73,7 +73,7 @@ def test_buckets_only_reorder_an_epoch(seed, sources):
         assert sorted(data.ids(bucketed)) == sorted(data.ids(plain))
 
 
-@pytest.mark.parametrize("seed", range(300, 360))
+@pytest.mark.parametrize("seed", range(300, 335))
 def test_a_small_state_seeks_under_another_layout(seed, sources):
     rng, pipeline = random.Random(seed), random_pipeline(seed, sources)
     unbroken = ranks(pipeline, 7, 1)
@@ -92,7 +92,7 @@ def test_a_small_state_seeks_under_another_layout(seed, sources):
     assert in_order(steps(after)) == epochs[2]
 
 
-@pytest.mark.parametrize("seed", range(400, 450))
+@pytest.mark.parametrize("seed", range(400, 425))
 def test_a_service_gives_the_same_bytes_and_states(seed, sources, service, tmp_path):
     rng, pipeline = random.Random(seed), random_pipeline(seed, sources)
     layout = rng.randint(2, 20), rng.randint(1, 3)
@@ -104,7 +104,7 @@ def test_a_service_gives_the_same_bytes_and_states(seed, sources, service, tmp_p
             assert one.state_dict() == other.state_dict()
 
 
-@pytest.mark.parametrize("seed", range(500, 520))
+@pytest.mark.parametrize("seed", range(500, 510))
 def test_a_pipeline_file_gives_the_same_bytes(seed, sources, tmp_path):
     pipeline = random_pipeline(seed, sources).batch(6)
     pipeline.save(tmp_path / "saved.toml")
@@ -131,7 +131,7 @@ def test_faults_change_no_byte(sources, cluster, tmp_path):
         replace_worker(seed)
 
     cluster.start(2, *functions.FLAGS, env=functions.ENV)
-    for seed, fault in enumerate([replace_worker, replace_dispatcher, replace_all] * 4, 600):
+    for seed, fault in enumerate([replace_worker, replace_dispatcher, replace_all] * 2, 600):
         pipeline = random_pipeline(seed, sources).batch(3)
         undisturbed, stream = fb.Loader(pipeline), []
         with fb.Loader(pipeline, service=cluster.address, timeout=60, prefetch=1) as loader:

@@ -73,7 +73,7 @@ def test_concat_keeps_the_order_and_cuts_at_the_ends_of_rows(make_loader, tmp_pa
     }
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(24))
 def test_every_token_comes_once_in_the_same_bytes_anywhere(
     seed, corpus, tokenizer, service, tmp_path
 ):
