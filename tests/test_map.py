@@ -263,7 +263,7 @@ def test_a_loader_with_no_python_of_its_own_starts_processes(rows, monkeypatch):
         monkeypatch.setenv(name, value)
     pipeline = rows.map(fn.pid).batch(8)
     parts = pipeline._source, pipeline._paths, pipeline._stages
-    pipeline._native = fb._native.Pipeline(*parts, None, None)
+    pipeline._native = fb._native.Pipeline(*parts, None, [], None)
     with fb.Loader(pipeline, threads=1) as loader:
         [pid] = set(ids(loader, "pid"))
     eventually(lambda: not psutil.pid_exists(pid), "the process to end with its loader")

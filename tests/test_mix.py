@@ -245,9 +245,10 @@ def test_an_input_whose_share_grows_says_that_it_keeps_its_window(inputs, caplog
         pipeline = fb.mix(inputs, {"web": 1 - share, "code": share, "books": 0}, length=500)
         return fb.Loader(pipeline.shuffle().batch(100))
 
-    first = loader(0.02)
+    first, second = loader(0.02), loader(0.8)
     next(iter(first))
-    loader(0.8).load_state_dict(first.state_dict())
+    second.load_state_dict(first.state_dict())
+    next(iter(second))
     assert '"code" keeps the shuffle window of its earlier share, 1/32 of the usual' in caplog.text
 
 

@@ -59,7 +59,7 @@ def test_a_worker_is_ready_while_registered_and_not_draining(cluster):
 def test_metrics_count_what_happened_and_are_all_documented(cluster, tmp_path):
     dispatcher = cluster.start_dispatcher(*HTTP)
     worker = cluster.start_worker(*HTTP)
-    pipeline = numbered(write_numbered(tmp_path, [300, 200], payload=800)).batch(10)
+    pipeline = fb.concat([numbered(write_numbered(tmp_path, [300, 200], payload=800))]).batch(10)
     with fb.Loader(pipeline, service=cluster.address) as loader:
         assert len(ids(loader)) == 500
         eventually(lambda: scrape(dispatcher)["forebay_trainer_records_total"] == 500)

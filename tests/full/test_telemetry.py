@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import pytest
 
+import forebay as fb
 from support.cluster import eventually, free_port
 from support.data import numbered, write_numbered
 from support.operations import HTTP, documented_metrics, get, http_address, rotel_agent, training
@@ -25,7 +26,7 @@ def is_open(address):
         return probe.connect_ex(("127.0.0.1", int(address.split(":")[1]))) == 0
 
 
-def test_prometheus_scrapes_every_documented_metric(cluster, pipeline, tmp_path):
+def test_prometheus_scrapes_every_documented_metric(cluster, tmp_path):
     servers = [cluster.start_dispatcher(*HTTP), cluster.start_worker(*HTTP)]
     targets, address = list(map(http_address, servers)), f"127.0.0.1:{free_port()}"
     scrapes = [{"job_name": "forebay", "static_configs": [{"targets": targets}]}]
@@ -39,7 +40,9 @@ def test_prometheus_scrapes_every_documented_metric(cluster, pipeline, tmp_path)
     def query(text):
         return json.loads(get(address, f"/api/v1/query?query={quote(text)}")[1])["data"]["result"]
 
-    with training(pipeline, cluster.address, step_seconds=0.02):
+    # One metric exists only for a pipeline with inputs.
+    joined = fb.concat([numbered(write_numbered(tmp_path / "shards", [500]))]).repeat().batch(10)
+    with training(joined, cluster.address, step_seconds=0.02):
         eventually(lambda: query("rate(forebay_trainer_records_total[30s]) > 0"))
         for name in documented_metrics():
             eventually(lambda name=name: query(f"{name} or {name}_bucket"), name)
