@@ -385,16 +385,21 @@ def forebay_embedded(workload: str, data: Path) -> Batches:
     yield from fb.Loader(forebay_pipeline(workload, data))
 
 
-def forebay_service(workload: str, data: Path) -> Batches:
-    import forebay as fb
-
+def start_forebay(data: Path) -> str:
+    """Start a dispatcher and a worker as children, and return the service's address."""
     command, address = str(Path(sys.executable).with_name("forebay")), f"127.0.0.1:{free_port()}"
     for role in (
         ["dispatcher", "--listen", address, "--allow", str(data)],
         ["worker", "--dispatcher", address],
     ):
         subprocess.Popen([command, *role], stdout=sys.stderr)
-    yield from fb.Loader(forebay_pipeline(workload, data), service=address)
+    return address
+
+
+def forebay_service(workload: str, data: Path) -> Batches:
+    import forebay as fb
+
+    yield from fb.Loader(forebay_pipeline(workload, data), service=start_forebay(data))
 
 
 PHOTOS, ALL = ("imagenet", "imagenet-f32"), tuple(WORKLOADS)
@@ -424,6 +429,14 @@ def checked(workload: str, batches: Batches) -> Batches:
         yield batch
 
 
+def exit_with_children() -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch raises when its workers end
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    os._exit(0)  # skip the peers' own teardown
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure one loader on one workload.")
     parser.add_argument("workload", choices=WORKLOADS)
@@ -440,11 +453,7 @@ def main() -> None:
     batches = checked(args.workload, build(args.workload, args.data.resolve()))
     result = measure(batches, args.seconds, args.warmup)
     print(json.dumps({"workload": args.workload, "loader": args.loader} | result), flush=True)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch raises when its workers end
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            child.kill()
-    os._exit(0)  # skip the peers' own teardown
+    exit_with_children()
 
 
 if __name__ == "__main__":

@@ -16,17 +16,14 @@ import json
 import os
 import random
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
-from loaders import CORES, Batches, cpu_s, free_port, measure
+from loaders import CORES, Batches, cpu_s, exit_with_children, measure, start_forebay
 
 LENGTH, BATCH, END, SHARDS = 1024, 32, 50256, 8
 
@@ -181,15 +178,8 @@ def forebay_embedded(workload: str, data: Path) -> Batches:
 def forebay_service(workload: str, data: Path) -> Batches:
     import forebay as fb
 
-    command, address = str(Path(sys.executable).with_name("forebay")), f"127.0.0.1:{free_port()}"
-    for role in (
-        ["dispatcher", "--listen", address, "--allow", data],
-        ["worker", "--dispatcher", address],
-    ):
-        subprocess.Popen([command, *role], stdout=sys.stderr)
-    yield from (
-        batch["tokens"] for batch in fb.Loader(forebay_pipeline(workload, data), service=address)
-    )
+    loader = fb.Loader(forebay_pipeline(workload, data), service=start_forebay(data))
+    yield from (batch["tokens"] for batch in loader)
 
 
 def measuring_pass(data: Path) -> dict[str, float]:
@@ -244,10 +234,7 @@ def main() -> None:
     else:
         batches = PEERS[args.workload][args.loader](data)
     print(json.dumps(measure(checked(batches), args.seconds)), flush=True)
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            child.kill()
-    os._exit(0)  # skip the peers' own teardown
+    exit_with_children()
 
 
 if __name__ == "__main__":
