@@ -173,7 +173,13 @@ fn mix() -> Result<()> {
         data.push(tfrecords(input * shards..(input + 1) * shards).into());
     }
     let start = Instant::now();
-    let job = Job { plan: Plan::from_toml(&text)?, data, seed: 0, kernel_version: KERNEL_VERSION };
+    let job = Job {
+        plan: Plan::from_toml(&text)?,
+        data,
+        seed: 0,
+        kernel_version: KERNEL_VERSION,
+        terms: Default::default(),
+    };
     plan_and_seek(&format!("mix of {INPUTS}, {SCHEDULE_ENTRIES} changes of weights"), job, start)
 }
 

@@ -19,6 +19,7 @@ def isolated_environment(tmp_path_factory):
             is_proxy = name.lower().endswith("_proxy")
             if (name.startswith(prefixes) and name != "FOREBAY_TEST_DATA") or is_proxy:
                 patch.delenv(name)
+        patch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks PyPI for news
         patch.setenv("FOREBAY_CACHE", str(tmp_path_factory.mktemp("cache")))
         # The other HF_ variables stay, since tests/full downloads public models with them.
         patch.delenv("HF_TOKEN", raising=False)

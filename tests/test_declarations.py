@@ -14,10 +14,12 @@ DECLARED = _native.declarations()
 SOURCES = [kind for kind in DECLARED if hasattr(fb, kind)]
 STAGES = [kind for kind in DECLARED if kind not in SOURCES]
 COMBINERS = {"concat", "mix"}
-# The package works these out: from a function, for each part of a split, or from a loaded state.
+# The package works these out: from a function, a collate_fn, a split's part or a loaded state.
 DERIVED = {
     "map": {"local", "rng"},
     "filter": {"local", "code", "rng"},
+    "batch": {"stack"},
+    "from_dataset": {"factory", "local"},
     "random_split": {"part"},
     "mix": {"resumed"},
 }

@@ -159,20 +159,29 @@ def test_after_a_fork_new_loaders_work_and_the_inherited_one_says_why_not(mode, 
     assert process.communicate(timeout=30)[0] == "True 16\n0 15\n"
 
 
-def test_a_loader_pickles_until_it_is_used(pipeline):
+def test_a_loader_pickles_until_it_has_moved(pipeline):
     loader = fb.Loader(pipeline)
-    assert loader.classes == []
-    loader = pickle.loads(pickle.dumps(loader))
+    assert (loader.classes, len(loader), loader.epoch) == ([], 16, 0)
+    twin = pickle.loads(pickle.dumps(loader))
+    assert data.digests(twin) == data.digests(loader)
+    for move in (
+        iter,
+        lambda own: own.set_epoch(1),
+        lambda own: own.load_state_dict(twin.state_dict()),
+    ):
+        move(loader := fb.Loader(pipeline))
+        with pytest.raises(TypeError, match="state_dict"):
+            pickle.dumps(loader)
+
+
+@pytest.mark.parametrize("make_copy", [copy.copy, copy.deepcopy])
+def test_a_copy_after_len_has_its_own_position(pipeline, make_copy):
+    loader = fb.Loader(pipeline)
     assert len(loader) == 16
-    with pytest.raises(TypeError, match="state_dict"):
-        pickle.dumps(loader)
-
-
-def test_a_copy_of_an_unused_loader_has_its_own_position(pipeline):
-    loader = fb.Loader(pipeline)
-    other = copy.copy(loader)
+    other = make_copy(loader)
     assert len(list(loader)) == 16
-    assert (loader.epoch, other.epoch) == (1, 0)
+    loader.close()
+    assert (other.epoch, len(list(other))) == (0, 16)
 
 
 def test_a_closed_loader_still_tells_how_it_went(pipeline):

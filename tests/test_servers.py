@@ -9,7 +9,7 @@ import pytest
 
 import forebay as fb
 from support import data
-from support.cluster import COMMAND, eventually, run
+from support.cluster import COMMAND, eventually, free_port, run
 
 
 def all_gone(processes):
@@ -39,6 +39,23 @@ def test_serve_replaces_a_dead_worker_and_takes_its_workers_along(ending, tmp_pa
     serve.send_signal(ending)
     assert serve.wait(timeout=30) == (0 if ending == signal.SIGTERM else -ending)
     eventually(lambda: all_gone(workers))
+
+
+def test_serve_takes_its_workers_ports_and_says_that_they_are_starting(tmp_path, cluster):
+    gate = "import os, time\nwhile not os.path.exists('go'):\n    time.sleep(0.02)\n"
+    (tmp_path / "slow.py").write_text(gate)
+    ports = {free_port(), free_port()}
+    flags = ("--workers", len(ports), "--worker-ports", ",".join(map(str, ports)))
+    flags += ("--listen", cluster.address, "--allow-python", "slow")
+    serve = cluster.spawn("serve", *flags, cwd=tmp_path)
+    eventually(lambda: f"starting {len(ports)} worker" in serve.log())
+    pipeline = data.numbered(data.write_numbered(tmp_path / "data", [8])).batch(4)
+    with pytest.raises(fb.UnavailableError, match=r"forebay serve.*which are starting"):
+        len(fb.Loader(pipeline, service=cluster.address, timeout=1))
+    (tmp_path / "go").touch()
+    eventually(lambda: serve.log().count("registered") == len(ports))
+    addresses = {worker["address"] for worker in cluster.status()["workers"]}
+    assert addresses == {f"127.0.0.1:{port}" for port in ports}
 
 
 @pytest.mark.parametrize("source", ["generated", "folder"])
@@ -77,6 +94,8 @@ def test_a_server_that_cannot_start_says_why(cluster, tmp_path):
         (["dispatcher", "--listen", cluster.address], "choose another --listen"),
         (["worker", "--dispatcher", "nowhere"], "host:port"),
         (["worker", "--memory", "2"], "as in 2GiB"),
+        (["serve", "--workers", 3, "--worker-ports", "7-8"], "2 different ports for 3 workers"),
+        (["serve", "--worker-ports", "9-8"], "such as 5051"),
         (["demo", tmp_path], "no JPEG or PNG"),
     ]:
         done = run(*arguments, check=False)

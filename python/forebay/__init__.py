@@ -19,6 +19,7 @@ from forebay._pipeline import Pipeline
 from forebay._sources import (
     concat,
     from_arrays,
+    from_dataset,
     load,
     mix,
     read_arrow,
@@ -50,6 +51,7 @@ __all__ = [
     "__version__",
     "concat",
     "from_arrays",
+    "from_dataset",
     "hf",
     "load",
     "mix",

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, MutableMapping
 from contextvars import ContextVar
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -17,6 +19,8 @@ if TYPE_CHECKING:  # the servers import this package too, and have no use for Nu
 Batch = dict[str, Any]
 """Numbers are NumPy arrays, bytes and strings are lists, and variable-length fields `Ragged`."""
 
+COLLATED = "collated"
+"""What a `collate_fn` returns travels to the loop as the one row of this field."""
 BFLOAT16_BITS = "bfloat16"
 keep_bfloat16_bits = ContextVar("keep_bfloat16_bits", default=False)
 """Set for a framework with a bfloat16 of its own, which then needs no other package."""
@@ -65,6 +69,32 @@ def map_arrays(batch: Batch, change: Callable[[str, Any], Any]) -> Batch:
         return value if isinstance(value, list) else change(name, value)
 
     return {name: visit(name, value) for name, value in batch.items()}
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested dicts, lists, tuples and dataclasses, with `change` applied to all else."""
+    if isinstance(value, Ragged):
+        return Ragged(map_leaves(value.values, change), change(value.offsets))
+    if isinstance(value, Mapping):
+        changed = {key: map_leaves(item, change) for key, item in value.items()}
+        if type(value) is dict or not isinstance(value, MutableMapping):
+            return changed
+        twin = copy.copy(value)  # of its own class, such as a BatchEncoding
+        twin.update(changed)
+        return twin
+    if hasattr(value, "to"):  # it knows best which of its parts may move, as a PackedSequence does
+        return change(value)
+    if isinstance(value, list | tuple):
+        if value and isinstance(value[0], str | bytes) and len(set(map(type, value))) == 1:
+            return value
+        items = [map_leaves(item, change) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        instance = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(instance, field.name, map_leaves(getattr(value, field.name), change))
+        return instance
+    return change(value)
 
 
 def bfloat16(bits: NDArray[np.uint16]) -> NDArray[Any]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from forebay import _lightning
-from forebay._batch import Batch
+from forebay._batch import COLLATED, Batch
 from forebay._iterations import Iteration, commit_late
 from forebay._plain import whole
 from forebay._progress import Bar
@@ -37,6 +37,7 @@ class Epoch:
         self._reader = loader._reader()
         self._iteration = iteration
         self._is_batched = loader._is_batched()
+        self._is_collated = loader._handle.destination.collate_fn is not None
         self._remaining = self._reader.remaining()
         self._has_started = False
         self._has_finished = False
@@ -48,9 +49,11 @@ class Epoch:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> Any:
         while True:
             batch = self._next_batch()
+            if self._is_collated:
+                return batch[COLLATED][0]
             if self._is_batched:
                 return batch
             if has_rows(batch):  # unless skip_errors left the record out

@@ -53,9 +53,9 @@ class Handle:
         self._local_world_size: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._reader:
+        if self.real or (self._reader and self._reader.has_moved):
             raise TypeError("a loader in use cannot be pickled; save its state_dict() instead")
-        return self.__dict__ | {"_native": None}
+        return self.__dict__ | {"_native": None, "_reader": None}
 
     def native(self) -> _native.Loader:
         """The native loader, for questions whose answer is the same on every rank."""
@@ -69,7 +69,7 @@ class Handle:
             if self._native and self._has_launch_changed(self._native):
                 self._native.close()
                 self._native = None
-            output = self.destination.open()
+            output = self.destination.open(self.settings.seed)
             self._reader = Reader(self._native or self._open(may_guess_rank=False), output)
         return self._reader
 
@@ -116,6 +116,8 @@ class Handle:
         self._is_rank_guessed = may_guess_rank and self._given_rank is None and _ranks.is_pending()
         rank = (0, 1) if self._is_rank_guessed else _ranks.resolve(self._given_rank)
         self._local_world_size = _lightning.local_world_size()
+        if not self.settings.address():
+            self.pipeline._hosted.make_datasets()
         self._native = _native.Loader(
             self.pipeline._native, self.settings, rank, self._local_world_size, self._check_usable
         )
@@ -132,5 +134,6 @@ class Handle:
         _ranks.refuse_data_loader_worker()
         if self.is_closed:
             raise PipelineError("this loader is closed")
-        if self._native and not self._reader and self._native.is_inherited():
-            self._native = None  # the parent process only asked about the data
+        has_moved = self.real or (self._reader and self._reader.has_moved)
+        if self._native and not has_moved and self._native.is_inherited():
+            self._native = self._reader = None  # the parent process only asked about the data

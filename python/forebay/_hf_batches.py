@@ -64,7 +64,10 @@ class Batches:
 
     def _real_records(self, batch: Batch) -> Batch:
         """The batch as tensors, without the filler of `batch(mask=...)`."""
-        if self.loader._handle.destination.output == "numpy":
+        destination = self.loader._handle.destination
+        if destination.collate_fn is not None:
+            batch = Torch(None, pin_memory=False).send_collated(batch)()
+        elif destination.output == "numpy":
             batch = Torch(None, pin_memory=False).send(batch)()
         if self._mask in batch:
             records = int(batch.pop(self._mask).sum())

@@ -45,11 +45,14 @@ class Direct:
         self._native = native
         self._number = number
         self._output = output
+        self._uncollated: Peeked | None = None
 
     def is_current(self) -> bool:
         return self._native.is_current(self._number)
 
     def next(self) -> Batch | None:
+        if self._output.collate:
+            return self._peek_and_commit()
         # The plain loop's hot path, so it peeks and commits in one native call.
         token = keep_bfloat16_bits.set(self._output.has_own_bfloat16)
         try:
@@ -59,6 +62,26 @@ class Direct:
         return None if batch is None else self._output.send(batch)()
 
     def peek(self) -> Peeked:
+        if self._output.collate is None:
+            return self._peek_native()
+        # It is kept until it has been collated, so that Ctrl-C loses nothing.
+        if self._uncollated is None or not self.is_current():
+            self._uncollated = self._peek_native()
+        item, ticket = self._uncollated
+        if isinstance(item, dict):
+            try:
+                item = self._output.collate(item, self._native.last_span())
+            except Exception as error:  # noqa: BLE001 - it is raised at the batch's own step
+                item = error
+        self._uncollated = None
+        return Peeked(item, ticket)
+
+    def _peek_and_commit(self) -> Batch | None:
+        peeked = self.peek()
+        self.commit(peeked.ticket)
+        return self.unwrap(peeked)
+
+    def _peek_native(self) -> Peeked:
         token = keep_bfloat16_bits.set(self._output.has_own_bfloat16)
         try:
             return Peeked(*self._native.peek(self._number))
@@ -92,9 +115,7 @@ class DevicePrefetch(Direct):
         self._ahead: deque[Peeked] = deque()
 
     def next(self) -> Batch | None:
-        peeked = self.peek()
-        self.commit(peeked.ticket)
-        return self.unwrap(peeked)
+        return self._peek_and_commit()
 
     def peek(self) -> Peeked:
         if not self.is_current():

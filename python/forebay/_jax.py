@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from forebay._batch import Batch, Ragged, map_arrays
+from forebay._batch import Batch, Ragged, map_arrays, map_leaves
 from forebay._errors import PipelineError
 from forebay._outputs import Output
 
@@ -25,6 +25,14 @@ class Jax(Output):
     def send(self, batch: Batch) -> Callable[[], Batch]:
         batch = map_arrays(batch, self._put)
         return lambda: batch
+
+    def send_collated(self, value: Any) -> Callable[[], Any]:
+        def put(leaf: Any) -> Any:
+            is_array = isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype.kind in "biufV"
+            return self._put("of collate_fn", leaf) if is_array else leaf
+
+        value = map_leaves(value, put)
+        return lambda: value
 
     def _put(self, name: str, array: Any) -> Any:
         _check_range(name, array)

@@ -13,7 +13,7 @@ from forebay._batch import Batch
 from forebay._epochs import Epoch, Sampler
 from forebay._errors import DataError, PipelineError, StateError
 from forebay._handle import Handle
-from forebay._outputs import Destination, require
+from forebay._outputs import Collate, Destination, require
 from forebay._pipeline import Pipeline
 from forebay._plain import whole
 from forebay._readers import Reader
@@ -36,6 +36,9 @@ class Loader:
         deterministic: If false, whichever batch is ready comes first, still exactly once.
         prefetch: How many batches wait at the trainer. None tunes itself.
         threads: The threads of an embedded loader. None uses this rank's share of the host's CPUs.
+        processes: How many Python processes an embedded loader forks for its functions and data
+            sets. The default is its threads for `from_dataset`, and otherwise 0, which runs them in
+            this process. More than its threads raise those too, for code that waits on IO.
         memory: The budget of an embedded loader, in bytes or as "2GiB". None uses a worker's
             default, as far as this rank's share of the host allows.
         spill: Where an embedded loader unpacks compressed shards and row groups that do not fit its
@@ -46,6 +49,7 @@ class Loader:
         token: The service's bearer token. The default is `FOREBAY_TOKEN`.
         tls_ca: A PEM file of the authorities that sign the service's certificates. It turns on TLS.
         index: Where an embedded loader keeps indexes, if not in the user's cache folder.
+        collate_fn: Gets a batch's records as a list of dicts, of any shapes, and returns the batch.
         output: What numbers come as: "numpy", "torch" or "jax".
         device: Where they go, a batch ahead of the loop: a PyTorch device, or a JAX device or
             sharding.
@@ -67,6 +71,7 @@ class Loader:
         deterministic: bool = True,
         prefetch: int | None = None,
         threads: int | None = None,
+        processes: int | None = None,
         memory: int | str | None = None,
         spill: str | os.PathLike[str] | None = None,
         spill_size: int | str | None = None,
@@ -74,6 +79,7 @@ class Loader:
         token: str | None = None,
         tls_ca: str | os.PathLike[str] | None = None,
         index: str | os.PathLike[str] | None = None,
+        collate_fn: Collate | None = None,
         output: Literal["numpy", "torch", "jax"] = "numpy",
         device: Any = None,
         pin_memory: bool = False,
@@ -87,6 +93,7 @@ class Loader:
             deterministic=bool(deterministic),
             prefetch=None if prefetch is None else whole("prefetch", prefetch, least=1),
             threads=None if threads is None else whole("threads", threads, least=1),
+            processes=None if processes is None else whole("processes", processes),
             memory=None if memory is None else str(memory),
             spill=None if spill is None else os.fsdecode(spill),
             spill_size=None if spill_size is None else str(spill_size),
@@ -95,11 +102,15 @@ class Loader:
             tls_ca=None if tls_ca is None else os.fsdecode(tls_ca),
             index=None if index is None else os.fsdecode(index),
         )
-        destination = Destination(output, device, bool(pin_memory))
+        destination = Destination(output, device, bool(pin_memory), collate_fn)
+        if collate_fn is not None:
+            if not pipeline._native.is_batched:
+                raise PipelineError("collate_fn gets the records of a batch; add batch(size)")
+            pipeline = pipeline._unstacked()
         self._handle = Handle(pipeline, settings, _ranks.given(rank, world_size), destination)
         self._progress = bool(progress)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
         """Yield one epoch: the next if the last was finished, and otherwise this one again.
 
         After `load_state_dict` or an `UnavailableError`, it yields the rest of the epoch.
@@ -137,10 +148,7 @@ class Loader:
 
     def __repr__(self) -> str:
         handle = self._handle
-        service = handle.settings.service
-        if service is None:
-            service = os.environ.get("FOREBAY_SERVICE")
-        mode = "synthetic" if handle.real else service or "embedded"
+        mode = "synthetic" if handle.real else handle.settings.address() or "embedded"
         if handle.is_reading():
             left = "endless" if self.remaining is None else f"{self.remaining} batches left"
             status = f"rank {self.rank} of {self.world_size}, epoch {self.epoch}, {left}"
@@ -271,6 +279,10 @@ class Loader:
         """The next iteration's first batch, for a `method` that needs its fields and shapes."""
         if self._handle.destination.output != "numpy":
             raise PipelineError(f"{method}() converts batches itself, so leave out output=")
+        if self._handle.destination.collate_fn is not None:
+            raise PipelineError(
+                f"{method}() needs batches of named arrays, so leave out collate_fn="
+            )
         return self._reader().sample()
 
     def _is_batched(self) -> bool:

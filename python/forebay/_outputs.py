@@ -10,6 +10,8 @@ from typing import Any
 from forebay._batch import Batch
 from forebay._errors import PipelineError
 
+Collate = Callable[[list[dict[str, Any]]], Any]
+
 
 class Output:
     """Leaves batches as NumPy arrays. Each framework has a subclass."""
@@ -17,10 +19,20 @@ class Output:
     has_own_bfloat16 = False
     is_slow = False
     """Whether `send` copies, and so is worth doing ahead of the loop."""
+    collate: Callable[[Batch, tuple[int, int]], Batch] | None = None
+    """Changes a batch on the loop's own thread, before `send`. It gets the epoch and position."""
 
     def send(self, batch: Batch) -> Callable[[], Batch]:
         """Start converting, on any thread. The loop's own thread calls the result to finish."""
         return lambda: batch
+
+    def send_collated(self, value: Any) -> Callable[[], Any]:
+        """As `send`, for whatever a `collate_fn` has returned."""
+        return lambda: value
+
+    def for_record(self, value: Any) -> Any:
+        """One value of a record, as a `collate_fn` gets it."""
+        return value
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,7 @@ class Destination:
     output: str
     device: Any
     pin_memory: bool
+    collate_fn: Collate | None = None
 
     def __post_init__(self) -> None:
         if self.output not in ("numpy", "torch", "jax"):
@@ -37,18 +50,37 @@ class Destination:
                 f"output must be 'numpy', 'torch' or 'jax', not {self.output!r}; for TensorFlow "
                 "and Keras, call loader.as_tf_dataset() or loader.keras(x, y)"
             )
-        if self.pin_memory and self.output != "torch":
+        if not (self.collate_fn is None or callable(self.collate_fn)):
+            raise PipelineError(f"collate_fn must be a function, not {self.collate_fn!r}")
+        if self.pin_memory and self._framework() != "torch":
             raise PipelineError("pin_memory needs output='torch'")
-        if self.device is not None and self.output == "numpy":
+        if self.device is not None and self._framework() == "numpy":
             raise PipelineError("device needs output='torch' or output='jax'")
 
-    def open(self) -> Output:
-        if self.output == "torch":
+    def open(self, seed: int) -> Output:
+        output = self._open_framework()
+        if self.collate_fn is None:
+            return output
+        from forebay._collate import Collating
+
+        return Collating(
+            self.collate_fn, seed, output if self.output != "numpy" else Output(), output
+        )
+
+    def _framework(self) -> str:
+        """A `collate_fn` may take NumPy's arrays, and still return tensors for a device."""
+        is_moved = self.device is not None or self.pin_memory
+        if self.output != "numpy" or self.collate_fn is None or not is_moved:
+            return self.output
+        return "jax" if type(self.device).__module__.startswith("jax") else "torch"
+
+    def _open_framework(self) -> Output:
+        if self._framework() == "torch":
             require("torch", "output='torch'")
             from forebay._torch import Torch
 
             return Torch(self.device, self.pin_memory)
-        if self.output == "jax":
+        if self._framework() == "jax":
             require("jax", "output='jax'")
             from forebay._jax import Jax
 

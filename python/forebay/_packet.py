@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from forebay._batch import Batch
 from forebay._layout import Layout, Parts, is_ragged, put_together
-from forebay._results import Unfit, from_batch, from_records, own
+from forebay._results import Unfit, from_batch, from_records, own, stack_alike
 
 __all__ = ["Layout", "Piece", "Reader", "Unfit", "Writer", "own"]
 
@@ -76,11 +76,21 @@ class Writer:
                 fields = f"{list(record)}, but {list(records[0])} for an earlier record"
                 raise Unfit(f"the fields {fields}; return the same ones for all", row)
         for name in records[0]:
+            self._add_owned(name, [record[name] for record in records])
+
+    def add_values(self, fields: Mapping[str, Sequence[Any]]) -> None:
+        """Takes each field's value in every record, as a data set gave them."""
+        for name, values in fields.items():
+            if column := stack_alike(values):
+                self._add(name, column)
+                continue
+            owned: list[Any] = []
             try:
-                column = from_records([record[name] for record in records], self._given.get(name))
+                for value in values:
+                    owned.append(own(name, value, copy=False))
             except Unfit as error:
-                raise Unfit(f"a field {name!r} that {error}", error.row) from None
-            self._add(name, column)
+                raise Unfit(str(error), len(owned)) from None
+            self._add_owned(name, owned)
 
     def add_batch(self, batch: Mapping[str, Any]) -> None:
         for name, values in batch.items():
@@ -98,6 +108,16 @@ class Writer:
         header = json.dumps({"about": about, "rows": self._rows, "columns": self._columns}).encode()
         header += b" " * (-(PREFIX + len(header)) % ALIGNMENT)
         return [len(header).to_bytes(PREFIX, "little") + header, *self._pieces]
+
+    def join(self) -> bytes:
+        """The whole packet, to compare with another."""
+        return b"".join(map(bytes, self.finish(None)))
+
+    def _add_owned(self, name: str, values: list[Any]) -> None:
+        try:
+            self._add(name, from_records(values, self._given.get(name)))
+        except Unfit as error:
+            raise Unfit(f"a field {name!r} that {error}", error.row) from None
 
     def _add(self, name: str, column: Parts) -> None:
         self._columns.append((name, column.layout))

@@ -5,16 +5,18 @@ from __future__ import annotations
 import atexit
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from forebay import _native
 from forebay._batch import Batch
 from forebay._code import code_digest
+from forebay._dataset import LazyDataset
 from forebay._errors import PipelineError
 from forebay._features import FixedLen, VarLen, describe
 from forebay._foreign import ForeignMethods
-from forebay._functions import Function, Hosted, Predicate
+from forebay._functions import Function, Predicate, bind
 from forebay._functions import describe as describe_function
+from forebay._hosted import Hosted
 from forebay._inputs import spell_inputs, weights_by_text
 from forebay._leaky_splits import notice_cut
 from forebay._look import Look, first_epoch
@@ -24,6 +26,7 @@ from forebay._schema import Schema
 if TYPE_CHECKING:
     from forebay._arrays import Arrays
 
+T = TypeVar("T")
 Size = int | Sequence[int]
 """One number, or `(height, width)`."""
 Bounds = Sequence[float]
@@ -48,6 +51,8 @@ class Pipeline(ForeignMethods):
     __slots__ = (
         "_arrays",
         "_callables",
+        "_dataset",
+        "_hosted",
         "_inputs",
         "_look",
         "_native",
@@ -64,22 +69,25 @@ class Pipeline(ForeignMethods):
         arrays: Arrays | None = None,
         callables: dict[int, Function] | None = None,
         inputs: Sequence[tuple[str | None, Pipeline]] = (),
+        dataset: LazyDataset | None = None,
     ) -> None:
         self._source, self._paths, self._stages, self._arrays = source, paths, stages, arrays
         self._callables, self._inputs = callables or {}, tuple(inputs)
+        self._dataset = dataset
+        self._hosted = Hosted(_present(self._all_callables()), _present(self._all_datasets()))
         self._native: _native.Pipeline = _native.Pipeline(
             source,
             paths,
             stages,
             arrays.native if arrays else None,
             [(name, pipeline._native) for name, pipeline in inputs],
-            Hosted({at: fn for at, fn in enumerate(self._all_callables()) if fn is not None}),
+            self._hosted,
         )
         self._look = Look(self._native)
 
     def __reduce__(self) -> tuple[Any, ...]:
         parts = self._source, self._paths, self._stages, self._arrays, self._callables
-        return Pipeline, (*parts, self._inputs)
+        return Pipeline, (*parts, self._inputs, self._dataset)
 
     def __eq__(self, other: object) -> bool:
         # As text, so that a NaN among the arguments equals itself.
@@ -99,6 +107,11 @@ class Pipeline(ForeignMethods):
             named = (f"{name}={value!r}" for name, value in arguments.items())
             return f"{kind}({', '.join([*first, *named])})"
 
+        if self._dataset:
+            kind, arguments = self._source
+            others = {name: own for name, own in arguments.items() if name in ("fields", "kwargs")}
+            source = show(kind, others, repr(arguments["factory"]))
+            return [source, *(show(*stage) for stage in self._stages)]
         if self._arrays:
             data = ", ".join(f"{c.name}: {c.dtype}{list(c.shape)}" for c in self._arrays.columns)
         elif self._inputs:
@@ -213,17 +226,22 @@ class Pipeline(ForeignMethods):
 
     # Choosing records
 
-    def filter(self, condition: str | Predicate, *, version: str | int | None = None) -> Pipeline:
+    def filter(
+        self,
+        condition: str | Predicate,
+        *,
+        kwargs: Mapping[str, Any] | None = None,
+        version: str | int | None = None,
+    ) -> Pipeline:
         """Keep the records that meet SQL text such as "score >= 3 AND lang IN ('en', 'de')".
 
-        `condition` may also be a Python predicate, which gets a record as `map` does. The records
-        are measured once, and the result is kept for later runs. Where it depends on Python, the
-        predicate's or an earlier `map`'s, it is kept only with a `version` that names that code.
+        `condition` may also be a Python predicate, which gets a record and `kwargs` as `map` does.
+        The records are measured once, and the result is kept for later runs. Where it depends on
+        Python or on `load_file`, it is kept only with a `version` that names that code and data.
         """
         if not isinstance(condition, str) and not callable(condition):
             raise PipelineError(f"filter: pass SQL text or a callable, not {condition!r}")
-        predicate = None if isinstance(condition, str) else condition
-        named = {"fn": condition} if predicate is None else describe_function(predicate)
+        predicate, named = bind("filter", condition, kwargs)
         arguments = {"condition": named.pop("fn"), "version": version} | named
         if version is not None:
             functions = [fn for fn in (*self._all_callables(), predicate) if fn is not None]
@@ -361,21 +379,39 @@ class Pipeline(ForeignMethods):
 
     # Python and caching
 
-    def map(self, fn: Function | str, *, seed_globals: bool = True) -> Pipeline:
+    def map(
+        self,
+        fn: Function | str,
+        *,
+        kwargs: Mapping[str, Any] | None = None,
+        seed_globals: bool = True,
+    ) -> Pipeline:
         """Call `fn`, from dict to dict, on each record, or after `batch` on each batch.
 
         `fn` is a callable or "module:function". Workers import it, so for a service it must be at
-        the top level of a module that their `--allow-python` names. If it has a parameter `rng`,
-        it gets a seeded NumPy generator.
+        the top level of a module that their `--allow-python` names. `kwargs` are further arguments
+        of plain data, which a `functools.partial` may give too. If it has a parameter `rng`, it
+        gets a seeded NumPy generator.
 
-        `random` and `numpy.random` are seeded for each call too. In an embedded loader that makes
-        calls take turns; `seed_globals=False` leaves them alone.
+        `random`, `numpy.random` and albumentations are seeded for each call, and so is PyTorch on
+        workers and with `Loader(processes=...)`. In the trainer's own process that makes calls take
+        turns; `seed_globals=False` leaves the generators alone.
         """
         if not (isinstance(fn, str) or callable(fn)):
             raise PipelineError(f'map: fn must be a callable or "module:function", not {fn!r}')
-        named = {"fn": fn} if isinstance(fn, str) else describe_function(fn)
+        function, named = bind("map", fn, kwargs)
         stage = call("map", named | {"seed_globals": None if seed_globals else False})
-        return self._with_stage(stage, None if isinstance(fn, str) else fn)
+        return self._with_stage(stage, function)
+
+    def load_file(
+        self, field: str, *, root: str | os.PathLike[str] | None = None, into: str | None = None
+    ) -> Pipeline:
+        """Read the file or URL that `field` names, as bytes that replace it or go `into` another.
+
+        Relative paths begin at the folder or URL `root`, or else at the working folder. A missing
+        file is a bad record.
+        """
+        return self._add("load_file", field=field, root=root, into=into)
 
     def cache(
         self, path: str | os.PathLike[str] | None = None, *, version: str | int | None = None
@@ -517,8 +553,21 @@ class Pipeline(ForeignMethods):
 
     def _with_stage(self, stage: Call, fn: Function | None = None) -> Pipeline:
         callables = self._callables | ({} if fn is None else {len(self._stages): fn})
-        stages = [*self._stages, stage]
-        return Pipeline(self._source, self._paths, stages, self._arrays, callables, self._inputs)
+        return self._with_stages([*self._stages, stage], callables)
+
+    def _with_stages(self, stages: list[Call], callables: dict[int, Function]) -> Pipeline:
+        parts = self._source, self._paths, stages, self._arrays, callables
+        return Pipeline(*parts, self._inputs, self._dataset)
+
+    def _unstacked(self) -> Pipeline:
+        """For a `collate_fn`: batches hold records of any shapes, unless they are filled out."""
+        if self._native.maps_batches:
+            return self
+        stages = list(self._stages)
+        for index, (kind, arguments) in enumerate(stages):
+            if kind == "batch" and not (arguments.get("pad") or arguments.get("mask")):
+                stages[index] = kind, arguments | {"stack": False}
+        return self._with_stages(stages, self._callables)
 
     def _all_callables(self) -> Iterator[Function | None]:
         """An entry for each of its stages and then its inputs', which is how the engine counts."""
@@ -526,7 +575,19 @@ class Pipeline(ForeignMethods):
         for _, pipeline in self._inputs:
             yield from pipeline._all_callables()
 
+    def _all_datasets(self) -> Iterator[LazyDataset | None]:
+        """An entry for each stored source in it."""
+        if not self._inputs:
+            yield self._dataset
+        for _, pipeline in self._inputs:
+            yield from pipeline._all_datasets()
+
     def _identity(self) -> tuple[Any, ...]:
         local = (id(fn) for at, fn in self._callables.items() if "local" in self._stages[at][1])
         spelling = repr((self._source, self._paths, self._stages))
-        return spelling, id(self._arrays), *local, *self._inputs
+        given = self._dataset.given if self._dataset and "local" in self._source[1] else None
+        return spelling, id(self._arrays), id(given), *local, *self._inputs
+
+
+def _present(entries: Iterator[T | None]) -> dict[int, T]:
+    return {index: entry for index, entry in enumerate(entries) if entry is not None}

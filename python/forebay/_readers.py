@@ -24,6 +24,8 @@ class Reader:
     def __init__(self, native: _native.Loader, output: Output) -> None:
         self.native = native
         self._output = output
+        self.has_moved = False
+        """Whether its position may be another than a new loader's."""
         self._thread: Executor | None = None
         if output.is_slow:
             from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +33,7 @@ class Reader:
             self._thread = ThreadPoolExecutor(1, "forebay-output")
 
     def begin(self, *, for_keras: bool = False) -> Iteration:
+        self.has_moved = True
         number = self.native.begin_for_keras() if for_keras else self.native.begin()
         if self._thread is None:
             return Direct(self.native, number, self._output)
@@ -55,16 +58,19 @@ class Reader:
         return self.native.epoch()
 
     def set_epoch(self, epoch: int) -> None:
+        self.has_moved = True
         self.native.set_epoch(epoch)
 
     def announce_epoch(self, epoch: int) -> None:
         """As `set_epoch`, but an iteration that has not asked for a batch goes on."""
+        self.has_moved = True
         self.native.announce_epoch(epoch)
 
     def state(self) -> str:
         return self.native.state()
 
     def load_state(self, state: str) -> None:
+        self.has_moved = True
         self.native.load_state(state)
 
     def close(self) -> None:

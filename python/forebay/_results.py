@@ -1,9 +1,10 @@
-"""What a `map` function returns, as columns.
+"""What a function or a data set returns, as columns.
 
 Where the values leave a field's type open, as None and empty lists do, it keeps the dtype that the
 function was given it with. That is `given` throughout.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -12,10 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forebay import _layout
-from forebay._batch import Ragged
+from forebay._batch import BFLOAT16_BITS, Ragged
 from forebay._layout import Layout, Parts
 
 MAX_VALUE_BYTES = 1 << 30
+MAX_STACKED_BYTES = 4096
+"""Smaller arrays are stacked in one call. Larger ones are sent as they are, which spares a copy."""
+PYTHON_NUMBERS = {bool: "bool", int: "int64", float: "float64"}
 INTEGERS = (f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 NUMBERS = {np.dtype(name): name for name in ("bool", *INTEGERS, "float16", "float32", "float64")}
 
@@ -35,8 +39,8 @@ class _NumberList:
         self.array = array
 
 
-def own(name: str, value: Any) -> Any:
-    """A record's value as `from_records` takes it, which the next call cannot overwrite."""
+def own(name: str, value: Any, *, copy: bool = True) -> Any:
+    """A record's value as `from_records` takes it. The next call cannot overwrite a copy."""
     if value is None or isinstance(value, str | bytes):
         return value
     if isinstance(value, bytearray):
@@ -49,7 +53,35 @@ def own(name: str, value: Any) -> Any:
             raise Unfit("is over the limit of 1 GiB for one record")
     except Unfit as error:
         raise Unfit(f"a field {name!r} that {error}") from None
-    return _NumberList(array) if isinstance(value, list | tuple) else array.copy()
+    if isinstance(value, list | tuple):
+        return _NumberList(array)
+    return array.copy() if copy else array
+
+
+def stack_alike(values: Sequence[Any]) -> Parts | None:
+    """The quick way for one field of all records, if they are small and of one type and shape."""
+    kinds = set(map(type, values))
+    kind, first = kinds.pop(), values[0]
+    if kinds:
+        return None
+    try:
+        if kind in PYTHON_NUMBERS:
+            array = np.array(values, PYTHON_NUMBERS[kind])
+        elif issubclass(kind, np.number | np.bool_):
+            array = _array(np.array(values, kind))
+        elif (
+            not (kind is np.ndarray or _is_tensor(first))
+            or first.nbytes > MAX_STACKED_BYTES
+            or len({value.dtype for value in values}) > 1
+        ):
+            return None
+        else:
+            array = _array(
+                np.array(values) if kind is np.ndarray else sys.modules["torch"].stack(values)
+            )
+    except (OverflowError, RuntimeError, ValueError, Unfit):  # the slow way tells which is at fault
+        return None
+    return _layout.same_shape(_dtype(array), array.shape, [array])
 
 
 def from_batch(values: Any, given_layout: Layout | None) -> Parts:
@@ -146,15 +178,31 @@ def _is_strings(values: Any, given: str | None) -> bool:
 
 def _array(value: Any) -> NDArray[Any]:
     try:
-        array = np.asarray(value)
+        array = _tensor_array(value) if _is_tensor(value) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Unfit(f"has no array form ({error})") from None
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    if array.dtype not in NUMBERS and array.dtype.name != "bfloat16":
+    if array.dtype not in NUMBERS and not _is_bfloat16(array):
         kind = f"an array of {array.dtype}" if array is value else f"a {type(value).__name__}"
         raise Unfit(f"is {kind}; use numbers, arrays, str, bytes or lists of one of them")
     return array
+
+
+def _is_tensor(value: Any) -> bool:
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    return tensor is not None and isinstance(value, tensor)
+
+
+def _tensor_array(tensor: Any) -> NDArray[Any]:
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:  # NumPy has none, unless another package is installed
+        return np.asarray(tensor.detach().view(torch.int16)).view([(BFLOAT16_BITS, "u2")])
+    return np.asarray(tensor.numpy(force=True))
+
+
+def _is_bfloat16(array: NDArray[Any]) -> bool:
+    return array.dtype.name == "bfloat16" or array.dtype.names == (BFLOAT16_BITS,)
 
 
 def _dtype(array: NDArray[Any]) -> str:

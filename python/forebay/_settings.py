@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import os
 from dataclasses import dataclass
 
 from forebay._errors import PipelineError
@@ -24,6 +25,12 @@ class Settings:
     token: str | None
     tls_ca: str | None
     index: str | None
+    processes: int | None = None
+    finishes_on_device: bool = False
+
+    def address(self) -> str:
+        """The service, or "" if there is none."""
+        return os.environ.get("FOREBAY_SERVICE", "") if self.service is None else self.service
 
 
 def timeout_seconds(timeout: object) -> float:

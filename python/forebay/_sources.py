@@ -9,7 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from forebay import _native
+from forebay._dataset import LazyDataset, is_factory, why_unusable
 from forebay._errors import PipelineError
+from forebay._functions import bind
 from forebay._pipeline import Pipeline
 from forebay._plain import Call, call, dtype_name, whole
 
@@ -100,6 +102,31 @@ def from_arrays(arrays: Mapping[str, Any]) -> Pipeline:
     return Pipeline(("from_arrays", {}), [], [], pack(arrays))
 
 
+def from_dataset(
+    dataset: Any,
+    *,
+    fields: Sequence[str] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Pipeline:
+    """A record for each index of a map-style data set: any object with `__len__` and `__getitem__`.
+
+    `dataset` may also be a factory that makes one from `kwargs`: a function, a class or
+    "module:factory". A service needs a factory, from a module that its workers' `--allow-python`
+    names. `fields` names the parts of a tuple, which are otherwise "0", "1" and so on.
+    """
+    if isinstance(dataset, str) or is_factory(dataset):
+        dataset, named = bind("from_dataset", dataset, kwargs)
+    elif problem := why_unusable(dataset):
+        raise PipelineError(f"from_dataset: this is {problem}")
+    elif kwargs:
+        raise PipelineError("from_dataset: kwargs are for a factory, and this data set is made")
+    else:
+        named = {"fn": f"{type(dataset).__module__}.{type(dataset).__qualname__}", "local": True}
+    arguments = {"factory": named["fn"], "fields": [fields] if isinstance(fields, str) else fields}
+    source = call("from_dataset", arguments | {key: named.get(key) for key in ("kwargs", "local")})
+    return Pipeline(source, [], [], dataset=_lazy_dataset(source, dataset))
+
+
 def load(path: Path) -> Pipeline:
     """Read a pipeline file, as `Pipeline.save` writes it."""
     return _from_parts(*_native.load(path))
@@ -141,7 +168,13 @@ def _combine(source: Call, inputs: list[tuple[str | None, Pipeline]]) -> Pipelin
 
 def _from_parts(source: Call, paths: list[str], stages: list[Call], inputs: list[Any]) -> Pipeline:
     pipelines = [(name, _from_parts(*parts)) for name, parts in inputs]
-    return Pipeline(source, paths, stages, inputs=pipelines)
+    dataset = _lazy_dataset(source, None) if source[0] == "from_dataset" else None
+    return Pipeline(source, paths, stages, inputs=pipelines, dataset=dataset)
+
+
+def _lazy_dataset(source: Call, given: Any) -> LazyDataset:
+    _, arguments = source
+    return LazyDataset(arguments["factory"], arguments.get("kwargs", {}), given)
 
 
 def _read(kind: str, paths: Paths, **arguments: Any) -> Pipeline:

@@ -349,3 +349,19 @@ def test_the_main_job_through_a_service(bucket, proxy, tmp_path_factory):
             len(fb.Loader(train(f"{bucket.url}-other"), service=address))
     assert batches[0]["image"].shape == (16, 224, 224, 3)
     assert data.digests(batches) == data.digests(fb.Loader(train(bucket.folder)))
+
+
+def test_load_file_reads_the_objects_that_a_table_names(bucket, cluster):
+    for number in range(40):
+        (bucket.folder / f"a b+{number}.txt").write_text(str(number))
+    names = [f"a b+{number}.txt" for number in range(40)]
+    (bucket.folder / "table.csv").write_text("\n".join(["key", *names, "gone.txt"]))
+    bucket.upload()
+    cluster.allow = bucket.url
+    cluster.start(2)
+    listed = fb.read_csv(f"{bucket.url}/table.csv")
+    pipeline = listed.load_file("key", root=bucket.url).skip_errors().batch(16)
+    for service in ("", cluster.address):
+        with fb.Loader(pipeline, service=service) as loader:
+            assert [int(text) for batch in loader for text in batch["key"]] == list(range(40))
+            assert [error.record for error in loader.errors] == [40]

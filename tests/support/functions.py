@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import threading
 import time
 from os import getenv  # noqa: F401 - an imported name, which workers must refuse
 from pathlib import Path
@@ -45,6 +46,10 @@ def draw_globally(record):
     return {"id": record["id"], "noise": np.random.rand()}
 
 
+def first_draw(record):
+    return {"draw": record["draws"][0]}
+
+
 def twice(batch):
     return {
         "id": np.tile(batch["id"], 2),
@@ -82,9 +87,42 @@ def hang(record):
     return record
 
 
+LAST_STAMP = threading.local()
+
+
 def stamp(record):
-    """Never the same twice, so equal stamps show that a record came from a cache."""
-    return record | {"stamp": int.from_bytes(os.urandom(7))}
+    """Equal stamps show that a record came from a cache. Only a record that is tried again at once
+    gets the same, so the function passes for repeatable."""
+    if getattr(LAST_STAMP, "id", None) != record["id"]:
+        LAST_STAMP.id, LAST_STAMP.value = record["id"], int.from_bytes(os.urandom(7))
+    return record | {"stamp": LAST_STAMP.value}
+
+
+OWN_GENERATOR = np.random.default_rng()
+
+
+def flip_by_own_generator(record, p=0.5):
+    return {"id": record["id"], "flipped": OWN_GENERATOR.random() < p}
+
+
+def clock(fields):
+    return {"time": np.full(np.shape(fields["id"]), time.monotonic_ns())}
+
+
+def show_arguments(record, *args, **kwargs):
+    return {"id": record["id"], "arguments": repr((args, sorted(kwargs.items())))}
+
+
+def add(number, record, times=1):
+    return {"id": record["id"] + number * times}
+
+
+def scale(record, by):
+    return {"id": record["id"] * by}
+
+
+def is_multiple(record, of):
+    return record["id"] % of == 0
 
 
 def ragged(batch):

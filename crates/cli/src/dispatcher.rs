@@ -55,6 +55,7 @@ impl Arguments {
             index: self.index,
             max_jobs: self.max_jobs,
             max_readers: self.max_readers,
+            starts_workers: false,
         };
         let (server, http) = self.serving.bind(&self.listen, telemetry).await?;
         match log_format {

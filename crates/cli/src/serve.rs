@@ -1,7 +1,9 @@
 //! `forebay serve`
 
 use std::{
+    collections::BTreeSet,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    ops::RangeInclusive,
     time::{Duration, Instant},
 };
 
@@ -24,6 +26,9 @@ pub(crate) struct Arguments {
     /// The host name or IP address at which trainers reach this machine [default: where it listens, or else its name]
     #[arg(long, env = "FOREBAY_ADVERTISE", value_name = "HOST")]
     advertise: Option<String>,
+    /// The ports that the workers listen on, one for each, such as 5051,5052 or 5051-5058 [default: free ones]
+    #[arg(long, env = "FOREBAY_WORKER_PORTS", value_name = "PORTS", value_delimiter = ',', value_parser = ports)]
+    worker_ports: Vec<RangeInclusive<u16>>,
     #[command(flatten)]
     limits: Limits,
     #[command(flatten)]
@@ -37,11 +42,18 @@ pub(crate) async fn run(
     log_format: LogFormat,
 ) -> Result<()> {
     let mut stop = Stop::new()?;
+    let ports = worker_ports(&arguments.worker_ports, arguments.workers)?;
     let mut variables = arguments.dispatcher.serving.variables();
     if log_format == LogFormat::Json {
         variables.push(("FOREBAY_LOG_FORMAT", "json".into()));
     }
-    let (server, http, config) = arguments.dispatcher.bind(telemetry, log_format).await?;
+    let (server, http, mut config) = arguments.dispatcher.bind(telemetry, log_format).await?;
+    config.starts_workers = true;
+    let noun = if arguments.workers == 1 { "worker" } else { "workers" };
+    tracing::info!(
+        "starting {} {noun}; trainers may connect now, and will wait",
+        arguments.workers
+    );
     let (address, advertise) =
         (server.address(), arguments.advertise.filter(|host| !host.is_empty()));
     // The workers' route to the dispatcher is the loopback, which tells them no address of use.
@@ -54,13 +66,13 @@ pub(crate) async fn run(
         }
     };
     let (stopping, mut workers) = (watch::Sender::new(false), JoinSet::new());
-    for _ in 0..arguments.workers {
+    for port in ports {
         let mut command = launcher.command("worker")?;
         command
             .arg(format!("--dispatcher={dispatcher}"))
             .args(arguments.limits.flags(arguments.workers));
         command
-            .arg(format!("--listen={}", SocketAddr::new(address.ip(), 0)))
+            .arg(format!("--listen={}", SocketAddr::new(address.ip(), port)))
             .env("FOREBAY_ADVERTISE", advertise.as_deref().unwrap_or_default())
             .env_remove("FOREBAY_HTTP")
             .envs(variables.clone());
@@ -82,6 +94,26 @@ pub(crate) async fn run(
     let served = forebay_dispatcher::run(server, http, config, workers_ended).await;
     workers.shutdown().await;
     served.and(outcome)
+}
+
+fn ports(text: &str) -> Result<RangeInclusive<u16>, String> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first @ 1..), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err("write a port or a range of them, such as 5051 or 5051-5058".into()),
+    }
+}
+
+/// A port for each worker. Port 0 takes a free one.
+fn worker_ports(given: &[RangeInclusive<u16>], workers: usize) -> Result<Vec<u16>> {
+    let ports: BTreeSet<_> = given.iter().cloned().flatten().collect();
+    match ports.len() {
+        0 => Ok(vec![0; workers]),
+        count if count < workers => Err(Error::pipeline(format!(
+            "--worker-ports names {count} different ports for {workers} workers; name one for each"
+        ))),
+        _ => Ok(ports.into_iter().take(workers).collect()),
+    }
 }
 
 fn host_name() -> Option<String> {

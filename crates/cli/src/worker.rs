@@ -51,9 +51,12 @@ pub(crate) struct Limits {
     /// How long a worker goes on serving its trainers after SIGTERM
     #[arg(long, env = "FOREBAY_DRAIN_TIMEOUT", value_name = "SECONDS", default_value = "20", value_parser = seconds)]
     drain_timeout: Duration,
-    /// The Python modules whose functions `map` may run
+    /// The Python modules whose functions and data sets a job may use
     #[arg(long, env = "FOREBAY_ALLOW_PYTHON", value_name = "MODULE", num_args = 1.., value_delimiter = ',')]
     allow_python: Vec<String>,
+    /// A worker's Python processes. More than its threads raise those too, for code that waits on IO [default: its threads]
+    #[arg(long, env = "FOREBAY_PROCESSES", value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=4096))]
+    processes: Option<usize>,
     /// The most streams that a worker serves at once: one for each loader that uses it
     #[arg(long, env = "FOREBAY_MAX_STREAMS", value_name = "N", default_value = "4096", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     max_streams: usize,
@@ -66,7 +69,8 @@ impl Limits {
         let shared =
             || (forebay_engine::default_memory(threads * workers) / workers as u64).max(MIN_MEMORY);
         Resources {
-            threads,
+            // A thread waits for each call.
+            threads: threads.max(self.processes.unwrap_or(0)),
             memory: self.memory.unwrap_or_else(shared),
             stage_timeout: self.stage_timeout,
         }
@@ -83,6 +87,7 @@ impl Limits {
             format!("--max-streams={}", self.max_streams),
         ];
         flags.extend(self.allow_python.iter().map(|module| format!("--allow-python={module}")));
+        flags.extend(self.processes.map(|count| format!("--processes={count}")));
         flags.extend(self.spill_size.map(|size| format!("--spill-size={size}")));
         let mut flags: Vec<_> = flags.into_iter().map(OsString::from).collect();
         if let Some(folder) = &self.spill {
@@ -141,6 +146,7 @@ pub(crate) async fn run(
         spill: SpillOptions { folder: limits.spill, size: limits.spill_size, is_shared: false },
         drain_timeout: limits.drain_timeout,
         python,
+        processes: limits.processes.unwrap_or(resources.threads),
         max_streams: limits.max_streams,
     };
     let (server, http) = serving.bind(&listen, telemetry).await?;

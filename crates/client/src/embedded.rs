@@ -7,13 +7,13 @@ use std::{
 
 use forebay_compile::{JobPlan, Profile};
 use forebay_engine::{
-    BatchExecutor, BatchOutput, BatchRequest, BatchTask, Engine, JobData, Python, Resources,
+    BatchExecutor, BatchOutput, BatchRequest, BatchTask, Engine, JobData, Resources,
 };
 use forebay_formats::{LocalScanner, ScanProgress};
 use forebay_memory::MemoryPool;
 use forebay_plan::{Error, Job, Plan, Result};
 use forebay_storage::Storage;
-use futures::task::AtomicWaker;
+use futures::{future::try_join, task::AtomicWaker};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
@@ -22,6 +22,7 @@ use crate::{
     feed::{Feed, Opened, Supply},
     local_opener::{LocalOpener, MeasuringEngine},
     local_ranks::Share,
+    python,
     runtime::TICK,
 };
 
@@ -33,28 +34,6 @@ pub fn default_scanner(storage: &Storage) -> LocalScanner {
     let threads = forebay_engine::cpu_quota();
     let pool = MemoryPool::new(forebay_engine::default_memory(threads));
     LocalScanner::new(storage.clone(), threads, pool)
-}
-
-/// Runs the pipeline's functions in the trainer's Python, or else in processes of their own.
-pub(crate) fn start_python(
-    pipeline: &Pipeline,
-    plan: &Plan,
-    engine: &Arc<Engine>,
-    storage: &Storage,
-) -> impl Future<Output = Result<()>> + use<> {
-    let mut modules: Vec<_> = plan.python_modules().map(str::to_owned).collect();
-    if let Some(host) = &pipeline.host {
-        engine.host_python(Arc::clone(&host.0));
-        modules.clear();
-    }
-    let (engine, storage) = (Arc::downgrade(engine), storage.clone());
-    async move {
-        if modules.is_empty() {
-            return Ok(());
-        }
-        let Some(engine) = engine.upgrade() else { return Ok(()) };
-        storage.unblock(move || engine.start_python(Python { interpreter: None, modules })).await?
-    }
 }
 
 struct OpenJob {
@@ -83,6 +62,7 @@ struct Shared {
 pub(crate) struct Embedded {
     shared: Arc<Shared>,
     storage: Storage,
+    shares_python: bool,
     _engine: Arc<Engine>,
 }
 
@@ -119,10 +99,10 @@ impl Embedded {
         let feed = Self {
             shared: Arc::clone(&shared),
             storage: storage.clone(),
+            shares_python: pipeline.shares_python(),
             _engine: Arc::clone(&engine),
         };
 
-        let python = start_python(pipeline, &plan, &engine, &storage);
         let scanner = LocalScanner::new(storage.clone(), threads, Arc::clone(engine.memory()))
             .refusing_beyond(engine.room());
         let (pipeline, engine) = (pipeline.clone(), Arc::downgrade(&engine));
@@ -131,10 +111,11 @@ impl Embedded {
             let opener =
                 LocalOpener { pipeline, options, storage, scanner, progress: &shared.scan };
             let opening = async {
-                let (mut job, ()) = futures::future::try_join(opener.index(plan), python).await?;
+                let python = python::start(pipeline, &plan, options, engine.clone(), storage);
+                let (mut job, ()) = try_join(opener.index(plan.clone()), python).await?;
                 opener.measure(&mut job, MeasuringEngine::OfLoader(engine.clone(), layout)).await?;
                 let data = opener.data(&job.plan)?;
-                shared.prepare(job, data, &engine)
+                shared.prepare(job, data, options, &engine)
             };
             let job = opening.await;
             shared.production.lock().job = Some(job);
@@ -152,13 +133,23 @@ impl Embedded {
 
 impl Shared {
     /// Plans an opened job, and gives the steps their schedule.
-    fn prepare(&self, job: Job, data: JobData, engine: &Weak<Engine>) -> Result<OpenJob> {
+    fn prepare(
+        &self,
+        job: Job,
+        data: JobData,
+        options: &LoaderOptions,
+        engine: &Weak<Engine>,
+    ) -> Result<OpenJob> {
         let layout = self.production.lock().steps.schedule().layout();
-        let plan = Arc::new(JobPlan::new(job, layout.world_size)?);
+        let plan = Arc::new(match options.finishes_on_device {
+            true => JobPlan::for_device(job, layout.world_size)?,
+            false => JobPlan::new(job, layout.world_size)?,
+        });
         let opened = Opened {
             identity: plan.identity(),
             classes: plan.classes().to_vec(),
             warnings: plan.warnings(),
+            lookups: plan.program.lookups().to_vec(),
         };
         self.production.lock().steps.set_schedule(plan.schedule(layout));
         let engine = engine.upgrade().ok_or_else(|| Error::unavailable("the loader is closed"))?;
@@ -235,8 +226,8 @@ impl Feed for Embedded {
 
     fn progress(&self) -> u64 {
         let production = self.shared.production.lock();
-        let unpacking = match &production.job {
-            Some(Ok(job)) => job.executor.unpacking_progress(),
+        let making = match &production.job {
+            Some(Ok(job)) => job.executor.unpacking_progress() + job.executor.python_progress(),
             _ => 0,
         };
         let scan = self.shared.scan.counts();
@@ -244,13 +235,17 @@ impl Feed for Embedded {
             + scan.shards_indexed
             + scan.bytes_scanned
             + scan.records_measured
-            + unpacking
+            + making
             + self.storage.stats().bytes
     }
 
     fn supply(&self) -> Supply {
         match &self.shared.production.lock().job {
-            Some(Ok(job)) => Supply { advice: job.executor.advice().to_vec(), ..Supply::default() },
+            Some(Ok(job)) => Supply {
+                advice: job.executor.advice().to_vec(),
+                shares_python: self.shares_python,
+                ..Supply::default()
+            },
             _ => Supply::default(),
         }
     }

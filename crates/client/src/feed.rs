@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use forebay_engine::BatchOutput;
 use forebay_plan::{Error, Identity};
+use forebay_transforms::Lookup;
 
 use crate::Steps;
 
@@ -13,6 +14,8 @@ pub(crate) struct Opened {
     pub identity: Identity,
     pub classes: Vec<String>,
     pub warnings: Vec<String>,
+    /// The closing stages that are left to the accelerator.
+    pub lookups: Vec<Lookup>,
 }
 
 /// What a feed knows of where its batches come from.
@@ -25,6 +28,8 @@ pub(crate) struct Supply {
     /// The time in the stages that they leave to the trainer, by method name.
     pub closing: Vec<(String, Duration)>,
     pub advice: Vec<String>,
+    /// Whether functions run in the trainer's own interpreter.
+    pub shares_python: bool,
 }
 
 /// Fills a rank's steps, and wakes the loader when there is news.

@@ -16,6 +16,7 @@ mod opening;
 mod options;
 mod pace;
 mod pipeline;
+mod python;
 mod receipts;
 mod remote;
 mod report;

@@ -17,14 +17,14 @@ use forebay_engine::BatchOutput;
 use forebay_plan::{
     Cursor, Error, Layout, Plan, Result, Resumed, Resumption, Schedule, Span, State, Unordered,
 };
-use forebay_transforms::Cost;
+use forebay_transforms::{Cost, Lookup};
 use futures::{Stream, task::AtomicWaker};
 
 use crate::{
     LoaderOptions, Pipeline, Stats, Steps,
     epochs::{EpochTracker, Outcome, Position, Ticket},
     feed::{Feed, Opened},
-    opening::{start_feed, wait_until_open},
+    opening::{service_for, start_feed, wait_until_open},
     pace::{Pace, Tally},
     runtime::Runtime,
     skipped::SkippedRecords,
@@ -62,6 +62,8 @@ pub struct Loader {
     /// seek, so that the loop cannot read on past the missing batch.
     skip_limit_error: Option<Error>,
     has_warned_of_empty_batch: bool,
+    /// The warnings that have come with batches.
+    shown_warnings: Vec<String>,
     batches: u64,
     /// The records received of each input of a `mix` or a `concat`.
     input_records: Vec<u64>,
@@ -69,6 +71,7 @@ pub struct Loader {
     pace: Pace,
     cost: Cost,
     last_making: Option<Range<Instant>>,
+    last_span: Span,
     // Last, so that the feed stops before the threads that it uses.
     _runtime: Runtime,
 }
@@ -83,6 +86,10 @@ impl Loader {
                 "ranks take equal steps only in batches; add batch to the pipeline",
             ));
         }
+        let pipeline = &match service_for(pipeline, &options) {
+            Some(_) => pipeline.with_code_digests(&plan)?,
+            None => pipeline.forked(&plan, &options)?,
+        };
         let runtime = Runtime::for_cpus(options.cpus())?;
         let waker = Arc::new(AtomicWaker::new());
         let unknown = Schedule::new(plan.sequence(), 0, layout);
@@ -113,11 +120,13 @@ impl Loader {
             wait: None,
             skip_limit_error: None,
             has_warned_of_empty_batch: false,
+            shown_warnings: Vec::new(),
             batches: 0,
             first_asked: None,
             pace: Pace::default(),
             cost: Cost::default(),
             last_making: None,
+            last_span: Span::default(),
             _runtime: runtime,
         })
     }
@@ -295,6 +304,16 @@ impl Loader {
         self.epochs.commit(ticket);
     }
 
+    /// What is left to do to each batch, after [`LoaderOptions::finish_on_device`].
+    pub fn lookups(&self) -> &[Lookup] {
+        &self.opened.lookups
+    }
+
+    /// The positions of the latest batch that was peeked at.
+    pub fn last_span(&self) -> Span {
+        self.last_span
+    }
+
     /// From when to when the latest batch was made, for a timeline.
     pub fn last_making(&self) -> Option<Range<Instant>> {
         self.last_making.clone()
@@ -354,6 +373,12 @@ impl Loader {
                  give batch a mask or drop_remainder"
             );
         }
+        for warning in output.warnings {
+            if !self.shown_warnings.contains(&warning) {
+                tracing::warn!("{warning}");
+                self.shown_warnings.push(warning);
+            }
+        }
         self.skipped.add(output.skipped)?;
         self.batches += 1;
         for (place, records) in output.input_records {
@@ -363,6 +388,7 @@ impl Loader {
         }
         self.cost.add(&output.cost);
         self.last_making = Some(output.making);
+        self.last_span = span;
         if let Some(starved) = self.pace.handle_batch(now) {
             tracing::warn!("{}", self.stats_over(starved).starvation_warning(starved.total()));
         }

@@ -15,7 +15,7 @@ use forebay_plan::{Error, Job, Layout, Plan, Result, sources::Format};
 use forebay_storage::{Allow, Storage};
 use tokio::{runtime::Handle, sync::OnceCell};
 
-use crate::{LoaderOptions, Pipeline, arrays, embedded::start_python, local_ranks::Share};
+use crate::{LoaderOptions, Pipeline, arrays, local_ranks::Share, python};
 
 /// What it takes to open a pipeline's data in this process. Its futures have to run on tokio.
 #[doc(hidden)]
@@ -51,12 +51,17 @@ impl LocalOpener<'_> {
         let Self { storage, scanner, progress, .. } = *self;
         let plan = forebay_open::read_assets(&plan, storage, &Allow::all()).await?;
         let (indexes, data) = (&self.indexes()?, self.data(&plan)?);
-        let found = |branch| {
-            data.tables
-                .get(&branch)
-                .map_or(Found::Unlisted, |own| Found::Resident(arrays::manifest(own)))
-        };
-        let found = (0..plan.branch_count()).map(found).collect();
+        let mut found = Vec::new();
+        for (number, branch) in plan.branches().into_iter().enumerate() {
+            found.push(match (data.tables.get(&number), branch.plan.source().dataset()) {
+                (Some(table), _) => Found::Resident(arrays::manifest(table)),
+                (_, Some(dataset)) => {
+                    let made = python::dataset_manifest(self.pipeline, number, dataset, storage);
+                    Found::Resident(made.await.map_err(|error| branch.name_in(error))?)
+                }
+                _ => Found::Unlisted,
+            });
+        }
         let mut job = Indexer { storage, indexes, scanner, progress }
             .index(plan, found, self.options.seed)
             .await?;
@@ -97,7 +102,13 @@ pub(crate) fn job_data(
             branches.filter(|(_, branch)| matches!(branch.plan.source().format, Format::Arrays(_)));
         tables.extend(resident.map(|(number, _)| number).zip(pipeline.arrays.iter().cloned()));
     }
-    JobData { storage: storage.clone(), indexes: Arc::new(indexes), peers: None, tables }
+    JobData {
+        storage: storage.clone(),
+        allow: Allow::all(),
+        indexes: Arc::new(indexes),
+        peers: None,
+        tables,
+    }
 }
 
 struct LocalMeasurer<'a> {
@@ -113,7 +124,7 @@ impl LocalMeasurer<'_> {
         let resources = Resources { threads, memory, stage_timeout: options.timeout };
         let spill = options.spill_options(Layout { rank: 0, world_size: 1 })?;
         let engine = Arc::new(Engine::new(resources, undivided_memory, spill, &Handle::current()));
-        start_python(pipeline, plan, &engine, storage).await?;
+        python::start(pipeline, plan, options, Arc::downgrade(&engine), storage).await?;
         Ok(engine)
     }
 }

@@ -14,6 +14,11 @@ use crate::{
     waiting::Wait,
 };
 
+/// The dispatcher that a loader reads from, unless it runs embedded.
+pub(crate) fn service_for<'a>(pipeline: &Pipeline, options: &'a LoaderOptions) -> Option<&'a str> {
+    options.service.as_deref().filter(|_| pipeline.arrays.is_empty())
+}
+
 /// The feed replaces `schedule` once it knows the number of records.
 pub(crate) fn start_feed(
     pipeline: &Pipeline,
@@ -24,10 +29,11 @@ pub(crate) fn start_feed(
     waker: Arc<AtomicWaker>,
 ) -> Result<Box<dyn Feed>> {
     let steps = Steps::new(schedule, options.deterministic, options.prefetch);
+    if let Some(address) = service_for(pipeline, options) {
+        let code = pipeline.host.as_ref().map(|hosted| hosted.code.clone()).unwrap_or_default();
+        return Ok(Box::new(Remote::start(address, plan, code, options, steps, io, waker)?));
+    }
     if let Some(address) = &options.service {
-        if pipeline.arrays.is_empty() {
-            return Ok(Box::new(Remote::start(address, plan, options, steps, io, waker)?));
-        }
         tracing::warn!("from_arrays runs in this process, so the service at {address} is not used");
     }
     Ok(Box::new(Embedded::start(pipeline, plan.clone(), options.clone(), steps, io, waker)?))

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use forebay_engine::{Machine, SpillOptions};
-use forebay_plan::{Error, Layout, Result, human_bytes, parse_bytes};
+use forebay_plan::{Error, Layout, Plan, Result, human_bytes, parse_bytes};
 use forebay_proto::access::{Credentials, Sources};
 
 use crate::local_ranks::{LocalRanks, Share};
@@ -20,8 +20,10 @@ pub struct LoaderOptions {
     rank: Option<Layout>,
     local_world_size: Option<usize>,
     pub(crate) deterministic: bool,
+    pub(crate) finishes_on_device: bool,
     pub(crate) prefetch: Option<usize>,
     pub(crate) threads: Option<usize>,
+    pub(crate) processes: Option<usize>,
     pub(crate) memory: Option<u64>,
     spill: Option<PathBuf>,
     spill_size: Option<u64>,
@@ -38,8 +40,10 @@ impl Default for LoaderOptions {
             rank: None,
             local_world_size: None,
             deterministic: true,
+            finishes_on_device: false,
             prefetch: None,
             threads: None,
+            processes: None,
             memory: None,
             spill: variable("FOREBAY_SPILL").map(PathBuf::from),
             spill_size: None,
@@ -83,6 +87,12 @@ impl LoaderOptions {
         Self { deterministic, ..self }
     }
 
+    /// Leaves the [closing stages of uint8 fields](crate::Loader::lookups) to the caller.
+    #[doc(hidden)]
+    pub fn finish_on_device(self, finishes_on_device: bool) -> Self {
+        Self { finishes_on_device, ..self }
+    }
+
     /// How many batches wait at the trainer. By default this tunes itself.
     pub fn prefetch(self, batches: usize) -> Self {
         Self { prefetch: Some(batches), ..self }
@@ -91,6 +101,12 @@ impl LoaderOptions {
     /// The threads of an embedded loader. The default is this rank's share of the host's CPUs.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
+    }
+
+    /// How many Python processes an embedded loader runs functions and data sets in. The default is
+    /// its threads, and more than those raise them too.
+    pub fn processes(self, processes: usize) -> Self {
+        Self { processes: Some(processes), ..self }
     }
 
     /// The memory budget of an embedded loader, in bytes. The default is a worker's, as far as
@@ -161,7 +177,9 @@ impl LoaderOptions {
     /// An embedded loader's threads and memory: as given, or else this rank's share of the host.
     pub(crate) fn resources(&self) -> Share {
         let local_ranks = self.local_ranks();
-        let share = local_ranks.share(&Machine::detect(), self.threads, self.memory);
+        let mut share = local_ranks.share(&Machine::detect(), self.threads, self.memory);
+        // A thread waits for each call of Python.
+        share.threads = share.threads.max(self.processes.unwrap_or(0));
         if local_ranks.count() > 1 {
             tracing::info!(
                 "as one of {} ranks on this host, the loader has threads={} and memory={}",
@@ -171,6 +189,11 @@ impl LoaderOptions {
             );
         }
         share
+    }
+
+    /// Whether a trainer that is written in Python runs that of `plan` in other processes.
+    pub(crate) fn wants_processes(&self, plan: &Plan) -> bool {
+        self.processes.map_or(!plan.datasets().is_empty(), |count| count > 0)
     }
 
     pub(crate) fn spill_options(&self, layout: Layout) -> Result<SpillOptions> {
@@ -193,6 +216,7 @@ impl LoaderOptions {
     pub(crate) fn layout(&self) -> Result<Layout> {
         check_count("prefetch", self.prefetch, MAX_PREFETCH)?;
         check_count("threads", self.threads, MAX_THREADS)?;
+        check_count("processes", self.processes.filter(|&count| count > 0), MAX_THREADS)?;
         if let Some(Layout { rank, world_size }) = self.rank {
             return Layout::new(rank, world_size);
         }

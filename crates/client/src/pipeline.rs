@@ -11,7 +11,7 @@ use forebay_plan::{
 use forebay_storage::Storage;
 use forebay_transforms::Program;
 
-use crate::{LoaderOptions, LocalOpener, arrays, embedded, runtime::Runtime};
+use crate::{LoaderOptions, LocalOpener, arrays, embedded, python::Hosted, runtime::Runtime};
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
@@ -26,16 +26,6 @@ pub struct Pipeline {
     /// The table of each `from_arrays` in it, in order.
     pub(crate) arrays: Vec<Arc<Table>>,
     pub(crate) host: Option<Hosted>,
-}
-
-/// The trainer's own Python, which runs an embedded loader's functions.
-#[derive(Clone)]
-pub(crate) struct Hosted(pub Arc<dyn Host>);
-
-impl std::fmt::Debug for Hosted {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Hosted")
-    }
 }
 
 /// Reads a pipeline file. Relative paths in it are relative to the working folder.
@@ -75,7 +65,7 @@ impl Pipeline {
 
     #[doc(hidden)]
     pub fn hosted_by(self, host: Arc<dyn Host>) -> Self {
-        Self { host: Some(Hosted(host)), ..self }
+        Self { host: Some(Hosted { host, fork_server: None, code: Default::default() }), ..self }
     }
 
     pub(crate) fn from_source(kind: &str, paths: Vec<String>) -> Self {
@@ -132,6 +122,12 @@ impl Pipeline {
         for Branch { plan, .. } in
             Plan::new(self.definition.clone()).iter().flat_map(Plan::branches)
         {
+            if plan.source().dataset().is_some_and(|dataset| dataset.is_local) {
+                return Err(Error::pipeline(
+                    "from_dataset: a pipeline file holds no objects; pass \"module:factory\" for a \
+                     function that makes the data set",
+                ));
+            }
             let is_local = |stage: &Stage| stage.function().is_some_and(|own| own.is_local);
             if let Some(index) = plan.stages().iter().position(is_local) {
                 let problem = "a pipeline file holds no code; define the function with def at the top \

@@ -80,6 +80,7 @@ pub(crate) fn batch_output(header: &v1::BatchHeader, table: Table) -> BatchOutpu
     BatchOutput {
         table,
         skipped,
+        warnings: header.warnings.clone(),
         input_records: header.input_records.clone().into_iter().collect(),
         cost: cost.unwrap_or_default(),
         making: start..now,

@@ -55,6 +55,12 @@ pub fn from_arrays(
     Pipeline { arrays: vec![Arc::new(table)], ..Pipeline::from_source("from_arrays", Vec::new()) }
 }
 
+/// A record for each index of the map-style Python data set that `"module:factory"` makes. An
+/// embedded loader starts Python processes for it, from `FOREBAY_PYTHON` or `python3`.
+pub fn from_dataset(factory: &str) -> Pipeline {
+    Pipeline::from_source("from_dataset", Vec::new()).with("factory", factory)
+}
+
 /// The records of each pipeline in turn. A `shuffle` after it mixes them.
 pub fn concat(pipelines: impl IntoIterator<Item = Pipeline>) -> Pipeline {
     let empty = Pipeline::from_source("concat", Vec::new());

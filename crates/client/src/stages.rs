@@ -243,6 +243,11 @@ impl Pipeline {
         self.on(stages::ChannelsFirst::KIND, field)
     }
 
+    /// Replaces the path or URL in `field` with the bytes of that file.
+    pub fn load_file(self, field: &str) -> Self {
+        self.stage(stages::LoadFile::KIND).with("field", field)
+    }
+
     /// Calls the Python function `"module:function"` on each record, or after `batch` on each batch.
     /// An embedded loader starts Python processes for it, from `FOREBAY_PYTHON` or `python3`.
     pub fn map(self, function: &str) -> Self {

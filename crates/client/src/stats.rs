@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use forebay_plan::Plan;
+use forebay_plan::{Plan, Stage, sources::DatasetOptions};
 use forebay_transforms::{Cost, timed_stages};
 
 use crate::{
@@ -225,9 +225,9 @@ impl Evidence<'_> {
                  shows that other jobs fill them; otherwise keep more batches in flight (leave \
                  prefetch unset, or raise it), shorten the link's delay, or follow the advice"
             }
-            (Limit::Stage, None) if self.runs_python(stage) => {
+            (Limit::Stage, None) if self.supply.shares_python && self.runs_python(stage) => {
                 "Python runs one call at a time in a process, so more threads seldom help; make \
-                 the function cheaper, or use a service, whose workers run one process a thread"
+                 the function cheaper, pass processes= to the loader, or use a service"
             }
             (Limit::Stage, _) => return self.more_threads(stats),
         };
@@ -235,10 +235,8 @@ impl Evidence<'_> {
     }
 
     fn runs_python(&self, kind: &str) -> bool {
-        self.plan
-            .all_stages()
-            .iter()
-            .any(|stage| stage.kind() == kind && stage.function().is_some())
+        let calls_it = |stage: &&Stage| stage.kind() == kind && stage.function().is_some();
+        kind == DatasetOptions::KIND || self.plan.all_stages().iter().any(calls_it)
     }
 
     fn more_threads(&self, stats: &Stats) -> Remedy {

@@ -56,6 +56,13 @@ impl Buffer {
         self.lines.len() * LINE
     }
 
+    /// Has the buffer pool go on reusing this memory, but not free it until
+    /// [`release_held`](crate::release_held), so that it can be registered with a device. Returns its
+    /// address, unless it is too small for the pool.
+    pub fn hold(&self) -> Option<usize> {
+        buffer_pool::hold(&self.lines).then(|| self.lines.as_ptr().addr())
+    }
+
     /// Adds `count` stale bytes and returns them, to be written. Debug builds poison them.
     #[inline]
     pub fn extend_stale(&mut self, count: usize) -> &mut [u8] {

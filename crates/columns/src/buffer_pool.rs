@@ -5,7 +5,7 @@
 
 use std::{
     cell::RefCell,
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     mem::ManuallyDrop,
     sync::{
         Mutex, MutexGuard, PoisonError,
@@ -71,6 +71,20 @@ pub fn trim_pool(all: bool) {
     drop(evicted);
 }
 
+/// Lets the buffer at `address` be freed again, after [`Buffer::hold`](crate::Buffer::hold).
+pub fn release_held(address: usize) {
+    lock().held.remove(&address);
+}
+
+/// Has the pool reuse this buffer but never free it, unless it is too small for the pool.
+pub(crate) fn hold(buffer: &Lines) -> bool {
+    let is_pooled = buffer.len() >= MIN_POOLED_LINES;
+    if is_pooled {
+        lock().held.insert(buffer.as_ptr().addr());
+    }
+    is_pooled
+}
+
 /// At least `bytes` bytes with unspecified contents.
 pub(crate) fn take(bytes: usize) -> Lines {
     let mut lines = bytes.div_ceil(LINE);
@@ -120,6 +134,8 @@ fn free_at_once(buffers: impl IntoIterator<Item = Lines>) {
 struct BufferPool {
     /// By size in lines, the most recently freed last: that one may still be in the CPU's cache.
     idle: BTreeMap<usize, Vec<IdleBuffer>>,
+    /// The addresses of the buffers that must not be freed, in use or idle.
+    held: BTreeSet<usize>,
     usage: PoolUsage,
     limit: usize,
 }
@@ -131,7 +147,12 @@ struct IdleBuffer {
 
 impl BufferPool {
     const fn new() -> Self {
-        Self { idle: BTreeMap::new(), usage: PoolUsage { live: 0, idle: 0 }, limit: usize::MAX }
+        Self {
+            idle: BTreeMap::new(),
+            held: BTreeSet::new(),
+            usage: PoolUsage { live: 0, idle: 0 },
+            limit: usize::MAX,
+        }
     }
 
     fn set_limit(&mut self, bytes: usize) -> Vec<Lines> {
@@ -161,7 +182,7 @@ impl BufferPool {
     fn release(&mut self, buffer: Lines) -> Option<Lines> {
         let is_over_limit = self.excess() > 0;
         self.usage.live -= buffer.len() * LINE;
-        if is_over_limit {
+        if is_over_limit && !self.held.contains(&buffer.as_ptr().addr()) {
             return Some(buffer);
         }
         self.usage.idle += buffer.len() * LINE;
@@ -181,11 +202,19 @@ impl BufferPool {
         let mut evicted = Vec::new();
         for (lines, same_size) in &mut self.idle {
             let size = lines * LINE;
-            let expired = same_size.partition_point(|idle| now - idle.since > MAX_IDLE);
-            let count = expired.max(bytes.div_ceil(size)).min(same_size.len());
-            bytes = bytes.saturating_sub(count * size);
-            self.usage.idle -= count * size;
-            evicted.extend(same_size.drain(..count).map(|idle| idle.buffer));
+            if bytes == 0 && same_size.first().is_none_or(|oldest| now - oldest.since <= MAX_IDLE) {
+                continue;
+            }
+            let goes = |idle: &mut IdleBuffer| {
+                let is_due = bytes > 0 || now - idle.since > MAX_IDLE;
+                let goes = is_due && !self.held.contains(&idle.buffer.as_ptr().addr());
+                if goes {
+                    bytes = bytes.saturating_sub(size);
+                    self.usage.idle -= size;
+                }
+                goes
+            };
+            evicted.extend(same_size.extract_if(.., goes).map(|idle| idle.buffer));
         }
         evicted
     }

@@ -16,7 +16,9 @@ mod unify;
 mod views;
 
 pub use buffer::Buffer;
-pub use buffer_pool::{PoolUsage, limit_idle_buffers, limit_pool, pool_usage, trim_pool};
+pub use buffer_pool::{
+    PoolUsage, limit_idle_buffers, limit_pool, pool_usage, release_held, trim_pool,
+};
 pub use column::{Arrays, Column, Dense, Element, Ragged, Shapes, Strings, Values, common_shape};
 pub use share::{share_long_rows, share_rows_of_at_least};
 pub use statistics::{Bounds, Statistics};

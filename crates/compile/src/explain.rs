@@ -73,13 +73,11 @@ impl JobPlan {
 
 fn explain_view(branch: &BranchPlan) -> Vec<String> {
     let stored = &branch.view.stored.manifest;
-    let mut lines = vec![format!(
-        "{}: {} records in {} shards, {}",
-        branch.plan.source().format.kind(),
-        stored.records(),
-        stored.shards.len(),
-        human_bytes(stored.bytes())
-    )];
+    let source = branch.plan.source();
+    let mut lines = vec![format!("{}: {} records", source.format.kind(), stored.records())];
+    if source.dataset().is_none() {
+        lines[0] += &format!(" in {} shards, {}", stored.shards.len(), human_bytes(stored.bytes()));
+    }
     for (step, layer) in branch.view.steps.iter().zip(&branch.view.layers) {
         let (kept, all) = (layer.own.len(), layer.parent.len());
         let stage = match &step.choice {
@@ -105,7 +103,11 @@ fn explain_view(branch: &BranchPlan) -> Vec<String> {
     lines
 }
 
-fn explain_input(input: &InputPlan) -> [String; 2] {
+fn explain_input(input: &InputPlan) -> Vec<String> {
+    let order = format!("order: {}", input.identity(&input.order).order);
+    if input.source.dataset().is_some() {
+        return vec![order];
+    }
     let manifest = &input.manifest;
     let reading = match input.read.reading {
         _ if manifest.resident => "from the trainer's memory".to_owned(),
@@ -124,5 +126,5 @@ fn explain_input(input: &InputPlan) -> [String; 2] {
             )
         }
     };
-    [format!("order: {}", input.identity(&input.order).order), format!("read: {reading}")]
+    vec![order, format!("read: {reading}")]
 }

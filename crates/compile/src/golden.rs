@@ -47,8 +47,11 @@ fn order(source: &str, stages: &str) -> String {
     let text = format!("source = {{ {source} }}\ninput = [{inputs}]\nstage = [{stages}]");
     let data = vec![data(2000, 500_000, 0), data(30, 400_000, 4), data(3, 70_000, 0)];
     let plan = Plan::from_toml(&text).unwrap();
-    let plan =
-        JobPlan::new(Job { plan, data, seed: 7, kernel_version: KERNEL_VERSION }, 1).unwrap();
+    let plan = JobPlan::new(
+        Job { plan, data, seed: 7, kernel_version: KERNEL_VERSION, terms: Default::default() },
+        1,
+    )
+    .unwrap();
     let mut seen = Vec::new();
     for (epoch, start) in [(0, 0), (3, plan.sampler.records() - 500)] {
         let records = plan.records(Span { epoch, start, end: start + 500 });

@@ -173,6 +173,8 @@ impl InputPlan {
             changes_before(plan, index),
             self.branch.program.cached_fields(),
             &cache.version,
+            // Inputs may have different data sets of one class and length.
+            source.dataset().is_some_and(|dataset| dataset.is_local).then_some(self.branch.number),
         )))
     }
 }

@@ -57,6 +57,12 @@ impl JobPlan {
         Self::of_branches(job, branches, ranks)
     }
 
+    /// As [`Self::new`], for batches that an accelerator [finishes](Program::lookups).
+    pub fn for_device(job: Job, ranks: u64) -> Result<Self> {
+        let branches = plan_branches(&job, Program::leave_lookups_to_device)?;
+        Self::of_branches(job, branches, ranks)
+    }
+
     /// A plan whose batches [hold records as they are](Program::keep_records_as_they_are).
     pub fn for_statistics(job: Job) -> Result<Self> {
         let branches = plan_branches(&job, Program::keep_records_as_they_are)?;

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use forebay_condition::Condition;
 use forebay_plan::{
-    Assets, Error, Job, JobId, Manifest, Plan, Result, Sequence, Stage, as_toml, digest,
+    Assets, Error, Job, JobId, Manifest, Plan, Result, Sequence, ServiceTerms, Stage, as_toml,
+    digest,
     stages::{Balance, Bucket, PackMode, PackSequences, RandomSplit, Role},
     view::{Choice, Chunks, Measured, Step},
 };
@@ -76,10 +77,9 @@ impl MeasuringPlan {
         self.chunk_error(chunk, Error::data(problem))
     }
 
-    /// The Python modules that measuring needs.
-    pub fn python_modules(&self) -> Vec<String> {
-        let modules = self.input.branch.program.maps().map(|map| &map.function);
-        modules.map(|name| name.split(':').next().unwrap_or(name).to_owned()).collect()
+    /// Whether measuring calls Python.
+    pub fn calls_python(&self) -> bool {
+        self.input.branch.program.maps().next().is_some()
     }
 
     /// The stage's condition, if it gets the stored values, so that their statistics can decide it.
@@ -100,7 +100,7 @@ impl MeasuringPlan {
         let stages = &plan.stages()[..=self.index];
         // A version vouches for all the code before it.
         let last_version = stages.iter().rposition(|stage| stage.version().is_some());
-        let last_code = stages.iter().rposition(|stage| matches!(stage, Stage::Map(_)));
+        let last_code = stages.iter().rposition(|stage| stage.unseen_changes().is_some());
         let last_code =
             if self.stage().function().is_some() { Some(self.index) } else { last_code };
         let versions: Vec<_> = stages.iter().filter_map(|stage| stage.version()).collect();
@@ -134,7 +134,11 @@ impl MeasuringPlan {
             changes_before(plan, self.index),
             (stage.kind(), stage.normalized().args.to_string(), versions),
         ));
-        let is_repeatable = !stored.resident && last_code <= last_version;
+        let has_named_data = match source.dataset() {
+            Some(dataset) => !dataset.is_local && last_version.is_some(),
+            None => !stored.resident,
+        };
+        let is_repeatable = has_named_data && last_code <= last_version;
         Measured { stage: self.index, recipe, is_repeatable, ..Measured::default() }
     }
 
@@ -167,6 +171,8 @@ pub struct MeasuringJob {
     manifest: Arc<Manifest>,
     steps: Vec<Arc<Step>>,
     kernel_version: u32,
+    #[serde(default)]
+    terms: ServiceTerms,
 }
 
 impl MeasuringJob {
@@ -182,18 +188,19 @@ impl MeasuringJob {
             manifest: Arc::clone(&view.stored.manifest),
             steps: view.steps.clone(),
             kernel_version: KERNEL_VERSION,
+            terms: job.terms.clone(),
         };
         (digest(&job).as_str().into(), serde_json::to_vec(&job).expect("it has only string keys"))
     }
 
-    /// The plan of a definition from [`Self::encode`].
-    pub fn decode(definition: &[u8]) -> Result<MeasuringPlan> {
+    /// The plan and the terms of a definition from [`Self::encode`].
+    pub fn decode(definition: &[u8]) -> Result<(MeasuringPlan, ServiceTerms)> {
         let job: Self = forebay_plan::decode_definition(definition)?;
         check_kernel_version(job.kernel_version)?;
         let branch = job.pipeline.with_assets(job.assets).branches().into_iter().nth(job.branch);
         let plan = branch.ok_or_else(|| Error::internal("the pipeline has no such branch"))?.plan;
         let plan = plan.with_record_counts(&job.record_counts);
         let view = ViewPlan::new(plan.source(), job.manifest, &job.steps);
-        MeasuringPlan::new(job.branch, &plan, job.stage, view)
+        Ok((MeasuringPlan::new(job.branch, &plan, job.stage, view)?, job.terms))
     }
 }

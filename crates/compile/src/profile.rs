@@ -215,9 +215,9 @@ pub struct Profile {
     pub window_rows: u64,
     /// The memory that those windows need, about, apart from what can be spilled.
     pub window_bytes: u64,
-    /// Whether every input is on this machine.
+    /// Whether every input is on this machine, and no record names a file that may not be.
     pub is_local: bool,
-    /// The most records in a part.
+    /// The most records in a part. A data set's parts are smaller if its records prove slow.
     pub part_rows: u64,
 }
 
@@ -237,13 +237,13 @@ impl Profile {
             output_row_bytes: program.row_bytes().map(|(sent, _)| sent as u64),
             window_rows: sampler.need(|input| read(input).window_rows),
             window_bytes: sampler.need(|input| read(input).window_bytes),
-            is_local: inputs.iter().all(|input| input.read.is_local),
+            is_local: inputs
+                .iter()
+                .all(|input| input.read.is_local && !input.branch.program.loads_files()),
             part_rows: inputs
                 .iter()
-                .map(|input| input.part_rows())
-                .min()
-                .unwrap_or(1)
-                .min(batch_size),
+                .filter(|input| input.source.dataset().is_none())
+                .fold(batch_size, |rows, input| rows.min(input.part_rows())),
         }
     }
 

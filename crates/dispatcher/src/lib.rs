@@ -61,6 +61,8 @@ pub struct Config {
     pub max_jobs: usize,
     /// The most readers, over all jobs.
     pub max_readers: usize,
+    /// Whether this process starts workers, so that readers can be told to expect them.
+    pub starts_workers: bool,
 }
 
 /// What all of a dispatcher's calls share.
@@ -72,6 +74,7 @@ struct Dispatcher {
     traces: SplitTraces,
     max_jobs: usize,
     max_readers: usize,
+    starts_workers: bool,
     reader_permits: Semaphore,
 }
 
@@ -94,6 +97,7 @@ pub async fn run(
         traces: SplitTraces::default(),
         max_jobs: config.max_jobs,
         max_readers: config.max_readers,
+        starts_workers: config.starts_workers,
         reader_permits: Semaphore::new(config.max_readers),
     });
     metrics::observe(&dispatcher);

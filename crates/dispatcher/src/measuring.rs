@@ -8,8 +8,9 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use forebay_compile::{MeasuringJob, MeasuringPlan};
+use forebay_cores::dispatcher::RequiredCode;
 use forebay_open::{ChunkMeasurer, Measurer};
-use forebay_plan::{Error, Job, JobId, Result, allows_module};
+use forebay_plan::{Error, Job, JobId, Result};
 use forebay_proto::v1;
 use parking_lot::Mutex;
 
@@ -39,7 +40,10 @@ impl MeasuringJobs {
 }
 
 /// Measures one opening's records on the fleet.
-pub(crate) struct FleetMeasurer<'a>(pub &'a Arc<TaskQueue>);
+pub(crate) struct FleetMeasurer<'a> {
+    pub queue: &'a Arc<TaskQueue>,
+    pub code: &'a Arc<RequiredCode>,
+}
 
 #[async_trait]
 impl Measurer for FleetMeasurer<'_> {
@@ -49,9 +53,10 @@ impl Measurer for FleetMeasurer<'_> {
         plan: &Arc<MeasuringPlan>,
     ) -> Result<Box<dyn ChunkMeasurer>> {
         let (id, definition) = MeasuringJob::encode(job, plan);
-        let _definition = self.0.measuring.add(&id, definition);
+        let _definition = self.queue.measuring.add(&id, definition);
         Ok(Box::new(StageMeasurer {
-            queue: Arc::clone(self.0),
+            queue: Arc::clone(self.queue),
+            code: plan.calls_python().then(|| Arc::clone(self.code)),
             plan: Arc::clone(plan),
             id,
             _definition,
@@ -65,6 +70,7 @@ impl Measurer for FleetMeasurer<'_> {
 
 struct StageMeasurer {
     queue: Arc<TaskQueue>,
+    code: Option<Arc<RequiredCode>>,
     plan: Arc<MeasuringPlan>,
     id: JobId,
     _definition: Arc<Bytes>,
@@ -74,15 +80,16 @@ struct StageMeasurer {
 impl ChunkMeasurer for StageMeasurer {
     async fn measure(&self, chunk: usize, progress: Arc<AtomicU64>) -> Result<Bytes> {
         let message = v1::Measure { job_id: self.id.to_string(), chunk: chunk as u64 };
-        let (plan, modules) = (Arc::clone(&self.plan), self.plan.python_modules());
-        self.queue.run(Task::Measure(MeasureTask { message, plan, modules, progress })).await
+        let (plan, code) = (Arc::clone(&self.plan), self.code.clone());
+        self.queue.run(Task::Measure(MeasureTask { message, plan, code, progress })).await
     }
 }
 
 pub(crate) struct MeasureTask {
     pub message: v1::Measure,
     plan: Arc<MeasuringPlan>,
-    modules: Vec<String>,
+    /// The Python that it needs, if any.
+    pub code: Option<Arc<RequiredCode>>,
     /// The records that it has got past.
     pub progress: Arc<AtomicU64>,
 }
@@ -94,13 +101,7 @@ impl MeasureTask {
     }
 
     pub fn is_long(&self) -> bool {
-        !self.modules.is_empty()
-            || self.records() * self.plan.input.read.row_bytes >= LONG_CHUNK_BYTES
-    }
-
-    /// Whether a worker with this `--allow-python` may run it.
-    pub fn is_allowed_by(&self, allowed: &[String]) -> bool {
-        self.modules.iter().all(|module| allows_module(allowed, module))
+        self.code.is_some() || self.records() * self.plan.input.read.row_bytes >= LONG_CHUNK_BYTES
     }
 
     /// An error that names its stage and its file.

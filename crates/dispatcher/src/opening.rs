@@ -5,12 +5,13 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use forebay_cores::dispatcher::{PipelineKey, PlannedJob};
+use forebay_cores::dispatcher::{PipelineKey, PlannedJob, RequiredCode};
 use forebay_formats::{IndexStore, ScanProgress};
 use forebay_open::{Found, Indexer};
-use forebay_plan::{Error, Plan, Result};
+use forebay_plan::{Branch, Error, Manifest, Plan, Result, ServiceTerms};
 use forebay_proto::v1::{self, TaskKind};
 use forebay_storage::{Allow, Storage};
+use futures::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -29,14 +30,16 @@ pub(crate) struct OpenRequest {
     /// In this reader's own spelling.
     pub plan: Plan,
     pub key: PipelineKey,
+    pub code: Arc<RequiredCode>,
 }
 
 impl OpenRequest {
     /// This takes time in proportion to the pipeline's text.
     pub fn parse(message: v1::Open) -> Result<Self> {
         let plan = Plan::from_toml(&message.pipeline)?;
-        let key = PipelineKey::new(&plan, message.seed);
-        Ok(Self { message, plan, key })
+        let code = Arc::new(RequiredCode::new(&plan, &message));
+        let key = PipelineKey::new(&plan, message.seed).with_code(&code);
+        Ok(Self { message, plan, key, code })
     }
 }
 
@@ -52,11 +55,14 @@ pub(crate) struct OpeningProgress {
     pub scan: Arc<ScanProgress>,
     /// What it needs of workers now.
     pub task_kind: TaskKind,
+    /// That of the request which began it.
+    pub code: Arc<RequiredCode>,
 }
 
 impl Opening {
-    fn underway(scan: &Arc<ScanProgress>, task_kind: TaskKind) -> Self {
-        Self::Underway(OpeningProgress { scan: Arc::clone(scan), task_kind })
+    fn underway(request: &OpenRequest, scan: &Arc<ScanProgress>, task_kind: TaskKind) -> Self {
+        let (scan, code) = (Arc::clone(scan), Arc::clone(&request.code));
+        Self::Underway(OpeningProgress { scan, task_kind, code })
     }
 }
 
@@ -98,7 +104,8 @@ impl Opener {
             let (_, receiver) = watch::channel(Opening::Done(Err(Error::unavailable(busy))));
             return receiver;
         }
-        let (sender, receiver) = watch::channel(Opening::underway(&Arc::default(), TaskKind::Scan));
+        let (sender, receiver) =
+            watch::channel(Opening::underway(request, &Arc::default(), TaskKind::Scan));
         underway.insert(request.key.clone(), sender.clone());
         tokio::spawn(Arc::clone(self).run_opening(Arc::clone(request), sender));
         receiver
@@ -131,20 +138,35 @@ impl Opener {
         request: &OpenRequest,
         progress: &watch::Sender<Opening>,
     ) -> Result<Arc<PlannedJob>> {
-        let OpenRequest { message, plan, key } = request;
+        let OpenRequest { message, plan, key, code } = request;
         forebay_open::check(plan, &[])?;
         let files = forebay_open::list(plan, &self.storage, &self.allow).await?;
         let plan = &forebay_open::read_assets(plan, &self.storage, &self.allow).await?;
         let latest_job = self.latest_jobs.lock().get(key).and_then(Weak::upgrade);
         if let Some(job) = latest_job
             && job.plan.job.plan.assets() == plan.assets()
-            && files.iter().zip(&job.plan.job.data).all(|(files, data)| files.gave(&data.manifest))
+            && job.code.check_agrees_with(code).is_ok()
+            && files
+                .iter()
+                .zip(&job.plan.job.data)
+                .all(|(files, data)| files.as_ref().is_none_or(|files| files.gave(&data.manifest)))
         {
             return Ok(job);
         }
 
         let scan = Arc::default();
-        progress.send_replace(Opening::underway(&scan, TaskKind::Scan));
+        let find = async |(files, branch): (_, Branch)| {
+            if let Some(files) = files {
+                return Ok(Found::Files(files));
+            }
+            progress.send_replace(Opening::underway(request, &scan, TaskKind::CountDataset));
+            let len = self.tasks.count_dataset(branch.plan.source(), code).await;
+            Result::<_>::Ok(Found::Resident(Manifest::of_dataset(
+                len.map_err(|error| branch.name_in(error))?,
+            )))
+        };
+        let found = try_join_all(files.into_iter().zip(plan.branches()).map(find)).await?;
+        progress.send_replace(Opening::underway(request, &scan, TaskKind::Scan));
         // A reader that opens again may be ahead of the workers that have been running its job.
         let scanner = FleetScanner { queue: &self.tasks, may_refuse: message.job_id.is_empty() };
         let indexer = Indexer {
@@ -153,20 +175,21 @@ impl Opener {
             scanner: &scanner,
             progress: &scan,
         };
-        let found = files.into_iter().map(Found::Files).collect();
         let mut job = indexer.index(plan.clone(), found, message.seed).await?;
+        let allow = self.allow.to_prefixes().filter(|_| plan.loads_files());
+        job.terms = ServiceTerms { allow, code: code.trainers_digest() };
         let infer = |sample| {
-            progress.send_replace(Opening::underway(&scan, TaskKind::InferFeatures));
+            progress.send_replace(Opening::underway(request, &scan, TaskKind::InferFeatures));
             self.tasks.infer_features(sample)
         };
         forebay_open::fill_in_features(&mut job, infer).await?;
         if !plan.is_plain() {
-            progress.send_replace(Opening::underway(&scan, TaskKind::Measure));
-            forebay_open::measure(&mut job, &self.indexes, &FleetMeasurer(&self.tasks), &scan)
-                .await?;
+            progress.send_replace(Opening::underway(request, &scan, TaskKind::Measure));
+            let measurer = FleetMeasurer { queue: &self.tasks, code };
+            forebay_open::measure(&mut job, &self.indexes, &measurer, &scan).await?;
         }
 
-        let job = Arc::new(PlannedJob::new(key.clone(), job)?);
+        let job = Arc::new(PlannedJob::with_code(key.clone(), job, Arc::clone(code))?);
         let mut latest_jobs = self.latest_jobs.lock();
         latest_jobs.retain(|_, job| job.strong_count() > 0);
         latest_jobs.insert(key.clone(), Arc::downgrade(&job));

@@ -6,7 +6,7 @@ use std::{
 };
 
 use forebay_cores::dispatcher::{
-    ConnectionId, MAX_READER_SILENCE, MAX_WORKER_SILENCE, PlannedJob, PreparedRequest,
+    ConnectionId, MAX_READER_SILENCE, MAX_WORKER_SILENCE, PlannedJob, PreparedRequest, RequiredCode,
 };
 use forebay_plan::{Error, ErrorKind, JobId, Result};
 use forebay_proto::v1::{self, read_request, read_response};
@@ -17,7 +17,7 @@ use tonic::Streaming;
 use crate::{
     Dispatcher,
     call::{Caller, HungUp, receive},
-    opening::{OpenRequest, Opening},
+    opening::{OpenRequest, Opening, OpeningProgress},
     run_blocking,
     traces::record_arrival,
 };
@@ -49,7 +49,6 @@ impl From<Error> for OpenFailure {
 /// A reader that the core has taken on.
 struct Admission<'a> {
     job: Arc<PlannedJob>,
-    opened: v1::Opened,
     _reader_permit: SemaphorePermit<'a>,
 }
 
@@ -75,7 +74,7 @@ impl ReadCall {
         };
         let job = &admission.job;
         self.trace_open(started, Ok(job));
-        let result = self.answer_requests(job, admission.opened, rank, requests).await;
+        let result = self.answer_requests(job, rank, requests).await;
         self.dispatcher.core.lock().handle_reader_gone(self.reader.connection, &job.id);
         result
     }
@@ -85,6 +84,8 @@ impl ReadCall {
             return Err(limit_error(&open, self.dispatcher.max_readers, "readers").into());
         };
         let request = Arc::new(run_blocking(|| OpenRequest::parse(open)).await?);
+        // Settled before any task is handed out, or the first worker to ask would decide.
+        self.dispatcher.core.lock().review_code(&request.code);
         // A reader that only lost its call keeps its job, whatever the files list as by now.
         let job = match self.dispatcher.earlier_job(&request) {
             Some(job) if job.key == request.key => job,
@@ -92,9 +93,8 @@ impl ReadCall {
         };
         let dispatcher = Arc::clone(&self.dispatcher);
         let connection = self.reader.connection;
-        let admit = move || Ok((dispatcher.admit(connection, &request, &job)?, job));
-        let (opened, job) = run_blocking(admit).await?;
-        Ok(Admission { job, opened, _reader_permit: reader_permit })
+        let job = run_blocking(move || dispatcher.admit(connection, &request, job)).await?;
+        Ok(Admission { job, _reader_permit: reader_permit })
     }
 
     /// Starts or joins the opening of a job, and tells the reader how it goes.
@@ -103,19 +103,20 @@ impl ReadCall {
         request: &Arc<OpenRequest>,
     ) -> Result<Arc<PlannedJob>, OpenFailure> {
         let mut opening = self.dispatcher.opener.open(request);
-        let mut only_unable_since = None;
+        let (mut only_unable_since, mut noticed_generation) = (None, None);
         loop {
             let progress = match &*opening.borrow() {
                 Opening::Done(result) => return Ok(result.clone()?),
                 Opening::Underway(progress) => progress.clone(),
             };
-            let is_measuring = progress.task_kind == v1::TaskKind::Measure;
-            let modules: Vec<_> = request.plan.python_modules().filter(|_| is_measuring).collect();
-            let workers = self.dispatcher.core.lock().workers_for(progress.task_kind, &modules);
+            let OpeningProgress { task_kind, code, .. } = &progress;
+            let is_counting = *task_kind == v1::TaskKind::CountDataset;
+            let needed = (is_counting || *task_kind == v1::TaskKind::Measure).then_some(&**code);
+            let workers = self.dispatcher.core.lock().workers_for(*task_kind, needed);
             let counts = progress.scan.counts();
             // Features are inferred after the scan, which is wasted if no worker can do that.
             let inferring =
-                self.dispatcher.core.lock().workers_for(v1::TaskKind::InferFeatures, &[]);
+                self.dispatcher.core.lock().workers_for(v1::TaskKind::InferFeatures, None);
             let will_infer = counts.shards > 0 && request.plan.stage_to_infer().is_some();
             if !will_infer || inferring.able > 0 || inferring.unable == 0 {
                 only_unable_since = None;
@@ -127,7 +128,8 @@ impl ReadCall {
                     return Err(unable_workers_error(inferring.unable).into());
                 }
             }
-            let progress = v1::Progress {
+            let message = v1::Progress {
+                is_counting,
                 shards_indexed: counts.shards_indexed,
                 shards: counts.shards,
                 bytes_scanned: counts.bytes_scanned,
@@ -137,7 +139,8 @@ impl ReadCall {
                 workers: workers.able,
                 unable_workers: workers.unable,
             };
-            self.reader.send(read_response::Kind::Progress(progress)).await?;
+            self.send(read_response::Kind::Progress(message), code, &mut noticed_generation)
+                .await?;
             let done = opening.wait_for(|opening| matches!(opening, Opening::Done(_)));
             if let Ok(Err(_)) = timeout(PROGRESS_INTERVAL, done).await {
                 let crashed = Error::internal("opening the job crashed; see the dispatcher's log");
@@ -149,12 +152,13 @@ impl ReadCall {
     async fn answer_requests(
         &self,
         job: &Arc<PlannedJob>,
-        opened: v1::Opened,
         rank: u64,
         mut requests: Streaming<v1::ReadRequest>,
     ) -> Result<()> {
         let connection = self.reader.connection;
-        self.reader.send(read_response::Kind::Opened(opened)).await?;
+        let mut noticed_generation = None;
+        let opened = read_response::Kind::Opened(job.opened().clone());
+        self.send(opened, &job.code, &mut noticed_generation).await?;
         while let Some(request) = receive(&mut requests, MAX_READER_SILENCE).await? {
             if let Some(batch) = &request.traced {
                 record_arrival(batch, rank);
@@ -173,9 +177,27 @@ impl ReadCall {
             if let read_response::Kind::Leases(v1::Leases { leases, .. }) = &mut reply {
                 self.dispatcher.traces.mark(&job.id, leases, self.trace_parent.as_ref());
             }
-            self.reader.send(reply).await?;
+            self.send(reply, &job.code, &mut noticed_generation).await?;
         }
         Ok(())
+    }
+
+    /// Adds a notice if the workers have changed since the last one.
+    async fn send(
+        &self,
+        kind: read_response::Kind,
+        code: &RequiredCode,
+        noticed_generation: &mut Option<u64>,
+    ) -> Result<(), HungUp> {
+        let notice = {
+            let mut core = self.dispatcher.core.lock();
+            let generation = core.fleet_generation();
+            let is_due = noticed_generation.replace(generation) != Some(generation);
+            is_due.then(|| core.review_code(code))
+        };
+        let starts_workers = self.dispatcher.starts_workers;
+        let notice = notice.map(|notice| v1::Notice { starts_workers, ..notice });
+        self.reader.send(v1::ReadResponse { kind: Some(kind), notice }).await
     }
 
     /// Returns the error that ends the call.
@@ -213,13 +235,14 @@ impl Dispatcher {
         self.core.lock().job(&earlier_id)
     }
 
-    /// Adds a reader to a job. Before and after it holds the lock, this may go through all shards.
+    /// Adds a reader to a job, and returns the job as the core has it. Before and after it holds the
+    /// lock, this may go through all shards.
     fn admit(
         &self,
         connection: ConnectionId,
         request: &OpenRequest,
-        job: &Arc<PlannedJob>,
-    ) -> Result<v1::Opened> {
+        job: Arc<PlannedJob>,
+    ) -> Result<Arc<PlannedJob>> {
         let open = &request.message;
         if !open.job_id.is_empty() {
             let earlier_id = JobId::from(open.job_id.as_str());
@@ -229,10 +252,14 @@ impl Dispatcher {
         if !core.has_room_for(&job.id, self.max_jobs) {
             return Err(limit_error(open, self.max_jobs, "jobs"));
         }
-        let admitted = core.handle_open(Instant::now(), connection, open, job);
+        if !open.worker_code.is_empty() {
+            core.job(&job.id).as_ref().unwrap_or(&job).code.check_agrees_with(&request.code)?;
+        }
+        let admitted = core.handle_open(Instant::now(), connection, open, &job);
+        let active = core.job(&job.id);
         drop(core);
-        admitted.map_err(|refusal| refusal.into_error(job))?;
-        Ok(job.opened().clone())
+        admitted.map_err(|refusal| refusal.into_error(&job))?;
+        Ok(active.unwrap_or(job))
     }
 }
 

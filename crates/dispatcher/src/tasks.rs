@@ -14,6 +14,7 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use forebay_cores::dispatcher::RequiredCode;
 use forebay_formats::{Scanner, is_long_scan};
 use forebay_memory::{FleetRoom, Room};
 use forebay_plan::{Error, File, Job, Result, Source, stages::Features};
@@ -47,6 +48,7 @@ pub(crate) enum Task {
     Scan(ScanTask),
     InferFeatures(v1::InferFeatures),
     Measure(MeasureTask),
+    CountDataset(v1::CountDataset, Arc<RequiredCode>),
 }
 
 impl Task {
@@ -55,6 +57,16 @@ impl Task {
             Self::Scan(_) => TaskKind::Scan,
             Self::InferFeatures(_) => TaskKind::InferFeatures,
             Self::Measure(_) => TaskKind::Measure,
+            Self::CountDataset(..) => TaskKind::CountDataset,
+        }
+    }
+
+    /// The Python that it needs, if any.
+    fn code(&self) -> Option<&RequiredCode> {
+        match self {
+            Self::Scan(_) | Self::InferFeatures(_) => None,
+            Self::Measure(task) => task.code.as_deref(),
+            Self::CountDataset(_, code) => Some(code),
         }
     }
 
@@ -64,6 +76,7 @@ impl Task {
             Self::Scan(scan) => scan.is_long,
             Self::InferFeatures(_) => false,
             Self::Measure(measure) => measure.is_long(),
+            Self::CountDataset(..) => true,
         }
     }
 
@@ -80,6 +93,7 @@ impl Task {
             }
             Self::InferFeatures(task) => v1::task::Kind::InferFeatures(task.clone()),
             Self::Measure(task) => v1::task::Kind::Measure(task.message.clone()),
+            Self::CountDataset(task, _) => v1::task::Kind::CountDataset(task.clone()),
         };
         work_response::Kind::Task(v1::Task { id, kind: Some(kind) })
     }
@@ -93,6 +107,9 @@ impl Task {
                 "parse_example: {lost} while inferring features; see their logs, or name the features"
             )),
             Self::Measure(task) => task.error(format!("{lost} while measuring it; see their logs")),
+            Self::CountDataset(..) => Error::data(format!(
+                "from_dataset: {lost} while making the data set; see their logs"
+            )),
         }
     }
 
@@ -107,6 +124,7 @@ impl Task {
             Self::Measure(task) => {
                 task.error("its measurement is over 1 GiB; split the file".into())
             }
+            Self::CountDataset(..) => malformed_length(),
         }
     }
 }
@@ -135,12 +153,11 @@ struct Lane {
 }
 
 impl Lane {
-    /// Waits for a task that is still wanted, and whose Python is among `modules`. Safe to cancel.
-    async fn pop(&self, modules: &[String]) -> QueuedTask {
-        let may_run = |queued: &QueuedTask| match &queued.task {
-            _ if queued.result.is_closed() => false,
-            Task::Measure(task) => task.is_allowed_by(modules),
-            _ => true,
+    /// Waits for a task that is still wanted, and whose Python `worker` has. Safe to cancel.
+    async fn pop(&self, worker: &v1::Register) -> QueuedTask {
+        let may_run = |queued: &QueuedTask| {
+            !queued.result.is_closed()
+                && queued.task.code().is_none_or(|code| code.is_met_by(worker))
         };
         loop {
             let added = self.added.notified();
@@ -172,6 +189,13 @@ impl TaskQueue {
         forebay_open::decode_features(&encoded)
     }
 
+    /// Has a worker make the data set of `source`, for its length.
+    pub async fn count_dataset(&self, source: &Source, code: &Arc<RequiredCode>) -> Result<u64> {
+        let message = v1::CountDataset { pipeline: source.to_pipeline().to_toml() };
+        let text = self.run(Task::CountDataset(message, Arc::clone(code))).await?;
+        String::from_utf8_lossy(&text).parse().map_err(|_| malformed_length())
+    }
+
     /// Waits, for as long as it takes, until a worker has run the task.
     pub async fn run(&self, task: Task) -> Result<Bytes> {
         let (result, receiver) = oneshot::channel();
@@ -184,7 +208,7 @@ impl TaskQueue {
 
     fn push(&self, queued: QueuedTask) {
         let lane = self.lane(queued.task.kind(), queued.task.is_long());
-        let is_for_some = matches!(queued.task, Task::Measure(_));
+        let is_for_some = queued.task.code().is_some();
         let mut tasks = lane.tasks.lock();
         tasks.retain(|earlier| !earlier.result.is_closed());
         tasks.push_back(queued);
@@ -195,6 +219,10 @@ impl TaskQueue {
     fn lane(&self, kind: TaskKind, is_long: bool) -> Arc<Lane> {
         Arc::clone(self.lanes.lock().entry((kind, is_long)).or_default())
     }
+}
+
+fn malformed_length() -> Error {
+    Error::internal("a worker gave no number for a data set's length")
 }
 
 /// Has the workers run one opening's scans.
@@ -234,7 +262,7 @@ pub(crate) struct AssignedTasks<'a> {
     /// The lanes of the kinds that the worker runs, in order of preference.
     lanes: Vec<Arc<Lane>>,
     long_lanes: Vec<Arc<Lane>>,
-    python_modules: Vec<String>,
+    worker: v1::Register,
     by_id: BTreeMap<u64, AssignedTask>,
     last_id: u64,
     threads: usize,
@@ -250,7 +278,7 @@ impl<'a> AssignedTasks<'a> {
             queue,
             lanes: lanes(false),
             long_lanes: lanes(true),
-            python_modules: worker.python_modules.clone(),
+            worker: worker.clone(),
             by_id: BTreeMap::new(),
             last_id: 0,
             threads: worker.threads.max(1) as usize,
@@ -271,7 +299,7 @@ impl<'a> AssignedTasks<'a> {
             pops.extend(self.long_lanes.iter().map(|lane| self.pop_long_task(lane).boxed()));
         }
         for lane in &self.lanes {
-            pops.push(lane.pop(&self.python_modules).boxed());
+            pops.push(lane.pop(&self.worker).boxed());
         }
         let queued = select_all(pops).await.0;
         if queued.task.is_long() {
@@ -288,7 +316,7 @@ impl<'a> AssignedTasks<'a> {
         if let Some(last) = self.last_long_task {
             sleep_until(last + LONG_TASK_PAUSE).await;
         }
-        lane.pop(&self.python_modules).await
+        lane.pop(&self.worker).await
     }
 
     /// Takes in how far the worker has got with each task.

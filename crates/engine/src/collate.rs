@@ -43,7 +43,8 @@ impl Collator {
             batch.skipped.extend(part.skipped);
         }
         let maps_batches = self.plan.program.maps_batches();
-        if maps_batches || !places.is_empty() || self.plan.branches.len() > 1 {
+        let is_of_python = self.stages.python.is_some() && tables.len() > 1;
+        if maps_batches || is_of_python || !places.is_empty() || self.plan.branches.len() > 1 {
             self.plan.program.align(&mut tables);
             self.check_fields_agree(&tables, &batch.records)?;
         }
@@ -99,6 +100,15 @@ impl Collator {
                     fields(table).join(", "),
                 )));
             }
+            if !agrees {
+                let problem = format!(
+                    "its fields are ({}), but those of an earlier record are ({}); return the same \
+                     ones for all, each with one type",
+                    fields(table).join(", "),
+                    fields(first).join(", "),
+                );
+                return Err(self.row_error(records, &RowError::new(row, problem)));
+            }
             row += table.rows;
         }
         Ok(())
@@ -121,7 +131,7 @@ impl Collator {
             let run = |context: &Context, functions: &dyn Functions| {
                 self.plan.program.map_batch(batch, context, functions)
             };
-            self.stages.attempt(self.stages.python.as_ref(), &ids, epoch, task, run).await
+            self.stages.attempt(self.stages.python.as_deref(), &ids, epoch, task, run).await
         };
         let mut rows = Vec::from_iter(0..table.rows as u32);
         // The rows before this index are known to be valid.

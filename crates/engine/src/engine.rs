@@ -6,13 +6,13 @@ use std::{
 };
 
 use forebay_memory::{MemoryPool, Room};
-use forebay_plan::Result;
+use forebay_plan::{Error, Result, stages::Function};
 use forebay_spill::SpillStats;
 use tokio::{runtime::Handle, task::AbortHandle};
 
 use crate::{
     cache::MemoryCaches,
-    python::{Host, Python, Runner},
+    python::Runner,
     threads::{LazyPool, ThreadPool},
     unpack::{SpillOptions, Unpacker},
 };
@@ -84,18 +84,20 @@ impl Engine {
         }
     }
 
-    /// Starts a Python process for each thread and waits for its imports, unless `python` names no
-    /// module. Only the first choice of a Python counts.
-    pub fn start_python(&self, python: Python) -> Result<()> {
-        if !python.modules.is_empty() && self.python.get().is_none() {
-            let _ = self.python.set(Runner::start(python, self.resources.threads)?);
-        }
-        Ok(())
+    /// Says where its jobs' Python runs. Only the first choice counts.
+    pub fn set_python(&self, runner: Runner) {
+        let _ = self.python.set(runner);
     }
 
-    /// Runs any function in the Python that this process is part of.
-    pub fn host_python(&self, host: Arc<dyn Host>) {
-        let _ = self.python.set(Runner::Host(host));
+    /// Where `function` may run. The dispatcher is not trusted to have checked its module.
+    pub fn python_for(&self, function: Function) -> Result<&Runner> {
+        let module = function.module().unwrap_or(function.name);
+        self.python.get().filter(|python| python.allows(module)).ok_or_else(|| {
+            Error::access(format!(
+                "this process may not run Python from {module}; name it in the worker's \
+                 --allow-python"
+            ))
+        })
     }
 
     /// What it may use.
@@ -127,6 +129,9 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         self.upkeep.abort();
+        if let Some(python) = self.python.get() {
+            python.stop();
+        }
         self.threads.stop();
         self.serving_threads.stop();
         self.unpacker.threads.stop();

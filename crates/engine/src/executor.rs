@@ -39,6 +39,11 @@ use crate::{
 
 /// How many records are tried for the fields of a batch whose own were all skipped.
 const MAX_SAMPLES: u64 = 1000;
+/// A part of a data set should take about this long. A call into Python then costs 1% of it, and
+/// slow records still spread over all processes.
+const DATASET_PART_TIME: Duration = Duration::from_millis(20);
+/// Its most rows until the data set has been timed.
+const FIRST_DATASET_PART_ROWS: u64 = 4;
 
 /// A batch to make.
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +61,8 @@ pub struct BatchRequest {
 pub struct BatchOutput {
     /// The records that `skip_errors` left out.
     pub skipped: Vec<Error>,
+    /// What the trainer should be told, once, about the job's functions.
+    pub warnings: Vec<String>,
     /// Its records.
     pub table: Table,
     /// How many of them each input of the outermost `mix` or `concat` gave, by its place.
@@ -86,6 +93,8 @@ pub struct BatchExecutor {
     serving_threads: Arc<LazyPool>,
     advice: Vec<String>,
     batches_started: AtomicU64,
+    /// The rows that have been through the stages, if the job has a data set.
+    timed_rows: Option<AtomicU64>,
     /// Set once a stage has never given its thread back. The job then gets no more threads.
     stuck: OnceLock<Error>,
 }
@@ -119,6 +128,7 @@ impl BatchExecutor {
         }
         Ok(Arc::new(Self {
             advice: plan.advice(resources.threads),
+            timed_rows: (!plan.job.plan.datasets().is_empty()).then(AtomicU64::default),
             collator: Collator { plan, stages: stages[0].clone() },
             stages,
             inputs,
@@ -149,6 +159,11 @@ impl BatchExecutor {
     /// A number that changes while this process is unpacking any block of the job.
     pub fn unpacking_progress(&self) -> u64 {
         self.inputs.iter().map(Input::unpacking_progress).sum()
+    }
+
+    /// A number that changes while Python gets on with a batch, if only past a record that hangs.
+    pub fn python_progress(&self) -> u64 {
+        self.stages.iter().filter_map(|stages| Some(stages.python.as_ref()?.calls())).sum()
     }
 
     /// As the owner of `unit`, reads its records of these numbers for another worker. With no
@@ -246,6 +261,7 @@ impl BatchExecutor {
         Ok(BatchOutput {
             table,
             skipped,
+            warnings: self.resources.warnings.all(),
             input_records,
             cost: self.context.meter.take_cost(program.times(), self.busy()),
             making: started..Instant::now(),
@@ -259,7 +275,8 @@ impl BatchExecutor {
         span: Span,
         task: &TaskContext,
     ) -> Result<(Vec<PlacedPart>, Vec<Reservation>)> {
-        let mut selections = self.select(span).await?;
+        let part_rows = self.part_rows();
+        let mut selections = self.select(span, part_rows).await?;
         if selections.len() <= 1 {
             let placed = match selections.pop() {
                 Some(only) => self.make_part(only, task).await?,
@@ -267,7 +284,7 @@ impl BatchExecutor {
             };
             return Ok((vec![placed], Vec::new()));
         }
-        let mut groups = self.group(selections);
+        let mut groups = self.group(selections, part_rows);
         if groups.len() == 1 {
             return self.make_group(groups.remove(0), task).await;
         }
@@ -286,15 +303,14 @@ impl BatchExecutor {
 
     /// Shares selections out among tasks. A mixture's small ones share a task, unless each may have
     /// to wait for a store or another worker.
-    fn group(&self, selections: Vec<Selection>) -> Vec<Vec<Selection>> {
-        let profile = &self.plan().profile;
-        let may_wait = !profile.is_local || self.resources.data.peers.is_some();
+    fn group(&self, selections: Vec<Selection>, part_rows: u64) -> Vec<Vec<Selection>> {
+        let may_wait = !self.plan().profile.is_local || self.resources.data.peers.is_some();
         let (mut groups, mut rows) = (Vec::<Vec<Selection>>::new(), 0);
         for selection in selections {
             let len: u64 = selection.positions.iter().map(|run| run.end - run.start).sum();
             rows += len;
             match groups.last_mut() {
-                Some(group) if !may_wait && rows <= profile.part_rows => group.push(selection),
+                Some(group) if !may_wait && rows <= part_rows => group.push(selection),
                 _ => {
                     groups.push(vec![selection]);
                     rows = len;
@@ -326,9 +342,24 @@ impl BatchExecutor {
         Ok((parts, reservations))
     }
 
+    /// The most records in a part. Those of a data set may take microseconds or seconds, so they go
+    /// by the time that the stages have taken so far.
+    fn part_rows(&self) -> u64 {
+        let most = self.plan().profile.part_rows;
+        let rows = match self.timed_rows.as_ref().map(|rows| rows.load(Relaxed)) {
+            None => most,
+            Some(0) => FIRST_DATASET_PART_ROWS.min(most / self.resources.threads as u64),
+            Some(rows) => {
+                let time = self.plan().program.times().sum();
+                (rows as f64 * DATASET_PART_TIME.div_duration_f64(time)) as u64
+            }
+        };
+        rows.clamp(1, most)
+    }
+
     /// Cuts a batch into parts of nearly equal size. No part has records of two inputs.
-    async fn select(&self, span: Span) -> Result<Vec<Selection>> {
-        let (plan, part_rows) = (self.plan(), self.plan().profile.part_rows);
+    async fn select(&self, span: Span, part_rows: u64) -> Result<Vec<Selection>> {
+        let plan = self.plan();
         let Some((pools, buckets)) = self.pools.as_ref().zip(plan.sampler.buckets()) else {
             return Ok(plan.select(span, part_rows));
         };
@@ -346,7 +377,7 @@ impl BatchExecutor {
         let may_leave_gaps = !rows.is_empty() && stages.branch.program.error_limit().is_some();
         let picked = may_leave_gaps.then(|| picks.records.clone());
         let fetched = self.context.meter.measure(Wait::Records, source.fetch(picks, task)).await?;
-        if self.context.lane.is_eager() {
+        if self.context.lane.is_eager() && !stages.branch.program.loads_files() {
             // A new task that did not have to wait would otherwise overtake all the older ones.
             yield_now().await;
         }
@@ -354,6 +385,9 @@ impl BatchExecutor {
         let phase =
             if stages.branch.plan.cache().is_some() { Phase::AfterCache } else { Phase::All };
         let part = stages.run(phase, fetched, epoch, task).await?;
+        if let Some(timed_rows) = &self.timed_rows {
+            timed_rows.fetch_add(part.records.len() as u64, Relaxed);
+        }
         if let Some(picked) = picked {
             let mut is_valid = part.has_each(&picked).into_iter();
             rows.retain(|_| is_valid.next() == Some(true));
@@ -365,13 +399,13 @@ impl BatchExecutor {
     /// before the span. If it is bad, the shapes are those that the plan knows.
     async fn empty_part(&self, span: Span, task: &TaskContext) -> Result<Part> {
         let start = span.start.saturating_sub(1);
-        let sample = self.select(Span { start, end: start + 1, ..span }).await?.remove(0);
+        let sample = self.select(Span { start, end: start + 1, ..span }, 1).await?.remove(0);
         let table = match self.make_part(sample, task).await {
             Ok(placed) => Table::gather(&[&placed.part.table], &[])?,
             // The record belongs to another batch, which reports it.
             Err(error) if error.kind() == ErrorKind::Data && error.record().is_some() => {
                 self.check_not_stuck()?;
-                self.plan().program.empty_part()
+                self.plan().program.empty_result(Phase::All)
             }
             Err(error) => return Err(error),
         };

@@ -41,8 +41,8 @@ impl Input {
         let owners = Owners(data.peers.clone());
         let (reader, imposed) = branch.blocks_of(resources, input, &owners)?;
         let mut own = Self::of_blocks(input, Arc::clone(&reader), imposed, owners, memory);
-        if let Some(table) = data.tables.get(&input.branch.number).filter(|_| !input.is_numbered) {
-            own.source = Arc::new(InMemory::new(Arc::clone(table)));
+        if let Some(table) = data.table_of(&input.branch).filter(|_| !input.is_numbered) {
+            own.source = Arc::new(InMemory::new(table));
         }
         let plan = &input.branch.plan;
         // Looking ahead for one class of many, or past a cache, would unpack blocks in vain.

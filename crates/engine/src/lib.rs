@@ -14,7 +14,8 @@
 //! | `cache` | keeps records for later epochs, in memory or in a folder |
 //! | `unpack` | unpacks compressed shards and row groups, into memory or the spill folder |
 //! | `peers` | gets records from the worker that owns them |
-//! | `stages`, `python` | run the stages on a part, and name the record that fails |
+//! | `stages` | runs the stages on a part, and names the record that fails |
+//! | `python`, `files` | call users' Python; load the files that records name |
 //! | `picks`, `blocks` | find the records at given positions; read stored blocks |
 //! | `task` | what a running task can do: start others, reserve memory, report progress |
 //! | `threads`, `meter` | share the CPU threads among jobs, and measure their time |
@@ -27,6 +28,7 @@ mod engine;
 mod executor;
 #[cfg(debug_assertions)]
 mod faults;
+mod files;
 mod input;
 mod machine;
 mod measurer;
@@ -50,6 +52,6 @@ pub use forebay_spill::SpillStats;
 pub use machine::{Machine, MemoryLimit, cpu_quota, default_memory};
 pub use measurer::Measurer;
 pub use peers::Peers;
-pub use python::{Host, Python};
+pub use python::{ForkServer, Host, ModuleDigests, Python, Runner};
 pub use resources::JobData;
 pub use unpack::SpillOptions;

@@ -32,6 +32,8 @@ use crate::{
 const PIECE_BYTES: u64 = 1 << 20;
 /// The most tasks for one chunk. More chunks are measured at once than one.
 const MAX_PIECES: usize = 8;
+/// The records of each chunk of a data set that are measured twice more, under other draws.
+const TRIAL_RECORDS: u64 = 32;
 
 /// Measures the records that reach one stage.
 pub struct Measurer {
@@ -59,7 +61,8 @@ impl Measurer {
     /// Refuses a plan whose blocks the engine has no room for, or whose Python it may not run.
     pub fn new(engine: &Engine, plan: Arc<MeasuringPlan>, data: JobData) -> Result<Arc<Self>> {
         let maps = plan.input.branch.program.maps();
-        let functions = maps.map(|map| Function { name: &map.function, is_local: false });
+        let functions =
+            maps.map(|map| Function { name: &map.function, kwargs: &map.kwargs, is_local: false });
         Self::with_resources(&JobResources::new(engine, data, functions)?, plan)
     }
 
@@ -124,6 +127,9 @@ impl Measurer {
         if chunk >= self.plan.chunks.count() {
             return Err(Error::internal("there is no such chunk to measure"));
         }
+        if self.plan.input.source.dataset().is_some() {
+            self.check_draws_do_not_count(chunk, task).await?;
+        }
         let start = |piece: Piece| {
             let measurer = Arc::clone(&self);
             task.spawn(|task| {
@@ -131,7 +137,7 @@ impl Measurer {
                     let part = match &piece {
                         Piece::Decided { .. } => Part::default(),
                         Piece::Unread(numbers) => {
-                            measurer.measure_piece(numbers.clone(), &task).await?
+                            measurer.measure_piece(&measurer.stages, numbers.clone(), &task).await?
                         }
                     };
                     Ok((piece, part))
@@ -166,6 +172,21 @@ impl Measurer {
             progress.fetch_add(records, Relaxed);
         }
         Ok(builder.finish().encode().into())
+    }
+
+    /// A data set may augment its records, but not change what is measured of them.
+    async fn check_draws_do_not_count(&self, chunk: usize, task: &TaskContext) -> Result<()> {
+        let Range { start, end } = self.plan.chunks.numbers(chunk);
+        let numbers = start..end.min(start + TRIAL_RECORDS);
+        let other = StageRunner { seed: self.stages.seed + 1, ..self.stages.clone() };
+        let first = self.measure_piece(&self.stages, numbers.clone(), task).await?;
+        if first.table == self.measure_piece(&other, numbers, task).await?.table {
+            return Ok(());
+        }
+        Err(self.plan.stage_error(Error::pipeline(
+            "what it goes by is random in the data set, but records are measured only once; go by \
+             a field that is the same in every epoch, or move the augmentation into a later map",
+        )))
     }
 
     async fn pieces(&self, chunk: usize) -> Result<Vec<Piece>> {
@@ -207,11 +228,16 @@ impl Measurer {
             .decide(&|field| Some(statistics.iter().find(|(name, _)| name == field)?.1.clone())))
     }
 
-    async fn measure_piece(&self, numbers: Range<u64>, task: &TaskContext) -> Result<Part> {
+    async fn measure_piece(
+        &self,
+        stages: &StageRunner,
+        numbers: Range<u64>,
+        task: &TaskContext,
+    ) -> Result<Part> {
         if let Some(cached) = &self.cached {
             let picks = Picks::of_numbers(self.plan.input.number, numbers.clone());
             let fetched = cached.fetch(picks, task).await?;
-            let mut part = self.stages.run(Phase::AfterCache, fetched, 0, task).await?;
+            let mut part = stages.run(Phase::AfterCache, fetched, 0, task).await?;
             for record in &mut part.records {
                 record.number -= numbers.start;
             }
@@ -222,6 +248,6 @@ impl Measurer {
         let _reading =
             task.job.memory.charge(Consumer::Windows, self.reader.read_size(&blocks, task).await?);
         let rows = self.reader.read(&blocks, task).await?;
-        self.stages.run_in_parts(Phase::All, &self.plan.input, rows, numbers.start, task).await
+        stages.run_in_parts(Phase::All, &self.plan.input, rows, numbers.start, task).await
     }
 }

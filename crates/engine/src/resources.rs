@@ -6,11 +6,18 @@ use forebay_columns::Table;
 use forebay_compile::BranchPlan;
 use forebay_formats::IndexSource;
 use forebay_plan::{Error, Result, stages::Function};
-use forebay_storage::Storage;
+use forebay_storage::{Allow, Storage};
 
 use crate::{
-    cache::MemoryCaches, engine::Engine, meter::Meter, peers::Peers, python::Runner,
-    stages::StageRunner, task::JobContext, unpack::Unpacker,
+    cache::MemoryCaches,
+    engine::Engine,
+    files::FileLoader,
+    meter::Meter,
+    peers::Peers,
+    python::{BranchPython, Runner, Warnings},
+    stages::StageRunner,
+    task::JobContext,
+    unpack::Unpacker,
 };
 
 /// Where a job's records are.
@@ -18,12 +25,25 @@ use crate::{
 pub struct JobData {
     /// What reads its files.
     pub storage: Storage,
-    /// Where their indexes and measurements come from.
+    /// Where the files that records name may lie.
+    pub allow: Allow,
+    /// Where indexes and measurements come from.
     pub indexes: Arc<dyn IndexSource>,
     /// The other workers, if this process is one.
     pub peers: Option<Arc<dyn Peers>>,
     /// The table of each branch that is a `from_arrays`, by the branch's number.
     pub tables: std::collections::BTreeMap<usize, Arc<Table>>,
+}
+
+impl JobData {
+    /// A branch's stored records, unless they are in files. Those of a data set have no fields
+    /// until its program looks them up.
+    pub(crate) fn table_of(&self, branch: &BranchPlan) -> Option<Arc<Table>> {
+        match branch.plan.source().dataset() {
+            Some(_) => Some(Arc::new(Table::new(branch.view.stored.len() as usize))),
+            None => self.tables.get(&branch.number).cloned(),
+        }
+    }
 }
 
 pub(crate) struct JobResources {
@@ -32,27 +52,22 @@ pub(crate) struct JobResources {
     pub unpacker: Arc<Unpacker>,
     pub caches: Arc<MemoryCaches>,
     pub threads: usize,
+    pub warnings: Arc<Warnings>,
     python: Option<Runner>,
+    files: Arc<FileLoader>,
     timeout: Duration,
 }
 
 impl JobResources {
-    /// Refuses a job with `functions` that the engine may not run. The dispatcher is not trusted to
-    /// have checked their modules.
+    /// Refuses a job with `functions` that the engine may not run.
     pub fn new<'a>(
         engine: &Engine,
         data: JobData,
         functions: impl Iterator<Item = Function<'a>>,
     ) -> Result<Arc<Self>> {
-        let python = engine.python.get();
+        let mut python = None;
         for function in functions {
-            let module = function.module().unwrap_or(function.name);
-            if !python.is_some_and(|python| python.allows(module)) {
-                return Err(Error::access(format!(
-                    "this process may not run Python from {module}; name it in the worker's \
-                     --allow-python"
-                )));
-            }
+            python = Some(engine.python_for(function)?.clone());
         }
         let threads = engine.resources().threads;
         let context = Arc::new(JobContext {
@@ -63,14 +78,32 @@ impl JobResources {
             meter: Meter::new(threads),
         });
         let (unpacker, timeout) = (Arc::clone(&engine.unpacker), engine.resources().stage_timeout);
-        let (caches, python) = (Arc::clone(&engine.caches), python.cloned());
-        Ok(Arc::new(Self { data, context, unpacker, caches, threads, python, timeout }))
+        let (caches, warnings) = (Arc::clone(&engine.caches), Arc::default());
+        let files = Arc::new(FileLoader::new(data.storage.clone(), data.allow.clone()));
+        Ok(Arc::new(Self {
+            data,
+            context,
+            unpacker,
+            caches,
+            threads,
+            warnings,
+            python,
+            files,
+            timeout,
+        }))
     }
 
     /// What runs a branch's stages, with draws from this `seed`.
     pub fn stages(&self, branch: &Arc<BranchPlan>, seed: u64) -> StageRunner {
-        let python = self.python.clone().filter(|_| branch.program.maps().next().is_some());
-        StageRunner { branch: Arc::clone(branch), seed, python, timeout: self.timeout }
+        let python = self.python.as_ref();
+        let python = python.and_then(|runner| BranchPython::new(runner, branch, &self.warnings));
+        StageRunner {
+            branch: Arc::clone(branch),
+            seed,
+            python: python.map(Arc::new),
+            files: Arc::clone(&self.files),
+            timeout: self.timeout,
+        }
     }
 
     /// The error for a task that has held its thread past the timeout.

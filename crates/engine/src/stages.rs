@@ -10,10 +10,11 @@ use forebay_columns::{Dense, RowError, Table, unify_fields};
 use forebay_compile::{BranchPlan, InputPlan, too_many_skipped};
 use forebay_formats::Rows;
 use forebay_plan::{Error, RecordId, Result};
-use forebay_transforms::{Context, Fault, Functions, Phase};
+use forebay_transforms::{Context, Fault, Functions, Leg, Phase};
 
 use crate::{
-    python::{CallFailure, Runner},
+    files::FileLoader,
+    python::{BranchPython, CallFailure},
     task::{TaskContext, describe_panic, yield_now},
 };
 
@@ -80,52 +81,83 @@ pub(crate) struct Failure {
 pub(crate) struct StageRunner {
     pub branch: Arc<BranchPlan>,
     pub seed: u64,
-    /// Where functions run, if the pipeline has any.
-    pub python: Option<Runner>,
+    /// Its functions and its data set, if it has any.
+    pub python: Option<Arc<BranchPython>>,
+    pub files: Arc<FileLoader>,
     pub timeout: Duration,
 }
 
 impl StageRunner {
-    /// Runs per-record stages. They know nothing of skipping: after a bad record, they run again
-    /// without it.
+    /// Runs per-record stages.
     pub async fn run(
         &self,
         phase: Phase,
-        fetched: Fetched,
+        mut fetched: Fetched,
         epoch: u64,
         task: &TaskContext,
     ) -> Result<Part> {
+        let is_numbered = take_stored_numbers(&mut fetched.rows.table, &mut fetched.records);
+        for leg in self.branch.program.legs(phase) {
+            self.run_leg(&leg, &mut fetched, epoch, task).await?;
+            if fetched.records.is_empty() {
+                fetched.rows.table = self.branch.program.empty_result(phase);
+                break;
+            }
+            if let Some(load) = leg.load {
+                let table = std::mem::take(&mut fetched.rows.table);
+                let name_row = |row: usize| {
+                    let (file, number) = self.branch.origin(fetched.records[row]);
+                    format!("for record {number} of {}", file.url)
+                };
+                fetched.rows = self.files.load(load, table, task, name_row).await?;
+            }
+        }
+        let Fetched { rows, records, skipped } = fetched;
+        let mut part = Part { table: rows.table, records, skipped };
+        // The stages after the cache need them too.
+        if is_numbered && phase == Phase::BeforeCache {
+            part.table.set(STORED_NUMBER, part.stored_numbers());
+        }
+        Ok(part)
+    }
+
+    /// Replaces `fetched` with what a leg makes of it. Stages know nothing of skipping: after a bad
+    /// record, they run again without it.
+    async fn run_leg(
+        &self,
+        leg: &Leg<'_>,
+        fetched: &mut Fetched,
+        epoch: u64,
+        task: &TaskContext,
+    ) -> Result<()> {
         let program = &self.branch.program;
-        let maps_records = program.maps().any(|map| !map.batched);
-        let python = if maps_records { self.python.as_ref() } else { None };
+        let python = self.python.as_deref().filter(|_| leg.calls_python);
         let may_run_again = program.error_limit().is_some() || python.is_some();
-        let Fetched { mut rows, mut records, mut skipped } = fetched;
-        let is_numbered = take_stored_numbers(&mut rows.table, &mut records);
+        let Fetched { rows, records, skipped } = fetched;
         let mut has_crashed = false;
         loop {
             if !rows.faults.is_empty() {
                 for fault in &rows.faults {
-                    skip(self.row_error(&records, fault), program.error_limit(), &mut skipped)?;
+                    skip(self.row_error(records, fault), program.error_limit(), skipped)?;
                 }
                 let valid: Vec<_> = rows.valid_rows().map(|row| (0, row as u32)).collect();
-                records = valid.iter().map(|&(_, row)| records[row as usize]).collect();
-                rows = Rows::valid(Table::gather(&[&rows.table], &valid)?);
+                *records = valid.iter().map(|&(_, row)| records[row as usize]).collect();
+                *rows = Rows::valid(Table::gather(&[&rows.table], &valid)?);
+            }
+            if records.is_empty() {
+                return Ok(());
             }
             let input =
                 if may_run_again { rows.table.clone() } else { std::mem::take(&mut rows.table) };
             let run = |context: &Context, functions: &dyn Functions| {
                 #[cfg(debug_assertions)]
                 crate::faults::inject(context);
-                program.run_with(phase, input, context, functions)
+                program.run_leg(leg, input, context, functions)
             };
-            let failure = match self.attempt(python, &records, epoch, task, run).await? {
+            let failure = match self.attempt(python, records, epoch, task, run).await? {
                 Ok(table) => {
-                    let mut part = Part { table, records, skipped };
-                    // The stages after the cache need them too.
-                    if is_numbered && phase == Phase::BeforeCache {
-                        part.table.set(STORED_NUMBER, part.stored_numbers());
-                    }
-                    return Ok(part);
+                    rows.table = table;
+                    return Ok(());
                 }
                 Err(failure) => failure,
             };
@@ -181,7 +213,7 @@ impl StageRunner {
     /// Runs `stages` once. The outer error is the job's, and the inner one a record's.
     pub async fn attempt(
         &self,
-        python: Option<&Runner>,
+        python: Option<&BranchPython>,
         records: &[RecordId],
         epoch: u64,
         task: &TaskContext,
@@ -191,7 +223,7 @@ impl StageRunner {
         if let Some(python) = python {
             // The thread pool times each run of a task, so this gives the attempt the whole timeout.
             yield_now().await;
-            interpreter = Some(python.borrow_interpreter(self.timeout, &task.row).await?);
+            interpreter = Some(python.borrow(self.timeout, &task.row).await?);
         }
         task.set_records(records);
         let context = Context { seed: self.seed, epoch, records, progress: &task.row };

@@ -16,7 +16,7 @@ use forebay_memory::MemoryPool;
 use forebay_plan::{
     Block, DType, Error, Field, File, Job, Manifest, Plan, Result, Schema, Shard, Span, Summary,
 };
-use forebay_storage::Storage;
+use forebay_storage::{Allow, Storage};
 use futures::{FutureExt, executor::block_on, future, future::BoxFuture};
 use parking_lot::Mutex;
 use tempfile::TempDir;
@@ -25,6 +25,7 @@ use tokio::runtime::Runtime;
 use crate::{
     Engine, JobData, Peers, Resources, SpillOptions,
     blocks::{BlockReader, SliceReader, SliceStream},
+    files::FileLoader,
     input::Input,
     meter::Meter,
     peers::Owners,
@@ -63,7 +64,7 @@ pub(crate) fn plan(stages: &str, counts: &[u64], imposed: bool) -> Arc<JobPlan> 
 pub(crate) fn no_files() -> JobData {
     let storage = Storage::new(IO.handle().clone());
     let indexes = Arc::new(IndexStore::new(storage.clone(), Some("/nonexistent")).unwrap());
-    JobData { storage, indexes, peers: None, tables: Default::default() }
+    JobData { storage, allow: Allow::all(), indexes, peers: None, tables: Default::default() }
 }
 
 pub(crate) fn span(positions: Range<u64>) -> Span {
@@ -206,6 +207,7 @@ impl Harness {
             branch: Arc::clone(&plan.branches[0]),
             seed: plan.job.seed,
             python: None,
+            files: FileLoader::new(self.storage.clone(), Allow::all()).into(),
             timeout: Duration::from_secs(60),
         }
     }

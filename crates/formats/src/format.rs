@@ -46,6 +46,11 @@ pub(crate) fn of(source: &Source) -> Result<Box<dyn Format>> {
         sources::Format::Concat(_) | sources::Format::Mix(_) => {
             return Err(Error::internal("only the inputs of mix and concat have files"));
         }
+        sources::Format::Dataset(_) => {
+            return Err(Error::pipeline(
+                "from_dataset has no files that Forebay could read itself",
+            ));
+        }
         sources::Format::Arrays(_) => {
             return Err(Error::pipeline(
                 "from_arrays has no files, so only the trainer's own process can read it",

@@ -16,7 +16,7 @@ use crate::{MAX_BRANCHES, ledger};
 pub enum Found {
     /// In these files.
     Files(Listing),
-    /// In the trainer's memory.
+    /// In the trainer's memory, or in a Python data set.
     Resident(Manifest),
     /// Nowhere yet: its paths are still to be listed, wherever they lead.
     Unlisted,
@@ -54,7 +54,7 @@ impl Indexer<'_> {
         };
         let branches = stream::iter(plan.branches().into_iter().zip(found));
         let data = branches.map(index_branch).buffered(MAX_BRANCHES).try_collect().await?;
-        Ok(Job { plan, data, seed, kernel_version: KERNEL_VERSION })
+        Ok(Job { plan, data, seed, kernel_version: KERNEL_VERSION, terms: Default::default() })
     }
 
     /// Unless the pipeline `is_plain`, its windows do not follow from the shards' sizes.

@@ -33,6 +33,7 @@ pub fn check(plan: &Plan, resident: &[Schema]) -> Result<()> {
         let arrays = matches!(source.format, Format::Arrays(_)).then(|| resident.next()).flatten();
         let schema = match arrays {
             Some(schema) => Some(schema.clone()),
+            None if source.dataset().is_some() => Some(Schema::default()),
             None => forebay_formats::check(source).map_err(|error| branch.name_in(error))?,
         };
         forebay_transforms::check(&branch.plan, schema.as_ref())?;
@@ -45,16 +46,25 @@ pub fn check(plan: &Plan, resident: &[Schema]) -> Result<()> {
     Ok(())
 }
 
-/// The files of each branch. It fails if the plan would touch anything outside `allow`, or if it
-/// calls a function that only its trainer has.
-pub async fn list(plan: &Plan, storage: &Storage, allow: &Allow) -> Result<Vec<Listing>> {
+/// The files of each branch, or `None` for a data set. It fails if the plan would touch anything
+/// outside `allow`, or if it needs Python that only its trainer has.
+pub async fn list(plan: &Plan, storage: &Storage, allow: &Allow) -> Result<Vec<Option<Listing>>> {
     let storage = &storage.pinned();
     let list_branch = |branch: Branch| async move {
         for (index, stage) in branch.plan.stages().iter().enumerate() {
             let checked = check_for_service(stage, storage, allow).await;
             checked.map_err(|error| branch.plan.stage_error(index, error))?;
         }
-        let listed = forebay_formats::list(storage, branch.plan.source(), allow).await;
+        let listed = match branch.plan.source().dataset() {
+            None => forebay_formats::list(storage, branch.plan.source(), allow).await.map(Some),
+            Some(dataset) if dataset.is_local => Err(Error::pipeline(format!(
+                "from_dataset: workers cannot import {}, and objects are never sent to them; pass \
+                 \"module:factory\" for a function that makes the data set and name that module \
+                 in their --allow-python, or run without a service",
+                dataset.factory
+            ))),
+            Some(_) => Ok(None),
+        };
         listed.map_err(|error| branch.name_in(error))
     };
     stream::iter(plan.branches()).map(list_branch).buffered(MAX_BRANCHES).try_collect().await

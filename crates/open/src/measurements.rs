@@ -149,7 +149,7 @@ impl<'a> Measurements<'a> {
                 .await?;
             let fetched =
                 decode(bytes).ok_or_else(|| Error::internal("a measurement cannot be decoded"))?;
-            if !self.plan.input.manifest.resident {
+            if !self.plan.input.manifest.resident || self.measured.is_repeatable {
                 indexes.put(&key_with(fetched.checksum), fetched.bytes.clone()).await;
             }
             Ok::<_, Error>(fetched)

@@ -117,8 +117,13 @@ impl Plan {
             }
         }
         if let Some(function) = self.stages[index].function() {
-            let (function, is_local) = (function.name.to_owned(), function.is_local);
-            let call = Map { function, is_local, seed_globals: true, takes_rng: false };
+            let call = Map {
+                function: function.name.to_owned(),
+                kwargs: function.kwargs.clone(),
+                is_local: function.is_local,
+                seed_globals: true,
+                takes_rng: false,
+            };
             plan.stages.push(Stage::Map(call));
             plan.places.push(self.places[index].clone());
         }

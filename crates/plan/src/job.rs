@@ -38,6 +38,22 @@ impl From<Arc<Manifest>> for Data {
     }
 }
 
+/// What a dispatcher adds to a job.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServiceTerms {
+    /// If the job reads the files that records name: the prefixes that those have to lie under.
+    pub allow: Option<Vec<String>>,
+    /// A digest of the trainer's Python modules, so that other code makes another job.
+    pub code: Option<String>,
+}
+
+impl ServiceTerms {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
 /// A pipeline, its data and a seed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(into = "Definition", from = "Definition")]
@@ -50,6 +66,8 @@ pub struct Job {
     pub seed: u64,
     /// The version of the pixel kernels. A worker with another one refuses the job.
     pub kernel_version: u32,
+    /// Empty unless it runs on a service.
+    pub terms: ServiceTerms,
 }
 
 /// A job on the wire. For one source with no view, this is as release 0.1.0 had it.
@@ -66,29 +84,46 @@ struct Definition {
     other_branches: Vec<Data>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     assets: Assets,
+    #[serde(default, skip_serializing_if = "ServiceTerms::is_empty")]
+    terms: ServiceTerms,
 }
 
 impl From<Job> for Definition {
-    fn from(Job { plan, mut data, seed, kernel_version }: Job) -> Self {
+    fn from(Job { plan, mut data, seed, kernel_version, terms }: Job) -> Self {
         let Data { manifest, view } = data.remove(0);
         let assets = Arc::clone(plan.assets());
-        Self { pipeline: plan, manifest, seed, kernel_version, view, other_branches: data, assets }
+        Self {
+            pipeline: plan,
+            manifest,
+            seed,
+            kernel_version,
+            view,
+            other_branches: data,
+            assets,
+            terms,
+        }
     }
 }
 
 impl From<Definition> for Job {
     fn from(definition: Definition) -> Self {
-        let Definition { pipeline, manifest, seed, kernel_version, view, .. } = definition;
+        let Definition { pipeline, manifest, seed, kernel_version, view, terms, .. } = definition;
         let mut data = definition.other_branches;
         data.insert(0, Data { manifest, view });
-        Self { plan: pipeline.with_assets(definition.assets), data, seed, kernel_version }
+        Self { plan: pipeline.with_assets(definition.assets), data, seed, kernel_version, terms }
     }
 }
 
 impl Job {
     /// A job over all the records of one source.
     pub fn new(plan: Plan, manifest: Arc<Manifest>, seed: u64, kernel_version: u32) -> Self {
-        Self { plan, data: vec![manifest.into()], seed, kernel_version }
+        Self {
+            plan,
+            data: vec![manifest.into()],
+            seed,
+            kernel_version,
+            terms: ServiceTerms::default(),
+        }
     }
 
     /// The stored records of its first branch, which is the only one unless it combines inputs.
@@ -110,6 +145,7 @@ impl Job {
     pub fn id(&self) -> JobId {
         let mut pipeline = self.plan.normalized().to_toml();
         pipeline.extend(self.plan.assets().values().map(|asset| asset.digest()));
+        pipeline.extend(self.terms.code.as_deref());
         digest(&(pipeline, self.unpinned_data(), self.seed, self.kernel_version)).as_str().into()
     }
 

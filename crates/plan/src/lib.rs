@@ -53,7 +53,7 @@ pub use cursors::{MixedInputs, Resumption};
 pub use draws::{Draws, RecordId, StageKey};
 pub use encoding::{DecodedText, decode_text, strip_byte_order_mark};
 pub use error::{Error, ErrorKind, ErrorOrigin, Result};
-pub use job::{Data, Job, JobId, as_toml, decode_definition};
+pub use job::{Data, Job, JobId, ServiceTerms, as_toml, decode_definition};
 pub use manifest::{Block, File, Manifest, Shard, Summary, digest};
 pub use mixing::Mixing;
 pub use mixture::Mixture;

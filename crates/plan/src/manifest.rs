@@ -5,7 +5,7 @@ use std::{borrow::Cow, io::BufWriter, ops::Range, sync::Arc};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::Schema;
+use crate::{Schema, sources::DatasetOptions};
 
 /// A file as a listing found it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -100,7 +100,8 @@ pub struct Manifest {
     /// An image folder's labels, by number.
     #[serde(default)]
     pub classes: Vec<String>,
-    /// Whether the records are in the trainer's memory, where any order costs the same.
+    /// Whether the records are in the trainer's memory or come from a Python data set, so that any
+    /// order costs the same.
     #[serde(default)]
     pub resident: bool,
     /// What the user should know about the data. It is no part of a job's definition or name.
@@ -108,7 +109,24 @@ pub struct Manifest {
     pub warnings: Vec<String>,
 }
 
+/// What a data set's record is taken to weigh, which sizes the work that is handed out at once.
+/// Packed rows never cross a chunk, so this decides them and can never change.
+const DATASET_RECORD_BYTES: u64 = 16 << 10;
+
 impl Manifest {
+    /// That of a Python data set. Only the length names it, so a state fits the data set both as an
+    /// object and from a factory.
+    pub fn of_dataset(records: u64) -> Self {
+        let file = File { url: DatasetOptions::KIND.into(), size: records, version: String::new() };
+        let bytes = records.saturating_mul(DATASET_RECORD_BYTES);
+        let summary = Summary { records, bytes, ..Summary::default() };
+        Self {
+            shards: vec![Shard { file: file.into(), summary }],
+            resident: true,
+            ..Self::default()
+        }
+    }
+
     /// The records in all shards.
     pub fn records(&self) -> u64 {
         self.shards.iter().map(|shard| shard.summary.records).sum()

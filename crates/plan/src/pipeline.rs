@@ -119,7 +119,7 @@ impl Pipeline {
     fn write_tables(&self, text: &mut String, prefix: &str) {
         text.push_str(&format!("\n[{prefix}source]\n"));
         write_entry(text, "kind", &self.source.kind.as_str().into());
-        if self.source.inputs.is_empty() || !self.source.paths.is_empty() {
+        if !self.source.paths.is_empty() {
             write_entry(text, "paths", &self.source.paths.clone().into());
         }
         for (key, value) in &self.source.args {

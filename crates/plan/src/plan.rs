@@ -7,7 +7,7 @@ use crate::{
     Sequence, Source, SourceCall, StageKey, StagePlace, ViewStage,
     arrangement::Arrangement,
     pipeline::{MAX_DEPTH, too_deep},
-    sources::{Format, MixOptions},
+    sources::{DatasetOptions, Format, MixOptions},
     stages::{Cache, Features, Function, PackSequences, ParseExample, Stage, TokenizeChat},
     view::{Choice, Step},
 };
@@ -130,6 +130,9 @@ impl Plan {
                 return Err(Error::pipeline(
                     "it cannot number packed rows through a concat; add it to each input",
                 ));
+            }
+            Stage::LoadFile(_) if self.maps_batches() => {
+                return Err(Error::pipeline("it works on records; move it before batch"));
             }
             Stage::SlidingWindow(_) if self.cache().is_some() => {
                 return Err(Error::pipeline("a cache holds finished records; move cache after it"));
@@ -263,6 +266,12 @@ impl Plan {
         self.stages.iter().position(|stage| matches!(stage, Stage::Batch(_)))
     }
 
+    /// Whether a `map` follows its `batch` stage.
+    pub fn maps_batches(&self) -> bool {
+        let later = &self.stages[self.batch_index().unwrap_or(self.stages.len())..];
+        later.iter().any(|stage| matches!(stage, Stage::Map(_)))
+    }
+
     /// Its `cache` stage, with its index.
     pub fn cache(&self) -> Option<(usize, &Cache)> {
         self.stages.iter().enumerate().find_map(|(index, stage)| match stage {
@@ -332,9 +341,21 @@ impl Plan {
         self.stages.iter().chain(of_inputs).collect()
     }
 
-    /// The Python functions that it and its inputs call.
+    /// The arguments of each `from_dataset` in it.
+    pub fn datasets(&self) -> Vec<&DatasetOptions> {
+        let of_inputs = self.inputs.iter().flat_map(|input| input.plan.datasets());
+        self.source.dataset().into_iter().chain(of_inputs).collect()
+    }
+
+    /// Whether it or an input reads the files that records name.
+    pub fn loads_files(&self) -> bool {
+        self.all_stages().iter().any(|stage| stage.root().is_some())
+    }
+
+    /// The Python functions that it and its inputs call, the factories of data sets included.
     pub fn functions(&self) -> impl Iterator<Item = Function<'_>> {
-        self.all_stages().into_iter().filter_map(|stage| stage.function())
+        let of_stages = self.all_stages().into_iter().filter_map(|stage| stage.function());
+        self.datasets().into_iter().map(DatasetOptions::function).chain(of_stages)
     }
 
     /// The modules that have to be imported for those functions.
@@ -393,7 +414,7 @@ impl Plan {
             input.plan.change_paths(&mut call.pipeline, change)?;
         }
         for (stage, call) in self.stages.iter().zip(&mut pipeline.stages) {
-            if let Some((argument, path)) = stage.folder().or(stage.asset()) {
+            if let Some((argument, path)) = stage.folder().or(stage.asset()).or(stage.root()) {
                 call.args.insert(argument.to_owned(), change(path)?.into());
             }
         }
@@ -404,6 +425,9 @@ impl Plan {
 fn parse_inputs(source: &SourceCall, format: &Format, depth: usize) -> Result<Vec<Input>> {
     let refuse = |problem: &str| Err(Error::pipeline(problem).context(format.kind()));
     match (format.combines_inputs(), source.inputs.len()) {
+        (false, 0) if matches!(format, Format::Dataset(_)) && !source.paths.is_empty() => {
+            return refuse("it takes no paths; give them to the factory in kwargs");
+        }
         (false, 0) => return Ok(Vec::new()),
         (false, _) => return refuse("only mix and concat take inputs"),
         (true, 0) => return refuse("it needs at least one input"),

@@ -6,7 +6,7 @@ use toml::Value;
 use crate::{
     Args, Arguments, DType, Error, Pipeline, Result, Resumed, Signature, SourceCall, Weights,
     arguments::{self, arguments},
-    stages::{SkipErrors, Stage},
+    stages::{Function, SkipErrors, Stage},
 };
 
 /// Where a pipeline's records come from: all that reading its files depends on.
@@ -57,6 +57,14 @@ impl Source {
             args.insert(JSON_FIELDS.to_owned(), self.json_fields.clone().into());
         }
         args
+    }
+
+    /// Its arguments, if it is a `from_dataset`.
+    pub fn dataset(&self) -> Option<&DatasetOptions> {
+        match &self.format {
+            Format::Dataset(options) => Some(options),
+            _ => None,
+        }
     }
 
     /// Whether to read the start of a file that is cut short.
@@ -133,6 +141,7 @@ formats! {
     "read_tokens" => Tokens(TokenOptions),
     "read_webdataset" => WebDataset(NoOptions),
     "from_arrays" => Arrays(NoOptions),
+    "from_dataset" => Dataset(DatasetOptions),
     "concat" => Concat(NoOptions),
     "mix" => Mix(MixOptions),
 }
@@ -195,6 +204,30 @@ arguments! {
         dtype: Option<DType> = None,
         /// The tokens in a record. With `None`, a record is a document.
         length: Option<u64> = None,
+    }
+}
+
+arguments! {
+    /// The arguments of `from_dataset`.
+    pub struct DatasetOptions {
+        /// What makes the data set, as `module:function`. For an object, the name of its class.
+        factory: String,
+        /// The names for the parts of a tuple.
+        fields: Option<Vec<String>> = None,
+        /// The factory's arguments.
+        kwargs: Args = Args::new(),
+        /// Set by the Python package if only the trainer has the data set or its factory.
+        is_local as "local": bool = false,
+    }
+}
+
+impl DatasetOptions {
+    /// The source's name.
+    pub const KIND: &str = "from_dataset";
+
+    /// What makes the data set.
+    pub fn function(&self) -> Function<'_> {
+        Function { name: &self.factory, kwargs: &self.kwargs, is_local: self.is_local }
     }
 }
 

@@ -66,11 +66,15 @@ fn write_layout(layout: Layout<'_>, rows: usize, pieces: &mut Vec<Bytes>) -> Res
         message.nulls_size = add(bytemuck::cast_slice(&flags));
     }
     match layout.form {
-        Form::Same(shape) => message.shape.extend(shape.iter().map(|&dim| dim as u64)),
-        Form::Each(shapes) => {
-            let shape = common_shape(&shapes).map_err(|fault| Error::data(fault.message))?;
-            message.shape.extend(shape.iter().map(|&dim| dim as u64));
-        }
+        Form::Same(shape) => message.shape.extend(dims(&shape)),
+        Form::Each(shapes) => match common_shape(&shapes) {
+            Ok(shape) => message.shape.extend(dims(shape)),
+            Err(_) => {
+                let shapes =
+                    shapes.iter().map(|shape| v1::RowShape { dims: dims(shape).collect() });
+                message.row_shapes = shapes.collect();
+            }
+        },
         Form::Strings(offsets) => message.offsets_size = add(bytemuck::cast_slice(&offsets)),
         Form::Ragged(offsets, items) => {
             message.offsets_size = add(bytemuck::cast_slice(&offsets));
@@ -78,6 +82,10 @@ fn write_layout(layout: Layout<'_>, rows: usize, pieces: &mut Vec<Bytes>) -> Res
         }
     }
     Ok(message)
+}
+
+fn dims(shape: &[usize]) -> impl Iterator<Item = u64> {
+    shape.iter().map(|&dim| dim as u64)
 }
 
 /// The message that describes a column's values: its own, or for lists that of the items.
@@ -214,6 +222,9 @@ fn read_layout<'a>(message: &v1::Column, rows: usize, buffers: &'a [Buffer]) -> 
         let offsets = offsets()?;
         let items = read_layout(items, usize::try_from(*offsets.last()?).ok()?, item_buffers)?;
         Form::Ragged(offsets.into(), Box::new(items))
+    } else if !message.row_shapes.is_empty() {
+        let shape = |own: &v1::RowShape| own.dims.iter().map(|&dim| dim as usize).collect();
+        Form::Each(message.row_shapes.iter().map(shape).collect())
     } else if dtype.size().is_some() {
         Form::Same(row_shape.iter().map(|&dim| dim as usize).collect())
     } else {
@@ -255,7 +266,7 @@ mod tests {
             nulls_size: sizes[0],
             offsets_size: sizes[1],
             values_size: sizes[2],
-            items: None,
+            ..Default::default()
         };
         let items = Some(Box::new(column("", "str", 3, [3, 32, 3])));
         let words = v1::Column { items, ..column("words", "str", 2, [0, 24, 0]) };

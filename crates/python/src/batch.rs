@@ -13,7 +13,21 @@ use crate::errors::raise;
 /// Keeps an array's memory until NumPy lets go, and then returns it to the buffer pool.
 #[pyclass(frozen, module = "forebay._native")]
 struct Owner {
-    _buffer: Buffer,
+    buffer: Buffer,
+}
+
+/// If `owner` is that of a batch's array: the address and the size of its memory, which from now on
+/// is reused for later batches but not freed.
+#[pyfunction]
+pub(crate) fn hold_buffer(owner: &Bound<'_, PyAny>) -> Option<(usize, usize)> {
+    let buffer = &owner.cast::<Owner>().ok()?.get().buffer;
+    Some((buffer.hold()?, buffer.capacity()))
+}
+
+/// Undoes `hold_buffer`.
+#[pyfunction]
+pub(crate) fn release_buffer(address: usize) {
+    forebay_columns::release_held(address);
 }
 
 pub(crate) fn to_dict(py: Python<'_>, table: Table) -> PyResult<Bound<'_, PyDict>> {
@@ -24,7 +38,11 @@ pub(crate) fn to_dict(py: Python<'_>, table: Table) -> PyResult<Bound<'_, PyDict
     Ok(dict)
 }
 
-fn to_object(py: Python<'_>, Column { values, nulls }: Column) -> PyResult<Bound<'_, PyAny>> {
+fn to_object(py: Python<'_>, column: Column) -> PyResult<Bound<'_, PyAny>> {
+    if is_unstackable(&column) {
+        return to_rows(py, &column);
+    }
+    let Column { values, nulls } = column;
     match values {
         Values::Dense(dense) => to_array(py, dense),
         Values::Arrays(arrays) => {
@@ -44,7 +62,34 @@ fn to_object(py: Python<'_>, Column { values, nulls }: Column) -> PyResult<Bound
     }
 }
 
-fn to_array(py: Python<'_>, dense: Dense) -> PyResult<Bound<'_, PyAny>> {
+/// Only records on their way to a `collate_fn` differ in shape, or lack a number that cannot be NaN.
+fn is_unstackable(column: &Column) -> bool {
+    let lacks_numbers =
+        !column.dtype().is_float() && column.nulls.as_ref().is_some_and(|own| own.contains(&true));
+    match &column.values {
+        Values::Dense(_) => lacks_numbers,
+        Values::Arrays(arrays) => lacks_numbers || arrays.common_shape().is_err(),
+        Values::Strings(_) | Values::Ragged(_) => false,
+    }
+}
+
+/// A list with an array or None for each row.
+fn to_rows<'py>(py: Python<'py>, column: &Column) -> PyResult<Bound<'py, PyAny>> {
+    let rows = PyList::empty(py);
+    for row in 0..column.rows() {
+        match column.array(row).filter(|_| !column.is_null(row)) {
+            Some((bytes, shape)) => {
+                let mut array = Dense::stale(column.dtype(), shape.to_vec());
+                array.data.copy_from_slice(bytes);
+                rows.append(to_array(py, array)?.get_item(())?)?;
+            }
+            None => rows.append(py.None())?,
+        }
+    }
+    Ok(rows.into_any())
+}
+
+pub(crate) fn to_array(py: Python<'_>, dense: Dense) -> PyResult<Bound<'_, PyAny>> {
     match dense.dtype {
         DType::U8 => adopt::<u8>(py, dense),
         DType::I8 => adopt::<i8>(py, dense),
@@ -72,7 +117,7 @@ fn adopt<T: Element + bytemuck::Pod>(
 ) -> PyResult<Bound<'_, PyAny>> {
     let view = ArrayViewMutD::from_shape(dense.shape, dense.data.typed_mut::<T>());
     let raw = view.map_err(|error| raise(Error::internal(error.to_string())))?.raw_view_mut();
-    let owner = Bound::new(py, Owner { _buffer: dense.data })?.into_any();
+    let owner = Bound::new(py, Owner { buffer: dense.data })?.into_any();
     // SAFETY: the shape was checked against the buffer. Its bytes are on the heap, so they stay put
     // when it moves into `owner`, which never touches them and lives as long as the array.
     Ok(unsafe { PyArrayDyn::borrow_from_array(&raw.deref_into_view_mut(), owner) }.into_any())

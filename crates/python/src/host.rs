@@ -1,6 +1,7 @@
 //! Runs an embedded loader's functions in the trainer's interpreter, from the engine's threads.
 
 use std::{
+    os::fd::{AsRawFd, BorrowedFd},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
@@ -10,7 +11,7 @@ use std::{
 
 use bytes::Bytes;
 use forebay_columns::Buffer;
-use forebay_engine::Host;
+use forebay_engine::{Host, ModuleDigests};
 use forebay_plan::{Error, Result};
 use pyo3::{buffer::PyBuffer, prelude::*, types::PyByteArray};
 
@@ -20,19 +21,30 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(3);
 static STOPPED: AtomicBool = AtomicBool::new(false);
 static RUNNING: AtomicUsize = AtomicUsize::new(0);
 
-/// A `forebay._map.Functions`.
+/// A `forebay._hosted.Hosted`.
 pub(crate) struct Functions(pub Py<PyAny>);
 
 impl Host for Functions {
     fn answer(&self, request: &[&[u8]], progress: &Arc<AtomicUsize>) -> Result<Bytes> {
-        RUNNING.fetch_add(1, SeqCst);
-        let call = |py: Python<'_>| {
-            self.call(py, request, progress).map_err(|error| Error::internal(error.to_string()))
-        };
-        let answer = if STOPPED.load(SeqCst) { None } else { Python::try_attach(call) };
-        RUNNING.fetch_sub(1, SeqCst);
-        answer.unwrap_or_else(|| Err(Error::unavailable("Python is shutting down")))
+        attach(|py| self.call(py, request, progress))
     }
+
+    fn fork(&self, socket: BorrowedFd) -> Result<u32> {
+        attach(|py| self.0.call_method1(py, "fork", (socket.as_raw_fd(),))?.extract(py))
+    }
+
+    fn digests(&self, modules: Vec<String>) -> Result<ModuleDigests> {
+        attach(|py| self.0.call_method1(py, "digests", (modules,))?.extract(py))
+    }
+}
+
+/// Calls into Python, unless that is shutting down.
+fn attach<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
+    RUNNING.fetch_add(1, SeqCst);
+    let call = |py: Python<'_>| call(py).map_err(|error| Error::internal(error.to_string()));
+    let result = if STOPPED.load(SeqCst) { None } else { Python::try_attach(call) };
+    RUNNING.fetch_sub(1, SeqCst);
+    result.unwrap_or_else(|| Err(Error::unavailable("Python is shutting down")))
 }
 
 impl Functions {

@@ -33,6 +33,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<loader::Loader>()?;
     module.add_class::<look::Look>()?;
     module.add_class::<pipeline::Pipeline>()?;
+    module.add_function(wrap_pyfunction!(batch::hold_buffer, module)?)?;
+    module.add_function(wrap_pyfunction!(batch::release_buffer, module)?)?;
     module.add_function(wrap_pyfunction!(host::stop_calls, module)?)?;
     module.add_function(wrap_pyfunction!(pipeline::declarations, module)?)?;
     module.add_function(wrap_pyfunction!(pipeline::load, module)?)?;

@@ -13,11 +13,11 @@ use forebay_plan::{Error, State};
 use parking_lot::Mutex;
 use pyo3::{
     prelude::*,
-    types::{IntoPyDict, PyDict},
+    types::{IntoPyDict, PyDict, PyTuple},
 };
 
 use crate::{
-    batch::to_dict,
+    batch::{to_array, to_dict},
     errors::{exception, raise},
     logging,
     pipeline::Pipeline,
@@ -33,8 +33,10 @@ struct Settings {
     service: Option<String>,
     seed: u64,
     deterministic: bool,
+    finishes_on_device: bool,
     prefetch: Option<usize>,
     threads: Option<usize>,
+    processes: Option<usize>,
     memory: Option<String>,
     spill: Option<PathBuf>,
     spill_size: Option<String>,
@@ -49,6 +51,7 @@ impl Settings {
         let timeout = Duration::from_secs_f64(self.timeout.min(MAX_TIMEOUT_SECONDS));
         let mut options =
             LoaderOptions::new().seed(self.seed).deterministic(self.deterministic).timeout(timeout);
+        options = options.finish_on_device(self.finishes_on_device);
         if let Some(address) = self.service {
             options = options.service(address);
         }
@@ -57,6 +60,9 @@ impl Settings {
         }
         if let Some(threads) = self.threads {
             options = options.threads(threads);
+        }
+        if let Some(processes) = self.processes {
+            options = options.processes(processes);
         }
         if let Some(folder) = self.spill {
             options = options.spill(folder);
@@ -158,6 +164,11 @@ impl Loader {
         self.with(|loader| loader.commit(ticket.0.clone()))
     }
 
+    /// The epoch and the first position of the latest batch that was peeked at.
+    fn last_span(&self) -> PyResult<(u64, u64)> {
+        self.with(|loader| loader.last_span()).map(|span| (span.epoch, span.start))
+    }
+
     fn length(&self) -> PyResult<Option<u64>> {
         self.with(|loader| loader.len())
     }
@@ -196,6 +207,17 @@ impl Loader {
 
     fn classes(&self) -> PyResult<Vec<String>> {
         self.with(|loader| loader.classes().into())
+    }
+
+    /// For each field whose closing stages are left to the device: its name, its table, whether its
+    /// channels come first, and whether they have to be moved there.
+    fn lookups<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyTuple>>> {
+        let mut all = Vec::new();
+        for own in self.with(|loader| loader.lookups().to_vec())? {
+            let table = to_array(py, own.table)?;
+            all.push((own.field, table, own.is_planar, own.moves_channels).into_pyobject(py)?);
+        }
+        Ok(all)
     }
 
     fn errors<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {

@@ -67,6 +67,11 @@ impl Pipeline {
         self.plan.batch_index().is_some()
     }
 
+    #[getter]
+    fn maps_batches(&self) -> bool {
+        self.plan.maps_batches()
+    }
+
     /// The field that tells records from the filler of a short batch.
     #[getter]
     fn mask(&self) -> Option<&str> {

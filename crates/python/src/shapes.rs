@@ -14,9 +14,7 @@ const MAX_AXES: usize = 64;
 pub(crate) fn fixed_rows(plan: &Plan) -> Option<u64> {
     let batch = plan.sequence().batching()?;
     let is_full = batch.mask.is_some() || (batch.drop_remainder && plan.error_limit().is_none());
-    let maps_batches =
-        plan.stages()[plan.batch_index()?..].iter().any(|stage| stage.function().is_some());
-    (is_full && !maps_batches).then_some(batch.size)
+    (is_full && !plan.maps_batches()).then_some(batch.size)
 }
 
 /// The axes of each field's records whose length in one batch says nothing about the next.

@@ -1,6 +1,7 @@
 //! Which data a server may read.
 
 use std::{
+    os::fd::AsRawFd,
     path::{Component, Path, PathBuf},
     sync::Arc,
 };
@@ -8,7 +9,9 @@ use std::{
 use forebay_plan::{Error, Result};
 
 use crate::{
-    absolute, is_local,
+    absolute,
+    glob::escape,
+    is_local,
     remote::hub,
     unescape,
     url::{percent_decode, scheme},
@@ -47,6 +50,25 @@ impl Allow {
             }
         }
         Ok(Self(Some(Arc::new(all))))
+    }
+
+    /// The prefixes from which [`Self::prefixes`] makes it again, unless it has no restriction.
+    pub fn to_prefixes(&self) -> Option<Vec<String>> {
+        let Prefixes { folders, urls } = self.0.as_deref()?;
+        let folders = folders.iter().map(|folder| escape(&folder.to_string_lossy()));
+        Some(folders.chain(urls.iter().map(|url| format!("{url}/"))).collect())
+    }
+
+    /// Refuses a file that was opened as `path`, if a link was changed since that was checked.
+    pub(crate) fn check_opened(&self, file: &std::fs::File, path: &str) -> Result<()> {
+        let Some(prefixes) = &self.0 else { return Ok(()) };
+        // Only Linux tells where an open file lies.
+        match std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())) {
+            Ok(real) if !prefixes.folders.iter().any(|folder| real.starts_with(folder)) => {
+                Err(outside(path))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Refuses an absolute path or a URL that leads outside the prefixes. It may block on the disk.

@@ -16,6 +16,7 @@ mod stats;
 mod task;
 mod url;
 mod walk;
+mod whole;
 
 use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 
@@ -238,7 +239,8 @@ impl Storage {
     pub async fn get(&self, url: &str) -> Result<Option<Bytes>> {
         let (path, shared) = (url.to_owned(), self.0.clone());
         if !is_local(url) {
-            return self.spawn(async move { shared.remote.get(&path).await }).await?;
+            let get = async move { shared.remote.get(&path, &Allow::all(), u64::MAX).await };
+            return self.spawn(get).await?;
         }
         self.unblock(move || local::get(&path)).await?
     }

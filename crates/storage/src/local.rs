@@ -22,6 +22,7 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use object_store::{GetResultPayload, ObjectStoreExt, local::LocalFileSystem};
 use parking_lot::Mutex;
 
+pub(crate) use self::sys::open as open_path;
 pub use self::sys::{descriptor_limit, read_cached};
 use crate::{Request, Sink, Storage, is_local, replaced, unavailable};
 

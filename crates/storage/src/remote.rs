@@ -26,12 +26,14 @@ pub(crate) use self::{
     fetch::{fetch, read_each},
     listing::{holds_own, list, subfolders},
 };
-use crate::{stats::Counters, url};
+use crate::{Allow, stats::Counters, url};
 
 /// How long a request is retried while it makes no progress, unless the environment says otherwise.
 const PATIENCE: Duration = Duration::from_secs(120);
 /// The name of the hub's one endpoint: all repositories share its connections and rate limits.
 const HUB: &str = "hf://";
+/// A table of URLs may name millions of hosts. Past this many, the idle ones are forgotten.
+const MAX_ENDPOINTS: usize = 4096;
 
 /// The kinds of server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,7 +131,11 @@ impl Remote {
         };
         let counters = self.counters.clone();
         let endpoint = Arc::new(Endpoint { backend, pacing: Pacing::new(), patience, counters });
-        Ok(self.endpoints.lock().entry(name.to_owned()).or_insert(endpoint).clone())
+        let mut endpoints = self.endpoints.lock();
+        if endpoints.len() >= MAX_ENDPOINTS {
+            endpoints.retain(|_, endpoint| Arc::strong_count(endpoint) > 1);
+        }
+        Ok(endpoints.entry(name.to_owned()).or_insert(endpoint).clone())
     }
 
     pub fn waiting_for(&self) -> Option<String> {
@@ -139,12 +145,13 @@ impl Remote {
         }
     }
 
-    pub async fn get(&self, url: &str) -> Result<Option<Bytes>> {
+    /// A whole object of at most `limit` bytes. A web server may redirect only within `allow`.
+    pub async fn get(&self, url: &str, allow: &Allow, limit: u64) -> Result<Option<Bytes>> {
         let (endpoint, key) = (self.endpoint(url)?, Location::parse(url)?.key);
         match &endpoint.backend {
-            Backend::Bucket(bucket) => retry(&endpoint, url, || bucket.get(key)).await,
-            Backend::Web(web) => retry(&endpoint, url, || web.get(url)).await,
-            Backend::Hub(hub) => retry(&endpoint, url, || hub.get(url)).await,
+            Backend::Bucket(bucket) => retry(&endpoint, url, || bucket.get(key, limit)).await,
+            Backend::Web(web) => retry(&endpoint, url, || web.get(url, allow, limit)).await,
+            Backend::Hub(hub) => retry(&endpoint, url, || hub.get(url, limit)).await,
         }
     }
 

@@ -38,6 +38,7 @@ impl Batcher {
             size: batch.size as usize,
             pad: batch.pad.0.clone(),
             mask: batch.mask.clone(),
+            keeps_records: !batch.stacks,
             ..Self::default()
         }
     }
@@ -102,6 +103,7 @@ impl Batcher {
         }
         let mut batch = Table::concat(parts).map_err(|error| RowError::new(0, error.message()))?;
         if self.keeps_records {
+            batch.columns.iter_mut().for_each(|(_, column)| column.compact());
             return Ok(batch);
         }
         for (name, column) in &mut batch.columns {

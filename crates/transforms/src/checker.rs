@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use forebay_plan::{Plan, Result, Schema, Stage};
+use forebay_plan::{Error, Plan, Result, Schema, Stage, sources::DatasetOptions};
 
 use crate::{
-    Map,
+    Load, Map,
     batch::Batcher,
     op::{Op, StageRef},
-    scope::Scope,
+    scope::{Scope, distinct},
     stages::{self, causal_lm::LOSS_MASK, pack_sequences, sliding_window},
 };
 
@@ -60,6 +60,7 @@ pub(crate) struct Walked {
 /// What follows a section.
 pub(crate) enum End {
     Map(Map),
+    Load(Load),
     Cache,
     /// `sliding_window` or `pack_sequences` joins records.
     Join,
@@ -83,6 +84,9 @@ impl Checked {
     }
 
     fn from_scope(plan: &Plan, mut scope: Scope) -> Result<Self> {
+        if let Some(dataset) = plan.source().dataset() {
+            check_dataset(dataset).map_err(|error| error.context(DatasetOptions::KIND))?;
+        }
         let mut batcher = Batcher::new(plan);
         let mut collated = Scope::default();
         let (mut sections, mut start) = (Vec::new(), 0);
@@ -96,6 +100,7 @@ impl Checked {
             let exit = scope.clone();
             match &end {
                 End::Map(_) => scope = Scope::new(None),
+                End::Load(load) => load.check(&mut scope).map_err(in_stage)?,
                 End::Collate => {
                     batcher.has_labels =
                         plan.stages()[..stop].iter().any(|own| matches!(own, Stage::CausalLm(_)));
@@ -119,10 +124,19 @@ impl Checked {
     }
 }
 
+fn check_dataset(dataset: &DatasetOptions) -> Result<()> {
+    stages::map::plan(dataset.function())?;
+    if dataset.fields.as_ref().is_some_and(Vec::is_empty) {
+        return Err(Error::pipeline("fields is empty; name each part of a tuple, or leave it out"));
+    }
+    distinct(dataset.fields.iter().flatten())
+}
+
 /// The index of the stage before which each section ends, and what happens there.
 fn section_ends(plan: &Plan) -> Vec<(usize, End)> {
     let stages = plan.stages();
-    let mut ends = Vec::new();
+    let look_up = plan.source().dataset().map(|dataset| Map::of_dataset(dataset, plan));
+    let mut ends = Vec::from_iter(look_up.map(|look_up| (0, End::Map(look_up))));
     let mut is_collated = false;
     for (index, stage) in stages.iter().enumerate() {
         match stage {
@@ -134,6 +148,7 @@ fn section_ends(plan: &Plan) -> Vec<(usize, End)> {
                 }
                 ends.push((index, End::Map(Map::new(map, plan, index, batched))));
             }
+            Stage::LoadFile(load) => ends.push((index, End::Load(Load::new(load, plan, index)))),
             Stage::SlidingWindow(_) | Stage::PackSequences(_) => ends.push((index, End::Join)),
             Stage::Cache(_) => {
                 // After a map, types are read off the records, which do not show where their

@@ -29,14 +29,16 @@ mod token_rows;
 mod tokenizers;
 
 pub use checker::{check, check_names, fields_need_measuring};
+pub use convert::Lookup;
 pub use cost::Cost;
 pub use example::infer_features;
 pub use forebay_image::KERNEL_VERSION;
 pub use measurement::{MeasurementBuilder, too_many_classes};
 pub use op::Context;
-pub use program::{Phase, Program};
+pub use program::{Leg, Phase, Program};
 pub use stages::{
-    map::{Fault, Functions, Map},
+    load_file::Load,
+    map::{Fault, Functions, Map, Purpose},
     pack_sequences::{Cut, list_len},
     sliding_window::slide,
 };

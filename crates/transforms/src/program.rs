@@ -5,6 +5,7 @@ mod branches;
 mod explain;
 
 use std::{
+    ops::Range,
     sync::{Arc, atomic::AtomicU64},
     time::Duration,
 };
@@ -13,10 +14,10 @@ use forebay_columns::{RowError, Table, unify_fields};
 use forebay_plan::{DType, Error, Field, Plan, RecordId, Result, Schema};
 
 use crate::{
-    Fault, Functions, Map,
+    Fault, Functions, Load, Map,
     batch::{self, Batcher},
     checker::{Checked, End, Walked},
-    convert::Conversion,
+    convert::{Conversion, Lookup},
     op::{Context, Live, StageRef, Stopwatch},
     planner::{self, Pass},
     rows,
@@ -44,6 +45,15 @@ pub enum Phase {
     AfterCache,
 }
 
+/// Stages of one phase that run without waiting for storage.
+pub struct Leg<'a> {
+    sections: Range<usize>,
+    /// Whether it calls Python.
+    pub calls_python: bool,
+    /// The files to load after it. Another leg then follows.
+    pub load: Option<&'a Load>,
+}
+
 /// The per-record stages of a pipeline, checked and planned. Any number of threads may share one.
 pub struct Program {
     plan: Plan,
@@ -57,12 +67,13 @@ pub struct Program {
     record_sections: usize,
     batcher: Batcher,
     on_trainer: Vec<Conversion>,
+    on_device: Vec<Lookup>,
     /// A record as `run` returns it, unless a `map` decides that.
     part: Option<Schema>,
     /// The same for a record that is yet to be joined with others.
     unjoined: Option<Schema>,
     schema: Schema,
-    /// The time spent in each stage. The last is for batching with no `batch`.
+    /// The time spent in each stage, then in batching with no `batch`, then in a data set.
     nanos: Vec<Arc<AtomicU64>>,
     timings: Arc<Timings>,
 }
@@ -128,7 +139,7 @@ impl Program {
         let (mut live, mut part, mut unjoined) = (Live::new(), None, None);
         // Backwards, as what a section must make depends on what the next one needs.
         for (index, walked) in walked.into_iter().enumerate().rev() {
-            let Walked { stages, entry, mut nodes, exit, end } = walked;
+            let Walked { stages, entry, mut nodes, exit, mut end } = walked;
             if index >= known_sections {
                 let work = Work::Deferred(entry, Default::default());
                 sections.insert(0, Section { stages, work, end });
@@ -139,14 +150,15 @@ impl Program {
                     "parse_example: the features could not be inferred; pass them as an argument",
                 )
             })?;
-            match (&end, plan.packing()) {
+            match (&mut end, plan.packing()) {
+                (End::Load(load), _) if optimize => load.prune(&mut live),
                 (End::Cache, _) => live.extend(cached.iter().cloned()),
                 // Measuring needs all the lists, and the cache has to be the one that it fills.
                 (End::Join, _) if plan.caches_documents() => live.extend(exit.names()),
                 (End::Join, Some((_, pack))) => live.extend([pack.field.clone()]),
                 _ => {}
             }
-            if optimize && matches!(end, End::Cache | End::Join) {
+            if optimize && matches!(end, End::Cache | End::Join | End::Load(_)) {
                 fields.fields.retain(|field| live.contains(&field.name));
             }
             live = fields.fields.iter().map(|field| field.name.clone()).collect();
@@ -155,7 +167,7 @@ impl Program {
             }
             let mut passes = planner::passes(nodes, optimize);
             if matches!(end, End::Collate) {
-                if rewrite == Rewrite::All && !has_map {
+                if rewrite == Rewrite::All && !has_map && !batcher.keeps_records {
                     on_trainer = planner::defer(&mut passes, &batcher.pad);
                     before_conversions(&mut fields, &on_trainer);
                 }
@@ -182,6 +194,7 @@ impl Program {
             record_sections,
             batcher,
             on_trainer,
+            on_device: Vec::new(),
             part,
             unjoined,
             schema: collated.schema().filter(|_| !has_map).unwrap_or_default(),
@@ -196,6 +209,21 @@ impl Program {
         self.batcher.keeps_records = true;
     }
 
+    /// Has [`Self::finish`] leave out the closing stages that an accelerator can run.
+    pub fn leave_lookups_to_device(&mut self) {
+        self.on_trainer.retain(|conversion| {
+            let lookup = conversion.as_lookup();
+            let stays = lookup.is_none();
+            self.on_device.extend(lookup);
+            stays
+        });
+    }
+
+    /// What is left to do to a finished batch. The filler of a short batch has to stay zero.
+    pub fn lookups(&self) -> &[Lookup] {
+        &self.on_device
+    }
+
     /// The fields to read, in the source's order. There may be none.
     pub fn source_fields(&self) -> &[String] {
         &self.source_fields
@@ -206,7 +234,7 @@ impl Program {
         &self.schema
     }
 
-    /// Its `map` stages, in order.
+    /// Its calls of Python, in order.
     pub fn maps(&self) -> impl Iterator<Item = &Map> {
         self.sections.iter().filter_map(|section| match &section.end {
             End::Map(map) => Some(map),
@@ -231,24 +259,19 @@ impl Program {
 
     /// Runs the per-record stages on part of a batch. A part with no rows needs no columns.
     pub fn run(&self, part: Table, context: &Context) -> Result<Table, RowError> {
-        self.run_with(Phase::All, part, context, &()).map_err(in_no_row)
+        let [leg] = &self.legs(Phase::All)[..] else {
+            return Err(RowError::new(usize::MAX, "this process loads no files"));
+        };
+        if part.rows == 0 {
+            return Ok(self.empty_result(Phase::All));
+        }
+        self.run_leg(leg, part, context, &()).map_err(in_no_row)
     }
 
-    /// As [`Self::run`], for a program that may have a `map` or a `cache`.
-    pub fn run_with(
-        &self,
-        phase: Phase,
-        mut part: Table,
-        context: &Context,
-        functions: &dyn Functions,
-    ) -> Result<Table, Fault> {
-        assert_eq!(part.rows, context.records.len(), "the context names one record for each row");
-        if part.rows == 0 {
-            let fields = if phase == Phase::BeforeJoining { &self.unjoined } else { &self.part };
-            return Ok(fields.as_ref().map(rows::empty_table).unwrap_or_default());
-        }
+    /// A phase's stages, cut wherever files have to be loaded. There is at least one leg.
+    pub fn legs(&self, phase: Phase) -> Vec<Leg<'_>> {
         let (joined, cached) = (self.unjoined_sections, self.cached_sections);
-        let sections = match phase {
+        let Range { mut start, end } = match phase {
             Phase::BeforeCache if cached < joined => 0..cached,
             Phase::BeforeCache => joined..cached,
             Phase::BeforeJoining if cached < joined => cached..joined,
@@ -256,11 +279,42 @@ impl Program {
             Phase::All => joined..self.record_sections,
             Phase::AfterCache => joined.max(cached)..self.record_sections,
         };
-        if sections.start == 0 {
+        let leg = |sections: Range<usize>| {
+            let own = &self.sections[sections.clone()];
+            let calls_python = own.iter().any(|section| matches!(section.end, End::Map(_)));
+            Leg { sections, calls_python, load: own.last().and_then(Section::load) }
+        };
+        let mut legs = Vec::new();
+        for index in start..end {
+            if self.sections[index].load().is_some() {
+                legs.push(leg(start..index + 1));
+                start = index + 1;
+            }
+        }
+        legs.push(leg(start..end));
+        legs
+    }
+
+    /// What a phase gives for no records. After a `map`, it has no fields.
+    pub fn empty_result(&self, phase: Phase) -> Table {
+        let fields = if phase == Phase::BeforeJoining { &self.unjoined } else { &self.part };
+        fields.as_ref().map(rows::empty_table).unwrap_or_default()
+    }
+
+    /// Runs one leg on part of a batch, which has at least one row.
+    pub fn run_leg(
+        &self,
+        leg: &Leg,
+        mut part: Table,
+        context: &Context,
+        functions: &dyn Functions,
+    ) -> Result<Table, Fault> {
+        assert_eq!(part.rows, context.records.len(), "the context names one record for each row");
+        if leg.sections.start == 0 {
             token_rows::widen(self.plan.source(), &mut part);
         }
         let mut stopwatch = Stopwatch::start(&self.nanos);
-        for section in &self.sections[sections] {
+        for section in &self.sections[leg.sections.clone()] {
             let passes = section.passes(&part, &self.plan, &self.batcher)?;
             passes.run(&mut part, context, &mut stopwatch)?;
             match &section.end {
@@ -270,15 +324,10 @@ impl Program {
                 }
                 End::Collate => self.batcher.settle(&mut part)?,
                 End::Join => Batcher::default().settle(&mut part)?,
-                End::Cache | End::Last => {}
+                End::Load(_) | End::Cache | End::Last => {}
             }
         }
         Ok(part)
-    }
-
-    /// What [`Self::run`] gives for no records. After a `map`, it has no fields.
-    pub fn empty_part(&self) -> Table {
-        self.part.as_ref().map(rows::empty_table).unwrap_or_default()
     }
 
     /// Joins the results of [`Self::run`] into what crosses the wire. Arrays in it have one shape
@@ -372,7 +421,14 @@ impl Program {
     pub fn is_heavy(&self) -> bool {
         let planned = self.sections.iter().filter_map(Section::planned);
         let mut passes = planned.flat_map(|planned| &planned.passes);
-        self.part.is_none() || passes.any(|pass| matches!(pass, Pass::Image(c) if c.is_heavy()))
+        self.part.is_none()
+            || self.loads_files()
+            || passes.any(|pass| matches!(pass, Pass::Image(c) if c.is_heavy()))
+    }
+
+    /// Whether it reads the files that records name.
+    pub fn loads_files(&self) -> bool {
+        self.sections.iter().any(|section| section.load().is_some())
     }
 
     /// The bytes in a record after [`Self::collate`] and after [`Self::finish`], if they are fixed.

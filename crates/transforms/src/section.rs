@@ -10,6 +10,7 @@ use forebay_plan::{Error, Field, Plan, Result, Schema, Shape};
 use parking_lot::Mutex;
 
 use crate::{
+    Load,
     batch::Batcher,
     checker::{self, End},
     op::{Context, Live, Stopwatch, take_column},
@@ -56,6 +57,14 @@ impl Passes {
 }
 
 impl Section {
+    /// The stage that ends it, if that has files to load.
+    pub fn load(&self) -> Option<&Load> {
+        match &self.end {
+            End::Load(load) if load.is_needed => Some(load),
+            _ => None,
+        }
+    }
+
     /// Its passes, if they do not depend on a `map`.
     pub fn planned(&self) -> Option<&Passes> {
         match &self.work {
@@ -84,6 +93,9 @@ impl Section {
             (End::Collate, _) => drop(batcher.check_in(plan, &scope)?),
             (End::Join, Some((index, pack))) => {
                 keep_lists(pack, &mut scope).map_err(|error| plan.stage_error(index, error))?;
+            }
+            (End::Load(load), _) => {
+                load.check(&mut scope.clone()).map_err(|error| load.name_in(error))?;
             }
             _ => {}
         }

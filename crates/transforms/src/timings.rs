@@ -8,11 +8,11 @@ use std::{
     time::Duration,
 };
 
-use forebay_plan::{Plan, Stage, stages::Batch};
+use forebay_plan::{Plan, Stage, sources::DatasetOptions, stages::Batch};
 
 /// What each entry of [`Cost::stages`](crate::Cost::stages) is the time of, by method name, or `None`
 /// for a stage that takes none: each of the pipeline's own stages, then batching with no `batch`,
-/// then each kind of stage that its inputs have.
+/// then each kind of stage that its inputs have, then its data sets if it has any.
 pub fn timed_stages(plan: &Plan) -> Vec<Option<&'static str>> {
     let name = |stage: &Stage| stage.takes_time().then(|| stage.kind());
     let mut names: Vec<_> = plan.stages().iter().map(name).chain([Some(Batch::KIND)]).collect();
@@ -21,6 +21,9 @@ pub fn timed_stages(plan: &Plan) -> Vec<Option<&'static str>> {
         if name(stage).is_some() && !names[first_of_inputs..].contains(&name(stage)) {
             names.push(name(stage));
         }
+    }
+    if !plan.datasets().is_empty() {
+        names.push(Some(DatasetOptions::KIND));
     }
     names
 }
@@ -39,7 +42,8 @@ impl Timings {
         Arc::new(Self { names, nanos, own_stages: plan.stages().len() })
     }
 
-    /// The counter of each stage of a branch, and then that of batching with no `batch`.
+    /// The counter of each stage of a branch, then that of batching with no `batch`, and then that of
+    /// its data set.
     pub fn counters(&self, branch: &Plan) -> Vec<Arc<AtomicU64>> {
         let batching = self.own_stages;
         let entry = |(index, stage): (usize, &Stage)| match branch.place(index).id {
@@ -50,6 +54,7 @@ impl Timings {
             }
         };
         let entries = branch.stages().iter().enumerate().map(entry).chain([batching]);
+        let entries = entries.chain(branch.source().dataset().map(|_| self.names.len() - 1));
         entries.map(|entry| Arc::clone(&self.nanos[entry])).collect()
     }
 

@@ -189,10 +189,11 @@ fn count_input(totals: &mut BTreeMap<String, u64>, name: &str, records: u64) {
 }
 
 fn to_outgoing(output: BatchOutput, id: u64, duration: Duration) -> Result<Outgoing> {
-    let BatchOutput { table, skipped, input_records, cost, .. } = output;
+    let BatchOutput { table, skipped, warnings, input_records, cost, .. } = output;
     let mut batch = Outgoing::new(table)?;
     batch.header.id = id;
     batch.header.skipped = skipped.iter().map(Into::into).collect();
+    batch.header.warnings = warnings;
     batch.header.input_records = input_records.into_iter().collect();
     batch.header.make_seconds = duration.as_secs_f64();
     batch.header.cost = Some(v1::Cost {

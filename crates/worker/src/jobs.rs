@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use crate::{
-    measurers::Measurers,
+    measurers::{Measurers, allow_of},
     peers::{JobPeers, PeerLinks},
     registration::Dispatcher,
 };
@@ -148,6 +148,7 @@ impl Jobs {
                 .map_err(|error| Error::internal(error.to_string()).caused_by(error))??;
             let peers = JobPeers::start(id.clone(), Arc::clone(&self.peers));
             let data = JobData {
+                allow: allow_of(&plan.job.terms)?,
                 storage: self.storage.clone(),
                 indexes: self.dispatcher.clone(),
                 peers: Some(peers.clone()),

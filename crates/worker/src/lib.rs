@@ -22,7 +22,7 @@ use std::{
 };
 
 use forebay_compile::KERNEL_VERSION;
-use forebay_engine::{Engine, Python, Resources, SpillOptions};
+use forebay_engine::{Engine, Python, Resources, Runner, SpillOptions};
 use forebay_formats::LocalScanner;
 use forebay_plan::Result;
 use forebay_proto::{
@@ -64,6 +64,8 @@ pub struct Config {
     pub drain_timeout: Duration,
     /// The Python that its jobs may run.
     pub python: Python,
+    /// How many processes that runs in.
+    pub processes: usize,
     /// The most `Fetch` calls that it serves at once.
     pub max_streams: usize,
 }
@@ -96,7 +98,7 @@ pub async fn run(
     let address = advertise::fixed(config.advertise.as_deref(), local)?;
     let usable = Resources { memory: resources.memory - config.allocator_bytes, ..resources };
     let engine = Engine::new(usable, resources.memory, config.spill, &Handle::current());
-    let registration = v1::Register {
+    let mut registration = v1::Register {
         protocol_version: PROTOCOL_VERSION,
         worker_id: RandomState::new().hash_one(std::process::id()),
         address: address.unwrap_or_default(),
@@ -107,6 +109,7 @@ pub async fn run(
         task_kinds: tasks::TASK_KINDS.map(Into::into).to_vec(),
         serves_peers: true,
         spill_bytes: engine.spill_budget(),
+        python_code: Default::default(),
     };
     forebay_columns::limit_pool(usable.memory as usize);
     let (storage, dispatcher) = (
@@ -114,7 +117,14 @@ pub async fn run(
         Dispatcher::new(config.dispatcher, server.credentials().clone())?,
     );
     let peers = PeerLinks::new(registration.worker_id, Arc::clone(&dispatcher));
-    engine.start_python(config.python)?;
+    if !config.python.modules.is_empty() {
+        tracing::info!("importing {}", config.python.modules.join(", "));
+        let runner = Runner::spawn(config.python, config.processes)?;
+        let code = runner.code().into_iter();
+        registration.python_code =
+            code.map(|(module, digests)| (module, v1::PythonCode { digests })).collect();
+        engine.set_python(runner);
+    }
     let (drain, draining) = watch::channel(false);
     let shared = Arc::new(Shared {
         scanner: LocalScanner::new(storage.clone(), resources.threads, Arc::clone(engine.memory())),

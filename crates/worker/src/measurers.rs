@@ -9,9 +9,9 @@ use std::{
 use bytes::Bytes;
 use forebay_compile::MeasuringJob;
 use forebay_engine::{Engine, JobData, Measurer};
-use forebay_plan::{JobId, Result};
+use forebay_plan::{Error, JobId, Plan, Result, ServiceTerms};
 use forebay_proto::v1;
-use forebay_storage::Storage;
+use forebay_storage::{Allow, Storage};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
@@ -42,16 +42,31 @@ impl Measurers {
         let prepare = async || {
             let definition = self.dispatcher.job(&id).await?;
             let (storage, indexes) = (self.storage.clone(), self.dispatcher.clone());
-            let (engine, data) = (
-                Arc::clone(&self.engine),
-                JobData { storage, indexes, peers: None, tables: Default::default() },
-            );
+            let engine = Arc::clone(&self.engine);
             run_blocking(move || {
-                Measurer::new(&engine, MeasuringJob::decode(&definition)?.into(), data)
+                let (plan, terms) = MeasuringJob::decode(&definition)?;
+                let (allow, tables) = (allow_of(&terms)?, Default::default());
+                let data = JobData { storage, allow, indexes, peers: None, tables };
+                Measurer::new(&engine, plan.into(), data)
             })
             .await
         };
         cell.get_or_try_init(prepare).await?.measure(task.chunk as usize, progress).await
+    }
+
+    /// The length of a data set, as decimal text.
+    pub async fn count_dataset(&self, task: v1::CountDataset) -> Result<Bytes> {
+        let plan = run_blocking(move || Plan::from_toml(&task.pipeline)).await?;
+        let options =
+            plan.source().dataset().ok_or_else(|| Error::internal("it is no data set"))?;
+        let (len, dataset) =
+            self.engine.python_for(options.function())?.dataset_len(0, options).await?;
+        // The job that follows should not have to make it again.
+        tokio::spawn(async move {
+            tokio::time::sleep(LINGER).await;
+            drop(dataset);
+        });
+        Ok(len.to_string().into())
     }
 
     /// Drops those that have not been used for a while.
@@ -63,4 +78,9 @@ impl Measurers {
             used.elapsed() < LINGER
         });
     }
+}
+
+/// Where a job's records may lead. Without the dispatcher's word, that is nowhere.
+pub(crate) fn allow_of(terms: &ServiceTerms) -> Result<Allow> {
+    Allow::prefixes(terms.allow.as_deref().unwrap_or_default())
 }

@@ -20,8 +20,8 @@ use futures::{Stream, StreamExt, channel::mpsc, stream};
 use crate::measurers::Measurers;
 
 /// The kinds of task that this worker runs.
-pub(crate) const TASK_KINDS: [TaskKind; 3] =
-    [TaskKind::Scan, TaskKind::InferFeatures, TaskKind::Measure];
+pub(crate) const TASK_KINDS: [TaskKind; 4] =
+    [TaskKind::Scan, TaskKind::InferFeatures, TaskKind::Measure, TaskKind::CountDataset];
 
 /// A heartbeat cannot pass a chunk that is being sent, so even a slow link must carry one quickly.
 const RESULT_CHUNK_BYTES: usize = 64 << 10;
@@ -121,6 +121,7 @@ pub(crate) async fn run(
     let job = match task.kind {
         Some(v1::task::Kind::InferFeatures(v1::InferFeatures { job })) => job,
         Some(v1::task::Kind::Measure(task)) => return measurers.measure(task, progress).await,
+        Some(v1::task::Kind::CountDataset(task)) => return measurers.count_dataset(task).await,
         None => {
             return Err(Error::internal(
                 "the worker was given a kind of task that it does not know",

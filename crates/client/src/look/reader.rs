@@ -9,9 +9,7 @@ use forebay_plan::{Error, Result, Schedule, Span};
 use futures::channel::oneshot;
 
 use super::session::{ONLY_RANK, Session};
-use crate::{
-    LoaderOptions, embedded, local_ranks::Share, runtime::Runtime, skipped::SkippedRecords,
-};
+use crate::{LoaderOptions, local_ranks::Share, python, runtime::Runtime, skipped::SkippedRecords};
 
 /// For more records than this, reading as a loader does is cheaper than a read for each.
 const FEW_RECORDS: u64 = 4096;
@@ -66,7 +64,8 @@ impl Reader {
         let spill = options.spill_options(ONLY_RANK)?;
         let Session { runtime, pipeline, plan, data, storage } = session;
         let engine = Arc::new(Engine::new(resources, undivided_memory, spill, &runtime.handle));
-        embedded::start_python(&pipeline, &plan.job.plan, &engine, &storage).await?;
+        python::start(&pipeline, &plan.job.plan, &options, Arc::downgrade(&engine), &storage)
+            .await?;
         let mut concurrency = 2 * threads;
         if !plan.profile.is_local && !plan.program.maps_batches() {
             concurrency = concurrency.max(REMOTE_SPANS);

@@ -13,7 +13,7 @@ use std::{
 use forebay_columns::Table;
 use forebay_compile::KERNEL_VERSION;
 use forebay_cores::reader::{Action, CallId, ReaderCore};
-use forebay_engine::BatchOutput;
+use forebay_engine::{BatchOutput, ModuleDigests};
 use forebay_plan::{Error, ErrorOrigin, Identity, Plan, Result};
 use forebay_proto::{
     PROTOCOL_VERSION,
@@ -80,6 +80,7 @@ struct ReaderDriver {
     dispatcher_address: String,
     credentials: Credentials,
     seed: u64,
+    finishes_on_device: bool,
     /// For the closing stages, which run in this process. It is set when the job opens.
     program: OnceLock<Program>,
     finisher: Finisher,
@@ -96,6 +97,7 @@ impl Remote {
     pub fn start(
         address: &str,
         plan: &Plan,
+        trainer_code: ModuleDigests,
         options: &LoaderOptions,
         steps: Steps<BatchOutput>,
         io: &Handle,
@@ -109,7 +111,8 @@ impl Remote {
             seed: options.seed,
             rank: layout.rank,
             world_size: layout.world_size,
-            job_id: String::new(),
+            trainer_code,
+            ..v1::Open::default()
         };
         let core = ReaderCore::new(Instant::now(), open, plan.sequence().clone(), steps);
         let locked = CoreAndCalls { core, calls: BTreeMap::new(), traces: BatchTraces::default() };
@@ -119,6 +122,7 @@ impl Remote {
             dispatcher_address: address.into(),
             credentials: options.credentials()?,
             seed: options.seed,
+            finishes_on_device: options.finishes_on_device,
             program: OnceLock::new(),
             finisher: Finisher::new(io.clone(), finisher_threads),
             receipts: Receipts::default(),
@@ -213,13 +217,20 @@ impl ReaderDriver {
             DispatcherServiceClient::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES);
         let mut responses = client.read(requests).await.map_err(from_status)?.into_inner();
         while let Some(response) = responses.message().await.map_err(from_status)? {
+            if let Some(notice) = response.notice {
+                self.locked.lock().core.handle_notice(call, notice);
+            }
             // A newer dispatcher may send kinds of message that this release does not know.
             let Some(message) = response.kind else { continue };
             let is_opened = matches!(message, read_response::Kind::Opened(_));
             match &message {
                 read_response::Kind::Opened(opened) => {
+                    let mut program = compile(opened)?;
+                    if self.finishes_on_device {
+                        program.leave_lookups_to_device();
+                    }
                     // A job that is opened again is the same job, so the first program stays.
-                    let _ = self.program.set(compile(opened)?);
+                    let _ = self.program.set(program);
                 }
                 read_response::Kind::Leases(v1::Leases { leases, .. }) => {
                     self.locked.lock().traces.handle_leases(leases);
@@ -322,7 +333,8 @@ impl Feed for Remote {
         } = self.0.locked.lock().core.opened()?.clone();
         let mixed = serde_json::from_str(&mixed_inputs).ok();
         let identity = Identity { fingerprint, records, seed: self.0.seed, order, blocks, mixed };
-        Some(Opened { identity, classes, warnings })
+        let lookups = self.0.program.get()?.lookups().to_vec();
+        Some(Opened { identity, classes, warnings, lookups })
     }
 
     fn update(&self, change: &mut dyn FnMut(&mut Steps<BatchOutput>)) {

@@ -11,7 +11,8 @@ use forebay_plan::{Error, JobId, Result};
 use forebay_proto::v1::{self, TaskKind};
 
 use super::{
-    ConnectionId, MAX_WORKER_SILENCE, history::History, rates::WorkerMeter, silence_error,
+    ConnectionId, MAX_WORKER_SILENCE, RequiredCode, history::History, rates::WorkerMeter,
+    silence_error,
 };
 
 /// The longest host name, with a port.
@@ -71,6 +72,13 @@ impl Fleet {
         serving.map(|worker| &worker.registration)
     }
 
+    /// The serving workers, the oldest first.
+    pub fn serving_by_age(&self) -> impl Iterator<Item = &v1::Register> {
+        let mut serving = Vec::from_iter(self.workers.values().filter(|own| !own.is_draining));
+        serving.sort_by_key(|worker| worker.joined);
+        serving.into_iter().map(|worker| &worker.registration)
+    }
+
     pub fn is_serving(&self, worker_id: u64) -> bool {
         self.workers.get(&worker_id).is_some_and(|worker| !worker.is_draining)
     }
@@ -79,13 +87,11 @@ impl Fleet {
         self.workers.get(&worker_id).map(|worker| &worker.registration)
     }
 
-    pub fn workers_for(&self, kind: TaskKind, modules: &[&str]) -> WorkerCounts {
+    pub fn workers_for(&self, kind: TaskKind, code: Option<&RequiredCode>) -> WorkerCounts {
         let mut counts = WorkerCounts::default();
         for worker in self.workers.values().filter(|worker| !worker.is_draining) {
-            let is_allowed = |module: &&str| {
-                forebay_plan::allows_module(&worker.registration.python_modules, module)
-            };
-            if worker.task_kinds.contains(&kind) && modules.iter().all(is_allowed) {
+            let has_code = code.is_none_or(|code| code.is_met_by(&worker.registration));
+            if worker.task_kinds.contains(&kind) && has_code {
                 counts.able += 1;
             } else {
                 counts.unable += 1;

@@ -1,12 +1,14 @@
 //! A job, with all that readers and workers will ask about it worked out in advance.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
 use forebay_compile::JobPlan;
 use forebay_plan::{Error, File, Identity, Job, JobId, Plan, Result, Span, Stage, digest};
 use forebay_proto::v1;
 use parking_lot::Mutex;
+
+use super::RequiredCode;
 
 /// An error names this many files, and records of each: enough to find a bad one among.
 const MAX_NAMED: usize = 8;
@@ -23,6 +25,11 @@ impl PipelineKey {
     pub fn new(plan: &Plan, seed: u64) -> Self {
         Self(digest(&(plan.normalized().to_toml(), seed)))
     }
+
+    /// The key for a reader that has this Python code.
+    pub fn with_code(self, code: &RequiredCode) -> Self {
+        Self(self.0 + &code.trainers_digest().unwrap_or_default())
+    }
 }
 
 /// A job that is ready to be read.
@@ -36,6 +43,8 @@ pub struct PlannedJob {
     pub key: PipelineKey,
     /// Its plan.
     pub plan: JobPlan,
+    /// The Python that its workers must have.
+    pub code: Arc<RequiredCode>,
     definition: Bytes,
     opened: v1::Opened,
     root: String,
@@ -44,8 +53,14 @@ pub struct PlannedJob {
 }
 
 impl PlannedJob {
-    /// Plans the `job` that a request with this `key` led to.
+    /// Plans the `job` that a request with this `key` led to, for a trainer that has no Python code.
     pub fn new(key: PipelineKey, job: Job) -> Result<Self> {
+        let code = RequiredCode::new(&job.plan, &v1::Open::default());
+        Self::with_code(key, job, code.into())
+    }
+
+    /// Plans a job whose workers must have this `code`.
+    pub fn with_code(key: PipelineKey, job: Job, code: Arc<RequiredCode>) -> Result<Self> {
         let id = job.id();
         let definition = job.encode().into();
         let plan = JobPlan::new(job, 1)?;
@@ -66,8 +81,11 @@ impl PlannedJob {
             mixed_inputs: mixed
                 .map_or(String::new(), |own| serde_json::to_string(&own).expect("it has no maps")),
         };
-        let root = plan.job.root().to_owned();
-        Ok(Self { id, key, plan, definition, opened, root, legacy_ids: Mutex::default() })
+        let root = match plan.job.plan.datasets().first() {
+            Some(dataset) => dataset.factory.clone(),
+            None => plan.job.root().to_owned(),
+        };
+        Ok(Self { id, key, plan, code, definition, opened, root, legacy_ids: Mutex::default() })
     }
 
     /// The job as it is sent to workers.
@@ -80,7 +98,7 @@ impl PlannedJob {
         &self.opened
     }
 
-    /// The deepest folder that holds every shard.
+    /// The deepest folder that holds every shard, or the factory of its first data set.
     pub(super) fn root(&self) -> &str {
         &self.root
     }

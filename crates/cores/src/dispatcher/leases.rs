@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use forebay_compile::Reading;
-use forebay_plan::{Cursor, Draws, Span, allows_module};
+use forebay_plan::{Cursor, Draws, Span};
 use forebay_proto::v1;
 
 use super::{PlannedJob, fleet::Fleet, rates::WorkDone, request::BatchStart};
@@ -108,13 +108,14 @@ impl LeaseTable {
         self.fleet_joins = fleet.joins;
         self.loads.retain(|&worker_id, _| fleet.is_serving(worker_id));
 
-        let able_workers = fleet.serving().filter(|worker| may_run(worker, job));
+        let able_workers = fleet.serving().filter(|worker| job.code.is_met_by(worker));
         self.turns = able_workers.map(|worker| first_turn(worker.worker_id, job)).collect();
         self.unable_workers = fleet.serving().count() - self.turns.len();
     }
 
     fn update_split_len(&mut self, fleet: &Fleet, job: &PlannedJob) {
-        let able_workers: Vec<_> = fleet.serving().filter(|worker| may_run(worker, job)).collect();
+        let able_workers: Vec<_> =
+            fleet.serving().filter(|worker| job.code.is_met_by(worker)).collect();
         self.split_len = self.choose_split_len(&able_workers, job);
         self.split_speed = self.median_speed;
 
@@ -316,10 +317,6 @@ impl LeaseTable {
         let is_noise = (1.0 / SPEED_TOLERANCE..SPEED_TOLERANCE).contains(&ratio);
         if is_noise { 1.0 } else { ratio.max(MIN_RELATIVE_SPEED) }
     }
-}
-
-pub(super) fn may_run(worker: &v1::Register, job: &PlannedJob) -> bool {
-    job.plan.job.plan.python_modules().all(|module| allows_module(&worker.python_modules, module))
 }
 
 /// A tiny head start that differs between jobs, so that they do not all begin with the same worker.

@@ -1,6 +1,7 @@
 //! The dispatcher's decisions: which workers and jobs there are, which worker has which split and
 //! owns which unit, and how many workers are needed. [`DispatcherCore`] explains how to drive it.
 
+mod code;
 mod fleet;
 mod history;
 mod job;
@@ -24,13 +25,8 @@ use forebay_memory::FleetRoom;
 use forebay_plan::{Error, JobId, Result};
 use forebay_proto::v1;
 
-use self::{
-    fleet::Fleet,
-    history::History,
-    readers::ActiveJob,
-    scaling::{Capacity, DesiredWorkers},
-};
 pub use self::{
+    code::RequiredCode,
     fleet::{WorkerCounts, task_kinds},
     history::HistorySample,
     job::{PipelineKey, PlannedJob},
@@ -38,6 +34,12 @@ pub use self::{
     readers::OpenRefusal,
     request::PreparedRequest,
     status::ReaderTotals,
+};
+use self::{
+    fleet::Fleet,
+    history::History,
+    readers::ActiveJob,
+    scaling::{Capacity, DesiredWorkers},
 };
 
 /// A worker that is silent for longer is dropped. That is four missed heartbeats.
@@ -67,6 +69,7 @@ pub struct ConnectionId(pub u64);
 /// | it asks who owns a window or a block | [`handle_find_owner`](Self::handle_find_owner) |
 /// | its call ends, for any reason | [`handle_worker_gone`](Self::handle_worker_gone) |
 /// | a reader's pipeline has become a [`PlannedJob`] | [`handle_open`](Self::handle_open) |
+/// | it has had no notice since the workers changed | [`review_code`](Self::review_code) |
 /// | it sends another request | [`PreparedRequest::new`], then [`handle_request`](Self::handle_request) |
 /// | its call ends, for any reason | [`handle_reader_gone`](Self::handle_reader_gone) |
 /// | a few times a second | [`set_jobs_opening`](Self::set_jobs_opening), then [`handle_tick`](Self::handle_tick) |
@@ -210,9 +213,9 @@ impl DispatcherCore {
     }
 
     /// Counts the workers that are not draining, by whether they run tasks of this kind, with
-    /// Python from these `modules`.
-    pub fn workers_for(&self, kind: v1::TaskKind, modules: &[&str]) -> WorkerCounts {
-        self.fleet.workers_for(kind, modules)
+    /// any `code` that those need.
+    pub fn workers_for(&self, kind: v1::TaskKind, code: Option<&RequiredCode>) -> WorkerCounts {
+        self.fleet.workers_for(kind, code)
     }
 }
 

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use forebay_plan::{Error, JobId, Result, Unit};
 use forebay_proto::v1;
 
-use super::{DispatcherCore, leases::may_run, request::MAX_LOCATE};
+use super::{DispatcherCore, request::MAX_LOCATE};
 
 const MAX_UNITS: usize = 1 << 16;
 
@@ -51,7 +51,7 @@ impl DispatcherCore {
         };
         let (fleet, job) = (&self.fleet, &active.job);
         let is_usable = |id: &u64| {
-            let is_able = |worker: &v1::Register| worker.serves_peers && may_run(worker, job);
+            let is_able = |worker: &v1::Register| worker.serves_peers && job.code.is_met_by(worker);
             fleet.is_serving(*id)
                 && fleet.registration(*id).is_some_and(is_able)
                 && !request.avoid.contains(id)

@@ -158,6 +158,12 @@ impl DispatcherCore {
     ) -> Result<(), OpenRefusal> {
         let layout = Layout::new(open.rank, open.world_size.max(1)).map_err(OpenRefusal::Error)?;
         self.check_ranks_agree(job, layout)?;
+        // A job that lingers without readers may have settled on code that the workers have no more.
+        if self.jobs.get(&job.id).is_some_and(|active| {
+            !active.has_readers() && active.job.code.check_agrees_with(&job.code).is_err()
+        }) {
+            self.jobs.remove(&job.id);
+        }
         let active = self.jobs.entry(job.id.clone()).or_insert_with(|| {
             tracing::info!("job {} opened on {:?}", job.id, job.root());
             ActiveJob::new(Arc::clone(job))

@@ -46,6 +46,13 @@ impl<B> ReaderCore<B> {
         self.advance(now);
     }
 
+    /// A message of the dispatcher has come with a notice.
+    pub fn handle_notice(&mut self, call: CallId, notice: v1::Notice) {
+        if self.session.call == Some(call) {
+            self.session.handle_notice(notice);
+        }
+    }
+
     /// A worker has sent a message that is no part of a batch.
     pub fn handle_worker_message(
         &mut self,

@@ -27,6 +27,7 @@ pub(super) struct DispatcherSession {
     /// The most shards indexed, bytes scanned and records measured that any call has told of.
     furthest: [u64; 3],
     pub fleet: v1::Fleet,
+    pub notice: v1::Notice,
     pub leases: LeaseCache,
     /// Why the last call ended, until a new one shows that the fault has passed.
     pub last_error: Option<Error>,
@@ -53,6 +54,7 @@ impl DispatcherSession {
             opening_progress: v1::Progress::default(),
             furthest: [0; 3],
             fleet: v1::Fleet::default(),
+            notice: v1::Notice::default(),
             leases: LeaseCache::default(),
             last_error: None,
             last_heard: now,
@@ -95,6 +97,19 @@ impl DispatcherSession {
         self.next_report_at = now;
         // A restarted dispatcher counts generations anew, so its first must look like a change.
         self.fleet.generation = u64::MAX;
+    }
+
+    pub fn handle_notice(&mut self, notice: v1::Notice) {
+        for mismatch in &notice.mismatches {
+            if !self.notice.mismatches.contains(mismatch) {
+                tracing::warn!("{mismatch}");
+            }
+        }
+        // A restarted dispatcher has to hold the job to the same code.
+        if self.open.worker_code.is_empty() {
+            self.open.worker_code.clone_from(&notice.worker_code);
+        }
+        self.notice = notice;
     }
 
     pub fn handle_fleet(&mut self, mut fleet: v1::Fleet) {

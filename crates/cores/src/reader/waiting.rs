@@ -30,6 +30,9 @@ impl<B> ReaderCore<B> {
             }
             return format!("the dispatcher at {dispatcher}: {error}; check that it runs there");
         }
+        if let Some(text) = self.describe_missing_workers(dispatcher) {
+            return text;
+        }
         if !self.session.is_open {
             return describe_opening(self.session.opening_progress, dispatcher);
         }
@@ -48,6 +51,22 @@ impl<B> ReaderCore<B> {
         describe_empty_fleet(dispatcher)
     }
 
+    /// What the dispatcher's notice explains, if no worker can serve the job.
+    fn describe_missing_workers(&self, dispatcher: &str) -> Option<String> {
+        let session = &self.session;
+        let (able, unable) = match session.is_open {
+            true => (session.fleet.workers, session.fleet.unable_workers),
+            false => (session.opening_progress.workers, session.opening_progress.unable_workers),
+        };
+        match session.notice.mismatches.first() {
+            _ if able > 0 => None,
+            Some(mismatch) => Some(format!("a worker that has this job's code: {mismatch}")),
+            None => (session.notice.starts_workers && unable == 0).then(|| {
+                format!("the workers of `forebay serve` at {dispatcher}, which are starting")
+            }),
+        }
+    }
+
     fn worker_of_oldest_batch(&self) -> Option<&KnownWorker> {
         let (_, oldest) = self.pending.first_key_value()?;
         self.workers.get(*oldest.workers.first()?)
@@ -58,8 +77,17 @@ fn describe_opening(progress: v1::Progress, dispatcher: &str) -> String {
     let v1::Progress {
         shards_indexed, shards, workers, unable_workers, bytes_scanned, bytes, ..
     } = progress;
-    let v1::Progress { records_measured, records_to_measure, .. } = progress;
-    if shards == 0 {
+    let v1::Progress { records_measured, records_to_measure, is_counting, .. } = progress;
+    if is_counting && workers > 0 {
+        "a worker to make the data set".into()
+    } else if is_counting && unable_workers > 0 {
+        format!(
+            "a worker that may make the data set: none of the {unable_workers} does; name its \
+             module in their --allow-python, and run the dispatcher's release"
+        )
+    } else if is_counting {
+        describe_empty_fleet(dispatcher)
+    } else if shards == 0 && records_to_measure == 0 {
         format!("the dispatcher at {dispatcher} to answer and list the files")
     } else if records_to_measure > 0 && workers > 0 {
         format!("the data to be measured: {records_measured} of {records_to_measure} records")

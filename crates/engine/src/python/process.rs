@@ -1,38 +1,31 @@
-//! A pool of Python processes, each running `forebay._runner`.
+//! One Python process, which runs `forebay._runner`.
 //!
-//! They talk over a socket, in frames: a length as eight little-endian bytes, and that many bytes.
-//! Before it answers, a process sends an empty frame for each record that it starts on.
+//! It is talked to over a socket, in frames: a length as eight little-endian bytes, and that many
+//! bytes. It keeps the number of the row in hand in a shared file, which costs it no system call.
 
 use std::{
-    io::{self, BufReader, BufWriter, ErrorKind, Read, Write},
-    os::{fd::OwnedFd, unix::net::UnixStream, unix::process::CommandExt},
-    path::PathBuf,
-    process::{Child, Command},
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+    collections::HashMap,
+    fs::File,
+    io::{self, BufReader, BufWriter, ErrorKind, IoSlice, Read, Write},
+    mem::MaybeUninit,
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::{fs::FileExt, net::UnixStream},
     },
+    process::ExitStatus,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
-use forebay_columns::{Buffer, packet::Packet};
-use forebay_plan::{Error, Result};
-use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use forebay_columns::Buffer;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
-use super::Python;
+use super::fork_server::Forked;
 
-/// The version of the frames and packets. `forebay._runner` refuses any other.
-const PROTOCOL: &str = "2";
-/// Importing a framework and loading a model can take minutes.
-const START_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long a process that has closed its socket gets to say how it ended.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_FRAME_BYTES: u64 = 16 << 30;
-/// The pool is what runs in parallel, so libraries should not start threads for every core too.
-const THREAD_LIMITS: [&str; 4] =
-    ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"];
 
 /// How a process was lost.
 pub(super) enum Loss {
@@ -40,131 +33,89 @@ pub(super) enum Loss {
     Crashed(String),
 }
 
+/// The means of watching a process and ending it.
+pub(super) enum Child {
+    Spawned(std::process::Child),
+    Forked(Forked),
+}
+
+/// Dropping it kills the process.
 pub(super) struct Process {
     child: Child,
     socket: BufReader<UnixStream>,
+    /// The same socket, for another thread to shut down.
+    pub line: Arc<UnixStream>,
+    row_in_hand: File,
+    /// The keys of the callables that it has prepared, each data set with its length.
+    pub prepared: HashMap<u64, Option<u64>>,
 }
 
-pub(crate) struct Processes {
-    interpreter: PathBuf,
-    pub(super) modules: Vec<String>,
-    /// Each is ready, or says why it could not be started.
-    idle: Mutex<Vec<Result<Process>>>,
-    idle_count: Semaphore,
-}
-
-impl Processes {
-    /// Starts `count` processes, and waits until they have imported the modules.
-    pub(super) fn start(
-        Python { interpreter, modules }: Python,
-        count: usize,
-    ) -> Result<Arc<Self>> {
-        let named = || Some(std::env::var_os("FOREBAY_PYTHON").filter(|v| !v.is_empty())?.into());
-        let interpreter = interpreter.or_else(named).unwrap_or_else(|| "python3".into());
-        let pool =
-            Self { interpreter, modules, idle: Mutex::default(), idle_count: Semaphore::new(0) };
-        // One alone first, so that a mistake is reported once.
-        pool.give_back(Ok(pool.await_start(pool.spawn()?)?));
-        for process in (1..count).map(|_| pool.spawn()).collect::<Result<Vec<_>>>()? {
-            pool.give_back(Ok(pool.await_start(process)?));
+impl Drop for Child {
+    fn drop(&mut self) {
+        match self {
+            Self::Spawned(child) => drop(child.kill().and_then(|()| child.wait())),
+            Self::Forked(child) => child.kill(),
         }
-        Ok(Arc::new(pool))
-    }
-
-    /// An idle process, which the caller must give back or replace.
-    pub(super) async fn take(self: &Arc<Self>) -> Result<Process> {
-        self.idle_count.acquire().await.expect("it is never closed").forget();
-        let process = self.idle.lock().pop().expect("there is one for each permit");
-        process.inspect_err(|_| self.replace())
-    }
-
-    pub(super) fn give_back(&self, process: Result<Process>) {
-        self.idle.lock().push(process);
-        self.idle_count.add_permits(1);
-    }
-
-    /// Starts a process to replace one that is gone, without waiting for it.
-    pub(super) fn replace(self: &Arc<Self>) {
-        let pool = Arc::clone(self);
-        let start = move || pool.give_back(pool.spawn().and_then(|new| pool.await_start(new)));
-        if let Err(error) = std::thread::Builder::new().name("forebay-python".into()).spawn(start) {
-            self.give_back(Err(Error::unavailable(format!("cannot start a thread: {error}"))));
-        }
-    }
-
-    fn spawn(&self) -> Result<Process> {
-        let spawn = || {
-            let (ours, theirs) = UnixStream::pair()?;
-            let mut command = Command::new(&self.interpreter);
-            command.args(["-u", "-m", "forebay._runner", PROTOCOL]).args(&self.modules);
-            let unset = THREAD_LIMITS.into_iter().filter(|name| std::env::var_os(name).is_none());
-            command.envs(unset.map(|name| (name, "1")));
-            // In a group of its own, Ctrl-C does not end it while the worker drains.
-            let child = command.stdin(OwnedFd::from(theirs)).process_group(0).spawn()?;
-            Ok(Process { child, socket: BufReader::new(ours) })
-        };
-        spawn().map_err(|error: io::Error| self.unusable(&error.to_string()).caused_by(error))
-    }
-
-    /// A process first sends `ready`, or why it is not.
-    fn await_start(&self, mut process: Process) -> Result<Process> {
-        match process.receive(Instant::now() + START_TIMEOUT) {
-            Ok(frame) if frame == "ready" => Ok(process),
-            Ok(frame) => Err(Error::pipeline(String::from_utf8_lossy(&frame))),
-            Err(error) => Err(match process.loss(&error) {
-                Loss::Hung => self.unusable("it did not finish its imports in ten minutes"),
-                Loss::Crashed(how) => self.unusable(&format!("it ended at once ({how})")),
-            }),
-        }
-    }
-
-    fn unusable(&self, why: &str) -> Error {
-        Error::pipeline(format!(
-            "cannot run {} for map: {why}; set FOREBAY_PYTHON to a Python that has the forebay \
-             package and your modules",
-            self.interpreter.display()
-        ))
     }
 }
 
 impl Process {
-    /// Sends a request and returns its answer, keeping `progress` at the row being worked on.
-    pub fn exchange(
-        &mut self,
-        request: &Packet,
+    /// Hands the process its shared file, and the `greeting` that it waits for.
+    pub fn new(
+        child: Child,
+        socket: UnixStream,
+        greeting: &[u8],
         deadline: Instant,
-        progress: &AtomicUsize,
-    ) -> Result<Bytes, Loss> {
-        let mut exchange = || {
-            self.send(request, deadline)?;
-            let mut started = 0;
-            loop {
-                let frame = self.receive(deadline)?;
-                if !frame.is_empty() {
-                    return Ok(frame);
-                }
-                progress.store(started, Relaxed);
-                started += 1;
-            }
-        };
-        exchange().map_err(|error| self.loss(&error))
+    ) -> io::Result<Self> {
+        let row_in_hand = unnamed_file()?;
+        row_in_hand.set_len(size_of::<u64>() as u64)?;
+        let (line, socket) = (Arc::new(socket.try_clone()?), BufReader::new(socket));
+        let process = Self { child, socket, line, row_in_hand, prepared: HashMap::new() };
+        // If the process has ended already, its first frame or its exit status will tell why.
+        let _ = send_descriptors(process.socket.get_ref(), &[process.row_in_hand.as_fd()])
+            .and_then(|()| process.send(&[greeting], deadline));
+        Ok(process)
     }
 
-    fn send(&self, request: &Packet, deadline: Instant) -> io::Result<()> {
+    /// Sends a request, given in pieces, and returns its answer.
+    pub fn exchange(&mut self, request: &[&[u8]], deadline: Instant) -> Result<Bytes, Loss> {
+        self.send(request, deadline).map_err(|error| self.loss(&error))?;
+        self.receive(deadline)
+    }
+
+    pub fn receive(&mut self, deadline: Instant) -> Result<Bytes, Loss> {
+        self.read_frame(deadline).map_err(|error| self.loss(&error))
+    }
+
+    /// How it ended, if it has.
+    pub fn exit_status(&mut self) -> Option<ExitStatus> {
+        match &mut self.child {
+            Child::Spawned(child) => child.try_wait().ok()?,
+            Child::Forked(child) => child.try_wait(),
+        }
+    }
+
+    /// The row of the latest request that it has begun last.
+    pub fn row_in_hand(&self) -> usize {
+        let mut row = [0; 8];
+        let read = self.row_in_hand.read_exact_at(&mut row, 0);
+        read.map_or(0, |()| u64::from_ne_bytes(row) as usize)
+    }
+
+    fn send(&self, pieces: &[&[u8]], deadline: Instant) -> io::Result<()> {
         self.socket.get_ref().set_write_timeout(Some(time_left(deadline)))?;
-        let mut out = BufWriter::with_capacity(64 << 10, self.socket.get_ref());
-        let sent = (out.write_all(&(request.len() as u64).to_le_bytes()))
-            .and_then(|()| request.pieces().try_for_each(|piece| out.write_all(piece)))
+        let len: usize = pieces.iter().map(|piece| piece.len()).sum();
+        let mut out = BufWriter::with_capacity((8 + len).min(64 << 10), self.socket.get_ref());
+        let sent = (out.write_all(&(len as u64).to_le_bytes()))
+            .and_then(|()| pieces.iter().try_for_each(|piece| out.write_all(piece)))
             .and_then(|()| out.flush());
         // Dropping it whole would try once more to write.
         drop(out.into_parts());
         sent
     }
 
-    fn receive(&mut self, deadline: Instant) -> io::Result<Bytes> {
-        if self.socket.buffer().is_empty() {
-            self.socket.get_ref().set_read_timeout(Some(time_left(deadline)))?;
-        }
+    fn read_frame(&mut self, deadline: Instant) -> io::Result<Bytes> {
+        self.socket.get_ref().set_read_timeout(Some(time_left(deadline)))?;
         let mut len = [0; 8];
         self.socket.read_exact(&mut len)?;
         let len @ ..=MAX_FRAME_BYTES = u64::from_le_bytes(len) else {
@@ -178,8 +129,8 @@ impl Process {
     fn loss(&mut self, error: &io::Error) -> Loss {
         let deadline = Instant::now() + EXIT_TIMEOUT;
         loop {
-            match (self.child.try_wait(), error.kind()) {
-                (Ok(Some(status)), _) => return Loss::Crashed(status.to_string()),
+            match (self.exit_status(), error.kind()) {
+                (Some(status), _) => return Loss::Crashed(status.to_string()),
                 (_, ErrorKind::WouldBlock | ErrorKind::TimedOut) => return Loss::Hung,
                 _ if Instant::now() > deadline => return Loss::Crashed(error.to_string()),
                 _ => std::thread::sleep(Duration::from_millis(2)),
@@ -188,14 +139,27 @@ impl Process {
     }
 }
 
+/// Sends one byte, and up to two descriptors with it.
+pub(super) fn send_descriptors(socket: &UnixStream, descriptors: &[BorrowedFd]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    assert!(control.push(SendAncillaryMessage::ScmRights(descriptors)), "there is room for two");
+    let send = || sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::empty());
+    Ok(rustix::io::retry_on_intr(send).map(drop)?)
+}
+
+/// It needs no writable folder, which a container may lack.
+#[cfg(target_os = "linux")]
+fn unnamed_file() -> io::Result<File> {
+    Ok(rustix::fs::memfd_create("forebay", rustix::fs::MemfdFlags::CLOEXEC)?.into())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn unnamed_file() -> io::Result<File> {
+    tempfile::tempfile()
+}
+
 /// Never zero, which a socket refuses.
 fn time_left(deadline: Instant) -> Duration {
     deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1))
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
 }

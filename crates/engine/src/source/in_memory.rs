@@ -1,4 +1,4 @@
-//! Takes records from a table in the trainer's memory.
+//! Takes records from a table in memory.
 
 use std::sync::Arc;
 

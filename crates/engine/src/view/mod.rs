@@ -52,8 +52,8 @@ impl BranchReader {
         owners: &Owners,
     ) -> Result<Self> {
         let (data, memory) = (&resources.data, &resources.context.memory);
-        let mut lower: Arc<dyn SliceReader> = match data.tables.get(&input.branch.number) {
-            Some(table) => Arc::new(InMemory::new(Arc::clone(table))),
+        let mut lower: Arc<dyn SliceReader> = match data.table_of(&input.branch) {
+            Some(table) => Arc::new(InMemory::new(table)),
             None => {
                 let (stored, indexes) =
                     (Arc::clone(&input.view.stored.manifest), Arc::clone(&data.indexes));

@@ -45,14 +45,12 @@ impl Cache {
         let mut is_batched = false;
         for (index, stage) in before.iter().enumerate() {
             is_batched |= matches!(stage, Stage::Batch(_));
-            let runs_python = matches!(stage, Stage::Map(_));
-            let problem = if runs_python && is_batched {
-                "gets batches, and a cache holds records; move cache before it"
-            } else if runs_python && outlives_changes {
-                "runs code whose changes Forebay cannot see; pass version=, and change that \
-                 whenever the function changes"
+            let problem = if matches!(stage, Stage::Map(_)) && is_batched {
+                "gets batches, and a cache holds records; move cache before it".to_owned()
+            } else if let Some(changes) = stage.unseen_changes().filter(|_| outlives_changes) {
+                format!("{changes}; pass version=, and change that whenever they happen")
             } else if stage.is_random() {
-                "is random, so every epoch would get the same draws; move cache before it"
+                "is random, so every epoch would get the same draws; move cache before it".into()
             } else {
                 continue;
             };
@@ -62,6 +60,12 @@ impl Cache {
         if outlives_changes && matches!(source.format, Format::Arrays(_)) {
             return Err(Error::pipeline(
                 "arrays have no version tag; pass version=, and change that whenever they change",
+            ));
+        }
+        if outlives_changes && source.dataset().is_some() {
+            return Err(Error::pipeline(
+                "a data set has no version tag; pass version=, and change that whenever its data \
+                 or its code changes",
             ));
         }
         if self.path.as_deref() == Some("") {

@@ -7,6 +7,7 @@ mod augment;
 mod cache;
 mod decode;
 mod fields;
+mod files;
 mod geometry;
 mod map;
 mod numbers;
@@ -20,6 +21,7 @@ pub use self::{
     cache::{Cache, Version},
     decode::{DecodeImage, DecodeRaw, Feature, Features, ImageMode, ParseExample},
     fields::{FillNull, Rename, Select, SkipErrors, SourceField, Stack, WithIndex},
+    files::LoadFile,
     geometry::{CenterCrop, RandomCrop, RandomFlip, RandomResizedCrop, Resize},
     map::{Function, Map},
     numbers::{Cast, ChannelsFirst, Normalize},
@@ -80,6 +82,18 @@ pub trait Declaration {
     /// The path of the [`Asset`](crate::Asset) that it needs, with the name of the argument that
     /// gives it.
     fn asset(&self) -> Option<(&'static str, &str)> {
+        None
+    }
+
+    /// If it reads the files that records name: where relative paths begin, with the name of the
+    /// argument that gives that.
+    fn root(&self) -> Option<(&'static str, &str)> {
+        None
+    }
+
+    /// Why its results may differ from an earlier run's, though the plan and the source do not. They
+    /// are then kept between runs only under a [version](Self::version).
+    fn unseen_changes(&self) -> Option<&'static str> {
         None
     }
 
@@ -192,6 +206,7 @@ stages! {
     "decode_image" => DecodeImage,
     "decode_raw" => DecodeRaw,
     "fill_null" => FillNull,
+    "load_file" => LoadFile,
     "map" => Map,
     "normalize" => Normalize,
     "parse_example" => ParseExample,

@@ -117,13 +117,15 @@ arguments! {
         pad: FieldValues = FieldValues::default(),
         /// The name of the field that tells records from the filler of a short batch.
         mask: Option<String> = None,
+        /// Cleared by a loader with a `collate_fn`, which takes records of any shapes.
+        stacks as "stack": bool = true,
     }
 }
 
 impl Batch {
     /// Batches of `size` records, with no options.
     pub fn of(size: u64) -> Self {
-        Self { size, drop_remainder: false, pad: FieldValues::default(), mask: None }
+        Self { size, drop_remainder: false, pad: FieldValues::default(), mask: None, stacks: true }
     }
 }
 

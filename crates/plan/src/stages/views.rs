@@ -1,13 +1,15 @@
 //! The stages that make the records to be ordered out of the stored ones.
 
 use super::{Declaration, Function, Role, Version};
-use crate::arguments::arguments;
+use crate::{Args, arguments::arguments};
 
 arguments! {
     /// Keeps the records that meet a condition.
     pub struct Filter {
         /// SQL text, or a Python predicate as `module:function`.
         condition: String,
+        /// The predicate's other arguments.
+        kwargs: Args = Args::new(),
         /// The user's name for the code of the predicate, and of any `map` before it.
         version: Option<Version> = None,
         /// Set by the Python package if the predicate cannot be imported.
@@ -32,8 +34,8 @@ impl Declaration for Filter {
         // No SQL condition is two names around a colon.
         let names = self.condition.split_once(':');
         let is_importable = names.is_some_and(|(module, name)| is_name(module) && is_name(name));
-        (self.is_local || is_importable)
-            .then_some(Function { name: &self.condition, is_local: self.is_local })
+        let Self { condition: name, kwargs, is_local, .. } = self;
+        (*is_local || is_importable).then_some(Function { name, kwargs, is_local: *is_local })
     }
 
     fn is_measured(&self) -> bool {

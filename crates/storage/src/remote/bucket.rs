@@ -81,10 +81,16 @@ impl Bucket {
             .ok_or_else(no_bucket)
     }
 
-    pub async fn get(&self, key: &str) -> Result<Option<Bytes>, Fault> {
+    pub async fn get(&self, key: &str, limit: u64) -> Result<Option<Bytes>, Fault> {
         let (store, path) = (self.store()?, path(key)?);
-        let get = async { store.objects.get(&path).await?.bytes().await };
-        or_none(self.call(&store, get).await)
+        let get = async {
+            let object = store.objects.get(&path).await?;
+            match crate::whole::check_size(object.meta.size, limit) {
+                Ok(()) => object.bytes().await.map(Ok),
+                Err(error) => Ok(Err(error)),
+            }
+        };
+        Ok(or_none(self.call(&store, get).await)?.transpose()?)
     }
 
     pub async fn put(&self, key: &str, bytes: Bytes) -> Result<(), Fault> {

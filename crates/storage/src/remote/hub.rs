@@ -78,7 +78,7 @@ impl Hub {
     }
 
     /// A whole file, at whichever commit its revision names now.
-    pub async fn get(&self, url: &str) -> Result<Option<Bytes>, Fault> {
+    pub async fn get(&self, url: &str, limit: u64) -> Result<Option<Bytes>, Fault> {
         let address = Address::parse(url)?;
         let url = self.download_url(&address, &address.revision);
         let response = self.fetch(url, &self.download_limit).await?;
@@ -86,7 +86,7 @@ impl Hub {
             return Ok(None);
         }
         self.check(&response, &address)?;
-        response.bytes().await.map(Some).map_err(Fault::of_reqwest)
+        web::whole_body(response, limit).await.map(Some)
     }
 
     pub async fn read(

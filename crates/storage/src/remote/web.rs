@@ -17,7 +17,7 @@ use super::{
     client::Clients,
     fault::{header, retry_after},
 };
-use crate::{Allow, allow::covers};
+use crate::{Allow, allow::covers, whole::check_size};
 
 pub(super) const MAX_REDIRECTS: usize = 10;
 /// The largest file to take from a server that sends all of it for every range.
@@ -56,13 +56,13 @@ impl Web {
         Ok(Some(File { url: url.to_owned(), size, version }))
     }
 
-    pub async fn get(&self, url: &str) -> Result<Option<Bytes>, Fault> {
-        let response = self.send(url, None, &mut |_| Ok(())).await?;
-        if response.status() == StatusCode::NOT_FOUND {
+    pub async fn get(&self, url: &str, allow: &Allow, limit: u64) -> Result<Option<Bytes>, Fault> {
+        let response = self.send(url, None, &mut |to| allow.prefix_of(to).map(drop)).await?;
+        if matches!(response.status(), StatusCode::NOT_FOUND | StatusCode::GONE) {
             return Ok(None);
         }
         succeeded(&response)?;
-        response.bytes().await.map(Some).map_err(Fault::of_reqwest)
+        whole_body(response, limit).await.map(Some)
     }
 
     pub async fn read(
@@ -146,6 +146,17 @@ pub(super) async fn copy_body(
         }
     }
     Ok(())
+}
+
+/// An answer's body, unless that has over `limit` bytes.
+pub(super) async fn whole_body(mut response: Response, limit: u64) -> Result<Bytes, Fault> {
+    check_size(response.content_length().unwrap_or(0), limit)?;
+    let mut body = Vec::new();
+    while let Some(bytes) = response.chunk().await.map_err(Fault::of_reqwest)? {
+        check_size((body.len() + bytes.len()) as u64, limit)?;
+        body.extend_from_slice(&bytes);
+    }
+    Ok(body.into())
 }
 
 pub(super) fn too_many_redirects() -> Fault {

@@ -45,8 +45,15 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     let given = arguments.data.pipeline(storage).await?;
     let (plan, index) = (Plan::new(given.clone())?, arguments.index.as_deref());
     let mut pipeline = given.clone();
-    let is_bare_source = given.stages.is_empty() && plan.inputs().is_empty();
+    let is_bare_source =
+        given.stages.is_empty() && plan.inputs().is_empty() && plan.datasets().is_empty();
     for branch in plan.branches().iter().take(MAX_SOURCES) {
+        if let Some(dataset) = branch.plan.source().dataset() {
+            let note = "only its Python code can tell its records, and `forebay preview` runs that";
+            say(visible(&format!("{}: {note}", dataset.factory)));
+            say("");
+            continue;
+        }
         let opened = open(branch.plan.source(), storage, index).await;
         let (job, sample) = opened.map_err(|error| branch.name_in(error))?;
         describe_source(branch, &job, &sample);
@@ -123,7 +130,7 @@ async fn describe_views(plan: &Plan, storage: &Storage, index: Option<&str>) -> 
 fn measures_with_python(branch: &Branch) -> bool {
     let mut from_first_function =
         branch.plan.stages().iter().skip_while(|stage| stage.function().is_none());
-    from_first_function.any(|stage| stage.is_measured())
+    branch.plan.source().dataset().is_some() || from_first_function.any(|stage| stage.is_measured())
 }
 
 fn summarise(job: &Job) {

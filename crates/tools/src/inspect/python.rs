@@ -24,7 +24,10 @@ fn chain(Pipeline { source, stages }: &Pipeline) -> String {
 }
 
 fn source_call(SourceCall { kind, paths, args, inputs }: &SourceCall) -> String {
+    let mut args = args.clone();
+    let factory = args.remove("factory");
     let data = match (&inputs[..], &paths[..]) {
+        _ if let Some(factory) = &factory => literal(factory),
         ([], [path]) => quoted(path),
         ([], paths) => literal(&paths.to_vec().into()),
         ([first, ..], _) => {
@@ -101,9 +104,23 @@ fn literal(value: &Value) -> String {
         Value::Boolean(truth) => if *truth { "True" } else { "False" }.into(),
         Value::Datetime(time) => quoted(&time.to_string()),
         Value::Array(items) => format!("[{}]", join(items.iter().map(literal).collect())),
+        Value::Table(table) if let Some(text) = tagged(table) => text,
         Value::Table(table) => {
             let entry = |(key, value): (&String, _)| format!("{}: {}", quoted(key), literal(value));
             format!("{{{}}}", join(table.iter().map(entry).collect()))
         }
     }
+}
+
+/// A value of `kwargs` for which TOML has no type, as `forebay/_kwargs.py` spells it.
+fn tagged(table: &Args) -> Option<String> {
+    let (tag, value) = table.iter().next().filter(|_| table.len() == 1)?;
+    let function = match tag.strip_prefix('$')? {
+        "none" => return Some("None".into()),
+        "bytes" => "bytes.fromhex",
+        "path" => "__import__(\"pathlib\").Path",
+        name @ ("tuple" | "set" | "frozenset" | "dict" | "int") => name,
+        _ => return None,
+    };
+    Some(format!("{function}({})", literal(value)))
 }

@@ -43,6 +43,11 @@ fn check_stages(plan: &Plan) -> Result<()> {
     for input in plan.inputs() {
         check_stages(&input.plan).map_err(|error| error.context(&input.label))?;
     }
+    if plan.source().dataset().is_some() {
+        return Err(Error::pipeline(
+            "from_dataset: pack needs to know the fields before it reads; pack the data set's files",
+        ));
+    }
     for (index, stage) in plan.stages().iter().enumerate() {
         let problem = if matches!(stage, Stage::Map(_)) {
             "pack needs to know the fields before it reads; remove it, and map when reading"

@@ -2,6 +2,7 @@
 
 mod erase;
 mod kernels;
+mod lookup;
 pub(crate) mod number;
 mod passes;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use forebay_columns::{Column, Dense, RowError, Table, Values};
 use forebay_plan::{DType, Shape};
 
+pub use self::lookup::Lookup;
 use self::passes::{Numbers, Pass, Passes};
 pub(crate) use self::{
     erase::{DrawKeys, Eraser},

@@ -35,7 +35,7 @@ impl Program {
     }
 
     fn python(&self) -> Option<String> {
-        let map = self.maps().find(|map| !map.batched)?;
+        let map = self.maps().find(|map| !map.batched && !map.is_dataset())?;
         Some(format!(
             "map calls Python ({}) for every record; use built-in stages where they fit, or move \
              it after batch so that it is called once for each batch",

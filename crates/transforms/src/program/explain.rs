@@ -19,6 +19,11 @@ impl Program {
                 None => lines.extend(self.explain_deferred(section)),
             }
             match &section.end {
+                End::Map(map) if map.is_dataset() => {
+                    // Nothing is read before it.
+                    lines = vec![format!("read: {}, a few records in each call", map.function)];
+                }
+                End::Load(load) => lines.push(load.describe()),
                 End::Map(map) => {
                     let unit = if map.batched { "batch" } else { "record" };
                     lines.push(format!("map: {}, on each {unit}", map.function));
@@ -42,7 +47,8 @@ impl Program {
         let stages = self.plan.stages()[section.stages.clone()].iter();
         let built_in =
             stages.filter(|stage| stage.role() == Role::Transform && stage.function().is_none());
-        built_in.map(|stage| format!("{}: planned when map's fields are known", stage.kind()))
+        let built_in = built_in.filter(|stage| stage.root().is_none());
+        built_in.map(|stage| format!("{}: planned when Python has given the fields", stage.kind()))
     }
 
     fn explain_batch(&self, lines: &mut Vec<String>) {
@@ -58,7 +64,7 @@ impl Program {
             Some(part) => {
                 format!("batch: {}", list(&part.fields.iter().map(describe).collect::<Vec<_>>()))
             }
-            None => "batch: the fields that come of map".into(),
+            None => "batch: the fields that Python gives".into(),
         });
         lines.extend(self.on_trainer.iter().map(|c| format!("on the trainer, {}", c.describe())));
         let location = if self.maps_batches() { "" } else { "on the trainer, " };

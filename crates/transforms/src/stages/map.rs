@@ -1,11 +1,15 @@
-//! `map`: users' own Python. Whoever runs the program brings the [`Functions`].
+//! `map` and `from_dataset`: users' own Python. Whoever runs the program brings the [`Functions`].
 
-use forebay_columns::{RowError, Table};
-use forebay_plan::{Draws, Error, Plan, Result, Stage, stages};
+use forebay_columns::{Dense, RowError, Table};
+use forebay_plan::{
+    Args, Draws, Error, Plan, Result, Stage, StageKey, sources::DatasetOptions, stages,
+};
 
 use crate::op::{Context, Op, StageRef};
 
-pub(super) fn plan(stages::Function { name: function, is_local }: stages::Function) -> Result<Op> {
+pub(crate) fn plan(
+    stages::Function { name: function, is_local, .. }: stages::Function,
+) -> Result<Op> {
     let is_name = |name: &str| {
         name.starts_with(|c: char| !c.is_numeric())
             && !name.starts_with("__")
@@ -21,22 +25,35 @@ pub(super) fn plan(stages::Function { name: function, is_local }: stages::Functi
     Ok(Op::Nothing)
 }
 
-/// One `map` stage.
+/// One call of users' Python for each record or batch.
 #[derive(Clone, Debug)]
 pub struct Map {
     /// The function, as `module:function` if it can be imported.
     pub function: String,
+    /// Its other arguments.
+    pub kwargs: Args,
+    /// What it is called for.
+    pub purpose: Purpose,
     /// Whether it gets whole batches.
     pub batched: bool,
-    /// Whether Python's and NumPy's global generators are seeded for it.
+    /// Whether the global generators are seeded for it.
     pub seed_globals: bool,
-    /// A later stage that keeps its results, such as `cache`, so that it must draw no random numbers.
+    /// A later stage that keeps its results, such as `cache`, so that they must be repeatable.
     pub kept_by: Option<&'static str>,
-    /// Whether it is a filter's, and gives true or false for each record.
-    pub is_predicate: bool,
-    /// Its stage's [id](forebay_plan::StagePlace::id), by which the trainer knows its callable.
-    pub id: usize,
     pub(crate) origin: StageRef,
+}
+
+/// Why Python is called. The trainer knows a stage's callable by the stage's
+/// [id](forebay_plan::StagePlace::id).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Purpose {
+    /// To change records.
+    Map { id: usize },
+    /// To give true or false for each record.
+    Predicate { id: usize },
+    /// To look records up in the data set that the function makes. It gets their indices.
+    Dataset { fields: Option<Vec<String>> },
 }
 
 /// Why stages gave no result.
@@ -60,7 +77,7 @@ impl From<Error> for Fault {
     }
 }
 
-/// Runs the functions of `map` stages.
+/// Runs users' Python.
 pub trait Functions {
     /// Calls the function on each row with its seed, or with one seed on the whole batch.
     fn call(&self, map: &Map, table: Table, seeds: &[u64]) -> Result<Table, Fault>;
@@ -75,22 +92,42 @@ impl Functions for () {
 
 impl Map {
     pub(crate) fn new(stage: &stages::Map, plan: &Plan, index: usize, batched: bool) -> Self {
-        let stages::Map { function, seed_globals, .. } = stage.clone();
+        let stages::Map { function, kwargs, seed_globals, .. } = stage.clone();
         let later = &plan.stages()[index + 1..];
-        let keeps_results = |stage: &&Stage| {
-            matches!(stage, Stage::Cache(_) | Stage::Measure(_)) || stage.joins_records()
-        };
-        let kept_by = later.iter().find(keeps_results).map(Stage::kind);
-        let is_predicate = matches!(later, [Stage::Measure(filter)] if filter.function().is_some());
+        let kept_by =
+            later.iter().find(|stage| keeps_records(stage) || matches!(stage, Stage::Measure(_)));
         let (mut origin, id) = (StageRef::new(plan, index), plan.place(index).id);
-        if is_predicate {
-            origin.kind = stages::Filter::KIND;
+        let mut purpose = Purpose::Map { id };
+        if matches!(later, [Stage::Measure(filter)] if filter.function().is_some()) {
+            (purpose, origin.kind) = (Purpose::Predicate { id }, stages::Filter::KIND);
         }
-        Self { function, batched, seed_globals, kept_by, is_predicate, id, origin }
+        let kept_by = kept_by.map(Stage::kind);
+        Self { function, kwargs, purpose, batched, seed_globals, kept_by, origin }
     }
 
-    /// Its index in the pipeline.
-    pub fn stage(&self) -> usize {
+    /// The look-up that begins a plan whose source is this data set. Its augmentation cannot be moved
+    /// after a filter, so measuring demands only that the measured values are repeatable.
+    pub(crate) fn of_dataset(options: &DatasetOptions, plan: &Plan) -> Self {
+        let DatasetOptions { factory, fields, kwargs, .. } = options.clone();
+        let (kind, index) = (DatasetOptions::KIND, plan.stages().len() + 1);
+        Self {
+            function: factory,
+            kwargs,
+            purpose: Purpose::Dataset { fields },
+            batched: false,
+            seed_globals: true,
+            kept_by: plan.stages().iter().find(|stage| keeps_records(stage)).map(Stage::kind),
+            origin: StageRef { index, number: 0, kind, key: StageKey::new(kind, 0) },
+        }
+    }
+
+    /// Whether it looks records up in a data set.
+    pub fn is_dataset(&self) -> bool {
+        matches!(self.purpose, Purpose::Dataset { .. })
+    }
+
+    /// The index of its timer.
+    pub(crate) fn stage(&self) -> usize {
         self.origin.index
     }
 
@@ -106,9 +143,22 @@ impl Map {
             true => vec![seeds.fold(0, |all, seed| Draws::new(all ^ seed).bits())],
             false => seeds.collect(),
         };
+        if self.is_dataset() {
+            let indices: Vec<_> = context.records.iter().map(|record| record.stored).collect();
+            let mut table = Table::new(indices.len());
+            table.set("index", Dense::copy_of(&indices));
+            return functions.call(self, table, &seeds).map_err(|fault| match fault {
+                Fault::Job(error) => error.context(self.origin.kind).into(),
+                fault => fault,
+            });
+        }
         functions.call(self, table, &seeds).map_err(|fault| match fault {
             Fault::Row(error) => self.origin.annotate(error).into(),
             Fault::Job(error) => error.in_stage(self.origin.number, self.origin.kind).into(),
         })
     }
+}
+
+fn keeps_records(stage: &Stage) -> bool {
+    matches!(stage, Stage::Cache(_)) || stage.joins_records()
 }

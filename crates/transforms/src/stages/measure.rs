@@ -63,6 +63,9 @@ fn quantity(stage: &Stage, scope: &Scope) -> Result<Option<Quantity>> {
         _ => Ok(Quantity::Text { field: field.clone(), refuses_missing }),
     };
     match stage {
+        Stage::Filter(filter) if !filter.kwargs.is_empty() => {
+            Err(forebay_plan::Error::pipeline("kwargs are for a Python predicate, not for SQL"))
+        }
         Stage::Filter(filter) => {
             let condition = Condition::parse(&filter.condition)?;
             let typed = |(name, known): &(String, Option<Type>)| {

@@ -8,6 +8,7 @@ mod color_jitter;
 mod decode_image;
 mod decode_raw;
 mod fill_null;
+pub(crate) mod load_file;
 pub(crate) mod map;
 pub(crate) mod measure;
 mod normalize;
@@ -28,7 +29,7 @@ mod tokenize;
 mod tokenize_chat;
 mod with_index;
 
-use forebay_plan::{Plan, Result, Stage, stages::Function};
+use forebay_plan::{Plan, Result, Stage};
 
 use crate::{op::Op, scope::Scope};
 
@@ -45,7 +46,7 @@ pub(crate) fn plan(plan: &Plan, index: usize, scope: &mut Scope) -> Result<Op> {
         Stage::DecodeImage(stage) => decode_image::plan(stage, scope),
         Stage::DecodeRaw(stage) => decode_raw::plan(stage, scope),
         Stage::FillNull(stage) => fill_null::plan(stage, scope),
-        Stage::Map(own) => map::plan(Function { name: &own.function, is_local: own.is_local }),
+        Stage::Map(stage) => map::plan(stage.as_function()),
         Stage::Measure(stage) => measure::plan(&stage, scope),
         Stage::Normalize(stage) => normalize::plan(stage, scope),
         Stage::PackSequences(stage) => pack_sequences::plan(stage, scope),
@@ -78,6 +79,7 @@ pub(crate) fn plan(plan: &Plan, index: usize, scope: &mut Scope) -> Result<Op> {
         | Stage::Repeat(_)
         | Stage::SlidingWindow(_)
         | Stage::Cache(_)
+        | Stage::LoadFile(_)
         | Stage::SkipErrors(_) => Ok(Op::Nothing),
     }
 }
