@@ -12,7 +12,7 @@ import argparse
 import itertools
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,11 +37,14 @@ def make(workload: str, data: Path) -> Any:
     return ImageFolder(data / "files", transforms.Compose(crop + to_floats))
 
 
+def endless_sampler(length: int) -> Iterator[int]:
+    """One endless epoch, so that a DataLoader's workers neither restart nor run dry."""
+    return itertools.chain.from_iterable(torch.randperm(length).tolist() for _ in itertools.count())
+
+
 def data_loader(workload: str, data: Path, workers: int = CORES) -> Batches:
     dataset = make(workload, data)
-    # One endless epoch, so that the workers neither restart nor run dry.
-    epochs = (torch.randperm(len(dataset)).tolist() for _ in itertools.count())
-    sampler = itertools.chain.from_iterable(epochs)
+    sampler = endless_sampler(len(dataset))
     yield from DataLoader(dataset, BATCH_SIZES[workload], sampler=sampler, num_workers=workers)
 
 

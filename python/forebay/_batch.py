@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import importlib
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -95,6 +96,15 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
             object.__setattr__(instance, field.name, map_leaves(getattr(value, field.name), change))
         return instance
     return change(value)
+
+
+@contextmanager
+def own_bfloat16(has_own: bool) -> Iterator[None]:
+    token = keep_bfloat16_bits.set(has_own)
+    try:
+        yield
+    finally:
+        keep_bfloat16_bits.reset(token)
 
 
 def bfloat16(bits: NDArray[np.uint16]) -> NDArray[Any]:

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from forebay import _lightning, _native, _ranks
+from forebay._batch import own_bfloat16
 from forebay._errors import DataError, PipelineError
-from forebay._outputs import Destination
+from forebay._outputs import Destination, Lookup
 from forebay._pipeline import Pipeline
 from forebay._readers import Reader, SyntheticReader
 from forebay._settings import Settings
@@ -70,7 +71,12 @@ class Handle:
                 self._native.close()
                 self._native = None
             output = self.destination.open(self.settings.seed)
-            self._reader = Reader(self._native or self._open(may_guess_rank=False), output)
+            native = self._native or self._open(may_guess_rank=False)
+            with own_bfloat16(output.has_own_bfloat16):
+                lookups = [Lookup(*parts) for parts in native.lookups()]
+            if lookups:
+                output.finish_with(lookups, self.pipeline._native.mask)
+            self._reader = Reader(native, output)
         return self._reader
 
     def is_reading(self) -> bool:

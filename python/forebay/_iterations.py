@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from forebay._batch import Batch, keep_bfloat16_bits
+from forebay._batch import Batch, keep_bfloat16_bits, own_bfloat16
 from forebay._errors import ForebayError
 from forebay._outputs import Output
 
@@ -82,11 +82,8 @@ class Direct:
         return self.unwrap(peeked)
 
     def _peek_native(self) -> Peeked:
-        token = keep_bfloat16_bits.set(self._output.has_own_bfloat16)
-        try:
+        with own_bfloat16(self._output.has_own_bfloat16):
             return Peeked(*self._native.peek(self._number))
-        finally:
-            keep_bfloat16_bits.reset(token)
 
     def commit(self, ticket: _native.Ticket | None) -> None:
         if ticket is not None:

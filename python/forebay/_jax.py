@@ -1,6 +1,7 @@
 """Batches as JAX arrays."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 
 from forebay._batch import Batch, Ragged, map_arrays, map_leaves
 from forebay._errors import PipelineError
-from forebay._outputs import Output
+from forebay._outputs import Lookup, Output
 
 jax.tree_util.register_pytree_node(
     Ragged, lambda ragged: ((ragged.values, ragged.offsets), None), lambda _, parts: Ragged(*parts)
@@ -21,10 +22,24 @@ class Jax(Output):
             raise PipelineError(f"device must be a jax.Device or a Sharding, not {device!r}")
         self._device = device
         self.is_slow = device is not None
+        self._lookups: dict[str, Callable[[Any, Any], Any]] = {}
+        self._mask: str | None = None
+
+    def finish_with(self, lookups: list[Lookup], mask: str | None) -> None:
+        is_sharded = isinstance(self._device, jax.sharding.Sharding)
+        options = {"out_shardings": self._device} if is_sharded else {}
+        self._lookups = {own.field: jax.jit(partial(_look_up, own), **options) for own in lookups}
+        self._mask = mask
 
     def send(self, batch: Batch) -> Callable[[], Batch]:
         batch = map_arrays(batch, self._put)
-        return lambda: batch
+
+        # On the loop's thread, as all hosts have to start their computations in the same order.
+        def finish() -> Batch:
+            is_real = None if self._mask is None else batch[self._mask]
+            return batch | {name: own(batch[name], is_real) for name, own in self._lookups.items()}
+
+        return finish
 
     def send_collated(self, value: Any) -> Callable[[], Any]:
         def put(leaf: Any) -> Any:
@@ -45,6 +60,19 @@ class Jax(Output):
                 f"field {name!r} of shape {array.shape} does not fit the sharding; give batch a "
                 f"size that the devices divide and a mask, and pad ragged fields ({error})"
             ) from None
+
+
+def _look_up(lookup: Lookup, pixels: Any, is_real: Any) -> Any:
+    if lookup.moves_channels:
+        pixels = pixels[:, None] if pixels.ndim == 3 else jax.numpy.moveaxis(pixels, -1, 1)
+    is_planar = lookup.is_planar or lookup.moves_channels
+    starts = np.arange(0, lookup.table.size, 256, dtype=np.int32)
+    places = pixels + starts.reshape(-1, *[1] * (pixels.ndim - 2 if is_planar else 0))
+    # Each channel's values lie together.
+    values = jax.numpy.asarray(lookup.table.T.ravel())[places]
+    if is_real is None:
+        return values
+    return jax.numpy.where(is_real.reshape(-1, *[1] * (values.ndim - 1)), values, 0)
 
 
 def _check_range(name: str, array: Any) -> None:

@@ -87,6 +87,7 @@ class Loader:
     ) -> None:
         if not isinstance(pipeline, Pipeline):
             raise PipelineError(f"a Loader reads a forebay.Pipeline, not {type(pipeline).__name__}")
+        destination = Destination(output, device, bool(pin_memory), collate_fn)
         settings = Settings(
             service=service_address(service),
             seed=whole("seed", seed),
@@ -101,8 +102,8 @@ class Loader:
             token=token,
             tls_ca=None if tls_ca is None else os.fsdecode(tls_ca),
             index=None if index is None else os.fsdecode(index),
+            finishes_on_device=destination.finishes_on_device(),
         )
-        destination = Destination(output, device, bool(pin_memory), collate_fn)
         if collate_fn is not None:
             if not pipeline._native.is_batched:
                 raise PipelineError("collate_fn gets the records of a batch; add batch(size)")

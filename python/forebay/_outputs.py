@@ -5,12 +5,28 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from forebay._batch import Batch
 from forebay._errors import PipelineError
 
 Collate = Callable[[list[dict[str, Any]]], Any]
+
+
+ACCELERATORS = {"cuda", "gpu", "tpu"}
+"""The kinds of device, in PyTorch's and JAX's words, that run closing stages for the trainer."""
+
+
+class Lookup(NamedTuple):
+    """The closing stages of a uint8 field, as a table of the very bits that the CPU would give."""
+
+    field: str
+    table: Any
+    """The result for each of the 256 values, in each channel or in all: [256, channels]."""
+    is_planar: bool
+    """Whether the channels arrive as a record's first dimension, rather than its last."""
+    moves_channels: bool
+    """Whether they have to be moved to the front. An image of two dimensions gains a third."""
 
 
 class Output:
@@ -21,6 +37,10 @@ class Output:
     """Whether `send` copies, and so is worth doing ahead of the loop."""
     collate: Callable[[Batch, tuple[int, int]], Batch] | None = None
     """Changes a batch on the loop's own thread, before `send`. It gets the epoch and position."""
+
+    def finish_with(self, lookups: list[Lookup], mask: str | None) -> None:
+        """Says what is left to do on the device. Rows that `mask` leaves out stay zero."""
+        raise NotImplementedError
 
     def send(self, batch: Batch) -> Callable[[], Batch]:
         """Start converting, on any thread. The loop's own thread calls the result to finish."""
@@ -66,6 +86,18 @@ class Destination:
         return Collating(
             self.collate_fn, seed, output if self.output != "numpy" else Output(), output
         )
+
+    def finishes_on_device(self) -> bool:
+        if self.device is None or self.collate_fn is not None:
+            return False
+        if self.output == "torch":
+            kind = "cuda" if isinstance(self.device, int) else str(self.device).partition(":")[0]
+            return kind in ACCELERATORS
+        # A sharding of other dimensions than the rows is meant for the finished layout.
+        if any(tuple(getattr(self.device, "spec", ()))[1:]):
+            return False
+        devices = getattr(self.device, "device_set", [self.device])
+        return all(getattr(device, "platform", None) in ACCELERATORS for device in devices)
 
     def _framework(self) -> str:
         """A `collate_fn` may take NumPy's arrays, and still return tensors for a device."""

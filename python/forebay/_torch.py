@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 
 from forebay._batch import BFLOAT16_BITS, Batch, map_arrays, map_leaves
 from forebay._errors import PipelineError
-from forebay._outputs import Output
+from forebay._outputs import Lookup, Output
+from forebay._pinned import PINNED
 
 logger = logging.getLogger("forebay")
 
@@ -35,8 +37,22 @@ class Torch(Output):
             self._gpu = torch.cuda.current_device() if index is None else index
         self._stream = torch.cuda.Stream(self._gpu) if to_gpu else None
         self.is_slow = pin_memory or self._device is not None
+        self._lookups: list[_DeviceLookup] = []
+        self._mask: str | None = None
+        if to_gpu:
+            PINNED.add_user(self)
+
+    def finish_with(self, lookups: list[Lookup], mask: str | None) -> None:
+        device = self._device if self._stream is None else torch.device("cuda", self._gpu)
+        # On the stream that will use the tables, so that they are there in time.
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            self._lookups = [_DeviceLookup(lookup, device) for lookup in lookups]
+        self._mask = mask
 
     def send(self, batch: Batch) -> Callable[[], Batch]:
+        if self._stream is not None:
+            with torch.cuda.device(self._gpu):
+                map_arrays(batch, lambda _, array: PINNED.pin(array))
         return self._move(map_arrays(batch, lambda _, array: _adopt(array)))
 
     def send_collated(self, value: Any) -> Callable[[], Any]:
@@ -57,28 +73,62 @@ class Torch(Output):
                 if self._stream is not None:
                     return self._upload(batch)
         if self._device is not None:
-            batch = _map_tensors(batch, lambda tensor: tensor.to(self._device))
+            batch = self._finish(_map_tensors(batch, lambda tensor: tensor.to(self._device)))
         return lambda: batch
 
     def _upload(self, pinned: Any) -> Callable[[], Any]:
-        """Copy on a stream of its own, so that the copy overlaps the step before."""
-        # PyTorch does not reuse a pinned block until the copies out of it are done.
+        """Copy and finish on a stream of its own, so that this overlaps the step before."""
+        copied = torch.cuda.Event(blocking=True)
         with torch.cuda.stream(self._stream):
             batch = _map_tensors(pinned, lambda tensor: tensor.cuda(self._gpu, non_blocking=True))
-            copied = torch.cuda.current_stream(self._gpu).record_event()
+            copied.record(self._stream)
+            batch = self._finish(batch)
+            finished = torch.cuda.current_stream(self._gpu).record_event()
+        # The loader reuses its buffers as soon as `pinned` is gone.
+        copied.synchronize()
 
         def receive() -> Any:
             stream = torch.cuda.current_stream(self._gpu)
-            stream.wait_event(copied)
+            stream.wait_event(finished)
             # Or the copying stream could reuse this memory while a step still reads it.
             _map_tensors(batch, lambda tensor: tensor.record_stream(stream))
             return batch
 
         return receive
 
+    def _finish(self, batch: Any) -> Any:
+        for lookup in self._lookups:
+            is_real = None if self._mask is None else batch[self._mask]
+            batch[lookup.field] = lookup.apply(batch[lookup.field], is_real)
+        return batch
+
     def _move_object(self, value: Any) -> Any:
         moves_itself = hasattr(value, "to") and not isinstance(value, torch.Tensor)
         return value.to(self._device) if moves_itself else value
+
+
+class _DeviceLookup:
+    def __init__(self, lookup: Lookup, device: Any) -> None:
+        self.field = lookup.field
+        self._lookup = lookup
+        table = _adopt(lookup.table)
+        self._dtype = table.dtype
+        # As signed integers, which every device can gather. Each channel's values lie together.
+        bits = getattr(torch, f"int{8 * table.element_size()}")
+        self._table = table.view(bits).T.flatten().to(device)
+        self._starts = torch.arange(0, table.numel(), 256, dtype=torch.int32).to(device)
+
+    def apply(self, pixels: Any, is_real: Any) -> Any:
+        if self._lookup.moves_channels:
+            pixels = pixels.unsqueeze(1) if pixels.ndim == 3 else pixels.movedim(-1, 1)
+        places = pixels.to(torch.int32, memory_format=torch.contiguous_format)
+        if len(self._starts) > 1:
+            is_planar = self._lookup.is_planar or self._lookup.moves_channels
+            places += self._starts.view(-1, *[1] * (places.ndim - 2 if is_planar else 0))
+        values = self._table.index_select(0, places.flatten()).view(places.shape)
+        if is_real is not None:
+            values.masked_fill_(~is_real.view(-1, *[1] * (values.ndim - 1)), 0)
+        return values.view(self._dtype)
 
 
 def _map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:

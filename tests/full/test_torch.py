@@ -127,6 +127,16 @@ def test_the_cuda_path_orders_its_calls_on_a_mock_gpu(monkeypatch):
         def wait_event(self, event):
             note(f"{self.name} waits for {event}")
 
+    class Event:
+        def __init__(self, blocking):
+            assert blocking
+
+        def record(self, stream):
+            note(f"copies done on {stream.name}")
+
+        def synchronize(self):
+            note("wait for the copies")
+
     def current_stream(gpu):
         return getattr(local, "stream", None) or Stream(gpu, "steps")
 
@@ -144,6 +154,7 @@ def test_the_cuda_path_orders_its_calls_on_a_mock_gpu(monkeypatch):
         "torch.cuda.is_available": lambda: True,
         "torch.cuda.current_device": lambda: 3 if threading.current_thread() is loop else 0,
         "torch.cuda.device": lambda gpu: contextlib.nullcontext(note(f"select {gpu}")),
+        "torch.cuda.Event": Event,
         "torch.cuda.Stream": Stream,
         "torch.cuda.stream": use,
         "torch.cuda.current_stream": current_stream,
@@ -157,9 +168,12 @@ def test_the_cuda_path_orders_its_calls_on_a_mock_gpu(monkeypatch):
     assert ids(fb.Loader(one, output="torch", device="cuda")) == ids(fb.Loader(one))
     assert calls == [
         (False, "select 3"),
+        (False, "select 3"),
         (False, "pin"),
         (False, "copy on copies of 3, non_blocking=True"),
+        (False, "copies done on copies of 3"),
         (False, "event on copies of 3"),
+        (False, "wait for the copies"),
         (True, "steps of 3 waits for the event"),
         (True, "keep for steps of 3"),
     ]
