@@ -14,6 +14,8 @@ from support.cluster import ROOT
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 # Taken before the tests clear the proxy variables, which installers may need.
 INSTALLING = dict(os.environ)
+# Builds give way to the tests that run beside them.
+NICE = ("nice", "-n", "19")
 MAIN_JOB = """
 import sys
 import forebay as fb
@@ -44,7 +46,7 @@ def check_main_job(python, command, folder, cluster):
     assert shapes == "[(4, 224, 224, 3), (2, 224, 224, 3)]\n"
 
 
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(2400)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_pip_install(source, tmp_path, cluster):
     environment = tmp_path / "environment"
@@ -55,7 +57,7 @@ def test_pip_install(source, tmp_path, cluster):
         package = f"git+file://{ROOT}"
     # The dev profile reuses the dependencies that the tests have already compiled.
     build = {"CARGO_TARGET_DIR": str(TARGET), "MATURIN_PEP517_ARGS": "--profile dev"}
-    run(environment / "bin/pip", "install", package, env=INSTALLING | build, cwd=tmp_path)
+    run(*NICE, environment / "bin/pip", "install", package, env=INSTALLING | build, cwd=tmp_path)
     installed = run(environment / "bin/pip", "freeze")
     assert [line.replace("==", " ").split()[0] for line in installed.splitlines()] == [
         "forebay",
@@ -64,13 +66,22 @@ def test_pip_install(source, tmp_path, cluster):
     check_main_job(environment / "bin/python", environment / "bin/forebay", tmp_path, cluster)
 
 
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(2400)
 def test_cargo_install(tmp_path, cluster):
     flags = ["--debug", "--locked", "--root", tmp_path, "--target-dir", TARGET]
     # Installing moves the command out of the target folder, where other tests look for it.
     shutil.copy2(TARGET / "debug/forebay", tmp_path / "kept")
     try:
-        run("cargo", "install", "--git", f"file://{ROOT}", *flags, env=INSTALLING, cwd=tmp_path)
+        run(
+            *NICE,
+            "cargo",
+            "install",
+            "--git",
+            f"file://{ROOT}",
+            *flags,
+            env=INSTALLING,
+            cwd=tmp_path,
+        )
     finally:
         (TARGET / "debug/forebay").unlink(missing_ok=True)
         shutil.move(tmp_path / "kept", TARGET / "debug/forebay")

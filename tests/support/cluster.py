@@ -14,7 +14,8 @@ import psutil
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = [sys.executable, "-m", "forebay"]
 # Only a debug build obeys FOREBAY_FAULT.
-DEBUG_COMMAND = [str(Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug/forebay")]
+DEBUG_BUILD = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug"
+DEBUG_COMMAND = [str(Path(os.environ.get("DEBUG_PROGRAMS", DEBUG_BUILD)) / "forebay")]
 
 
 def free_port():

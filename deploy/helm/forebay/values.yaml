@@ -74,7 +74,7 @@ worker:
   drainSeconds: 20
   # How many workers node maintenance may evict at once: a number or a percentage.
   maxUnavailable: 25%
-  # The modules whose functions `map` may run, and a whole image name that has them and the wheel.
+  # The modules whose functions and data sets may run, and a whole image name with them and the wheel.
   allowPython: []
   image: ""
   extraArgs: []
