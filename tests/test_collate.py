@@ -93,6 +93,8 @@ def test_ctrl_c_in_it_loses_no_batch_and_its_errors_are_its_own(rows):
 
 
 def test_mistakes_are_explained(rows):
+    with pytest.raises(fb.PipelineError, match=r"no records.*drop_remainder"):
+        list(fb.Loader(rows.take(3).batch(1), rank=1, world_size=2, collate_fn=lambda own: own[0]))
     with pytest.raises(fb.PipelineError, match="add batch"):
         fb.Loader(rows, collate_fn=list)
     with pytest.raises(fb.PipelineError, match="must be a function"):

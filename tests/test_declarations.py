@@ -19,7 +19,7 @@ DERIVED = {
     "map": {"local", "rng"},
     "filter": {"local", "code", "rng"},
     "batch": {"stack"},
-    "from_dataset": {"factory", "local"},
+    "from_dataset": {"factory", "local", "whole"},
     "random_split": {"part"},
     "mix": {"resumed"},
 }

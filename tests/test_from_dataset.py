@@ -2,13 +2,16 @@
 
 import collections
 import dataclasses
+import datetime
 import logging
 import os
 import pickle
 import signal
 import subprocess
 import sys
+import time
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -75,6 +78,8 @@ def test_items_of_every_kind_become_fields():
     assert (batch["3.name"], batch["3.pair.right"]) == (["é"] * 2, [b"\0"] * 2)
     assert batch["3.pair.left"].dtype == bool
 
+    other = {"path": Path("a/b"), "day": datetime.date(2020, 1, 2), "word": np.array("é")}
+    assert first_batch([other]) == {"path": ["a/b"], "day": ["2020-01-02"], "word": ["é"]}
     assert first_batch(["a", "b"]) == {"data": ["a", "b"]}
     assert first_batch([[1], [2, 3]], fields="tokens")["tokens"].to_list() == [[1], [2, 3]]
     assert first_batch([[1, 2]], fields=["x", "y"])["y"].tolist() == [2]
@@ -85,15 +90,16 @@ def test_items_of_every_kind_become_fields():
     ("items", "words"),
     [
         ([1, None], "record 1: index 1 of .* gave None"),
-        ([(1, 2), (1,)], "record 1: .*a tuple of 1, but a tuple of 2"),
-        ([{"a": 1}, {"b": 1}], r"record 1: .*a dict of \['b'\]"),
-        ([{"a": {"b": 1}}, {"a": 2}], "record 1: .*whose 'a' is a int"),
+        ([(1, 2), (1,)], "record 1: .*return the same"),
+        ([{"a": 1}, {"b": 1}], "record 1: .*return the same"),
+        ([{"a": {"b": 1}}, {"a": 2}], "record 1: .*return the same"),
         ([1, 0.5], "record 1: .*float64.*int64"),
         ([1] * 4 + [0.5] * 4, "record 4: .*float64.*int64"),
         ([1, 2**70], "record 1: .*'data' that is a int"),
         ([np.zeros(2, "f4"), np.zeros(2, "f8")], "record 1: .*float64.*float32"),
         ([np.zeros(2), np.zeros(3)], "record 1: .*pad it"),
         ([{"a": object()}], "record 0: .*'a' that is a object"),
+        ([{"a": [{"b": 1}]}], "record 0: .*'a' that is a list of dicts"),
         ([()], "record 0: .*at least one field"),
     ],
 )
@@ -272,6 +278,74 @@ def test_a_data_set_with_its_own_generator_is_reported_once(caplog):
     assert "Own gave two different results" in warning.message
 
 
+def test_every_process_of_a_fleet_sees_a_set_in_the_same_order(service):
+    pipeline = fb.from_dataset(datasets.labelled_by_set, kwargs={"length": 4000}).batch(20)
+    assert len({tuple(batch["label"]) for batch in fb.Loader(pipeline, service=service)}) == 1
+
+
+def test_processes_with_different_data_sets_are_reported(cluster, caplog):
+    cluster.start(1, *datasets.FLAGS, "--processes", 3, env=fn.ENV)
+    pipeline = fb.from_dataset(datasets.shuffled_by_chance, kwargs={"length": 50_000}).batch(50)
+    list(fb.Loader(pipeline, service=cluster.address))
+    [warning] = caplog.messages
+    assert "is another record in one process than in another" in warning
+
+
+def test_records_that_depend_on_their_neighbours_are_looked_up_alone(make_loader, caplog):
+    pipeline = fb.from_dataset(datasets.PaddedTogether, kwargs={"length": 3000}).batch(100)
+    lengths = [len(row) for own in make_loader(pipeline) for row in own["tokens"].to_list()]
+    assert lengths == [index % 5 for index in range(3000)]
+    assert all("looked up alone" in message for message in caplog.messages)
+
+
+def test_a_change_that_cannot_reach_the_processes_is_reported_once(caplog):
+    dataset = datasets.Noisy()
+    with fb.Loader(fb.from_dataset(dataset).batch(8)) as loader:
+        for start, warnings in [(0, 0), (0, 0), (1, 1), (2, 1)]:
+            dataset.start = start
+            assert len(list(loader)) == 3
+            assert len(caplog.messages) == warnings
+    assert "Noisy.start has changed" in caplog.messages[0]
+
+
+def test_each_process_has_its_own_position_in_an_open_file(tmp_path):
+    class Seeking(datasets.Squares):
+        def __getitem__(self, index):
+            file.seek(index)
+            time.sleep(0.001)
+            return {"id": file.read(1)[0]}
+
+    (tmp_path / "bytes").write_bytes(bytes(range(256)))
+    with open(tmp_path / "bytes", "rb", buffering=0) as file:
+        loader = fb.Loader(fb.from_dataset(Seeking(256)).batch(8), processes=4)
+        assert ids(loader) == list(range(256))
+
+
+def test_a_collate_fn_gets_items_as_they_are(make_loader):
+    pipeline = fb.from_dataset(datasets.odd_items, fields=list("abcd")).skip_errors().batch(2)
+    [records] = make_loader(pipeline, collate_fn=list)
+    expected = [dict(zip("abcd", item, strict=True)) for item in datasets.odd_items()]
+    image = records[0].pop("a")
+    assert (image.mode, image.size, image.convert("RGB").getpixel((0, 0))) == (
+        "P",
+        (3, 2),
+        (9, 8, 7),
+    )
+    del expected[0]["a"]
+    assert repr(records) == repr(expected)
+
+    with pytest.raises(fb.DataError, match=r"record 1: .* a object, which cannot leave"):
+        list(fb.Loader(fb.from_dataset([1, object()]).batch(2), collate_fn=list))
+
+
+def test_a_collate_fn_changes_no_draw_and_gets_lists_after_other_stages():
+    pipeline = noisy().shuffle().batch(24)
+    [plain], [records] = fb.Loader(pipeline), fb.Loader(pipeline, collate_fn=list)
+    assert plain["draws"].tolist() == [record["draws"].tolist() for record in records]
+    documents = fb.from_dataset(datasets.documents(2)).select("tokens").batch(2)
+    assert list(fb.Loader(documents, collate_fn=list)) == [[{"tokens": [1]}, {"tokens": [1, 2]}]]
+
+
 def test_data_sets_of_one_class_and_length_share_no_cache():
     both = fb.concat([fb.from_dataset([1, 2]).cache(), fb.from_dataset([3, 4]).cache()])
     with fb.Loader(both.batch(1), prefetch=1) as loader:
@@ -342,6 +416,16 @@ def test_closing_ends_the_processes_even_in_a_call():
         started = set(psutil.Process().children(recursive=True)) - before
     assert len(started) == 3
     assert not any(process.is_running() for process in started)
+
+
+def test_programs_that_a_data_set_has_started_end_with_it():
+    class Decoding(datasets.Squares):
+        def __getitem__(self, index):
+            return subprocess.Popen(["sleep", "600"]).pid
+
+    with fb.Loader(fb.from_dataset(Decoding(2)).batch(2)) as loader:
+        started = [psutil.Process(pid) for pid in ids(loader, "data")]
+    eventually(lambda: all(map(is_gone, started)), "the programs to end")
 
 
 TRAINER = """

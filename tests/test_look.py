@@ -200,7 +200,7 @@ def test_functions_see_only_the_records_that_are_asked_for(sources):
     def calls(look):
         seen.clear()
         look()
-        return sorted(seen)
+        return [own for own, _ in itertools.groupby(sorted(seen))]  # some are tried twice
 
     records, batches = sources[1].map(note).batch(3), sources[1].batch(3).map(note)
     assert calls(lambda: len(records)) == []

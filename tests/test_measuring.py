@@ -49,7 +49,8 @@ def notes(tmp_path, monkeypatch):
     path.touch()
     monkeypatch.setenv("NOTES", str(path))
     with open(path) as file:
-        yield lambda: [tuple(map(int, line.split())) for line in file]
+        # A record that is tried again, to see that the function is repeatable, counts once.
+        yield lambda: list(dict.fromkeys(tuple(map(int, line.split())) for line in file))
 
 
 @pytest.fixture
@@ -120,7 +121,7 @@ def test_workers_share_the_measuring_and_ranks_wait_for_one(
     eventually(lambda: calls.extend(notes()) or len({worker for worker, _ in calls}) == 2)
     gate.unlink()
     assert [rank.result() for rank in ranks] == [80, 80]
-    assert sorted(id for _, id in calls + notes()) == list(range(240))
+    assert sorted(id for _, id in {*calls, *notes()}) == list(range(240))
 
 
 def test_a_lost_worker_s_chunks_are_measured_by_another(
@@ -168,12 +169,13 @@ def test_a_measurement_that_is_gone_is_made_again(rows, tmp_path, new_loader, ha
 
 def test_a_predicate_that_changes_its_mind_is_an_error(rows, cluster, tmp_path):
     cluster.start_dispatcher("--index", tmp_path / "index")
-    first = cluster.start_worker(*functions.FLAGS, env=functions.ENV)
-    loader = fb.Loader(rows.filter(functions.coin).batch(4), service=cluster.address, prefetch=1)
+    first = cluster.start_worker(*functions.FLAGS, env=functions.ENV | {"DIVISOR": "2"})
+    kept = rows.filter(functions.divisible_by_environment)
+    loader = fb.Loader(kept.batch(4), service=cluster.address, prefetch=1)
     assert 0 < len(loader) < 60
     first.end()
     shutil.rmtree(tmp_path / "index")
-    cluster.start_worker(*functions.FLAGS, env=functions.ENV)
+    cluster.start_worker(*functions.FLAGS, env=functions.ENV | {"DIVISOR": "3"})
     with pytest.raises(fb.DataError, match=r"\.jsonl.*another result.*must always give the same"):
         list(loader)
 
@@ -287,6 +289,7 @@ def test_functions_that_share_a_name_and_a_version_share_no_measurement(rows):
 
 def test_a_closure_s_own_tally_does_not_have_it_measured_again(rows):
     calls = []
-    for _ in range(2):
+    for is_measured in (True, False):
+        before = len(calls)
         assert count(rows.filter(lambda r: calls.append(1) or r["id"] < 9, version=1)) == 9
-    assert len(calls) == 240
+        assert (len(calls) > before) == is_measured

@@ -215,20 +215,22 @@ def test_a_worker_runs_no_code_that_changed_after_it_started(rows, cluster, tmp_
         list(fb.Loader(rows.map("recipes.add:add").batch(8), service=cluster.address, timeout=3))
 
 
-def test_a_modules_code_is_what_it_imports_from_nearby(tmp_path):
+def test_a_modules_code_takes_in_what_it_imports_unless_that_is_installed(tmp_path):
     files = {
         "app/__init__.py": "",
         "app/main.py": "import json, numpy\nfrom . import a\ndef f():\n  from .deep.b import x\n",
         "app/a.py": "import beside\r\n",
         "app/deep/b.py": "from ..a import y\nfrom ... import nothing\n",
         "app/train.py": "",
-        "beside.py": "def broken(:",
+        "beside.py": "import helper, forebay",
+        "lib/helper.py": "def broken(:",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(text.encode())
     code = f"from {_modules.__name__} import *; print(sorted(of_trainer(['app.main', 'absent'])))"
+    code = f"import sys; sys.path.append('lib'); {code}"
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True
     )
-    assert done.stdout == "['app', 'app.a', 'app.deep.b', 'app.main', 'beside']\n"
+    assert done.stdout == "['app', 'app.a', 'app.deep.b', 'app.main', 'beside', 'helper']\n"

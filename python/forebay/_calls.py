@@ -7,9 +7,10 @@ under a key, or calls what has that key.
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
-from forebay import _functions, _generators
+from forebay import _functions, _generators, _items, _whole_items
 from forebay._dataset import LazyDataset
 from forebay._dataset_call import DatasetCall
 from forebay._faults import BadRecord, Unusable, wire_text
@@ -64,7 +65,8 @@ class Calls:
         if seeds and libraries != _generators.loaded_libraries():
             call.repeats.warning = warning
             return Writer({}).finish("again")
-        return writer.finish({"done": call.repeats.warning})
+        witness = call.witness if isinstance(call, DatasetCall) and not request["witness"] else None
+        return writer.finish({"done": {"warning": call.repeats.warning, "witness": witness}})
 
     def _prepare(self, definition: Mapping[str, Any], keep: list[int] | None) -> int | None:
         """Returns the length of a data set."""
@@ -76,7 +78,9 @@ class Calls:
         length = None
         if definition["is_dataset"]:
             lazy = self._datasets.get(place) or LazyDataset(name, kwargs, allowed=self._allowed)
-            call = DatasetCall(name, lazy.get(), definition["fields"], self._generators)
+            columns = _whole_items.by_field if definition["is_whole"] else _items.by_field
+            by_field = partial(columns, fields=definition["fields"])
+            call = DatasetCall(name, lazy.get(), by_field, self._generators)
             length = lazy.length()
         else:
             function = self._functions.get(place)

@@ -4,9 +4,12 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from forebay._batch import COLLATED, Batch
+from forebay import _whole_items
+from forebay._batch import COLLATED, Batch, Ragged
+from forebay._errors import PipelineError
 from forebay._generators import call_seeded
 from forebay._outputs import Collate, Output
+from forebay._pipeline import Pipeline
 
 TURN_SECONDS = 300
 """How long a call may keep an embedded loader's functions from the global generators."""
@@ -15,7 +18,11 @@ TURN_SECONDS = 300
 class Collating(Output):
     """`records` says what the function gets, and `results` where what it returns goes."""
 
-    def __init__(self, function: Collate, seed: int, records: Output, results: Output) -> None:
+    def __init__(
+        self, function: Collate, pipeline: Pipeline, seed: int, records: Output, results: Output
+    ) -> None:
+        self._has_whole_items = bool(pipeline._source[1].get("whole"))
+        self._has_dataset = any(pipeline._all_datasets())
         self._function = function
         self._seed = seed
         self._records = records
@@ -29,14 +36,31 @@ class Collating(Output):
         return lambda: {COLLATED: [receive()]}
 
     def _collate(self, batch: Batch, place: tuple[int, int]) -> Batch:
-        convert = self._records.for_record
-        rows = range(len(next(iter(batch.values()), ())))
-
         def call() -> Any:
-            records = [{name: convert(own[row]) for name, own in batch.items()} for row in rows]
-            return self._function(records)
+            if records := self._as_records(batch):
+                return self._function(records)
+            try:
+                return self._function([])
+            except Exception as error:
+                raise PipelineError(
+                    "collate_fn failed on a batch with no records, which keeps the ranks in step; "
+                    "have it take an empty list, or pass drop_remainder=True to batch, and if "
+                    "skip_errors has left out all its records, see loader.errors"
+                ) from error
 
         # The trainer is in this very call, so even PyTorch's generator can be lent.
         key = hashlib.sha256(repr((self._seed, *place)).encode()).digest()
         seed = int.from_bytes(key[:8], "little")
         return {COLLATED: [call_seeded(call, seed, TURN_SECONDS)]}
+
+    def _as_records(self, batch: Batch) -> list[dict[str, Any]]:
+        if self._has_whole_items:
+            return [_whole_items.record(item) for item in batch.get(_whole_items.FIELD, ())]
+        columns = [self._values(column) for column in batch.values()]
+        return [dict(zip(batch, values, strict=True)) for values in zip(*columns, strict=True)]
+
+    def _values(self, column: Any) -> list[Any]:
+        # They were lists in the data set, where `+` joins them.
+        if self._has_dataset and isinstance(column, Ragged):
+            return column.to_list()
+        return [self._records.for_record(column[row]) for row in range(len(column))]

@@ -5,12 +5,13 @@ it has that, for as long as no generator moves. From then on each record is look
 its own seed. The records are the same either way.
 """
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from forebay import _generators, _items
+from forebay import _generators
 from forebay._faults import BadRecord, Unusable, report
 from forebay._generators import Generators
 from forebay._map import Progress
@@ -23,21 +24,26 @@ OWN_GENERATOR = (
     "from one of those in __getitem__, and return arrays that later calls do not overwrite"
 )
 SHARED_TORCH = "if it draws from PyTorch's generator, leave out processes=0; otherwise "
+COMPARED_RECORDS = 64
+"""The first records that `__getitems__` gives together are all looked up alone too."""
+
+ByField = Callable[[Sequence[Any]], Mapping[str, Sequence[Any]]]
 
 
 class DatasetCall:
     """One data set, ready for any number of requests."""
 
-    def __init__(
-        self, name: str, dataset: Any, fields: Sequence[str] | None, generators: Generators
-    ) -> None:
+    def __init__(self, name: str, dataset: Any, by_field: ByField, generators: Generators) -> None:
         self._name = name
         self._dataset = dataset
-        self._fields = fields
+        self._by_field = by_field
         self._generators = generators
         self._get_many = getattr(dataset, "__getitems__", None)
         self._draws = False
         self._has_answered = False
+        self._left_to_compare = COMPARED_RECORDS
+        self.witness: Mapping[str, Any] | None = None
+        """A record by which processes tell that they have the same data set."""
         shared = SHARED_TORCH if generators.is_beside_trainer else ""
         self.repeats = Repeats(name, shared + OWN_GENERATOR)
 
@@ -61,7 +67,29 @@ class DatasetCall:
                     )
         except Unfit as error:
             raise BadRecord(error.row, f"{self._spell(indices[error.row])} gave {error}") from None
+        self._compare_with_other_processes(request, indices[0])
         return writer
+
+    def _compare_with_other_processes(self, request: Request, index: int) -> None:
+        theirs = request["witness"]
+        if self.repeats.warning or (self.witness and theirs in (None, self.witness)):
+            return
+        with suppress(Exception):  # a passing fault proves nothing
+            if theirs is None:
+                self.witness = self._witness(index, request["seeds"][0])
+                return
+            self.witness = theirs
+            ours = self._witness(theirs["index"], theirs["seed"])
+            if ours != theirs and ours == self._witness(theirs["index"], theirs["seed"]):
+                self.repeats.warning = (
+                    f"{self._spell(theirs['index'])} is another record in one process than in "
+                    "another, so an epoch may repeat some records and miss others; have its "
+                    "factory sort what it lists, and give any generator of its own a fixed seed"
+                )
+
+    def _witness(self, index: int, seed: int) -> dict[str, Any]:
+        digest = hashlib.sha256(self._again(index, seed)).hexdigest()
+        return {"index": index, "seed": seed, "digest": digest}
 
     def _unseeded(
         self, request: Request, indices: list[int], trial_rows: set[int], progress: Progress
@@ -74,6 +102,7 @@ class DatasetCall:
         before = _generators.state()
         try:
             items = None if request["one_by_one"] else self._all_at_once(indices, progress)
+            is_together = items is not None
             if items is None:
                 items = self._one_by_one(indices, None, progress)
         except BadRecord:
@@ -82,14 +111,27 @@ class DatasetCall:
             return None
         if _generators.state() != before:
             return None
+        if is_together and self._left_to_compare > 0:
+            trial_rows = trial_rows | set(range(len(items))[:COMPARED_RECORDS])
+            self._left_to_compare -= len(items)
         for row in trial_rows:
             progress(row)
+            index, seed = indices[row], request["seeds"][row]
             with suppress(Exception):  # a record that is unfit is reported with all the others
                 result = self._write(items[row : row + 1]).join()
-                if self._again(indices[row], request["seeds"][row]) != result:
+                if (alone := self._again(index, seed)) != result:
+                    if is_together and alone == self._again(index, ~seed % 2**64):
+                        self._warn_of_neighbours()
                     return None
         self._has_answered = True
         return items
+
+    def _warn_of_neighbours(self) -> None:
+        self.repeats.warning = (
+            f"the records of {self._name} depend on which others __getitems__ is asked for, as "
+            "when it pads to the longest, so each is now looked up alone; pad with "
+            "batch(pad=...) or in a collate_fn"
+        )
 
     def _all_at_once(self, indices: list[int], progress: Progress) -> list[Any] | None:
         if self._get_many is None or len(indices) == 1:
@@ -134,7 +176,7 @@ class DatasetCall:
 
     def _write(self, items: list[Any]) -> Writer:
         writer = Writer({})
-        writer.add_values(_items.by_field(items, self._fields))
+        writer.add_values(self._by_field(items))
         return writer
 
     def _spell(self, index: int) -> str:

@@ -2,20 +2,24 @@
 
 Each request on its socket is one byte and two sockets: one for the new process to answer on, and a
 lifeline. The process's exit status is written to the lifeline, and it is killed when that is shut
-down. All are killed when the trainer ends, however it does. The other end is
+down. All are killed when the trainer ends, however it does. Each leads a process group, so that the
+programs which it has started end with it. The other end is
 `crates/engine/src/python/fork_server.rs`.
 """
 
+import fcntl
 import gc
 import os
 import selectors
 import signal
 import socket
+import stat
 import sys
 import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from forebay._calls import Calls
@@ -71,7 +75,9 @@ class _Server:
         self._wakeups = socket.socketpair()
 
     def run(self) -> None:
+        os.setpgid(0, 0)  # so that it can still clean up when the trainer's group is killed
         _leave_signals_to_trainer()
+        _reopen_files()
         gc.freeze()  # a collection would touch, and so copy, every page of the trainer's objects
         self._wakeups[1].setblocking(False)
         signal.set_wakeup_fd(self._wakeups[1].fileno(), warn_on_full_buffer=False)
@@ -83,7 +89,7 @@ class _Server:
                 pass
         finally:
             for pid in self._lifelines:
-                os.kill(pid, signal.SIGKILL)
+                _kill_group(pid)
             for pid in self._lifelines:
                 os.waitpid(pid, 0)
 
@@ -99,7 +105,7 @@ class _Server:
                 self._wakeups[0].recv(4096)
             else:
                 self._selector.unregister(key.fileobj)
-                os.kill(key.data, signal.SIGKILL)
+                _kill_group(key.data)
         self._report_exits()
         return True
 
@@ -110,6 +116,8 @@ class _Server:
             except OSError:  # the engine sees its sockets close
                 lifeline.close()
                 return
+        with suppress(OSError):  # it has ended already
+            os.setpgid(pid, pid)
         self._lifelines[pid] = lifeline
         self._selector.register(lifeline, selectors.EVENT_READ, pid)
 
@@ -118,6 +126,7 @@ class _Server:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if pid == 0:
                 return
+            _kill_group(pid)
             with self._lifelines.pop(pid) as lifeline:
                 with suppress(KeyError):
                     self._selector.unregister(lifeline)
@@ -126,6 +135,8 @@ class _Server:
 
     def _answer(self, engine: socket.socket, lifeline: socket.socket) -> None:
         """Runs in the new process."""
+        os.setpgid(0, 0)
+        _reopen_files()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for own in (self._requests, lifeline, *self._wakeups, *self._lifelines.values()):
@@ -148,4 +159,21 @@ def _leave_signals_to_trainer() -> None:
     """What the trainer handles, such as Ctrl-C or a warning of preemption, it may well survive."""
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
-            signal.signal(number, signal.SIG_IGN)
+            signal.signal(number, lambda *_: None)  # other programs would inherit SIG_IGN
+
+
+def _kill_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _reopen_files() -> None:
+    """Forks share a file's position, so one's seek would move another's read. It needs Linux."""
+    for link in list(Path("/proc/self/fd").glob("*")):
+        descriptor = int(link.name)
+        with suppress(OSError):
+            is_read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if is_read_only and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                with link.open("rb", buffering=0) as own:
+                    own.seek(os.lseek(descriptor, 0, os.SEEK_CUR))
+                    os.dup2(own.fileno(), descriptor, os.get_inheritable(descriptor))

@@ -13,6 +13,7 @@ from typing import Any
 
 from forebay import _lightning, _native, _ranks
 from forebay._batch import own_bfloat16
+from forebay._changes import Snapshot
 from forebay._errors import DataError, PipelineError
 from forebay._outputs import Destination, Lookup
 from forebay._pipeline import Pipeline
@@ -52,11 +53,12 @@ class Handle:
         self._reader: Reader | None = None
         self._is_rank_guessed = False
         self._local_world_size: int | None = None
+        self._snapshot = Snapshot(())
 
     def __getstate__(self) -> dict[str, Any]:
         if self.real or (self._reader and self._reader.has_moved):
             raise TypeError("a loader in use cannot be pickled; save its state_dict() instead")
-        return self.__dict__ | {"_native": None, "_reader": None}
+        return self.__dict__ | {"_native": None, "_reader": None, "_snapshot": Snapshot(())}
 
     def native(self) -> _native.Loader:
         """The native loader, for questions whose answer is the same on every rank."""
@@ -70,7 +72,7 @@ class Handle:
             if self._native and self._has_launch_changed(self._native):
                 self._native.close()
                 self._native = None
-            output = self.destination.open(self.settings.seed)
+            output = self.destination.open(self.pipeline, self.settings.seed)
             native = self._native or self._open(may_guess_rank=False)
             with own_bfloat16(output.has_own_bfloat16):
                 lookups = [Lookup(*parts) for parts in native.lookups()]
@@ -103,6 +105,9 @@ class Handle:
                 "(with Lightning, in train_dataloader), or pass rank and world_size"
             )
 
+    def warn_of_changed_dataset(self) -> None:
+        self._snapshot.warn_of_change()
+
     def synthetic(self, length: int | None) -> Handle:
         twin = Handle(self.pipeline, self.settings, self._given_rank, self.destination)
         twin._reader = SyntheticReader(self.reader(), length)
@@ -123,7 +128,8 @@ class Handle:
         rank = (0, 1) if self._is_rank_guessed else _ranks.resolve(self._given_rank)
         self._local_world_size = _lightning.local_world_size()
         if not self.settings.address():
-            self.pipeline._hosted.make_datasets()
+            datasets = self.pipeline._hosted.make_datasets()
+            self._snapshot = Snapshot(datasets if self.settings.processes != 0 else ())
         self._native = _native.Loader(
             self.pipeline._native, self.settings, rank, self._local_world_size, self._check_usable
         )

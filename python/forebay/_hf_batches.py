@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from forebay._batch import Batch, Ragged
@@ -66,6 +66,10 @@ class Batches:
         """The batch as tensors, without the filler of `batch(mask=...)`."""
         destination = self.loader._handle.destination
         if destination.collate_fn is not None:
+            if not isinstance(batch, Mapping):
+                raise PipelineError(
+                    "for a Trainer, collate_fn must return a dict of the model's arguments"
+                )
             batch = Torch(None, pin_memory=False).send_collated(batch)()
         elif destination.output == "numpy":
             batch = Torch(None, pin_memory=False).send(batch)()

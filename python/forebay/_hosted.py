@@ -30,11 +30,10 @@ class Hosted:
             self._calls = self._new_calls(is_beside_trainer=True)
         return self._calls.answer(packet, progress)
 
-    def make_datasets(self) -> None:
+    def make_datasets(self) -> list[Any]:
         """Runs the factories here, once, so that all forked processes share what they make."""
         try:
-            for dataset in self._datasets.values():
-                dataset.get()
+            return [dataset.get() for dataset in self._datasets.values()]
         except Unusable as error:
             raise PipelineError(f"from_dataset: {error}") from None
 

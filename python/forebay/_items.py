@@ -4,6 +4,8 @@ The parts of a nested value get names such as `target.boxes`, as a Parquet struc
 """
 
 import dataclasses
+import datetime
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +20,16 @@ Values = Sequence[Any]
 
 def by_field(items: Values, fields: Sequence[str] | None) -> dict[str, Values]:
     """Each field's value in every item. `fields` names the parts of a tuple."""
+    columns: dict[str, Values] = {}
+    for name, values in top_parts(items, fields).items():
+        _flatten(name, values, columns)
+    if not columns:
+        raise Unfit("nothing; a record needs at least one field")
+    return columns
+
+
+def top_parts(items: Values, fields: Sequence[str] | None) -> dict[str, Values]:
+    """As `by_field`, but nested values stay whole."""
     if type(None) in set(map(type, items)):
         row = [item is None for item in items].index(True)
         raise Unfit("None; leave records out with the pipeline's filter, or skip_errors", row)
@@ -34,12 +46,7 @@ def by_field(items: Values, fields: Sequence[str] | None) -> dict[str, Values]:
         if len(fields) != len(parts):
             raise Unusable(f"fields has {len(fields)} names, but its items have {len(parts)} parts")
         parts = dict(zip(fields, parts.values(), strict=True))
-    columns: dict[str, Values] = {}
-    for name, values in parts.items():
-        _flatten(name, values, columns)
-    if not columns:
-        raise Unfit("nothing; a record needs at least one field")
-    return columns
+    return parts
 
 
 def _flatten(name: str, values: Values, columns: dict[str, Values]) -> None:
@@ -51,8 +58,16 @@ def _flatten(name: str, values: Values, columns: dict[str, Values]) -> None:
             _flatten(f"{name}.{part}", own, columns)
     elif name in columns:
         raise Unusable(f"its items have two fields called {name!r}; rename one")
+    elif isinstance(first, os.PathLike | datetime.date | datetime.time):
+        columns[name] = [_as_text(value) for value in values]
     else:
         columns[name] = values
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _by_name(values: Values, first: Any, where: str) -> dict[str, Values] | None:

@@ -117,6 +117,7 @@ class Loader:
         After `load_state_dict` or an `UnavailableError`, it yields the rest of the epoch.
         """
         self._handle.check_rank()
+        self._handle.warn_of_changed_dataset()
         return Epoch(self, self._reader().begin())
 
     def __getitem__(self, index: Any) -> NoReturn:

@@ -1,7 +1,7 @@
 """Digests of the source files behind a module, so that a worker with other code can be told.
 
 A module's code is its own file and those that it imports from its package. Unless it is installed,
-that takes in the modules that lie beside it. Nothing is imported to find them.
+that takes in all other modules that are not installed either. Nothing is imported to find them.
 """
 
 import ast
@@ -79,10 +79,10 @@ def _is_near(other: str, module: str, path: Path) -> bool:
     top, others_top = module.partition(".")[0], other.partition(".")[0]
     if top == others_top:
         return True
-    if _is_installed(path) or top in sys.stdlib_module_names:
+    if _is_installed(path) or {top, others_top} & {__package__, *sys.stdlib_module_names}:
         return False
-    root = path.parents[module.count(".") + (path.name == "__init__.py")]
-    return (root / f"{others_top}.py").is_file() or (root / others_top).is_dir()
+    files, folders = _find_top(others_top)
+    return any(not _is_installed(Path(own)) for own in (*files, *folders))
 
 
 def _is_installed(path: Path) -> bool:

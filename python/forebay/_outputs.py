@@ -5,10 +5,13 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from forebay._batch import Batch
 from forebay._errors import PipelineError
+
+if TYPE_CHECKING:
+    from forebay._pipeline import Pipeline
 
 Collate = Callable[[list[dict[str, Any]]], Any]
 
@@ -77,15 +80,14 @@ class Destination:
         if self.device is not None and self._framework() == "numpy":
             raise PipelineError("device needs output='torch' or output='jax'")
 
-    def open(self, seed: int) -> Output:
+    def open(self, pipeline: Pipeline, seed: int) -> Output:
         output = self._open_framework()
         if self.collate_fn is None:
             return output
         from forebay._collate import Collating
 
-        return Collating(
-            self.collate_fn, seed, output if self.output != "numpy" else Output(), output
-        )
+        records = output if self.output != "numpy" else Output()
+        return Collating(self.collate_fn, pipeline, seed, records, output)
 
     def finishes_on_device(self) -> bool:
         if self.device is None or self.collate_fn is not None:

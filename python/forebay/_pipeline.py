@@ -36,6 +36,9 @@ Masks = Sequence[str] | None
 
 atexit.register(_native.stop_calls)
 
+FIELDLESS = {"shuffle", "take", "skip", "repeat", "batch", "skip_errors", "prefetch", "interleave"}
+"""The stages that never look at a record's fields."""
+
 
 class Pipeline(ForeignMethods):
     """A source and its stages, as immutable data. Get one from a source such as `read_tfrecord`.
@@ -567,7 +570,14 @@ class Pipeline(ForeignMethods):
         for index, (kind, arguments) in enumerate(stages):
             if kind == "batch" and not (arguments.get("pad") or arguments.get("mask")):
                 stages[index] = kind, arguments | {"stack": False}
-        return self._with_stages(stages, self._callables)
+        source = self._source
+        needs_fields = any(
+            kind not in FIELDLESS or own.get("pad") or own.get("mask") for kind, own in stages
+        )
+        if self._dataset and not needs_fields:
+            source = source[0], source[1] | {"whole": True}
+        parts = self._paths, stages, self._arrays, self._callables, self._inputs, self._dataset
+        return Pipeline(source, *parts)
 
     def _all_callables(self) -> Iterator[Function | None]:
         """An entry for each of its stages and then its inputs', which is how the engine counts."""

@@ -5,7 +5,7 @@ function was given it with. That is `given` throughout.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -45,6 +45,8 @@ def own(name: str, value: Any, *, copy: bool = True) -> Any:
         return value
     if isinstance(value, bytearray):
         return bytes(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "SU" and value.ndim < 2:
+        return value.tolist()
     if _is_strings(value, "str"):
         return list(value)
     try:
@@ -184,6 +186,10 @@ def _array(value: Any) -> NDArray[Any]:
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype not in NUMBERS and not _is_bfloat16(array):
+        if isinstance(value, list | tuple) and len(value) and isinstance(value[0], Mapping):
+            raise Unfit("is a list of dicts; give each of their keys a list of its own")
+        if isinstance(value, list | tuple):
+            raise Unfit("is a list of mixed or unknown kinds; give each kind a field of its own")
         kind = f"an array of {array.dtype}" if array is value else f"a {type(value).__name__}"
         raise Unfit(f"is {kind}; use numbers, arrays, str, bytes or lists of one of them")
     return array

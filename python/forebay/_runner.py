@@ -10,6 +10,7 @@ import json
 import mmap
 import os
 import select
+import signal
 import socket
 import sys
 import threading
@@ -71,11 +72,11 @@ class Connection:
             os.dup2(nothing.fileno(), self._engine.fileno(), inheritable=False)
 
     def _end_with_engine(self) -> None:
-        """Ends this process when the engine is gone, even in the middle of a call."""
+        """Ends this process and its group when the engine is gone, even in the middle of a call."""
         poll = select.poll()
         poll.register(self._engine, select.POLLHUP)
         poll.poll()
-        os._exit(0)
+        os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def main(protocol: str, *modules: str) -> None:
@@ -86,16 +87,18 @@ def main(protocol: str, *modules: str) -> None:
         problem = f"{sys.executable} has forebay {__version__}; install the worker's release there"
         return connection.send([problem.encode(errors="backslashreplace")])
     code = connection.greet()
+    generators = Generators(is_beside_trainer=False)
     try:
         # Before the imports, so that a file which changes meanwhile is noticed.
         code = code or {module: _modules.of_worker(module) for module in modules}
+        generators.seed(0)  # a module may draw while it is imported, and must do so alike in all
         for module in modules:
             _import(module)
         expected = _modules.ExpectedCode(code)
         expected.check_loaded()
     except (ImportError, OSError, _modules.CodeChanged) as problem:
         return connection.send([str(problem).encode(errors="backslashreplace")])
-    calls = Calls(Generators(is_beside_trainer=False), {}, {}, modules, expected)
+    calls = Calls(generators, {}, {}, modules, expected)
     connection.serve(calls, code)
 
 

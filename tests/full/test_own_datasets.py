@@ -186,7 +186,7 @@ def test_collate_fn_gets_tensors_and_the_device_gets_all_that_it_returns():
         packed = pack_sequence(rows, enforce_sorted=False)
         return encoding, {"rows": rows, "names": ["a"], "count": np.ones(2)}, packed
 
-    pipeline = fb.from_dataset([np.arange(length) for length in (1, 3)]).batch(2)
+    pipeline = fb.from_dataset([torch.arange(length) for length in (1, 3)]).batch(2)
     [(encoding, others, packed)] = fb.Loader(
         pipeline, output="torch", collate_fn=collate, device="meta"
     )
@@ -199,6 +199,13 @@ def test_collate_fn_gets_tensors_and_the_device_gets_all_that_it_returns():
     pairs = fb.from_dataset([(np.ones(2), "a")] * 2).batch(2)
     [batch] = fb.Loader(pairs, collate_fn=default_collate, device="meta")
     assert (batch["0"].is_meta, batch["1"]) == (True, ["a", "a"])
+
+
+def test_collate_fn_gets_a_data_sets_own_tensors():
+    grid = torch.arange(6).view(2, 3)
+    tensors = [grid.T, grid[:, 1], grid.bfloat16(), torch.tensor(True), torch.zeros(0, 4)]
+    [[record]] = fb.Loader(fb.from_dataset([{"all": tensors}]).batch(1), collate_fn=list)
+    torch.testing.assert_close(record["all"], tensors)
 
 
 def test_collate_fn_has_its_own_draws_from_torch():

@@ -1,5 +1,6 @@
 """Users' data sets, which workers make with `--allow-python support.datasets`."""
 
+import datetime
 import os
 import random
 import signal
@@ -7,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 FLAGS = ("--allow-python", __name__)
 
@@ -84,3 +86,27 @@ def failing():
 
 def stream():
     return iter(range(3))
+
+
+def labelled_by_set(length):
+    names = [f"class {index % 20}" for index in range(length)]
+    labels = {name: label for label, name in enumerate(set(names))}
+    return [{"name": name, "label": labels[name]} for name in names]
+
+
+def shuffled_by_chance(length):
+    return np.random.default_rng().permutation(length)
+
+
+class PaddedTogether(Squares):
+    def __getitems__(self, indices):
+        longest = max(index % 5 for index in indices)
+        return [{"tokens": [1] * (index % 5) + [0] * (longest - index % 5)} for index in indices]
+
+
+def odd_items():
+    notes = [{"box": [0.5, 1], "crowd": False, 7: (None, "é", b"\0")}, {"area": 2**70}]
+    return [
+        (Image.new("P", (3, 2), (9, 8, 7)), notes, Path("a/b"), datetime.date(2020, 1, 2)),
+        (np.ones((0, 4), ">f4"), [], np.float32(0.5), [np.array(["a", "bc"]), [1], [2, 3]]),
+    ]

@@ -144,8 +144,8 @@ def noted(record):
     return not_a_third(record)
 
 
-def coin(_):
-    return os.urandom(1)[0] < 128
+def divisible_by_environment(record):
+    return record["id"] % int(os.environ["DIVISOR"]) == 0
 
 
 def spell(record):

@@ -218,6 +218,8 @@ arguments! {
         kwargs: Args = Args::new(),
         /// Set by the Python package if only the trainer has the data set or its factory.
         is_local as "local": bool = false,
+        /// Set by a loader whose `collate_fn` takes items as they are. Each is then one bytes field.
+        is_whole as "whole": bool = false,
     }
 }
 

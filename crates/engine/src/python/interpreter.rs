@@ -3,7 +3,7 @@
 use std::{
     cell::{Cell, RefCell},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::{Duration, Instant},
@@ -46,13 +46,22 @@ struct CallRequest<'a> {
     /// Whether a data set must not be asked for several records at once.
     one_by_one: bool,
     timeout: f64,
+    witness: Option<&'a Witness>,
+}
+
+/// A record that one process has looked up, for the others to compare their data set with.
+#[derive(Serialize, Deserialize)]
+struct Witness {
+    index: u64,
+    seed: u64,
+    digest: String,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum CallAnswer {
     /// With a warning, if the function has proved not to be repeatable.
-    Done(Option<String>),
+    Done { warning: Option<String>, witness: Option<Witness> },
     /// It has imported a library, whose generator was not seeded in time.
     Again,
     /// It failed on one row.
@@ -106,6 +115,7 @@ struct Function {
     map: Map,
     callable: Arc<Callable>,
     calls: AtomicU64,
+    witness: OnceLock<Witness>,
 }
 
 impl BranchPython {
@@ -115,6 +125,7 @@ impl BranchPython {
             map: map.clone(),
             callable: runner.callable(branch.number, map),
             calls: AtomicU64::new(0),
+            witness: OnceLock::new(),
         };
         let functions: Vec<_> = branch.program.maps().map(function).collect();
         (!functions.is_empty()).then(|| Self {
@@ -220,6 +231,7 @@ impl Functions for Interpreter<'_> {
             earlier_calls: function.calls.fetch_add(seeds.len() as u64, Relaxed),
             one_by_one: self.python.is_careful.load(Relaxed),
             timeout: self.timeout.as_secs_f64(),
+            witness: function.witness.get(),
         };
         let request = Packet::new(request, &table);
         let mut answer = unpack(&self.exchange(map, &request)?);
@@ -227,7 +239,12 @@ impl Functions for Interpreter<'_> {
             answer = unpack(&self.exchange(map, &request)?);
         }
         match answer {
-            Some((CallAnswer::Done(warning), made)) if map.batched || made.rows == table.rows => {
+            Some((CallAnswer::Done { warning, witness }, made))
+                if map.batched || made.rows == table.rows =>
+            {
+                if let Some(witness) = witness {
+                    function.witness.get_or_init(|| witness);
+                }
                 if let Some(warning) = warning {
                     self.python.warnings.add(warning);
                 }

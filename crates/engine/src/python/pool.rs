@@ -78,6 +78,10 @@ impl Origin {
                         command.env(name, "1");
                     }
                 }
+                // Or each process would go through a set of strings in another order.
+                if std::env::var_os("PYTHONHASHSEED").is_none() {
+                    command.env("PYTHONHASHSEED", "0");
+                }
                 // In a group of its own, Ctrl-C does not end it while the worker drains.
                 command.stdin(OwnedFd::from(socket)).process_group(0).spawn().map(Child::Spawned)
             }

@@ -19,7 +19,10 @@ use std::{
 
 use bytes::Bytes;
 use forebay_columns::Buffer;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::{
+    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg},
+    process::{Pid, Signal, kill_process_group},
+};
 
 use super::fork_server::Forked;
 
@@ -39,7 +42,7 @@ pub(super) enum Child {
     Forked(Forked),
 }
 
-/// Dropping it kills the process.
+/// Dropping it kills the process, and whatever that has started.
 pub(super) struct Process {
     child: Child,
     socket: BufReader<UnixStream>,
@@ -53,7 +56,11 @@ pub(super) struct Process {
 impl Drop for Child {
     fn drop(&mut self) {
         match self {
-            Self::Spawned(child) => drop(child.kill().and_then(|()| child.wait())),
+            Self::Spawned(child) => {
+                // It leads a group, which holds the programs that it has started.
+                let _ = kill_process_group(Pid::from_child(child), Signal::KILL);
+                let _ = child.kill().and_then(|()| child.wait());
+            }
             Self::Forked(child) => child.kill(),
         }
     }

@@ -51,6 +51,7 @@ struct Definition {
     kwargs: String,
     is_dataset: bool,
     fields: Option<Vec<String>>,
+    is_whole: bool,
     /// Where the trainer keeps it: a function's stage id, or a data set's branch.
     place: Option<usize>,
 }
@@ -117,12 +118,13 @@ impl Runner {
         branch: usize,
         options: &DatasetOptions,
     ) -> Result<(u64, impl Send + 'static + use<>)> {
-        let DatasetOptions { factory, fields, kwargs, .. } = options.clone();
+        let DatasetOptions { factory, fields, kwargs, is_whole, .. } = options.clone();
         let dataset = self.share(Definition {
             name: factory,
             kwargs: kwargs.to_string(),
             is_dataset: true,
             fields,
+            is_whole,
             place: Some(branch),
         });
         let borrowed = self.borrow(vec![Arc::clone(&dataset)]).await;
@@ -140,15 +142,16 @@ impl Runner {
 
     /// What `map`, of the branch with this number, calls.
     pub(super) fn callable(&self, branch: usize, map: &Map) -> Arc<Callable> {
-        let (place, fields) = match &map.purpose {
-            Purpose::Map { id } | Purpose::Predicate { id } => (*id, None),
-            Purpose::Dataset { fields } => (branch, fields.clone()),
+        let (place, fields, is_whole) = match &map.purpose {
+            Purpose::Map { id } | Purpose::Predicate { id } => (*id, None, false),
+            Purpose::Dataset { fields, is_whole } => (branch, fields.clone(), *is_whole),
         };
         self.share(Definition {
             name: map.function.clone(),
             kwargs: map.kwargs.to_string(),
             is_dataset: map.is_dataset(),
             fields,
+            is_whole,
             place: Some(place),
         })
     }

@@ -53,7 +53,7 @@ pub enum Purpose {
     /// To give true or false for each record.
     Predicate { id: usize },
     /// To look records up in the data set that the function makes. It gets their indices.
-    Dataset { fields: Option<Vec<String>> },
+    Dataset { fields: Option<Vec<String>>, is_whole: bool },
 }
 
 /// Why stages gave no result.
@@ -108,12 +108,12 @@ impl Map {
     /// The look-up that begins a plan whose source is this data set. Its augmentation cannot be moved
     /// after a filter, so measuring demands only that the measured values are repeatable.
     pub(crate) fn of_dataset(options: &DatasetOptions, plan: &Plan) -> Self {
-        let DatasetOptions { factory, fields, kwargs, .. } = options.clone();
+        let DatasetOptions { factory, fields, kwargs, is_whole, .. } = options.clone();
         let (kind, index) = (DatasetOptions::KIND, plan.stages().len() + 1);
         Self {
             function: factory,
             kwargs,
-            purpose: Purpose::Dataset { fields },
+            purpose: Purpose::Dataset { fields, is_whole },
             batched: false,
             seed_globals: true,
             kept_by: plan.stages().iter().find(|stage| keeps_records(stage)).map(Stage::kind),
