@@ -215,7 +215,12 @@ fn dispatch() -> Result<()> {
         );
         ranks.push((schedule, Cursor::default()));
     }
-    let load = v1::JobLoad { job_id: job.id.to_string(), records: 25_600, busy_seconds: 12.0 };
+    let load = v1::JobLoad {
+        job_id: job.id.to_string(),
+        records: 25_600,
+        busy_seconds: 12.0,
+        shared_records: 0,
+    };
     let (heartbeat, start) =
         (v1::Heartbeat { jobs: vec![load], ..Default::default() }, Instant::now());
     for step in 0..SECONDS * STEPS_PER_SECOND {

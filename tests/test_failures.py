@@ -105,7 +105,7 @@ def test_data_that_changed_during_a_restart_is_an_error(tmp_path, cluster):
     batches = iter(fb.Loader(pipeline, service=cluster.start().address))
     next(batches)
     cluster.dispatcher.end()
-    data.write_tfrecord(tmp_path / "new.tfrecord", [data.example(id=0, blob=bytes(8))])
+    data.write_numbered(tmp_path, [51])
     cluster.start_dispatcher()
     with pytest.raises(fb.DataError, match="have changed since this loader opened"):
         all(batches)
@@ -129,7 +129,7 @@ def test_a_record_that_kills_workers_does_not_take_the_fleet(tmp_path, cluster):
         fb.DataError, match=r"job [0-9a-f]{32} is stopped.*\[1220, 1221, .*\.tfrecord"
     ):
         list(fb.Loader(records.batch(20), service=cluster.address, timeout=30))
-    assert [worker.poll() for worker in cluster.workers].count(-signal.SIGABRT) == 3
+    assert [worker.poll() for worker in cluster.workers].count(-signal.SIGABRT) == 4
     assert cluster.status()["jobs"][0]["error"]
 
 

@@ -35,6 +35,7 @@ class Epoch:
         self._bar: Bar | None = None
         self._loader = loader  # which would close if it were collected
         self._reader = loader._reader()
+        self._native = self._reader.native
         self._iteration = iteration
         self._is_batched = loader._is_batched()
         self._is_collated = loader._handle.destination.collate_fn is not None
@@ -62,12 +63,13 @@ class Epoch:
     def _next_batch(self) -> Batch:
         if self._has_finished:
             raise StopIteration
-        if not self._has_started:
+        is_replaced = self._native is not self._reader.native  # it has gone to other files
+        if not (self._has_started or is_replaced):
             self._start()
         asked = time.monotonic()
-        batch = self._iteration.next()
+        batch = None if is_replaced else self._iteration.next()
         if batch is None:
-            if self._remaining != 0 and not self._iteration.is_current():
+            if self._remaining != 0 and (is_replaced or not self._iteration.is_current()):
                 raise RuntimeError(
                     "this iteration was ended by a later one, or by set_epoch or load_state_dict; "
                     "a loader has one position, so use a second Loader to read in parallel"

@@ -7,14 +7,15 @@ changed by the time that a reader is needed, the native loader is opened again.
 
 from __future__ import annotations
 
+import json
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from forebay import _lightning, _native, _ranks
+from forebay import _agreement, _lightning, _native, _ranks
 from forebay._batch import own_bfloat16
 from forebay._changes import Snapshot
-from forebay._errors import DataError, PipelineError
+from forebay._errors import DataError, PipelineError, StateError
 from forebay._outputs import Destination, Lookup
 from forebay._pipeline import Pipeline
 from forebay._readers import Reader, SyntheticReader
@@ -65,21 +66,61 @@ class Handle:
         self._check_usable()
         return self._native or self._open(may_guess_rank=True)
 
-    def reader(self) -> Reader:
-        """The first call fixes the rank."""
+    def reader(self, listing: str | None = None) -> Reader:
+        """The first call fixes the rank. `listing` names the files, unless they are open."""
         self._check_usable()
         if self._reader is None:
             if self._native and self._has_launch_changed(self._native):
                 self._native.close()
                 self._native = None
             output = self.destination.open(self.pipeline, self.settings.seed)
-            native = self._native or self._open(may_guess_rank=False)
+            native = self._native or self._open(may_guess_rank=False, listing=listing)
+            if listing is None:
+                native = self._native = self._agreed(native)
             with own_bfloat16(output.has_own_bfloat16):
                 lookups = [Lookup(*parts) for parts in native.lookups()]
             if lookups:
                 output.finish_with(lookups, self.pipeline._native.mask)
             self._reader = Reader(native, output)
         return self._reader
+
+    def load_state(self, state: str, listing: str | None) -> None:
+        """`listing` is that of the state, by which its files are told from those added since."""
+        reader = self.reader(listing)
+        try:
+            reader.load_state(state)
+        except StateError:
+            if listing is None or json.loads(listing) == _found(reader.native)["listing"]:
+                raise
+            native = self._open_again(reader.native, listing=listing)
+            try:
+                native.load_state(state)
+            except BaseException:
+                native.close()
+                raise
+            self._replace(reader, native)
+
+    def refresh(self) -> bool:
+        reader = self.reader()
+        state = json.loads(reader.state())
+        if self.real or "listing" not in state:
+            return False
+        is_over = reader.remaining() == 0
+        if not is_over and (state["position"] or state.get("unordered", {}).get("received")):
+            raise PipelineError(
+                "refresh() takes in new files between epochs, and this one is under way; finish "
+                "it, or call set_epoch first"
+            )
+        epoch = state["epoch"] + (is_over and state["position"] > 0)
+        native = self._agreed(self._open_again(reader.native, refreshed_epoch=epoch))
+        has_changed = native.fingerprint() != reader.native.fingerprint()
+        # A service tells the later ranks what this one reads. An embedded loader keeps its cache.
+        if has_changed or self.settings.address():
+            self._replace(reader, native)
+        else:
+            native.close()
+        reader.set_epoch(epoch)
+        return has_changed
 
     def is_reading(self) -> bool:
         """Whether this process has a reader, which can be asked for its position."""
@@ -123,18 +164,53 @@ class Handle:
             (self._reader or native).close()
         self.is_closed = True
 
-    def _open(self, *, may_guess_rank: bool) -> _native.Loader:
+    def _open(self, *, may_guess_rank: bool, listing: str | None = None) -> _native.Loader:
         self._is_rank_guessed = may_guess_rank and self._given_rank is None and _ranks.is_pending()
         rank = (0, 1) if self._is_rank_guessed else _ranks.resolve(self._given_rank)
         self._local_world_size = _lightning.local_world_size()
-        if not self.settings.address():
-            datasets = self.pipeline._hosted.make_datasets()
-            self._snapshot = Snapshot(datasets if self.settings.processes != 0 else ())
-        self._native = _native.Loader(
-            self.pipeline._native, self.settings, rank, self._local_world_size, self._check_usable
-        )
-        weakref.finalize(self, self._native.close)
+        self._native = self._start(replace(self.settings, listing=listing), rank)
         return self._native
+
+    def _open_again(self, native: _native.Loader, **changes: Any) -> _native.Loader:
+        """Another native loader for the same rank."""
+        return self._start(replace(self.settings, **changes), native.rank())
+
+    def _start(self, settings: Settings, rank: tuple[int, int] | None) -> _native.Loader:
+        if not settings.address():
+            datasets = self.pipeline._hosted.make_datasets()
+            self._snapshot = Snapshot(datasets if settings.processes != 0 else ())
+        native = _native.Loader(
+            self.pipeline._native, settings, rank, self._local_world_size, self._check_usable
+        )
+        weakref.finalize(self, native.close)
+        return native
+
+    def _replace(self, reader: Reader, native: _native.Loader) -> None:
+        reader.native.close()
+        self._native = reader.native = native
+
+    def _agreed(self, native: _native.Loader) -> _native.Loader:
+        """`native`, or one in its place that has the files which the first rank has found."""
+        rank, world_size = native.rank()
+        is_in_group = world_size > 1 and _ranks.from_framework() == (rank, world_size)
+        own = _found(native)
+        if self.settings.address() or not is_in_group or own["listing"] is None:
+            return native
+        first = _agreement.first_found(self.pipeline, own)
+        if first["listing"] == own["listing"]:
+            return native
+        again = self._open_again(native, listing=json.dumps(first["listing"]))
+        native.close()
+        if _found(again)["listing"] == first["listing"]:
+            return again
+        again.close()
+        if self._native is native:
+            self._native = None
+        raise DataError(
+            f"rank {rank} sees other files than rank {first['rank']}, so they would repeat some "
+            f"records and miss others: {_spell(own)} here, and {_spell(first)} there; give all "
+            "ranks the same files, or pass world_size=1 if each is to read its own"
+        )
 
     def _has_launch_changed(self, native: _native.Loader) -> bool:
         """Whether `native` was opened for another rank, or for another share of the host."""
@@ -149,3 +225,11 @@ class Handle:
         has_moved = self.real or (self._reader and self._reader.has_moved)
         if self._native and not has_moved and self._native.is_inherited():
             self._native = self._reader = None  # the parent process only asked about the data
+
+
+def _found(native: _native.Loader) -> dict[str, Any]:
+    return {"rank": native.rank()[0], "listing": json.loads(native.state()).get("listing")}
+
+
+def _spell(found: dict[str, Any]) -> str:
+    return "{files} files of {bytes} bytes".format_map(found["listing"])

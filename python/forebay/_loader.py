@@ -17,7 +17,7 @@ from forebay._outputs import Collate, Destination, require
 from forebay._pipeline import Pipeline
 from forebay._plain import whole
 from forebay._readers import Reader
-from forebay._settings import Settings, service_address, timeout_seconds
+from forebay._settings import Settings, run_name, service_address, timeout_seconds
 
 
 class Loader:
@@ -29,6 +29,8 @@ class Loader:
         pipeline: What to read.
         service: The dispatcher, as "host:port". The default is `FOREBAY_SERVICE`. With neither, or
             with "", the pipeline runs in this process.
+        run: Names the training run on a service. All its ranks need the same. The default is
+            `FOREBAY_RUN`, or else the id that torchrun, Slurm or an indexed Kubernetes Job gives.
         seed: The root of the order and of every random draw. All ranks need the same.
         rank: This reader's rank. The default comes from an initialised torch.distributed or JAX,
             or else from `RANK` and `WORLD_SIZE`.
@@ -36,6 +38,7 @@ class Loader:
         deterministic: If false, whichever batch is ready comes first, still exactly once.
         prefetch: How many batches wait at the trainer. None tunes itself.
         threads: The threads of an embedded loader. None uses this rank's share of the host's CPUs.
+        local_threads: With a service, this many threads of this process make batches too.
         processes: How many Python processes an embedded loader forks for its functions and data
             sets. The default is its threads for `from_dataset`, and otherwise 0, which runs them in
             this process. More than its threads raise those too, for code that waits on IO.
@@ -65,12 +68,14 @@ class Loader:
         pipeline: Pipeline,
         *,
         service: str | None = None,
+        run: str | None = None,
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
         deterministic: bool = True,
         prefetch: int | None = None,
         threads: int | None = None,
+        local_threads: int = 0,
         processes: int | None = None,
         memory: int | str | None = None,
         spill: str | os.PathLike[str] | None = None,
@@ -90,6 +95,8 @@ class Loader:
         destination = Destination(output, device, bool(pin_memory), collate_fn)
         settings = Settings(
             service=service_address(service),
+            run=run_name(run),
+            local_threads=whole("local_threads", local_threads),
             seed=whole("seed", seed),
             deterministic=bool(deterministic),
             prefetch=None if prefetch is None else whole("prefetch", prefetch, least=1),
@@ -215,7 +222,15 @@ class Loader:
             text = json.dumps(dict(state), default=lambda number: number.tolist())
         except (AttributeError, TypeError, ValueError):
             raise StateError("this is not what state_dict() returned") from None
-        self._reader().load_state(text)
+        listing = json.loads(text).get("listing")
+        self._handle.load_state(text, None if listing is None else json.dumps(listing))
+
+    def refresh(self) -> bool:
+        """Between epochs, take in the files that have been added. Call it on every rank.
+
+        Returns whether the data has changed, and with it `len(loader)`.
+        """
+        return self._handle.refresh()
 
     def stats(self) -> dict[str, Any]:
         """Counts and timings since the loader opened, and what limits it."""

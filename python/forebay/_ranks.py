@@ -34,7 +34,7 @@ def refuse_data_loader_worker() -> None:
 
 def from_framework() -> tuple[int, int] | None:
     """What an initialised torch.distributed or JAX says."""
-    return _torch() or _jax()
+    return from_torch() or _jax()
 
 
 def is_pending() -> bool:
@@ -47,7 +47,7 @@ def resolve(arguments: tuple[int, int] | None) -> tuple[int, int] | None:
     """The rank and the number of ranks. None leaves it to `RANK` and `WORLD_SIZE`."""
     if found := arguments:
         source = "the arguments"
-    elif found := _torch():
+    elif found := from_torch():
         source = "torch.distributed"
     elif found := _jax():
         source = "JAX"
@@ -60,7 +60,7 @@ def resolve(arguments: tuple[int, int] | None) -> tuple[int, int] | None:
 # A framework that has not been imported cannot have been initialised, so neither is imported here.
 
 
-def _torch() -> tuple[int, int] | None:
+def from_torch() -> tuple[int, int] | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()

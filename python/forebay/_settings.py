@@ -27,6 +27,12 @@ class Settings:
     index: str | None
     processes: int | None = None
     finishes_on_device: bool = False
+    run: str | None = None
+    local_threads: int = 0
+    listing: str | None = None
+    """The `listing` of a state, as JSON, to open its files and none that were added since."""
+    refreshed_epoch: int | None = None
+    """The epoch before which a loader is opened again to take in new files."""
 
     def address(self) -> str:
         """The service, or "" if there is none."""
@@ -45,3 +51,9 @@ def service_address(service: object) -> str | None:
     if not isinstance(service, str | None):
         raise PipelineError(f"service must be an address like 'host:5050', not {service!r}")
     return service
+
+
+def run_name(run: object) -> str | None:
+    if not isinstance(run, str | None):
+        raise PipelineError(f"run must be a name like 'vit-lr3e-4', not {run!r}")
+    return run

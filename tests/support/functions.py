@@ -144,6 +144,11 @@ def noted(record):
     return not_a_third(record)
 
 
+def noted_record(record):
+    noted(record)
+    return record
+
+
 def divisible_by_environment(record):
     return record["id"] % int(os.environ["DIVISOR"]) == 0
 

@@ -73,6 +73,21 @@ fn show_error(error: &v1::RecentError) {
     say(format_args!("  {age_seconds:.0} s ago, {event}{times}: {message:?}"));
 }
 
+fn show_run(run: &v1::RunStatus) {
+    let name = if run.name.is_empty() { "with no name".into() } else { format!("{:?}", run.name) };
+    if let Some(failure) = run.failure.clone() {
+        return say(format_args!("    run {name} failed: {:?}", Error::from(failure).to_string()));
+    }
+    say(format_args!(
+        "    run {name}: {} of {} ranks, epoch {}, {:.0} records a second, waiting {:.0}% of the time",
+        run.readers,
+        run.world_size,
+        run.epoch,
+        run.records_per_second,
+        100.0 * run.wait_share,
+    ));
+}
+
 fn show_job(job: &v1::JobStatus, verdict: &str) {
     say(format_args!("  {}  {} records in {:?}", job.job_id, job.records, job.source));
     say(format_args!("    {verdict}"));
@@ -80,17 +95,22 @@ fn show_job(job: &v1::JobStatus, verdict: &str) {
         "    {:.0} records a second of the {:.0} wanted; needs {:.1} workers",
         job.records_per_second, job.demand_records_per_second, job.needed_workers
     ));
+    // The job's own lines say all about a lone run without a name.
+    for run in job.runs.iter().filter(|run| job.runs.len() > 1 || !run.name.is_empty()) {
+        show_run(run);
+    }
     let mut readers: Vec<_> = job.readers.iter().collect();
     readers.sort_by(|a, b| b.wait_share.total_cmp(&a.wait_share));
     readers.truncate(MAX_RANKS);
-    readers.sort_by_key(|reader| reader.rank);
+    readers.sort_by_key(|reader| (&reader.run, reader.rank));
     for reader in readers {
         let v1::Report { epoch, position, buffered, prefetch, .. } =
             reader.report.unwrap_or_default();
         say(format_args!(
-            "    rank {} of {}: epoch {epoch}, position {position}, {:.0} records a second, waiting {:.0}% of the time, {buffered} of {prefetch} batches ready",
+            "    rank {} of {}{}: epoch {epoch}, position {position}, {:.0} records a second, waiting {:.0}% of the time, {buffered} of {prefetch} batches ready",
             reader.rank,
             reader.world_size,
+            if reader.run.is_empty() { String::new() } else { format!(" in {:?}", reader.run) },
             reader.records_per_second,
             100.0 * reader.wait_share,
         ));

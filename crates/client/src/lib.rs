@@ -20,6 +20,7 @@ mod python;
 mod receipts;
 mod remote;
 mod report;
+mod run_name;
 mod runtime;
 mod skipped;
 pub mod sources;

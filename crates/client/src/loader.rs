@@ -87,7 +87,10 @@ impl Loader {
             ));
         }
         let pipeline = &match service_for(pipeline, &options) {
-            Some(_) => pipeline.with_code_digests(&plan)?,
+            Some(_) if options.local_threads == 0 => pipeline.with_code_digests(&plan)?,
+            Some(_) => {
+                pipeline.with_code_digests(&plan)?.forked(&plan, &options.for_local_threads())?
+            }
             None => pipeline.forked(&plan, &options)?,
         };
         let runtime = Runtime::for_cpus(options.cpus())?;
@@ -329,8 +332,9 @@ impl Loader {
         let (plan, runtime) =
             (self.plan.with_resumed(resumed)?, Runtime::for_cpus(self.options.cpus())?);
         let (schedule, waker) = (self.epochs.schedule().clone(), Arc::clone(&self.waker));
-        self.feed =
-            start_feed(&self.pipeline, &plan, &self.options, schedule, &runtime.handle, waker)?;
+        let listing = self.opened.identity.listing.clone();
+        let options = self.options.clone().marked_files(listing);
+        self.feed = start_feed(&self.pipeline, &plan, &options, schedule, &runtime.handle, waker)?;
         (self.plan, self._runtime, self.is_reopening) = (plan, runtime, true);
         Ok(())
     }

@@ -51,6 +51,11 @@ impl LocalOpener<'_> {
         let Self { storage, scanner, progress, .. } = *self;
         let plan = forebay_open::read_assets(&plan, storage, &Allow::all()).await?;
         let (indexes, data) = (&self.indexes()?, self.data(&plan)?);
+        // Without a mark, a branch can be indexed while the next is still being listed.
+        let mut listings = match &self.options.listing {
+            None => Vec::new(),
+            mark => forebay_open::list_files(&plan, storage, &Allow::all(), mark.as_ref()).await?,
+        };
         let mut found = Vec::new();
         for (number, branch) in plan.branches().into_iter().enumerate() {
             found.push(match (data.tables.get(&number), branch.plan.source().dataset()) {
@@ -59,7 +64,10 @@ impl LocalOpener<'_> {
                     let made = python::dataset_manifest(self.pipeline, number, dataset, storage);
                     Found::Resident(made.await.map_err(|error| branch.name_in(error))?)
                 }
-                _ => Found::Unlisted,
+                _ => listings
+                    .get_mut(number)
+                    .and_then(Option::take)
+                    .map_or(Found::Unlisted, Found::Files),
             });
         }
         let mut job = Indexer { storage, indexes, scanner, progress }

@@ -30,8 +30,7 @@ pub(crate) fn start_feed(
 ) -> Result<Box<dyn Feed>> {
     let steps = Steps::new(schedule, options.deterministic, options.prefetch);
     if let Some(address) = service_for(pipeline, options) {
-        let code = pipeline.host.as_ref().map(|hosted| hosted.code.clone()).unwrap_or_default();
-        return Ok(Box::new(Remote::start(address, plan, code, options, steps, io, waker)?));
+        return Ok(Box::new(Remote::start(address, pipeline, plan, options, steps, io, waker)?));
     }
     if let Some(address) = &options.service {
         tracing::warn!("from_arrays runs in this process, so the service at {address} is not used");

@@ -3,10 +3,16 @@
 use std::{path::PathBuf, time::Duration};
 
 use forebay_engine::{Machine, SpillOptions};
-use forebay_plan::{Error, Layout, Plan, Result, human_bytes, parse_bytes};
-use forebay_proto::access::{Credentials, Sources};
+use forebay_plan::{Error, Layout, ListingMark, Plan, Result, State, human_bytes, parse_bytes};
+use forebay_proto::{
+    RESUMING_ROUND,
+    access::{Credentials, Sources},
+};
 
-use crate::local_ranks::{LocalRanks, Share};
+use crate::{
+    local_ranks::{LocalRanks, Share},
+    run_name,
+};
 
 const MAX_PREFETCH: usize = 4096;
 const MAX_THREADS: usize = 4096;
@@ -16,6 +22,10 @@ const MAX_THREADS: usize = 4096;
 #[must_use]
 pub struct LoaderOptions {
     pub(crate) service: Option<String>,
+    pub(crate) run: String,
+    pub(crate) listing: Option<ListingMark>,
+    pub(crate) listing_round: u64,
+    pub(crate) local_threads: usize,
     pub(crate) seed: u64,
     rank: Option<Layout>,
     local_world_size: Option<usize>,
@@ -36,6 +46,10 @@ impl Default for LoaderOptions {
     fn default() -> Self {
         Self {
             service: variable("FOREBAY_SERVICE"),
+            run: variable("FOREBAY_RUN").unwrap_or_else(|| run_name::from_launcher(variable)),
+            listing: None,
+            listing_round: 0,
+            local_threads: 0,
             seed: 0,
             rank: None,
             local_world_size: None,
@@ -64,6 +78,35 @@ impl LoaderOptions {
     /// empty address, the pipeline runs in this process.
     pub fn service(self, address: impl Into<String>) -> Self {
         Self { service: Some(address.into()).filter(|address| !address.is_empty()), ..self }
+    }
+
+    /// Names the training run on a service. All its ranks need the same. The default is
+    /// `FOREBAY_RUN`, or else the id that torchrun, Slurm or an indexed Kubernetes Job gives.
+    pub fn run(self, name: impl Into<String>) -> Self {
+        Self { run: name.into(), ..self }
+    }
+
+    /// Opens the files that the loader of `state` had, and none that have been added since, so that
+    /// the state still loads.
+    pub fn files_of(self, state: &State) -> Self {
+        self.marked_files(state.listing().cloned())
+    }
+
+    /// As [`Self::files_of`].
+    #[doc(hidden)]
+    pub fn marked_files(self, listing: Option<ListingMark>) -> Self {
+        Self { listing, listing_round: RESUMING_ROUND, ..self }
+    }
+
+    /// For a loader that replaces another before this epoch, to take in new files. On a service,
+    /// all ranks of the run then get the files that the first of them found.
+    pub fn refreshing(self, epoch: u64) -> Self {
+        Self { listing: None, listing_round: epoch.saturating_add(1), ..self }
+    }
+
+    /// With a service, this many threads of this process make batches too. The default is none.
+    pub fn local_threads(self, local_threads: usize) -> Self {
+        Self { local_threads, ..self }
     }
 
     /// The root of the order and of every random draw. All ranks need the same.
@@ -191,9 +234,17 @@ impl LoaderOptions {
         share
     }
 
+    /// The settings of the engine behind [`Self::local_threads`]. Its Python runs in processes, as
+    /// a worker's does, since only there can PyTorch's generator be seeded.
+    pub(crate) fn for_local_threads(&self) -> Self {
+        let processes = self.processes.filter(|&count| count > 0).or(Some(self.local_threads));
+        Self { threads: Some(self.local_threads), processes, ..self.clone() }
+    }
+
     /// Whether a trainer that is written in Python runs that of `plan` in other processes.
     pub(crate) fn wants_processes(&self, plan: &Plan) -> bool {
-        self.processes.map_or(!plan.datasets().is_empty(), |count| count > 0)
+        plan.functions().next().is_some()
+            && self.processes.map_or(!plan.datasets().is_empty(), |count| count > 0)
     }
 
     pub(crate) fn spill_options(&self, layout: Layout) -> Result<SpillOptions> {
@@ -216,6 +267,7 @@ impl LoaderOptions {
     pub(crate) fn layout(&self) -> Result<Layout> {
         check_count("prefetch", self.prefetch, MAX_PREFETCH)?;
         check_count("threads", self.threads, MAX_THREADS)?;
+        check_count("local_threads", Some(self.local_threads).filter(|&n| n > 0), MAX_THREADS)?;
         check_count("processes", self.processes.filter(|&count| count > 0), MAX_THREADS)?;
         if let Some(Layout { rank, world_size }) = self.rank {
             return Layout::new(rank, world_size);

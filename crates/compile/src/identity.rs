@@ -1,12 +1,16 @@
 //! What gives a job's positions their meaning, as saved states name it.
 
-use forebay_plan::{Identity, MixedInputs, digest};
+use forebay_plan::{Identity, ListingMark, MixedInputs, digest};
 
 use crate::JobPlan;
 
 impl JobPlan {
     /// What gives its positions their meaning.
     pub fn identity(&self) -> Identity {
+        Identity { listing: ListingMark::of(&self.job), ..self.identity_of_order() }
+    }
+
+    fn identity_of_order(&self) -> Identity {
         let (plan, records, seed) = (&self.job.plan, self.sampler.records(), self.job.seed);
         if self.sampler.has_one_order() {
             let input = &self.inputs[0];

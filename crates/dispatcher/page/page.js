@@ -24,6 +24,16 @@ const JOBS = [
   ["Worst rank", "number", ({ readers: [worst] }) => (worst ? `${worst.rank}: ${percent(worst.wait_share)}` : "")],
   ["State", "prose", (job) => job.verdict],
 ];
+const RUNS = [
+  ["Run", "prose", (run) => run.name || "(no name)"],
+  ["Job", "", (run) => run.job.slice(0, 8)],
+  ["Ranks", "number", (run) => `${run.readers} of ${run.world_size}`],
+  ["Epoch", "number", (run) => run.epoch],
+  ["Records/s", "number", (run) => whole(run.records_per_second)],
+  ["Wanted", "number", (run) => whole(run.demand_records_per_second)],
+  ["Waiting", "number", (run) => percent(run.wait_share)],
+  ["State", "prose", (run) => (run.error ? `failed: ${run.error}` : "reading")],
+];
 const WORKERS = [
   ["Address", "", (worker) => worker.address],
   ["State", "", (worker) => (worker.draining ? "draining" : "serving")],
@@ -118,6 +128,8 @@ function draw({ jobs, workers, errors, history, desired_workers, version }) {
   plot($("#throughput"), history, ["demand", "rate"], most, brief);
   plot($("#starvation"), history, ["storage", "busy", "wait"], 1, percent);
   fill($("#jobs"), JOBS, jobs, "None. A job starts when a trainer opens a loader on this service.");
+  const runs = jobs.flatMap((job) => job.runs.map((run) => ({ ...run, job: job.id })));
+  fill($("#runs"), RUNS, runs.sort((a, b) => a.name.localeCompare(b.name)), "None.");
   fill($("#workers"), WORKERS, workers, "None. Start one with forebay worker.");
   fill($("#errors"), ERRORS, errors, "None in the last hour.");
 }

@@ -1,6 +1,6 @@
 //! The dispatcher's metrics, which include those of its readers. docs/monitoring.md lists them.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use forebay_cores::dispatcher::ReaderTotals;
 use forebay_proto::v1::{self, Bottleneck};
@@ -8,8 +8,9 @@ use forebay_telemetry::metrics::{Label, Observer, Series, by, one};
 
 use crate::Dispatcher;
 
-/// Past these counts only the readers that wait most, and the least busy workers, have series.
+/// Past these counts only the readers and runs that wait most, and the least busy workers, have series.
 const MAX_READER_SERIES: usize = 256;
+const MAX_RUN_SERIES: usize = 256;
 const MAX_WORKER_SERIES: usize = 1024;
 
 struct Snapshot {
@@ -18,6 +19,8 @@ struct Snapshot {
     lost_workers: u64,
     /// The readers that have series, with their labels.
     readers: Vec<(v1::ReaderStatus, Vec<Label>)>,
+    /// Likewise the runs.
+    runs: Vec<(v1::RunStatus, Vec<Label>)>,
 }
 
 impl Snapshot {
@@ -29,17 +32,17 @@ impl Snapshot {
         drop(core);
         status.workers.sort_by(|a, b| a.busy_share.total_cmp(&b.busy_share));
         let mut readers = Vec::new();
-        for job in &mut status.jobs {
+        for job in &status.jobs {
             // Two loaders can read one job as the same rank. The series is of the one that waits more.
             let mut own: Vec<_> = job.readers.iter().collect();
             own.sort_by(|a, b| a.rank.cmp(&b.rank).then(b.wait_share.total_cmp(&a.wait_share)));
             own.dedup_by_key(|reader| reader.rank);
-            readers.extend(own.into_iter().map(|reader| (*reader, &job.job_id)));
+            readers.extend(own.into_iter().map(|reader| (reader, &job.job_id)));
         }
         readers.sort_by(|(a, _), (b, _)| b.wait_share.total_cmp(&a.wait_share));
-        let label = |(reader, job): (v1::ReaderStatus, &String)| {
+        let label = |(reader, job): (&v1::ReaderStatus, &String)| {
             (
-                reader,
+                reader.clone(),
                 vec![
                     Label::new("job_id", job.clone()),
                     Label::new("rank", reader.rank.to_string()),
@@ -47,7 +50,12 @@ impl Snapshot {
             )
         };
         let readers = readers.into_iter().take(MAX_READER_SERIES).map(label).collect();
-        Self { status, totals, lost_workers, readers }
+        let runs = run_series(&status);
+        Self { status, totals, lost_workers, readers, runs }
+    }
+
+    fn runs(&self, value: fn(&v1::RunStatus) -> f64) -> Series {
+        self.runs.iter().map(|(run, labels)| (value(run), labels.clone())).collect()
     }
 
     fn jobs(&self, value: fn(&v1::JobStatus) -> f64) -> Series {
@@ -62,6 +70,22 @@ impl Snapshot {
         let workers = self.status.workers.iter().take(MAX_WORKER_SERIES);
         by("worker", workers.map(|worker| (worker.address.as_str(), value(worker))))
     }
+}
+
+/// Of a job's runs that have the same name, or none, the series is of the one that waits most.
+fn run_series(status: &v1::GetStatusResponse) -> Vec<(v1::RunStatus, Vec<Label>)> {
+    let of_jobs = status.jobs.iter().flat_map(|job| job.runs.iter().map(|run| (run, &job.job_id)));
+    let mut runs: Vec<_> = of_jobs.collect();
+    runs.sort_by(|(a, _), (b, _)| b.wait_share.total_cmp(&a.wait_share));
+    let mut seen = BTreeSet::new();
+    runs.retain(|&(run, job_id)| seen.insert((job_id, &run.name)));
+    let label = |(run, job_id): (&v1::RunStatus, &String)| {
+        (
+            run.clone(),
+            vec![Label::new("job_id", job_id.clone()), Label::new("run", run.name.clone())],
+        )
+    };
+    runs.into_iter().take(MAX_RUN_SERIES).map(label).collect()
 }
 
 pub(crate) fn observe(dispatcher: &Arc<Dispatcher>) {
@@ -158,6 +182,13 @@ pub(crate) fn observe(dispatcher: &Arc<Dispatcher>) {
             ]
         };
         now.status.jobs.iter().map(|job| (1.0, labels(job))).collect()
+    });
+
+    all.gauge("forebay.run.wait", "1", "Share of time that a run's ranks wait", |now| {
+        now.runs(|run| run.wait_share)
+    });
+    all.gauge("forebay.run.records_per_second", "", "Records that a run's ranks take", |now| {
+        now.runs(|run| run.records_per_second)
     });
 
     all.gauge("forebay.rank.wait", "1", "Share of time that a rank waits", |now| {

@@ -8,7 +8,7 @@ use std::{
 use forebay_cores::dispatcher::{PipelineKey, PlannedJob, RequiredCode};
 use forebay_formats::{IndexStore, ScanProgress};
 use forebay_open::{Found, Indexer};
-use forebay_plan::{Branch, Error, Manifest, Plan, Result, ServiceTerms};
+use forebay_plan::{Branch, Error, ListingMark, Manifest, Plan, Result, ServiceTerms};
 use forebay_proto::v1::{self, TaskKind};
 use forebay_storage::{Allow, Storage};
 use futures::future::try_join_all;
@@ -40,6 +40,11 @@ impl OpenRequest {
         let code = Arc::new(RequiredCode::new(&plan, &message));
         let key = PipelineKey::new(&plan, message.seed).with_code(&code);
         Ok(Self { message, plan, key, code })
+    }
+
+    /// Requests with the same one lead to the same job, if they come together.
+    fn opening_key(&self) -> PipelineKey {
+        self.key.with_listing(&self.message.listing)
     }
 }
 
@@ -96,7 +101,7 @@ impl Opener {
     /// Starts or joins an opening. It is abandoned when all its receivers are dropped.
     pub fn open(self: &Arc<Self>, request: &Arc<OpenRequest>) -> watch::Receiver<Opening> {
         let mut underway = self.underway.lock();
-        if let Some(sender) = underway.get(&request.key) {
+        if let Some(sender) = underway.get(&request.opening_key()) {
             return sender.subscribe();
         }
         if underway.len() >= MAX_OPENINGS {
@@ -106,7 +111,7 @@ impl Opener {
         }
         let (sender, receiver) =
             watch::channel(Opening::underway(request, &Arc::default(), TaskKind::Scan));
-        underway.insert(request.key.clone(), sender.clone());
+        underway.insert(request.opening_key(), sender.clone());
         tokio::spawn(Arc::clone(self).run_opening(Arc::clone(request), sender));
         receiver
     }
@@ -118,7 +123,7 @@ impl Opener {
         request: Arc<OpenRequest>,
         sender: watch::Sender<Opening>,
     ) {
-        let key = request.key.clone();
+        let key = request.opening_key();
         let opener = Arc::clone(&self);
         let progress = sender.clone();
         let opening = async move {
@@ -140,7 +145,8 @@ impl Opener {
     ) -> Result<Arc<PlannedJob>> {
         let OpenRequest { message, plan, key, code } = request;
         forebay_open::check(plan, &[])?;
-        let files = forebay_open::list(plan, &self.storage, &self.allow).await?;
+        let mark = ListingMark::from_text(&message.listing);
+        let files = forebay_open::list(plan, &self.storage, &self.allow, mark.as_ref()).await?;
         let plan = &forebay_open::read_assets(plan, &self.storage, &self.allow).await?;
         let latest_job = self.latest_jobs.lock().get(key).and_then(Weak::upgrade);
         if let Some(job) = latest_job

@@ -6,7 +6,8 @@ use std::{
 };
 
 use forebay_cores::dispatcher::{
-    ConnectionId, MAX_READER_SILENCE, MAX_WORKER_SILENCE, PlannedJob, PreparedRequest, RequiredCode,
+    ConnectionId, MAX_READER_SILENCE, MAX_WORKER_SILENCE, OpenRefusal, PlannedJob, PreparedRequest,
+    RequiredCode,
 };
 use forebay_plan::{Error, ErrorKind, JobId, Result};
 use forebay_proto::v1::{self, read_request, read_response};
@@ -241,7 +242,7 @@ impl Dispatcher {
         &self,
         connection: ConnectionId,
         request: &OpenRequest,
-        job: Arc<PlannedJob>,
+        mut job: Arc<PlannedJob>,
     ) -> Result<Arc<PlannedJob>> {
         let open = &request.message;
         if !open.job_id.is_empty() {
@@ -255,7 +256,13 @@ impl Dispatcher {
         if !open.worker_code.is_empty() {
             core.job(&job.id).as_ref().unwrap_or(&job).code.check_agrees_with(&request.code)?;
         }
-        let admitted = core.handle_open(Instant::now(), connection, open, &job);
+        let mut admitted = core.handle_open(Instant::now(), connection, open, &job);
+        // Of ranks that take in new files, the first decides which those are.
+        let is_refreshing = open.listing_round > 0 && open.job_id.is_empty();
+        if is_refreshing && let Err(OpenRefusal::DataDiffers { other_job, .. }) = admitted {
+            job = other_job;
+            admitted = core.handle_open(Instant::now(), connection, open, &job);
+        }
         let active = core.job(&job.id);
         drop(core);
         admitted.map_err(|refusal| refusal.into_error(&job))?;

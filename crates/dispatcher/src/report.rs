@@ -38,6 +38,7 @@ pub fn to_json(status: &v1::GetStatusResponse) -> Value {
     let reader = |reader: &v1::ReaderStatus| {
         let report = reader.report.unwrap_or_default();
         json!({
+            "run": reader.run,
             "rank": reader.rank,
             "world_size": reader.world_size,
             "epoch": report.epoch,
@@ -49,9 +50,22 @@ pub fn to_json(status: &v1::GetStatusResponse) -> Value {
             "bytes": report.bytes,
             "skipped": report.skipped,
             "reassigned": report.reassigned,
+            "local_records": report.local_records,
             "records_per_second": reader.records_per_second,
             "demand_records_per_second": reader.demand_records_per_second,
             "wait_share": reader.wait_share,
+        })
+    };
+    let run = |run: &v1::RunStatus| {
+        json!({
+            "name": run.name,
+            "world_size": run.world_size,
+            "readers": run.readers,
+            "epoch": run.epoch,
+            "records_per_second": run.records_per_second,
+            "demand_records_per_second": run.demand_records_per_second,
+            "wait_share": run.wait_share,
+            "error": run.failure.clone().map(|failure| Error::from(failure).to_string()),
         })
     };
     let job = |job: &v1::JobStatus| {
@@ -65,6 +79,7 @@ pub fn to_json(status: &v1::GetStatusResponse) -> Value {
             "bottleneck": job.bottleneck().name(),
             "verdict": verdict(job, &status.workers),
             "needed_workers": job.needed_workers,
+            "runs": job.runs.iter().map(run).collect::<Value>(),
             "readers": job.readers.iter().map(reader).collect::<Value>(),
             "error": job.failure.clone().map(|failure| Error::from(failure).to_string()),
         })

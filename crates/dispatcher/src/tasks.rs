@@ -28,8 +28,8 @@ use tokio::{
 
 use crate::measuring::{MeasureTask, MeasuringJobs};
 
-/// A task that kills workers must not kill them all.
-const MAX_LOST_WORKERS: u32 = 3;
+/// A task that kills workers must not kill them all. Fewer may all have been preempted.
+const MAX_LOST_WORKERS: u32 = 4;
 const MAX_RESULT_BYTES: usize = 1 << 30;
 /// A worker that has taken a long task leaves the next to the others for this long, so that a few
 /// spread over the fleet even if one worker has threads for all.
@@ -399,10 +399,10 @@ mod tests {
     }
 
     #[test]
-    fn a_task_outlives_draining_workers_but_not_three_lost_ones() {
+    fn a_task_outlives_draining_workers_but_not_four_lost_ones() {
         let queue = TaskQueue::default();
         let mut result = Box::pin(queue.run(Task::InferFeatures(v1::InferFeatures::default())));
-        for drains in [true, false, true, true, false, false] {
+        for drains in [true, false, true, true, false, false, false] {
             assert_eq!((&mut result).now_or_never(), None);
             let mut worker = inferring_worker(&queue);
             assert!(worker.next().now_or_never().is_some());
@@ -411,6 +411,6 @@ mod tests {
             }
         }
         let error = result.now_or_never().unwrap().unwrap_err();
-        assert!(error.message().contains("3 workers were lost while inferring features"));
+        assert!(error.message().contains("4 workers were lost while inferring features"));
     }
 }

@@ -44,8 +44,8 @@ pub use arrow::has_arrow_header;
 pub use dataset::Dataset;
 pub use format::{COMPRESSED_EXTENSIONS, MAX_BLOCK_BYTES, MAX_RECORD_BYTES};
 pub use open::{
-    Listing, ShardCheck, check, folder_url, index_key, index_keys, list, manifest, max_scans, scan,
-    scan_counting,
+    Listing, ShardCheck, check, folder_url, index_key, index_keys, list, list_with_times, manifest,
+    max_scans, scan, scan_counting,
 };
 pub use packing::decompress_head;
 pub use progress::{ScanCounts, ScanProgress};

@@ -1,7 +1,7 @@
 //! From a source to its manifest.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     sync::{Arc, atomic::AtomicU64},
 };
 
@@ -48,9 +48,32 @@ pub struct Listing {
     /// The names of the folders right under the paths, if the source makes classes of them.
     subfolders: Vec<String>,
     warning: Option<String>,
+    /// From [`list_with_times`]: when each file was added, by its URL, as far as its store tells.
+    pub times: HashMap<String, i128>,
 }
 
 impl Listing {
+    /// Leaves out the files at these places, and the classes that only they have.
+    pub fn leave_out(&mut self, places: &HashSet<usize>) {
+        let folders = |file: &File| -> Vec<String> {
+            file.url.rsplit('/').skip(1).map(str::to_owned).collect()
+        };
+        let mut emptied = HashSet::new();
+        let mut kept = Vec::new();
+        for (place, file) in std::mem::take(&mut self.files).into_iter().enumerate() {
+            if places.contains(&place) {
+                emptied.extend(folders(&file));
+            } else {
+                kept.push(file);
+            }
+        }
+        for folder in kept.iter().flat_map(|file| file.url.rsplit('/').skip(1)) {
+            emptied.remove(folder);
+        }
+        self.subfolders.retain(|name| !emptied.contains(name));
+        self.files = kept;
+    }
+
     /// Whether `manifest` is sure to be what opening these files would give.
     pub fn gave(&self, manifest: &Manifest) -> bool {
         let same_classes = self.subfolders.is_empty()
@@ -91,9 +114,23 @@ impl Lister<'_> {
 
 /// Finds the files of a source.
 pub async fn list(storage: &Storage, source: &Source, allow: &Allow) -> Result<Listing> {
+    list_with(storage, source, allow, |filter| filter).await
+}
+
+/// [`list`], with [`Listing::times`].
+pub async fn list_with_times(storage: &Storage, source: &Source, allow: &Allow) -> Result<Listing> {
+    list_with(storage, source, allow, Filter::noting_times).await
+}
+
+async fn list_with(
+    storage: &Storage,
+    source: &Source,
+    allow: &Allow,
+    adjust: fn(Filter) -> Filter,
+) -> Result<Listing> {
     check(source)?;
     let format = format::of(source)?;
-    let filter = Filter::new(format.wanted());
+    let filter = adjust(Filter::new(format.wanted()));
     let lister = Lister { storage, allow, filter: &filter };
     let files = match source.format {
         sources::Format::Arrow(_) => arrow::list(lister, &source.paths).await?,
@@ -116,7 +153,7 @@ pub async fn list(storage: &Storage, source: &Source, allow: &Allow) -> Result<L
             }
         }
     }
-    Ok(Listing { files, subfolders, warning: filter.warning() })
+    Ok(Listing { files, subfolders, warning: filter.warning(), times: filter.take_times() })
 }
 
 /// The URL of a folder that is named by one `path`, which is no pattern.
@@ -185,7 +222,7 @@ pub type ShardCheck<'a> = &'a mut (dyn FnMut(&Summary, Option<&Schema>) -> Resul
 /// are bad, the error is the first one's.
 pub async fn manifest(
     source: &Source,
-    Listing { files, subfolders, warning }: Listing,
+    Listing { files, subfolders, warning, .. }: Listing,
     store: &IndexStore,
     scanner: &dyn Scanner,
     progress: &ScanProgress,

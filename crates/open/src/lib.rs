@@ -2,6 +2,7 @@
 //! files with an [`Indexer`], and [`measure`] what its views need.
 
 mod assets;
+mod growth;
 mod indexer;
 mod infer;
 pub mod ledger;
@@ -9,7 +10,7 @@ mod measurements;
 mod views;
 
 use forebay_formats::Listing;
-use forebay_plan::{Branch, Error, Plan, Result, Schema, Stage, sources::Format};
+use forebay_plan::{Branch, Error, ListingMark, Plan, Result, Schema, Stage, sources::Format};
 use forebay_storage::{Allow, Storage, check_writable};
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -47,27 +48,57 @@ pub fn check(plan: &Plan, resident: &[Schema]) -> Result<()> {
 }
 
 /// The files of each branch, or `None` for a data set. It fails if the plan would touch anything
-/// outside `allow`, or if it needs Python that only its trainer has.
-pub async fn list(plan: &Plan, storage: &Storage, allow: &Allow) -> Result<Vec<Option<Listing>>> {
-    let storage = &storage.pinned();
-    let list_branch = |branch: Branch| async move {
+/// outside `allow`, or if it needs Python that only its trainer has. `mark` is as in [`list_files`].
+pub async fn list(
+    plan: &Plan,
+    storage: &Storage,
+    allow: &Allow,
+    mark: Option<&ListingMark>,
+) -> Result<Vec<Option<Listing>>> {
+    let check_branch = |branch: Branch| async move {
         for (index, stage) in branch.plan.stages().iter().enumerate() {
             let checked = check_for_service(stage, storage, allow).await;
             checked.map_err(|error| branch.plan.stage_error(index, error))?;
         }
-        let listed = match branch.plan.source().dataset() {
-            None => forebay_formats::list(storage, branch.plan.source(), allow).await.map(Some),
-            Some(dataset) if dataset.is_local => Err(Error::pipeline(format!(
+        match branch.plan.source().dataset().filter(|dataset| dataset.is_local) {
+            Some(dataset) => Err(branch.name_in(Error::pipeline(format!(
                 "from_dataset: workers cannot import {}, and objects are never sent to them; pass \
                  \"module:factory\" for a function that makes the data set and name that module \
                  in their --allow-python, or run without a service",
                 dataset.factory
-            ))),
-            Some(_) => Ok(None),
-        };
-        listed.map_err(|error| branch.name_in(error))
+            )))),
+            None => Ok(()),
+        }
     };
-    stream::iter(plan.branches()).map(list_branch).buffered(MAX_BRANCHES).try_collect().await
+    let checks = stream::iter(plan.branches()).map(check_branch).buffered(MAX_BRANCHES);
+    checks.try_collect::<()>().await?;
+    list_files(plan, storage, allow, mark).await
+}
+
+/// The files of each branch, or `None` for records that are in the trainer's memory or in a data
+/// set. Files that have been added since `mark` are left out.
+pub async fn list_files(
+    plan: &Plan,
+    storage: &Storage,
+    allow: &Allow,
+    mark: Option<&ListingMark>,
+) -> Result<Vec<Option<Listing>>> {
+    let storage = &storage.pinned();
+    let list_branch = |branch: Branch| async move {
+        let source = branch.plan.source();
+        let listed = match (&source.format, mark) {
+            (Format::Arrays(_) | Format::Dataset(_), _) => return Ok(None),
+            (_, Some(_)) => forebay_formats::list_with_times(storage, source, allow).await,
+            (_, None) => forebay_formats::list(storage, source, allow).await,
+        };
+        listed.map(Some).map_err(|error| branch.name_in(error))
+    };
+    let listings = stream::iter(plan.branches()).map(list_branch).buffered(MAX_BRANCHES);
+    let mut listings: Vec<_> = listings.try_collect().await?;
+    if let Some(mark) = mark {
+        growth::keep_marked(plan, &mut listings, mark);
+    }
+    Ok(listings)
 }
 
 async fn check_for_service(stage: &Stage, storage: &Storage, allow: &Allow) -> Result<()> {

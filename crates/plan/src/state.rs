@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::{
-    Cursor, Error, Manifest, MixedInputs, Order, Plan, Result, Resumption, Schedule, ShuffleSizes,
-    cursors::Cursors, manifest::short_hex,
+    Cursor, Error, ListingMark, Manifest, MixedInputs, Order, Plan, Result, Resumption, Schedule,
+    ShuffleSizes, cursors::Cursors, manifest::short_hex,
 };
 
 /// The newest version of the state format.
@@ -31,6 +31,9 @@ pub struct Identity {
     /// If the pipeline is a `mix`: what a state needs to know of its inputs.
     #[serde(skip)]
     pub mixed: Option<MixedInputs>,
+    /// Its files, if it has any. States and dispatchers of release 0.1.0 do not tell.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listing: Option<ListingMark>,
 }
 
 impl Identity {
@@ -63,7 +66,7 @@ impl Identity {
         if order.len() > MAX_ORDER_TEXT {
             order = short_hex(Sha256::new_with_prefix(order));
         }
-        Self { fingerprint, records, seed, order, blocks: None, mixed: None }
+        Self { fingerprint, records, seed, order, blocks: None, mixed: None, listing: None }
     }
 }
 
@@ -132,6 +135,12 @@ impl State {
     ) -> Self {
         let mix = identity.mixed.as_ref().and_then(|mixed| Cursors::at(plan, mixed, cursor));
         Self { mix, ..Self::new(identity.clone(), cursor, unordered) }
+    }
+
+    /// The files that its loader had.
+    #[doc(hidden)]
+    pub fn listing(&self) -> Option<&ListingMark> {
+        self.identity.listing.as_ref()
     }
 
     /// The state as JSON.
@@ -209,6 +218,12 @@ impl State {
             );
         }
         if !differences.is_empty() {
+            if let (Some(saved_files), Some(own)) = (&saved.listing, &identity.listing)
+                && saved.fingerprint != identity.fingerprint
+                && !is_mix
+            {
+                differences.push(saved_files.describe_change(own));
+            }
             return Err(misfit(differences.join("; ")));
         }
         let received = self.unordered.as_ref().map_or(&[][..], |unordered| &unordered.received);

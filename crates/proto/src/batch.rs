@@ -18,7 +18,7 @@ const MAX_BATCH_BYTES: u64 = 64 << 30;
 const MIN_SEGMENT: usize = 48 << 10;
 
 /// A batch that is ready to send.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Outgoing {
     /// What the buffers hold.
     pub header: v1::BatchHeader,

@@ -3,6 +3,7 @@
 pub mod access;
 pub mod batch;
 mod convert;
+mod download;
 pub mod fetch;
 pub mod framing;
 mod gate;
@@ -22,6 +23,12 @@ pub mod v1 {
 
 /// The protocol that this release speaks. It changes only when old peers would misunderstand.
 pub const PROTOCOL_VERSION: u32 = 1;
+pub use download::{download, wait_for_answer};
+
+/// The longest name of a training run.
+pub const MAX_RUN_NAME_BYTES: usize = 128;
+/// The `listing_round` of a reader that goes back to the files of a saved state.
+pub const RESUMING_ROUND: u64 = u64::MAX;
 
 /// The most bytes in one chunk of a batch, an index or a job's definition.
 pub const CHUNK_BYTES: usize = 1 << 20;

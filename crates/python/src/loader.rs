@@ -31,6 +31,10 @@ const MAX_TIMEOUT_SECONDS: f64 = 1e9;
 #[derive(FromPyObject)]
 struct Settings {
     service: Option<String>,
+    run: Option<String>,
+    listing: Option<String>,
+    refreshed_epoch: Option<u64>,
+    local_threads: usize,
     seed: u64,
     deterministic: bool,
     finishes_on_device: bool,
@@ -54,6 +58,16 @@ impl Settings {
         options = options.finish_on_device(self.finishes_on_device);
         if let Some(address) = self.service {
             options = options.service(address);
+        }
+        options = options.local_threads(self.local_threads);
+        if let Some(text) = self.listing {
+            options = options.marked_files(forebay_plan::ListingMark::from_text(&text));
+        }
+        if let Some(epoch) = self.refreshed_epoch {
+            options = options.refreshing(epoch);
+        }
+        if let Some(name) = self.run {
+            options = options.run(name);
         }
         if let Some(batches) = self.prefetch {
             options = options.prefetch(batches);

@@ -1,6 +1,6 @@
 //! Which of a folder's files a listing takes, and a note of the others.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use forebay_plan::Error;
 use parking_lot::Mutex;
@@ -17,12 +17,33 @@ pub struct Filter {
     pub(crate) accepts: fn(&str) -> bool,
     /// How many names were passed over, and the least of them.
     passed: Arc<Mutex<(u64, String)>>,
+    /// If asked for: when each file that was taken came to be where it is, by its URL.
+    times: Option<Arc<Mutex<HashMap<String, i128>>>>,
 }
 
 impl Filter {
     /// Takes the files whose names `accepts` holds for.
     pub fn new(accepts: fn(&str) -> bool) -> Self {
-        Self { accepts, passed: Arc::default() }
+        Self { accepts, passed: Arc::default(), times: None }
+    }
+
+    /// Has it note when each file was added, if the store tells that.
+    #[must_use]
+    pub fn noting_times(self) -> Self {
+        Self { times: Some(Arc::default()), ..self }
+    }
+
+    /// The times that it has noted, in nanoseconds since 1970, by URL.
+    pub fn take_times(&self) -> HashMap<String, i128> {
+        self.times.as_ref().map(|times| std::mem::take(&mut *times.lock())).unwrap_or_default()
+    }
+
+    pub(crate) fn note_time(&self, url: &str, seconds: i64, nanos: i64) {
+        if let Some(times) = &self.times {
+            times
+                .lock()
+                .insert(url.into(), i128::from(seconds) * 1_000_000_000 + i128::from(nanos));
+        }
     }
 
     /// Takes every file.

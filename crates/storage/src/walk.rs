@@ -129,6 +129,8 @@ impl Walk<'_> {
 
     fn add(&mut self, url: String, metadata: &Metadata) -> Result<()> {
         let version = local::version(metadata).to_string();
+        // Unlike the time of its last write, a copy or a move cannot keep this.
+        self.filter.note_time(&url, metadata.ctime(), metadata.ctime_nsec());
         self.files.push(File { url, size: metadata.len(), version });
         glob::check_count(self.files.len())
     }

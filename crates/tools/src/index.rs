@@ -87,7 +87,7 @@ const UNVERSIONED: &str = "it depends on Python code with no version, so every r
 /// The shards that need an index. One that several inputs read alike counts once.
 fn shards_by_index_key(plan: &JobPlan) -> BTreeMap<String, &Shard> {
     let mut shards = BTreeMap::new();
-    for branch in &plan.branches {
+    for branch in plan.branches.iter().filter(|own| own.plan.source().dataset().is_none()) {
         shards.extend(index_keys(branch.plan.source(), &branch.view.stored.manifest));
     }
     shards
@@ -99,6 +99,9 @@ fn report_indexes(plan: &JobPlan, shards: &BTreeMap<String, &Shard>, location: &
             let records = count(branch.view.stored.len(), "record");
             let line = format!("{records}, one to a file, which needs no index");
             say(labelled(&branch.label, &line));
+        } else if branch.plan.source().dataset().is_some() {
+            let records = count(branch.view.stored.len(), "record");
+            say(labelled(&branch.label, &format!("{records} of a data set, which needs no index")));
         }
     }
     if !shards.is_empty() {

@@ -285,11 +285,9 @@ impl Program {
             Leg { sections, calls_python, load: own.last().and_then(Section::load) }
         };
         let mut legs = Vec::new();
-        for index in start..end {
-            if self.sections[index].load().is_some() {
-                legs.push(leg(start..index + 1));
-                start = index + 1;
-            }
+        while let Some(last) = (start..end).find(|&index| self.sections[index].load().is_some()) {
+            legs.push(leg(start..last + 1));
+            start = last + 1;
         }
         legs.push(leg(start..end));
         legs

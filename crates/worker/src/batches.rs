@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forebay_cores::worker::{Action, ReaderId, Scheduler, Ticket};
+use forebay_cores::worker::{Action, ReaderId, Scheduler, Ticket, Want};
 use forebay_engine::{BatchOutput, BatchRequest, BatchTask, Resources};
 use forebay_memory::Reservation;
 use forebay_plan::{Error, Result, Span, human_bytes};
@@ -23,10 +23,18 @@ use crate::jobs::LoadedJob;
 /// A batch or its failure, with the reader's id for it. A reader has at most one outstanding.
 pub(crate) type Delivery = (u64, Result<Outgoing>);
 
-/// A batch or its failure, waiting to be sent.
+/// A batch or its failure, waiting to be sent to any number of readers.
 struct ReadyBatch {
     outgoing: Result<Outgoing>,
-    reservation: Option<Reservation>,
+    /// Its positions, which are more than its rows if records were skipped.
+    records: u64,
+    _reservation: Option<Reservation>,
+}
+
+/// A batch in the making.
+struct Making {
+    job: Arc<LoadedJob>,
+    _task: BatchTask,
 }
 
 struct Reader {
@@ -37,8 +45,8 @@ struct Reader {
     deliveries: mpsc::UnboundedSender<Delivery>,
     /// What the metrics and traces need to know of each want that is not yet sent.
     wants: BTreeMap<u64, WantInfo>,
-    /// The memory of the batch that is on its way.
-    sending: Option<Reservation>,
+    /// The batch that is on its way, whose memory stays reserved.
+    sending: Option<Arc<ReadyBatch>>,
 }
 
 #[derive(Default)]
@@ -51,6 +59,7 @@ struct WantInfo {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Counts {
     pub records: u64,
+    pub shared_records: u64,
     pub sent_bytes: u64,
     pub failures: u64,
     pub credit_stalls: u64,
@@ -59,9 +68,9 @@ pub(crate) struct Counts {
 }
 
 struct Driver {
-    scheduler: Scheduler<ReadyBatch>,
+    scheduler: Scheduler<Arc<ReadyBatch>>,
     readers: BTreeMap<ReaderId, Reader>,
-    tasks: BTreeMap<Ticket, BatchTask>,
+    tasks: BTreeMap<Ticket, Making>,
     last_reader: u64,
     counts: Counts,
     /// The records sent of each input of a `mix` or a `concat`, by its name.
@@ -120,7 +129,12 @@ impl Batches {
         let reader = self.update(|driver| {
             driver.last_reader += 1;
             let reader = ReaderId(driver.last_reader);
-            driver.scheduler.handle_hello(reader, job.id.clone(), job.executor.plan().profile);
+            driver.scheduler.handle_hello(
+                reader,
+                job.id.clone(),
+                job.executor.plan().profile,
+                finish,
+            );
             let wants = BTreeMap::new();
             driver.readers.insert(
                 reader,
@@ -129,6 +143,11 @@ impl Batches {
             reader
         });
         Subscription { batches: Arc::clone(self), reader, deliveries }
+    }
+
+    /// Drops the batches that no other reader has come for. Call it about once a second.
+    pub fn handle_tick(self: &Arc<Self>) {
+        self.update(|driver| driver.scheduler.handle_tick());
     }
 
     fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut Driver) -> T) -> T {
@@ -141,13 +160,14 @@ impl Batches {
                     let (batches, start) = (Arc::downgrade(self), Instant::now());
                     let done =
                         move |output| Self::handle_output(&batches, ticket, span, start, output);
-                    driver.tasks.insert(
-                        ticket,
-                        job.executor.start(BatchRequest { span, urgent, finish: *finish }, done),
-                    );
+                    let request = BatchRequest { span, urgent, finish: *finish };
+                    let task = job.executor.start(request, done);
+                    driver.tasks.insert(ticket, Making { job: Arc::clone(job), _task: task });
                 }
                 Action::Cancel(ticket) => drop(driver.tasks.remove(&ticket)),
-                Action::Send { reader, id, batch } => driver.send(reader, id, batch),
+                Action::Send { reader, id, batch, is_shared } => {
+                    driver.send(reader, id, batch, is_shared)
+                }
             }
         }
         if !driver.tasks.is_empty() {
@@ -169,11 +189,12 @@ impl Batches {
         let duration = start.elapsed();
         let reservation = output.as_mut().ok().and_then(|output| output.reservation.take());
         let bytes = reservation.as_ref().map_or(0, Reservation::bytes);
-        let outgoing = output.and_then(|output| to_outgoing(output, ticket.id, duration));
+        let outgoing = output.and_then(|output| to_outgoing(output, duration));
         batches.update(|driver| {
             driver.count_made(ticket, span, duration, &outgoing);
             driver.tasks.remove(&ticket);
-            driver.scheduler.handle_made(ticket, ReadyBatch { outgoing, reservation }, bytes);
+            let batch = ReadyBatch { outgoing, records: span.len(), _reservation: reservation };
+            driver.scheduler.handle_made(ticket, Arc::new(batch), bytes);
         });
     }
 }
@@ -188,10 +209,9 @@ fn count_input(totals: &mut BTreeMap<String, u64>, name: &str, records: u64) {
     *totals.entry(label.to_owned()).or_default() += records;
 }
 
-fn to_outgoing(output: BatchOutput, id: u64, duration: Duration) -> Result<Outgoing> {
+fn to_outgoing(output: BatchOutput, duration: Duration) -> Result<Outgoing> {
     let BatchOutput { table, skipped, warnings, input_records, cost, .. } = output;
     let mut batch = Outgoing::new(table)?;
-    batch.header.id = id;
     batch.header.skipped = skipped.iter().map(Into::into).collect();
     batch.header.warnings = warnings;
     batch.header.input_records = input_records.into_iter().collect();
@@ -207,10 +227,15 @@ fn to_outgoing(output: BatchOutput, id: u64, duration: Duration) -> Result<Outgo
 
 impl Driver {
     /// Hands a batch to its reader's call.
-    fn send(&mut self, reader: ReaderId, id: u64, batch: ReadyBatch) {
+    fn send(&mut self, reader: ReaderId, id: u64, ready: Arc<ReadyBatch>, is_shared: bool) {
         let Some(reader) = self.readers.get_mut(&reader) else { return };
-        let ReadyBatch { mut outgoing, reservation } = batch;
+        let mut outgoing = ready.outgoing.clone();
         if let Ok(batch) = &mut outgoing {
+            batch.header.id = id;
+            if is_shared {
+                self.counts.shared_records += batch.header.rows;
+                reader.job.shared_records.fetch_add(ready.records, Relaxed);
+            }
             let lens = batch.segments.iter().map(|segment| segment.len() as u64);
             self.counts.sent_bytes += lens.sum::<u64>();
             batch.header.advice = std::mem::take(&mut reader.advice);
@@ -220,7 +245,7 @@ impl Driver {
             }
         }
         reader.wants.remove(&id);
-        reader.sending = reservation;
+        reader.sending = Some(ready);
         // If the call has just ended, its subscription is about to be dropped.
         let _ = reader.deliveries.send((id, outgoing));
     }
@@ -238,11 +263,12 @@ impl Driver {
             Ok(batch) => self.counts.records += batch.header.rows,
             Err(_) => self.counts.failures += 1,
         }
-        let Some(reader) = self.readers.get(&ticket.reader) else { return };
-        reader.job.records.fetch_add(span.len(), Relaxed);
+        let Some(Making { job, .. }) = self.tasks.get(&ticket) else { return };
+        job.records.fetch_add(span.len(), Relaxed);
         if let Err(error) = made {
-            reader.job.note_failure(error);
+            job.note_failure(error);
         }
+        let Some(reader) = self.readers.get(&ticket.reader) else { return };
         let Some(want) = reader.wants.get(&ticket.id) else { return };
         self.counts.credit_stalls += u64::from(!want.credit);
         if want.parent.is_some() {
@@ -271,7 +297,7 @@ impl Subscription {
             let Some(reader) = driver.readers.get_mut(&self.reader) else { return Ok(()) };
             let profile = reader.job.executor.plan().profile;
             let row_bytes = profile.output_row_bytes.unwrap_or(profile.input_row_bytes);
-            for v1::Want { id, span, credit } in wants {
+            for v1::Want { id, span, credit, copies } in wants {
                 let span = Span::try_from(span.unwrap_or_default())?;
                 let bytes = span.len().min(profile.batch_size).saturating_mul(row_bytes);
                 if bytes > max_bytes {
@@ -282,7 +308,7 @@ impl Subscription {
                         human_bytes(max_bytes)
                     )));
                 }
-                driver.scheduler.handle_want(self.reader, id, span, credit)?;
+                driver.scheduler.handle_want(self.reader, Want { id, span, credit, copies })?;
                 let info = reader.wants.entry(id).or_default();
                 info.credit |= credit;
                 info.parent = traceparents.get(&id).and_then(|parent| Parent::parse(parent));

@@ -36,6 +36,8 @@ pub(crate) struct LoadedJob {
     peers: Arc<JobPeers>,
     /// The records made since the last heartbeat.
     pub records: AtomicU64,
+    /// Those sent since then without being made, as another reader had had their batch.
+    pub shared_records: AtomicU64,
     latest_error: Arc<Mutex<Option<Error>>>,
 }
 
@@ -161,6 +163,7 @@ impl Jobs {
                 executor,
                 peers,
                 records: AtomicU64::new(0),
+                shared_records: AtomicU64::new(0),
                 latest_error: Arc::clone(&self.error),
             }))
         };
@@ -174,8 +177,10 @@ impl Jobs {
             let before = std::mem::replace(&mut entry.reported, job.executor.busy());
             let busy_seconds = (entry.reported - before).as_secs_f64();
             let records = job.records.swap(0, Relaxed);
-            let load = v1::JobLoad { job_id: job.id.to_string(), records, busy_seconds };
-            (records > 0 || busy_seconds > 0.0).then_some(load)
+            let shared_records = job.shared_records.swap(0, Relaxed);
+            let load =
+                v1::JobLoad { job_id: job.id.to_string(), records, busy_seconds, shared_records };
+            (records + shared_records > 0 || busy_seconds > 0.0).then_some(load)
         };
         self.entries.lock().values_mut().filter_map(load).collect()
     }

@@ -64,6 +64,12 @@ pub(crate) fn observe(shared: &Arc<Shared>, storage: Storage, resources: Resourc
         one(now.counts.records as f64)
     });
     all.counter(
+        "forebay.worker.shared_records",
+        "{record}",
+        "Records sent without being made again, as another trainer had had them",
+        |now| one(now.counts.shared_records as f64),
+    );
+    all.counter(
         "forebay.worker.input_records",
         "{record}",
         "Records sent of each input of a mix or concat",

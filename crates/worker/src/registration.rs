@@ -13,13 +13,13 @@ use forebay_formats::IndexSource;
 use forebay_plan::{Error, ErrorKind, ErrorOrigin, JobId, Result};
 use forebay_proto::{
     access::Credentials,
-    from_status, transport,
+    download, from_status, transport,
     v1::{self, dispatcher_service_client::DispatcherServiceClient, work_request, work_response},
+    wait_for_answer,
 };
 use forebay_storage::Storage;
 use parking_lot::Mutex;
-use tokio::{runtime::Handle, task::JoinSet, time::timeout};
-use tonic::{Status, Streaming};
+use tokio::{runtime::Handle, task::JoinSet};
 
 use crate::{
     Shared, advertise,
@@ -142,6 +142,7 @@ impl Dispatcher {
             tokio::time::sleep(outage.retry_delay).await;
             outage.retry_delay = (outage.retry_delay * 3 / 2).min(MAX_RETRY_DELAY);
             shared.jobs.drop_idle();
+            shared.batches.handle_tick();
         }
     }
 
@@ -231,6 +232,7 @@ impl Dispatcher {
             }));
             reported_times = times;
             shared.jobs.drop_idle();
+            shared.batches.handle_tick();
         }
     }
 
@@ -252,26 +254,6 @@ impl IndexSource for Dispatcher {
             Ok(Ok(index)) if !index.is_empty() => Some(index),
             _ => None,
         }
-    }
-}
-
-/// Joins the chunks of a call's replies.
-async fn download<T>(
-    call: impl Future<Output = Result<tonic::Response<Streaming<T>>, Status>>,
-    chunk_of: impl Fn(T) -> Bytes,
-) -> Result<Bytes> {
-    let mut replies = wait_for_answer(call).await?.into_inner();
-    let mut bytes = Vec::new();
-    while let Some(reply) = wait_for_answer(replies.message()).await? {
-        bytes.extend_from_slice(&chunk_of(reply));
-    }
-    Ok(bytes.into())
-}
-
-async fn wait_for_answer<T>(answer: impl Future<Output = Result<T, Status>>) -> Result<T> {
-    match timeout(MAX_SILENCE, answer).await {
-        Ok(answer) => answer.map_err(from_status),
-        Err(elapsed) => Err(no_answer().caused_by(elapsed)),
     }
 }
 

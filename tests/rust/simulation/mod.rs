@@ -56,7 +56,43 @@ fn a_record_that_kills_workers_fails_its_job_and_spares_the_fleet() {
         let mut world = World::with_poison(seed);
         let problem = world.run().expect_err("the job has to fail");
         assert!(problem.contains(FATAL_BATCH), "seed {seed}: {problem}");
-        assert_eq!(world.deaths(), 3, "seed {seed}\n{}", world.history());
+        assert_eq!(world.deaths(), 4, "seed {seed}\n{}", world.history());
+    }
+}
+
+#[test]
+fn eight_runs_have_each_batch_made_about_once() {
+    for seed in seeds(30) {
+        let mut world = World::with_runs(seed, 8);
+        assert_eq!(world.run(), Ok(()), "seed {seed}");
+        assert!(world.times_made() < 1.5, "seed {seed}: {}", world.times_made());
+    }
+}
+
+#[test]
+fn local_threads_keep_every_promise_through_any_faults() {
+    for seed in seeds(100) {
+        let mut world = World::new(seed).with_local_threads(1 << (seed % 5));
+        assert_eq!(world.run(), Ok(()), "seed {seed}\n{}", world.history());
+    }
+}
+
+#[test]
+fn local_threads_add_their_rate_to_the_workers() {
+    for seed in seeds(12) {
+        let time = |mut world: World| world.run().map(|()| world.elapsed()).unwrap();
+        let slowness = 1 + seed as u32 % 3;
+        let gain = time(World::starved(seed))
+            .div_duration_f64(time(World::starved(seed).with_local_threads(slowness)));
+        assert!(gain >= 0.9 * (1.0 + 1.0 / f64::from(slowness)), "seed {seed}: {gain}");
+    }
+}
+
+#[test]
+fn local_threads_outlast_the_whole_service() {
+    for seed in seeds(20) {
+        let mut world = World::calm(seed, 3, Duration::ZERO).with_local_threads(1).with_outage();
+        assert_eq!(world.run(), Ok(()), "seed {seed}");
     }
 }
 

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forebay_cores::reader::{Action, CallId, ReaderCore, Steps};
+use forebay_cores::reader::{Action, CallId, LocalLimits, ReaderCore, Steps};
 use forebay_plan::{Cursor, Error, Layout, Schedule, Span};
 use forebay_proto::{PROTOCOL_VERSION, v1};
 
@@ -16,6 +16,8 @@ use super::{
 
 /// Large enough that a tuned prefetch starts small.
 const BATCH_BYTES: usize = 32 << 20;
+
+const LOCAL_LIMITS: LocalLimits = LocalLimits { making: 2, claimed: 32 };
 
 /// A batch whose closing stages are running.
 struct Finishing {
@@ -29,10 +31,15 @@ pub struct Reader {
     layout: Layout,
     ordered: bool,
     prefetch: Option<usize>,
-    step_time: Duration,
+    pub step_time: Duration,
     core: ReaderCore<Batch>,
     ends: BTreeMap<CallId, u64>,
     finishing: VecDeque<Finishing>,
+    /// How long its own thread takes over a batch, if it has one.
+    pub local_time: Option<Duration>,
+    /// The batches for that thread, and since when it has been at the first.
+    making: VecDeque<(u64, Span)>,
+    making_since: Instant,
     /// The checkpoint to load once the job is open.
     resume: Option<(Cursor, Vec<u64>)>,
     /// The batches that the loop has yet to receive, in all epochs.
@@ -71,6 +78,9 @@ impl Reader {
             core: core(now, setup, layout, ordered, prefetch),
             ends: BTreeMap::new(),
             finishing: VecDeque::new(),
+            local_time: None,
+            making: VecDeque::new(),
+            making_since: now,
             resume: None,
             expected: (0..EPOCHS).flat_map(epoch).map(|(span, after)| (after, span)).collect(),
             received: Vec::new(),
@@ -94,6 +104,7 @@ impl Reader {
         network.reset(self.host, false);
         self.ends.clear();
         self.finishing.clear();
+        self.making.clear();
         self.core = core(network.now, setup, self.layout, self.ordered, self.prefetch);
     }
 
@@ -121,6 +132,7 @@ impl Reader {
         while let Some(done) = self.finishing.pop_front_if(|first| first.done_at <= now) {
             self.core.handle_batch_finished(now, done.id, Ok(done.batch), BATCH_BYTES);
         }
+        self.make_locally(network, setup);
         // Without its timers, a reader never learns of a call that was lost in silence.
         if tick && (setup.bug != Some(Bug::HideLostCalls) || self.received.is_empty()) {
             self.core.handle_tick(now);
@@ -135,6 +147,21 @@ impl Reader {
         Ok(())
     }
 
+    fn make_locally(&mut self, network: &mut Network, setup: &Setup) {
+        let Some(time) = self.local_time.filter(|_| self.core.opened().is_some()) else { return };
+        let now = network.now;
+        if self.making.is_empty() {
+            self.making_since = now;
+            self.core.set_local_limits(now, LOCAL_LIMITS);
+        } else if now - self.making_since >= time
+            && let Some((id, span)) = self.making.pop_front()
+        {
+            self.making_since = now;
+            self.core.handle_local_batch(now, id, Ok(setup.records(span)), BATCH_BYTES);
+        }
+        self.act(network);
+    }
+
     fn train(&mut self, now: Instant, setup: &Setup) -> Result<(), String> {
         let resume = self.resume.take();
         let (taken, buffered, depth) = self.core.update(now, |steps| {
@@ -147,7 +174,8 @@ impl Reader {
             let (buffered, depth) = (steps.buffered() + self.finishing.len(), steps.depth());
             (steps.take(now), buffered, depth)
         });
-        if buffered > depth {
+        // Local batches take no credit, and their number is bounded by the steps that are queued.
+        if buffered > depth && self.local_time.is_none() {
             return Err(format!(
                 "{:?} holds {buffered} batches with a prefetch of {depth}",
                 self.host
@@ -196,6 +224,8 @@ impl Reader {
                     }
                     network.send(self.ends[&call], Message::Fetch(request))
                 }
+                Action::MakeLocally(id, span) => self.making.push_back((id, span)),
+                Action::CancelLocally(id) => self.making.retain(|(own, _)| *own != id),
                 Action::HangUp(call) => {
                     network.close(self.ends.remove(&call).unwrap(), Error::unavailable("hung up"))
                 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use forebay_cores::dispatcher::PlannedJob;
-use forebay_cores::worker::{Action, ReaderId, Scheduler, Ticket};
+use forebay_cores::worker::{Action, ReaderId, Scheduler, Ticket, Want};
 use forebay_plan::{Error, Span};
 use forebay_proto::{
     PROTOCOL_VERSION,
@@ -16,7 +16,7 @@ use forebay_proto::{
 use super::{
     network::{Batch, Host, Message, Network},
     peers::Peers,
-    world::{Bug, Setup},
+    world::{Bug, EPOCHS, Setup},
 };
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -43,6 +43,8 @@ pub struct Worker {
     has_job: bool,
     /// Whether it replaces one that was lost.
     is_replacement: bool,
+    /// The records that it has made of the epochs that are read.
+    pub made: u64,
     pub slowdown: u32,
     pub draining: bool,
     pub poisoned: bool,
@@ -72,6 +74,7 @@ impl Worker {
             load: v1::JobLoad { job_id: setup.job.id.to_string(), ..Default::default() },
             has_job: false,
             is_replacement,
+            made: 0,
             slowdown: 1,
             draining: false,
             poisoned: false,
@@ -149,7 +152,7 @@ impl Worker {
             Message::Fetch(fetch_request::Kind::Hello(_)) if self.has_job || offered => {
                 self.has_job = true;
                 self.calls.insert(end, Call::default());
-                self.scheduler.handle_hello(reader, job.id.clone(), job.plan.profile);
+                self.scheduler.handle_hello(reader, job.id.clone(), job.plan.profile, false);
                 network.send(end, Message::FetchReply(Kind::Ready(v1::Ready {})));
                 if self.draining {
                     network.send(end, Message::FetchReply(Kind::Draining(v1::Draining {})));
@@ -165,14 +168,13 @@ impl Worker {
                 revoke.ids.into_iter().for_each(|id| self.scheduler.handle_revoke(reader, id));
             }
             Message::Fetch(fetch_request::Kind::Wants(wants)) => {
-                for v1::Want { id, span, credit } in wants.wants {
+                for v1::Want { id, span, credit, copies } in wants.wants {
                     self.calls
                         .entry(end)
                         .and_modify(|call| call.credited.extend(credit.then_some(id)));
                     let credit = credit || bug == Some(Bug::IgnoreCredit);
-                    self.scheduler
-                        .handle_want(reader, id, span.unwrap().try_into().unwrap(), credit)
-                        .unwrap();
+                    let span = span.unwrap().try_into().unwrap();
+                    self.scheduler.handle_want(reader, Want { id, span, credit, copies }).unwrap();
                 }
             }
             other => panic!("a worker got {other:?}"),
@@ -198,8 +200,9 @@ impl Worker {
             ..Default::default()
         };
         network.send(end, Message::Heartbeat(self.registration.worker_id, heartbeat));
-        (self.load.records, self.load.busy_seconds, self.next_beat) =
-            (0, 0.0, network.now + HEARTBEAT);
+        self.load = v1::JobLoad { job_id: self.load.job_id.clone(), ..Default::default() };
+        self.next_beat = network.now + HEARTBEAT;
+        self.scheduler.handle_tick();
     }
 
     /// Spends `elapsed` on the first batch that has its records.
@@ -218,6 +221,7 @@ impl Worker {
             self.poisoned |=
                 span.epoch == 0 && setup.poison.is_some_and(|poison| batch.contains(&poison));
             self.load.records += span.len();
+            self.made += if span.epoch < EPOCHS { span.len() } else { 0 };
             if !self.poisoned {
                 self.scheduler.handle_made(ticket, batch, span.len() * 8);
             }
@@ -235,7 +239,8 @@ impl Worker {
                     self.peers.take(network, ticket);
                     self.making.retain(|(own, ..)| *own != ticket);
                 }
-                Action::Send { reader, id, batch } => {
+                Action::Send { reader, id, batch, is_shared } => {
+                    self.load.shared_records += u64::from(is_shared) * batch.len() as u64;
                     let call =
                         self.calls.get_mut(&reader.0).ok_or("a batch went to a closed call")?;
                     if !call.credited.contains(&id) {

@@ -18,7 +18,7 @@ use super::{
     worker::Worker,
 };
 
-/// Part of the error for a batch that three workers were lost with.
+/// Part of the error for a batch that four workers were lost with.
 pub const FATAL_BATCH: &str = "each worker that made the batch";
 pub const EPOCHS: u64 = 2;
 const STEP: Duration = Duration::from_millis(20);
@@ -113,7 +113,7 @@ pub struct World {
     network: Network,
     dispatcher: Option<Dispatcher>,
     workers: Vec<Option<Worker>>,
-    /// A reader for each rank, then perhaps a second for rank 0.
+    /// A reader for each rank, then those of other runs, which take the same batches.
     readers: Vec<Reader>,
     ranks: usize,
     frozen: Vec<Host>,
@@ -130,7 +130,7 @@ pub struct World {
 impl World {
     pub fn new(seed: u64) -> Self {
         let mut draws = Draws::new(seed);
-        let (workers, ranks, twins) = (1 + draws.below(5), 1 + draws.below(3), draws.below(2));
+        let (workers, ranks, twins) = (1 + draws.below(5), 1 + draws.below(3), draws.below(4));
         let mut world = Self::with_shape(draws, workers as usize, ranks, twins);
         world.fault_chance = STEP.as_secs_f64() / world.draws.uniform(0.7, 8.0);
         world
@@ -153,6 +153,24 @@ impl World {
         world.setup.unpack_time = unpack_time;
         world.network.most_delay = STEP;
         world
+    }
+
+    /// A calm cluster on which `runs` runs read one job, each at its own pace.
+    pub fn with_runs(seed: u64, runs: u64) -> Self {
+        let (workers, ranks) = (1 + seed as usize % 5, 1 + seed % 3);
+        let mut world = Self::with_shape(Draws::new(seed), workers, ranks, ranks * (runs - 1));
+        world.setup.budget = 1 << 20;
+        world.network.most_delay = STEP;
+        let start =
+            |index| Worker::new(world.started, index, seed + index as u64, &world.setup, false);
+        world.workers = (0..workers).map(start).map(Some).collect();
+        world
+    }
+
+    /// How often the workers have made each record, on average.
+    pub fn times_made(&self) -> f64 {
+        let made: u64 = self.workers.iter().flatten().map(|worker| worker.made).sum();
+        made as f64 / self.setup.orders.concat().len() as f64
     }
 
     /// Runs until a reader waits for a window that a worker is unpacking, and then freezes or kills
@@ -200,6 +218,37 @@ impl World {
     pub fn with_finish_time(mut self, time: Duration) -> Self {
         self.setup.finish_time = Some(time);
         self
+    }
+
+    /// Gives each reader a thread that takes `slowness` times as long over a batch as a worker's.
+    pub fn with_local_threads(mut self, slowness: u32) -> Self {
+        for reader in &mut self.readers {
+            reader.local_time = Some(self.setup.make_time * slowness);
+        }
+        self
+    }
+
+    /// One worker with slow batches, and one reader that never pauses.
+    pub fn starved(seed: u64) -> Self {
+        let mut world = Self::with_runs(15 * seed, 1);
+        (world.setup.make_time, world.setup.unpack_time) = (STEP * 10, Duration::ZERO);
+        world.readers[0].step_time = Duration::ZERO;
+        world
+    }
+
+    /// Kills every server for good, once the readers have begun.
+    pub fn with_outage(mut self) -> Self {
+        while self.readers.iter().any(|reader| reader.received.is_empty()) {
+            self.network.now += STEP;
+            self.step(true).unwrap();
+        }
+        (0..self.workers.len()).for_each(|index| self.kill(Host::Worker(index), false));
+        self.kill(Host::Dispatcher, false);
+        self
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.network.now - self.started
     }
 
     pub fn with_bug(mut self, bug: Bug) -> Self {
@@ -271,7 +320,7 @@ impl World {
         Err("the run stalled short of its end".into())
     }
 
-    /// Three unrelated losses of one batch's workers fail a job, which its user then resumes.
+    /// Four unrelated losses of one batch's workers fail a run, which its user then resumes.
     fn resume(&mut self) {
         self.resumes += 1;
         self.kill(Host::Dispatcher, false);

@@ -13,8 +13,8 @@ use std::{
 use forebay_columns::Table;
 use forebay_compile::KERNEL_VERSION;
 use forebay_cores::reader::{Action, CallId, ReaderCore};
-use forebay_engine::{BatchOutput, ModuleDigests};
-use forebay_plan::{Error, ErrorOrigin, Identity, Plan, Result};
+use forebay_engine::{BatchExecutor, BatchOutput, BatchRequest, BatchTask, Engine};
+use forebay_plan::{Error, ErrorOrigin, Identity, ListingMark, Plan, Result, Span};
 use forebay_proto::{
     PROTOCOL_VERSION,
     access::Credentials,
@@ -29,10 +29,11 @@ use tokio::{runtime::Handle, task::AbortHandle};
 
 use super::{
     finisher::{Finisher, catch_panic},
+    local_threads::LocalThreads,
     traces::BatchTraces,
 };
 use crate::{
-    LoaderOptions, Steps,
+    LoaderOptions, Pipeline, Steps,
     feed::{Feed, Opened, Supply},
     receipts::{self, Receipts},
     runtime::TICK,
@@ -60,6 +61,10 @@ struct CoreAndCalls {
     core: ReaderCore<BatchOutput>,
     calls: BTreeMap<CallId, OpenCall>,
     traces: BatchTraces,
+    /// Set while this process makes batches too.
+    local_job: Option<Arc<BatchExecutor>>,
+    /// Those in the making, by the id of their step.
+    local_tasks: BTreeMap<u64, BatchTask>,
 }
 
 impl CoreAndCalls {
@@ -85,19 +90,24 @@ struct ReaderDriver {
     program: OnceLock<Program>,
     finisher: Finisher,
     receipts: Receipts,
+    local_threads: Option<LocalThreads>,
     io: Handle,
     /// Wakes the loader.
     waker: Arc<AtomicWaker>,
 }
 
 /// The feed of a loader that reads from a service.
-pub(crate) struct Remote(Arc<ReaderDriver>);
+pub(crate) struct Remote {
+    driver: Arc<ReaderDriver>,
+    /// That of `local_threads`. It is held here, so that none of its own threads can be the last to.
+    _engine: Option<Arc<Engine>>,
+}
 
 impl Remote {
     pub fn start(
         address: &str,
+        pipeline: &Pipeline,
         plan: &Plan,
-        trainer_code: ModuleDigests,
         options: &LoaderOptions,
         steps: Steps<BatchOutput>,
         io: &Handle,
@@ -111,11 +121,23 @@ impl Remote {
             seed: options.seed,
             rank: layout.rank,
             world_size: layout.world_size,
-            trainer_code,
+            run: options.run.clone(),
+            listing: ListingMark::to_text(options.listing.as_ref()),
+            listing_round: options.listing_round,
+            trainer_code: pipeline.host.as_ref().map(|own| own.code.clone()).unwrap_or_default(),
             ..v1::Open::default()
         };
         let core = ReaderCore::new(Instant::now(), open, plan.sequence().clone(), steps);
-        let locked = CoreAndCalls { core, calls: BTreeMap::new(), traces: BatchTraces::default() };
+        let locked = CoreAndCalls {
+            core,
+            calls: BTreeMap::new(),
+            traces: BatchTraces::default(),
+            local_job: None,
+            local_tasks: BTreeMap::new(),
+        };
+        let start_threads = || LocalThreads::start(address, pipeline, options, layout, io);
+        let (local_threads, engine) =
+            (options.local_threads > 0).then(start_threads).transpose()?.unzip();
         let finisher_threads = (forebay_engine::cpu_quota() / 2).clamp(1, MAX_FINISHER_THREADS);
         let driver = Arc::new(ReaderDriver {
             locked: Mutex::new(locked),
@@ -126,11 +148,12 @@ impl Remote {
             program: OnceLock::new(),
             finisher: Finisher::new(io.clone(), finisher_threads),
             receipts: Receipts::default(),
+            local_threads,
             io: io.clone(),
             waker,
         });
         io.spawn(Arc::clone(&driver).tick_forever());
-        Ok(Self(driver))
+        Ok(Self { driver, _engine: engine })
     }
 }
 
@@ -150,7 +173,7 @@ impl ReaderDriver {
 
     /// A send fails only if its call has just ended, which the call's task is about to report.
     fn carry_out(self: &Arc<Self>, action: Action, locked: &mut CoreAndCalls) {
-        let CoreAndCalls { calls, traces, .. } = locked;
+        let CoreAndCalls { calls, traces, local_job, local_tasks, .. } = locked;
         match action {
             Action::CallDispatcher(id) => {
                 let (sender, requests) = mpsc::unbounded();
@@ -181,7 +204,52 @@ impl ReaderDriver {
                     call.task.abort();
                 }
             }
+            Action::MakeLocally(id, span) => {
+                local_tasks
+                    .extend(local_job.as_ref().map(|job| (id, self.make_locally(job, id, span))));
+            }
+            Action::CancelLocally(id) => drop(local_tasks.remove(&id)),
         }
+    }
+
+    async fn load_local_job(self: Arc<Self>, job_id: String) {
+        let Some(threads) = &self.local_threads else { return };
+        match threads.load(job_id).await {
+            Ok(job) => {
+                let limits = threads.limits(&job, None);
+                self.locked.lock().local_job = Some(job);
+                self.drive(|core, now| core.set_local_limits(now, limits));
+            }
+            Err(error) => warn_of_unusable_threads(&error),
+        }
+    }
+
+    fn make_locally(self: &Arc<Self>, job: &Arc<BatchExecutor>, id: u64, span: Span) -> BatchTask {
+        let driver = Arc::downgrade(self);
+        job.start(BatchRequest { span, urgent: false, finish: true }, move |batch| {
+            if let Some(driver) = driver.upgrade() {
+                driver.receive_local_batch(id, batch);
+            }
+        })
+    }
+
+    fn receive_local_batch(self: &Arc<Self>, id: u64, batch: Result<BatchOutput>) {
+        let mut locked = self.locked.lock();
+        locked.local_tasks.remove(&id);
+        let Some((threads, job)) = self.local_threads.as_ref().zip(locked.local_job.clone()) else {
+            return;
+        };
+        let (bytes, now) = (held_bytes(&batch), Instant::now());
+        if let Err(error) = &batch {
+            warn_of_unusable_threads(error);
+            locked.local_job = None;
+        } else if bytes > 0 {
+            locked.core.set_local_limits(now, threads.limits(&job, Some(bytes as u64)));
+        }
+        locked.core.handle_local_batch(now, id, batch, bytes);
+        drop(locked);
+        self.drive(|_, _| ());
+        self.waker.wake();
     }
 
     async fn tick_forever(self: Arc<Self>) {
@@ -230,7 +298,9 @@ impl ReaderDriver {
                         program.leave_lookups_to_device();
                     }
                     // A job that is opened again is the same job, so the first program stays.
-                    let _ = self.program.set(program);
+                    if self.program.set(program).is_ok() {
+                        self.io.spawn(Arc::clone(&self).load_local_job(opened.job_id.clone()));
+                    }
                 }
                 read_response::Kind::Leases(v1::Leases { leases, .. }) => {
                     self.locked.lock().traces.handle_leases(leases);
@@ -306,6 +376,10 @@ impl ReaderDriver {
     }
 }
 
+fn warn_of_unusable_threads(error: &Error) {
+    tracing::warn!("local_threads cannot make batches, so the service makes them all: {error}");
+}
+
 fn held_bytes(batch: &Result<BatchOutput>) -> usize {
     batch.as_ref().map_or(0, |batch| batch.table.held_bytes())
 }
@@ -329,40 +403,60 @@ fn compile(opened: &v1::Opened) -> Result<Program> {
 impl Feed for Remote {
     fn opened(&self) -> Option<Opened> {
         let v1::Opened {
-            fingerprint, records, order, blocks, classes, warnings, mixed_inputs, ..
-        } = self.0.locked.lock().core.opened()?.clone();
+            fingerprint,
+            records,
+            order,
+            blocks,
+            classes,
+            warnings,
+            mixed_inputs,
+            listing,
+            ..
+        } = self.driver.locked.lock().core.opened()?.clone();
         let mixed = serde_json::from_str(&mixed_inputs).ok();
-        let identity = Identity { fingerprint, records, seed: self.0.seed, order, blocks, mixed };
-        let lookups = self.0.program.get()?.lookups().to_vec();
+        let listing = ListingMark::from_text(&listing);
+        let identity = Identity {
+            listing,
+            fingerprint,
+            records,
+            seed: self.driver.seed,
+            order,
+            blocks,
+            mixed,
+        };
+        let lookups = self.driver.program.get()?.lookups().to_vec();
         Some(Opened { identity, classes, warnings, lookups })
     }
 
     fn update(&self, change: &mut dyn FnMut(&mut Steps<BatchOutput>)) {
-        self.0.drive(|core, now| core.update(now, change));
+        self.driver.drive(|core, now| core.update(now, change));
     }
 
     fn failure(&self) -> Option<Error> {
-        self.0.locked.lock().core.failure().cloned()
+        self.driver.locked.lock().core.failure().cloned()
     }
 
     fn progress(&self) -> u64 {
-        self.0.locked.lock().core.progress()
+        self.driver.locked.lock().core.progress()
     }
 
     fn supply(&self) -> Supply {
-        let workers = Some(self.0.locked.lock().core.fleet_size());
-        let closing = self.0.program.get().map(Program::timings).unwrap_or_default();
-        Supply { workers, closing, ..self.0.receipts.supply() }
+        let workers = Some(self.driver.locked.lock().core.fleet_size());
+        let closing = self.driver.program.get().map(Program::timings).unwrap_or_default();
+        Supply { workers, closing, ..self.driver.receipts.supply() }
     }
 
     fn waiting_for(&self) -> String {
-        self.0.locked.lock().core.waiting_for(&self.0.dispatcher_address)
+        self.driver.locked.lock().core.waiting_for(&self.driver.dispatcher_address)
     }
 }
 
 impl Drop for Remote {
     /// Closing a loader waits only for the batches that are being finished right now.
     fn drop(&mut self) {
-        self.0.finisher.discard_before(u64::MAX);
+        self.driver.finisher.discard_before(u64::MAX);
+        let mut locked = self.driver.locked.lock();
+        locked.local_job = None;
+        locked.local_tasks.clear();
     }
 }

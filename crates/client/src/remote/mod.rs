@@ -5,6 +5,7 @@
 
 mod driver;
 mod finisher;
+mod local_threads;
 mod traces;
 
 pub(crate) use driver::Remote;

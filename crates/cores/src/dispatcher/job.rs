@@ -4,7 +4,9 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
 use forebay_compile::JobPlan;
-use forebay_plan::{Error, File, Identity, Job, JobId, Plan, Result, Span, Stage, digest};
+use forebay_plan::{
+    Error, File, Identity, Job, JobId, ListingMark, Plan, Result, Span, Stage, digest,
+};
 use forebay_proto::v1;
 use parking_lot::Mutex;
 
@@ -24,6 +26,12 @@ impl PipelineKey {
     /// The key of a plan as the reader sent it, before anything is inferred.
     pub fn new(plan: &Plan, seed: u64) -> Self {
         Self(digest(&(plan.normalized().to_toml(), seed)))
+    }
+
+    /// The key for a reader that asks for the files of this mark.
+    #[must_use]
+    pub fn with_listing(&self, listing: &str) -> Self {
+        Self(format!("{}{listing}", self.0))
     }
 
     /// The key for a reader that has this Python code.
@@ -65,7 +73,7 @@ impl PlannedJob {
         let definition = job.encode().into();
         let plan = JobPlan::new(job, 1)?;
         let manifest = plan.job.manifest();
-        let Identity { fingerprint, records, order, blocks, mixed, .. } = plan.identity();
+        let Identity { fingerprint, records, order, blocks, mixed, listing, .. } = plan.identity();
         let opened = v1::Opened {
             job_id: id.to_string(),
             records,
@@ -77,6 +85,7 @@ impl PlannedJob {
             pipeline: plan.job.plan.pipeline().to_toml(),
             schema: serde_json::to_string(&manifest.schema).expect("a schema has only string keys"),
             kernel_version: plan.job.kernel_version,
+            listing: ListingMark::to_text(listing.as_ref()),
             workers_finish: !plan.program.has_closing_stages(),
             mixed_inputs: mixed
                 .map_or(String::new(), |own| serde_json::to_string(&own).expect("it has no maps")),
@@ -207,7 +216,7 @@ impl PlannedJob {
             }
         };
         let mut error = Error::data(format!(
-            "job {} is stopped, because each worker that made the batch at positions \
+            "this run of job {} is stopped, because each worker that made the batch at positions \
              {start}..{end} of epoch {epoch} died; see their logs, and raise their memory limit if \
              they ran out{records}",
             self.id,

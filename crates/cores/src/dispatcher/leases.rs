@@ -130,8 +130,9 @@ impl LeaseTable {
     }
 
     /// What a reader that is one of `ranks` ranks is told about the fleet.
-    pub fn describe_fleet(&self, ranks: u64) -> v1::Fleet {
+    pub fn describe_fleet(&self, ranks: u64, copies: u32) -> v1::Fleet {
         v1::Fleet {
+            copies,
             workers: self.turns.len() as u32,
             generation: self.fleet_generation,
             unable_workers: self.unable_workers as u32,

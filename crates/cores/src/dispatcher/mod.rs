@@ -10,6 +10,7 @@ mod owners;
 mod rates;
 mod readers;
 mod request;
+mod runs;
 mod scaling;
 mod status;
 #[cfg(test)]

@@ -104,6 +104,8 @@ pub struct ReadRates {
     pub rate: f64,
     /// The same, if the training loop never had to wait.
     pub demand: f64,
+    /// The records a second that the readers make themselves.
+    pub local_rate: f64,
     /// The share of its time that the training loop waits.
     pub wait_share: f64,
 }
@@ -111,31 +113,35 @@ pub struct ReadRates {
 /// Turns a reader's reports into rates, by the reader's own clock.
 #[derive(Default)]
 pub(super) struct ReaderMeter {
-    /// Of the records taken, and the seconds waited.
-    window: SlidingWindow<2>,
+    /// Of the records taken, the seconds waited, and the records made locally.
+    window: SlidingWindow<3>,
 }
 
 impl ReaderMeter {
     pub fn handle_report(&mut self, report: &v1::Report, profile: &Profile) {
         let sample = Sample {
             seconds: clamp_seconds(report.seconds),
-            counters: [report.records as f64, clamp_seconds(report.wait_seconds)],
+            counters: [
+                report.records as f64,
+                clamp_seconds(report.wait_seconds),
+                report.local_records as f64,
+            ],
         };
         let min_records = MIN_BATCHES * profile.batch_size as f64;
-        self.window.push(sample, |Sample { seconds, counters: [records, _] }| {
+        self.window.push(sample, |Sample { seconds, counters: [records, ..] }| {
             seconds >= MAX_SECONDS || (seconds >= RECENT_SECONDS && records >= min_records)
         });
     }
 
     /// `None` until it has reported for long enough.
     pub fn rates(&self, profile: &Profile) -> Option<ReadRates> {
-        let [rate, wait_share] = self.window.rates()?;
+        let [rate, wait_share, local_rate] = self.window.rates()?;
         let wait_share = wait_share.min(1.0);
         let rate_without_waits = rate / (1.0 - wait_share).max(1.0 / MAX_GROWTH);
         let row_bytes = profile.output_row_bytes.unwrap_or(profile.input_row_bytes).max(1);
         let receivable_rate = MAX_BYTES_PER_SECOND / row_bytes as f64;
         let demand = rate_without_waits.min(receivable_rate).max(rate);
-        Some(ReadRates { rate, demand, wait_share })
+        Some(ReadRates { rate, demand, local_rate: local_rate.min(rate), wait_share })
     }
 }
 

@@ -7,7 +7,10 @@ use std::{
 };
 
 use forebay_plan::{Cursor, Error, JobId, Layout, Result, Span};
-use forebay_proto::v1::{self, read_response};
+use forebay_proto::{
+    RESUMING_ROUND,
+    v1::{self, read_response},
+};
 
 use super::{
     ConnectionId, DispatcherCore, MAX_READER_SILENCE, PlannedJob, PreparedRequest,
@@ -16,15 +19,18 @@ use super::{
     owners::OwnerTable,
     rates::{ReadRates, ReaderMeter},
     request::{BatchStart, RequestKind},
+    runs::{FailedRun, RunKey},
     scaling::JobDemand,
     silence_error,
 };
 
 /// How long a job outlives its last reader, which may only be restarting.
-const JOB_LINGER: Duration = Duration::from_secs(5);
+pub(super) const JOB_LINGER: Duration = Duration::from_secs(5);
 
 pub(super) struct ConnectedReader {
     pub layout: Layout,
+    pub run: RunKey,
+    listing_round: u64,
     /// Its latest report. For a reader that has opened again this starts as `None`, because the
     /// totals in its first report include work that was counted before.
     pub report: Option<v1::Report>,
@@ -35,7 +41,7 @@ pub(super) struct ConnectedReader {
 }
 
 impl ConnectedReader {
-    fn cursor(&self) -> Cursor {
+    pub fn cursor(&self) -> Cursor {
         let v1::Report { epoch, position, .. } = self.report.unwrap_or_default();
         Cursor { epoch, position }
     }
@@ -48,8 +54,9 @@ pub(super) struct ActiveJob {
     pub leases: LeaseTable,
     pub owners: OwnerTable,
     pub demand: JobDemand,
-    /// Once this is set, every request about the job gets it as the answer.
-    pub failure: Option<Error>,
+    pub failed_runs: BTreeMap<RunKey, FailedRun>,
+    /// How many readers take each batch, unless they have changed since that was counted.
+    pub copies: Option<u32>,
     /// The first tick that found it without a reader.
     unused_since: Option<Instant>,
 }
@@ -62,7 +69,8 @@ impl ActiveJob {
             leases: LeaseTable::default(),
             owners: OwnerTable::default(),
             demand: JobDemand::default(),
-            failure: None,
+            failed_runs: BTreeMap::new(),
+            copies: None,
             unused_since: None,
         }
     }
@@ -77,6 +85,8 @@ impl ActiveJob {
 
     pub fn handle_tick(&mut self, now: Instant) {
         self.readers.retain(|_, reader| now - reader.last_heard <= MAX_READER_SILENCE);
+        self.copies = None;
+        self.forget_failed_runs(now);
         if let Some(slowest_cursor) = self.readers.values().map(ConnectedReader::cursor).min() {
             self.leases.forget_before(slowest_cursor);
             self.leases.update_median_speed();
@@ -116,9 +126,9 @@ impl ActiveJob {
 
 /// Why a reader may not read a job.
 pub enum OpenRefusal {
-    /// Its rank is invalid, or the job has failed.
+    /// Its rank is invalid, or its run has failed.
     Error(Error),
-    /// Another rank is reading the same pipeline with the same seed, but found other data.
+    /// Another rank of its run is reading the same pipeline with the same seed, but found other data.
     DataDiffers {
         /// The rank that is refused.
         rank: u64,
@@ -137,7 +147,8 @@ impl OpenRefusal {
             Self::Error(error) => error,
             Self::DataDiffers { rank, other_rank, other_job } => Error::data(format!(
                 "rank {rank} sees other data than rank {other_rank}, which is already reading: {}; \
-                 leave the files unchanged while ranks start, and restart them all",
+                 leave the files unchanged while ranks start, and restart them all; if \
+                 these are two runs, name each with run=",
                 job.describe_difference(&other_job)
             )),
         }
@@ -157,7 +168,10 @@ impl DispatcherCore {
         job: &Arc<PlannedJob>,
     ) -> Result<(), OpenRefusal> {
         let layout = Layout::new(open.rank, open.world_size.max(1)).map_err(OpenRefusal::Error)?;
-        self.check_ranks_agree(job, layout)?;
+        let run = RunKey::new(&open.run, layout, connection).map_err(OpenRefusal::Error)?;
+        if open.listing_round != RESUMING_ROUND {
+            self.check_ranks_agree(job, &run, layout.rank, open.listing_round)?;
+        }
         // A job that lingers without readers may have settled on code that the workers have no more.
         if self.jobs.get(&job.id).is_some_and(|active| {
             !active.has_readers() && active.job.code.check_agrees_with(&job.code).is_err()
@@ -168,18 +182,21 @@ impl DispatcherCore {
             tracing::info!("job {} opened on {:?}", job.id, job.root());
             ActiveJob::new(Arc::clone(job))
         });
-        if let Some(failure) = &active.failure {
-            return Err(OpenRefusal::Error(failure.clone()));
+        if let Some(failed) = active.failed_runs.get(&run) {
+            return Err(OpenRefusal::Error(failed.error.clone()));
         }
         let is_reopening = !open.job_id.is_empty();
         let reader = ConnectedReader {
             layout,
+            run,
+            listing_round: open.listing_round,
             report: if is_reopening { None } else { Some(v1::Report::default()) },
             last_heard: now,
             meter: ReaderMeter::default(),
             rates: ReadRates::default(),
         };
         active.readers.insert(connection, reader);
+        active.copies = None;
         Ok(())
     }
 
@@ -192,13 +209,14 @@ impl DispatcherCore {
         request: &PreparedRequest,
     ) -> Result<read_response::Kind> {
         let active = self.jobs.get_mut(job_id).ok_or_else(silence_error)?;
+        let copies = active.copies();
         let reader = active.readers.get_mut(&connection).ok_or_else(silence_error)?;
-        if let Some(failure) = &active.failure {
-            return Err(failure.clone());
+        if let Some(failed) = active.failed_runs.get(&reader.run) {
+            return Err(failed.error.clone());
         }
         reader.last_heard = now;
         active.leases.update_for_fleet(&self.fleet, &active.job);
-        let fleet = active.leases.describe_fleet(reader.layout.world_size);
+        let fleet = active.leases.describe_fleet(reader.layout.world_size, copies);
         match &request.0 {
             RequestKind::Report(report) => {
                 if let Some(previous) = reader.report.replace(*report) {
@@ -211,10 +229,11 @@ impl DispatcherCore {
                 let leases = active.locate(batches, avoided_ids, &self.fleet);
                 Ok(read_response::Kind::Leases(v1::Leases { leases, fleet: Some(fleet) }))
             }
-            RequestKind::FailJob(error) => {
+            RequestKind::FailRun(error) => {
                 tracing::error!("{error}");
                 self.history.record_error("job failed", &error.to_string());
-                active.failure = Some(error.clone());
+                let failed = FailedRun { error: error.clone(), last_read: now };
+                active.failed_runs.insert(reader.run.clone(), failed);
                 Err(error.clone())
             }
         }
@@ -224,6 +243,7 @@ impl DispatcherCore {
     pub fn handle_reader_gone(&mut self, connection: ConnectionId, job_id: &JobId) {
         if let Some(active) = self.jobs.get_mut(job_id) {
             active.readers.remove(&connection);
+            active.copies = None;
         }
     }
 
@@ -234,21 +254,24 @@ impl DispatcherCore {
     }
 
     /// Ranks that listed different files would cut an epoch differently, and repeat or lose records
-    /// between them. Readers count as ranks of one run if their pipeline, seed and world size agree.
-    fn check_ranks_agree(&self, job: &PlannedJob, layout: Layout) -> Result<(), OpenRefusal> {
+    /// between them.
+    fn check_ranks_agree(
+        &self,
+        job: &PlannedJob,
+        run: &RunKey,
+        rank: u64,
+        listing_round: u64,
+    ) -> Result<(), OpenRefusal> {
         for other in self.jobs.values() {
             if other.job.key != job.key || other.job.id == job.id {
                 continue;
             }
             for reader in other.readers.values() {
-                let Layout { rank: other_rank, world_size } = reader.layout;
-                if world_size == layout.world_size && other_rank != layout.rank {
+                let other_rank = reader.layout.rank;
+                if reader.run == *run && reader.listing_round == listing_round && other_rank != rank
+                {
                     let other_job = Arc::clone(&other.job);
-                    return Err(OpenRefusal::DataDiffers {
-                        rank: layout.rank,
-                        other_rank,
-                        other_job,
-                    });
+                    return Err(OpenRefusal::DataDiffers { rank, other_rank, other_job });
                 }
             }
         }

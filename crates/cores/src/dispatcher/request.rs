@@ -17,7 +17,7 @@ pub struct PreparedRequest(pub(super) RequestKind);
 pub(super) enum RequestKind {
     Report(v1::Report),
     Locate { batches: Vec<BatchStart>, avoided_ids: BTreeSet<u64> },
-    FailJob(Error),
+    FailRun(Error),
 }
 
 /// Where a batch starts, which decides its split.
@@ -47,7 +47,7 @@ impl PreparedRequest {
             read_request::Kind::Report(report) => RequestKind::Report(report),
             read_request::Kind::Locate(locate) => prepare_locate(job, locate)?,
             read_request::Kind::Blame(span) => {
-                RequestKind::FailJob(job.fatal_batch_error(parse_batch(job, span)?))
+                RequestKind::FailRun(job.fatal_batch_error(parse_batch(job, span)?))
             }
         };
         Ok(Self(kind))

@@ -88,7 +88,8 @@ pub(super) struct JobDemand {
 
 impl JobDemand {
     pub fn record_load(&mut self, load: &v1::JobLoad) {
-        self.latest_work.records += load.records as f64;
+        // Readers' rates count a shared record once for each, so its cost is spread over them.
+        self.latest_work.records += load.records as f64 + load.shared_records as f64;
         self.latest_work.busy_seconds += clamp_seconds(load.busy_seconds);
     }
 
@@ -105,10 +106,11 @@ impl JobDemand {
         }
         let seconds_per_record = self.earlier_work.seconds_per_record();
         self.rates = rates;
-        self.busy_threads = rates.rate * seconds_per_record;
+        self.busy_threads = (rates.rate - rates.local_rate) * seconds_per_record;
         let Some(bottleneck) = self.find_bottleneck(now, usage, capacity) else { return };
         self.bottleneck = bottleneck;
-        self.needed_threads = rates.demand * seconds_per_record / TARGET_BUSY_SHARE;
+        self.needed_threads =
+            (rates.demand - rates.local_rate) * seconds_per_record / TARGET_BUSY_SHARE;
         match bottleneck {
             Bottleneck::Storage | Bottleneck::Network => {
                 let usable_threads = self.busy_threads / LIMITED_BUSY_SHARE;

@@ -145,6 +145,7 @@ fn measure_readers(now: Instant, active: &mut ActiveJob) -> ReadRates {
             reader.rates = rates;
             total.rate += rates.rate;
             total.demand += rates.demand;
+            total.local_rate += rates.local_rate;
             total.wait_share += rates.wait_share;
             measured_readers += 1;
         }
@@ -182,7 +183,8 @@ fn job_status(active: &ActiveJob, capacity: &Capacity) -> v1::JobStatus {
         source: job.root().into(),
         records: job.records(),
         readers,
-        failure: active.failure.as_ref().map(Into::into),
+        failure: active.failure().map(Into::into),
+        runs: active.run_statuses(),
         bottleneck: bottleneck.into(),
         needed_workers: capacity.threads_as_workers(demand.needed_threads),
         records_per_second: demand.rates.rate,
@@ -193,6 +195,7 @@ fn job_status(active: &ActiveJob, capacity: &Capacity) -> v1::JobStatus {
 
 fn reader_status(reader: &ConnectedReader) -> v1::ReaderStatus {
     v1::ReaderStatus {
+        run: reader.run.name.clone(),
         rank: reader.layout.rank,
         world_size: reader.layout.world_size,
         report: Some(reader.report.unwrap_or_default()),

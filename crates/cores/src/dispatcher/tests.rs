@@ -134,6 +134,7 @@ impl World {
                     job_id: load.job.id.to_string(),
                     records: records as u64,
                     busy_seconds: records * COST,
+                    shared_records: 0,
                 }
             };
             let jobs: Vec<_> = self.loads.iter_mut().map(share).collect();
@@ -315,7 +316,12 @@ fn nonsense_in_reports_leaves_every_figure_finite() {
         let report = v1::Report { records, wait_seconds: odd, seconds: odd, ..Default::default() };
         let request = PreparedRequest::new(&job, Kind::Report(report)).unwrap();
         world.core.handle_request(world.now, ConnectionId(0), id, &request).unwrap();
-        let jobs = vec![v1::JobLoad { job_id: id.to_string(), records, busy_seconds: odd }];
+        let jobs = vec![v1::JobLoad {
+            job_id: id.to_string(),
+            records,
+            busy_seconds: odd,
+            shared_records: records,
+        }];
         let heartbeat =
             v1::Heartbeat { jobs, making_seconds: odd, storage_seconds: odd, ..Default::default() };
         world.core.handle_heartbeat(world.now, ConnectionId(0), 0, &heartbeat).unwrap();

@@ -17,10 +17,18 @@ impl<B> ReaderCore<B> {
         if self.failure.is_some() {
             return;
         }
-        let credited = self.steps.credited(self.steps.depth());
-        let wanted = self.steps.wanted(credited.end, self.session.fleet.lookahead as usize);
+        self.drop_needless_local_batches();
+        // The workers get as much credit and as much work ahead as if there were no local batches.
+        let mut credited = self.steps.credited(self.steps.depth());
+        if let claimed @ 1.. = self.local.claimed_among(credited.clone()) {
+            credited = self.steps.credited(self.steps.depth() + claimed);
+        }
+        let lookahead = self.session.fleet.lookahead as usize
+            + self.local.claimed_among(credited.end..u64::MAX);
+        let wanted = self.steps.wanted(credited.end, lookahead);
         self.drop_batches_before(wanted.start);
         self.add_new_batches(wanted);
+        self.start_local_batches(now);
         self.grant_credit(now, credited.clone());
         if !self.unassigned.is_empty() || !self.movable.is_empty() {
             self.assign_batches(now, credited.end);
@@ -59,7 +67,7 @@ impl<B> ReaderCore<B> {
                 && let Some(&worker_id) = batch.workers.first()
                 && let Some(worker) = self.workers.get_mut(worker_id)
             {
-                worker.want(now, id, span, true, &mut self.outbox);
+                worker.want(now, self.session.want(id, span, true), &mut self.outbox);
             }
         }
     }
@@ -140,7 +148,7 @@ impl<B> ReaderCore<B> {
             return false;
         }
         debug_assert!(!batch.workers.contains(&worker_id), "batch {id} is assigned twice");
-        worker.want(now, id, span, credit, &mut self.outbox);
+        worker.want(now, self.session.want(id, span, credit), &mut self.outbox);
         batch.workers.push(worker_id);
         true
     }

@@ -73,7 +73,7 @@ impl<B> ReaderCore<B> {
                 let error = Error::from(failure.unwrap_or_default());
                 if error.kind() == ErrorKind::Unavailable {
                     self.retry_batch_elsewhere(now, worker_id, id, error);
-                } else if self.stop_waiting_for(id, worker_id) {
+                } else if self.stop_waiting_for(id, Some(worker_id)) {
                     // Any worker would fail alike, so the loop gets the error at that step.
                     self.steps.arrive(id, Err(error), 0);
                 }
@@ -105,7 +105,7 @@ impl<B> ReaderCore<B> {
     ) {
         let Some(worker_id) = self.record_delivery(now, call, header) else { return };
         self.totals.bytes += bytes as u64;
-        if self.stop_waiting_for(header.id, worker_id) {
+        if self.stop_waiting_for(header.id, Some(worker_id)) {
             self.steps.arrive(header.id, batch, bytes);
         }
         self.advance(now);
@@ -124,7 +124,7 @@ impl<B> ReaderCore<B> {
         header: &v1::BatchHeader,
     ) -> bool {
         let Some(worker_id) = self.record_delivery(now, call, header) else { return false };
-        let was_pending = self.stop_waiting_for(header.id, worker_id);
+        let was_pending = self.stop_waiting_for(header.id, Some(worker_id));
         if was_pending {
             self.finishing.insert(header.id);
         }
@@ -191,7 +191,7 @@ impl<B> ReaderCore<B> {
     }
 
     fn handle_opened(&mut self, now: Instant, opened: v1::Opened) {
-        self.session.handle_opened(now, &opened.job_id);
+        self.session.handle_opened(now, &opened);
         let layout = self.steps.schedule().layout();
         self.steps.set_schedule(Schedule::new(&self.sequence, opened.records, layout));
         self.opened = Some(opened);
@@ -251,16 +251,16 @@ impl<B> ReaderCore<B> {
         Some(worker_id)
     }
 
-    /// Notes that a worker has answered the want for a batch, and revokes it at any other worker.
+    /// Notes that a batch has come, from a worker if one is given, and revokes it at any other.
     /// Returns whether the batch was still pending.
-    fn stop_waiting_for(&mut self, id: u64, answering_id: u64) -> bool {
-        if let Some(worker) = self.workers.get_mut(answering_id) {
+    pub(super) fn stop_waiting_for(&mut self, id: u64, answering_id: Option<u64>) -> bool {
+        if let Some(worker) = answering_id.and_then(|own| self.workers.get_mut(own)) {
             worker.handle_want_answered(id);
         }
         self.unassigned.remove(&id);
         let Some(batch) = self.pending.remove(&id) else { return false };
         for worker_id in batch.workers {
-            if worker_id != answering_id
+            if Some(worker_id) != answering_id
                 && let Some(other) = self.workers.get_mut(worker_id)
             {
                 other.revoke(|want| want.id == id, &mut self.outbox);

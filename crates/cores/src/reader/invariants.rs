@@ -12,7 +12,9 @@ impl<B> ReaderCore<B> {
         }
         let mut awaited_steps = 0;
         for id in self.steps.first_id()..self.next_new_id {
-            if self.steps.pending(id).is_some() {
+            let is_local_only = self.local.making.contains(&id)
+                && !(self.pending.contains_key(&id) || self.finishing.contains(&id));
+            if self.steps.pending(id).is_some() && !is_local_only {
                 awaited_steps += 1;
                 assert!(
                     self.pending.contains_key(&id) != self.finishing.contains(&id),

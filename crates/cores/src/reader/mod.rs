@@ -5,6 +5,7 @@ mod assignment;
 mod events;
 mod invariants;
 mod leases;
+mod local;
 mod outbox;
 mod prefetch;
 mod recovery;
@@ -21,11 +22,13 @@ use std::{
 use forebay_plan::{Error, ErrorOrigin, Sequence};
 use forebay_proto::v1;
 
-use self::{outbox::Outbox, session::DispatcherSession, workers::KnownWorkers};
+use self::local::LocalWork;
 pub use self::{
+    local::LocalLimits,
     outbox::{Action, CallId},
     steps::Steps,
 };
+use self::{outbox::Outbox, session::DispatcherSession, workers::KnownWorkers};
 
 /// Fills one rank's [`Steps`] with batches from workers. `B` is a batch.
 ///
@@ -42,6 +45,7 @@ pub use self::{
 /// | a batch is complete, and ready for the loop | [`handle_batch`](Self::handle_batch) |
 /// | a batch is complete, but has closing stages to run | [`handle_batch_received`](Self::handle_batch_received), later [`handle_batch_finished`](Self::handle_batch_finished) |
 /// | a worker sends any other message | [`handle_worker_message`](Self::handle_worker_message) |
+/// | the trainer's own threads are ready, or have made a batch | [`set_local_limits`](Self::set_local_limits), [`handle_local_batch`](Self::handle_local_batch) |
 /// | a call fails, or the server ends it | [`handle_call_ended`](Self::handle_call_ended) |
 /// | about ten times a second | [`handle_tick`](Self::handle_tick) |
 ///
@@ -80,8 +84,8 @@ pub use self::{
 /// So each batch counts the workers that were lost while they had it, and one with a count above
 /// zero is a *suspect*. Suspects are retried one at a time, oldest first, with credit, on a worker
 /// that has just shown that it is alive. After a second loss no newer batch is assigned until the
-/// suspects have arrived. A batch whose count reaches three is reported to the dispatcher, which
-/// fails the job. A worker that was draining, or had not yet accepted the call, does not count.
+/// suspects have arrived. A batch whose count reaches four is reported to the dispatcher, which
+/// fails the run. A worker that was draining, or had not yet accepted the call, does not count.
 ///
 /// A worker may also be slow without being lost. When the oldest pending batch is late, it is
 /// *hedged*: a second worker is asked as well, the first copy to arrive is used, and the other want
@@ -102,6 +106,7 @@ pub use self::{
 /// Debug builds check these on every tick, until there is a failure.
 ///
 /// - A step whose batch has not reached the steps is either pending or being finished, never both.
+///   If it is being made locally, it may be neither.
 /// - A pending batch is in `unassigned` exactly when it has no worker. It has at most two.
 /// - A batch lists a worker exactly when the call to that worker has a want for it.
 /// - While there is a suspect, `recent_losses` is above zero.
@@ -112,6 +117,7 @@ pub struct ReaderCore<B> {
     session: DispatcherSession,
     workers: KnownWorkers,
     outbox: Outbox,
+    local: LocalWork,
 
     /// The batches that have yet to be received, by the id of their step.
     pending: BTreeMap<u64, PendingBatch>,
@@ -185,6 +191,7 @@ impl<B> ReaderCore<B> {
             session: DispatcherSession::new(now, open),
             workers: KnownWorkers::default(),
             outbox: Outbox::default(),
+            local: LocalWork::default(),
             pending: BTreeMap::new(),
             unassigned: BTreeSet::new(),
             movable: BTreeSet::new(),

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use forebay_plan::Span;
 use forebay_proto::v1::{fetch_request, read_request};
 
 /// Tells one call from all others, so that events on an abandoned one can be ignored.
@@ -21,6 +22,10 @@ pub enum Action {
     SendToWorker(CallId, fetch_request::Kind),
     /// End a call of either kind.
     HangUp(CallId),
+    /// Make the batch of the step with this id on the trainer's own threads.
+    MakeLocally(u64, Span),
+    /// Stop making it.
+    CancelLocally(u64),
 }
 
 /// The actions that the driver has yet to take.

@@ -10,14 +10,13 @@ use forebay_proto::v1::read_request;
 
 use super::{ReaderCore, no_answer, workers::SentWant};
 
-/// A batch that this many workers were lost with fails the job.
-const MAX_LOST_WORKERS: u32 = 3;
+/// A batch that this many workers were lost with fails the run. Fewer may all have been preempted.
+const MAX_LOST_WORKERS: u32 = 4;
 /// After this many recent losses, no batch that is newer than the oldest suspect is assigned.
 const LOSSES_BEFORE_PAUSE: u32 = 2;
-/// The pause before a suspect's last try, and again before it fails the job. If all servers are
-/// being restarted, the dispatcher goes down meanwhile, and opening the job again resets each
-/// suspect's count to one.
-const LAST_TRY_DELAY: Duration = Duration::from_secs(1);
+/// The pause after a suspect's second loss and each later one. If all servers are being restarted,
+/// the dispatcher goes down meanwhile, and opening the job again resets each suspect's count to one.
+const LATER_TRY_DELAY: Duration = Duration::from_secs(1);
 /// A job that no worker has served yet fails after this many have refused it.
 const MAX_REFUSALS: u32 = 8;
 /// The pause before a batch that met a storage outage is tried again.
@@ -116,6 +115,7 @@ impl<B> ReaderCore<B> {
         }
         self.take_back_from_draining_workers(now);
         self.hedge_late_batch(now);
+        self.hedge_late_local_batch(now);
         self.report_fatal_batch(now);
     }
 
@@ -134,7 +134,7 @@ impl<B> ReaderCore<B> {
             let has_its_turn = match batch.lost_workers {
                 0 => !is_paused || oldest_suspect.is_some_and(|suspect| id < suspect),
                 1 => is_suspects_turn,
-                // The last try waits for the dispatcher, whose absence hints at a wider outage.
+                // Later tries wait for the dispatcher, whose absence hints at a wider outage.
                 2..MAX_LOST_WORKERS => is_suspects_turn && self.session.is_open,
                 MAX_LOST_WORKERS.. => false,
             };
@@ -178,8 +178,7 @@ impl<B> ReaderCore<B> {
     fn count_lost_worker(&mut self, now: Instant, id: u64) {
         let Some(batch) = self.pending.get_mut(&id) else { return };
         batch.lost_workers += 1;
-        let has_tries_to_spare = batch.lost_workers < MAX_LOST_WORKERS - 1;
-        batch.retry_at = if has_tries_to_spare { None } else { Some(now + LAST_TRY_DELAY) };
+        batch.retry_at = (batch.lost_workers > 1).then(|| now + LATER_TRY_DELAY);
     }
 
     fn oldest_suspect(&self) -> Option<u64> {
@@ -248,7 +247,7 @@ impl<B> ReaderCore<B> {
     }
 
     /// Tells the dispatcher of a batch that has used up its tries. The dispatcher then fails the
-    /// job for all its readers, by ending their calls with an error that names the records.
+    /// run's readers, by ending their calls with an error that names the records.
     fn report_fatal_batch(&mut self, now: Instant) {
         let mut pending = self.pending.iter();
         let fatal = pending

@@ -70,6 +70,11 @@ impl DispatcherSession {
         &self.open.job_id
     }
 
+    /// The request for a batch of this job.
+    pub fn want(&self, id: u64, span: Span, credit: bool) -> v1::Want {
+        v1::Want { id, span: Some(span.into()), credit, copies: self.fleet.copies }
+    }
+
     /// Whether the dispatcher is there, and has a worker for the job.
     pub fn can_give_leases(&self) -> bool {
         self.is_open && self.fleet.workers > 0
@@ -89,8 +94,10 @@ impl DispatcherSession {
         self.last_heard = now;
     }
 
-    pub fn handle_opened(&mut self, now: Instant, job_id: &str) {
-        self.open.job_id = job_id.to_owned();
+    pub fn handle_opened(&mut self, now: Instant, opened: &v1::Opened) {
+        // A restarted dispatcher has to find the same job, though files may have been added.
+        self.open.job_id.clone_from(&opened.job_id);
+        self.open.listing.clone_from(&opened.listing);
         self.is_open = true;
         self.last_error = None;
         self.retry_delay = MIN_RETRY_DELAY;

@@ -1,6 +1,6 @@
 //! Says in words what a reader is waiting for, and what the user can do about it.
 
-use forebay_plan::human_bytes;
+use forebay_plan::{Span, human_bytes};
 use forebay_proto::v1;
 
 use super::{ReaderCore, is_storage_error, workers::KnownWorker};
@@ -8,8 +8,26 @@ use super::{ReaderCore, is_storage_error, workers::KnownWorker};
 impl<B> ReaderCore<B> {
     /// Completes "waiting for ...". `dispatcher` is the dispatcher's address.
     pub fn waiting_for(&self, dispatcher: &str) -> String {
+        let cause = self.describe_cause(dispatcher);
+        // A small fleet may be gone before a batch has used up its tries.
+        let suspect = self.pending.iter().find(|(_, batch)| batch.lost_workers > 1);
+        match suspect.and_then(|(&id, batch)| Some((self.steps.pending(id)?, batch))) {
+            Some((Span { epoch, start, end }, batch)) => format!(
+                "{cause} ({} workers died while they had the batch at positions {start}..{end} of \
+                 epoch {epoch}, so one of its records may be killing them)",
+                batch.lost_workers
+            ),
+            None => cause,
+        }
+    }
+
+    fn describe_cause(&self, dispatcher: &str) -> String {
         if self.finishing.contains(&self.steps.first_id()) {
             return "this process to run the closing stages of the next batch".into();
+        }
+        let first_id = self.steps.first_id();
+        if self.local.making.contains(&first_id) && !self.pending.contains_key(&first_id) {
+            return "this process's threads to make the next batch".into();
         }
         let next_worker = self.worker_of_oldest_batch();
         if let Some(worker) = next_worker

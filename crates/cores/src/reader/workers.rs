@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use forebay_plan::{Error, ErrorKind, Span};
+use forebay_plan::{Error, ErrorKind};
 use forebay_proto::{
     PROTOCOL_VERSION,
     v1::{self, fetch_request},
@@ -223,14 +223,15 @@ impl KnownWorker {
     }
 
     /// Sends a want, if it is new or adds credit.
-    pub fn want(&mut self, now: Instant, id: u64, span: Span, credit: bool, outbox: &mut Outbox) {
+    pub fn want(&mut self, now: Instant, want: v1::Want, outbox: &mut Outbox) {
+        let v1::Want { id, credit, .. } = want;
         let Some(call) = &mut self.call else { return };
         if call.wants.get(&id).is_some_and(|sent| sent.has_credit || !credit) {
             return;
         }
         call.wants.insert(id, SentWant { id, has_credit: credit });
         self.last_used = now;
-        let wants = v1::Wants { wants: vec![v1::Want { id, span: Some(span.into()), credit }] };
+        let wants = v1::Wants { wants: vec![want] };
         outbox.push(Action::SendToWorker(call.id, fetch_request::Kind::Wants(wants)));
     }
 

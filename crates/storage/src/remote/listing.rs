@@ -208,7 +208,10 @@ impl Walk<'_> {
                     } else if object.size == 0 {
                         empty.push(object.location.to_string());
                     } else {
-                        files.push(self.bucket.file(object));
+                        let (file, time) = (self.bucket.file(object), object.last_modified);
+                        let nanos = time.timestamp_subsec_nanos().into();
+                        self.filter.note_time(&file.url, time.timestamp(), nanos);
+                        files.push(file);
                     }
                 }
                 for path in &page.common_prefixes {

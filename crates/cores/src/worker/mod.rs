@@ -3,7 +3,7 @@
 //! # Driving it
 //!
 //! Pass each event to its `handle_*` method. Then call [`Scheduler::poll_action`] until it returns
-//! `None`, and carry out what it gives. There are no timers.
+//! `None`, and carry out what it gives.
 //!
 //! | when | call |
 //! | --- | --- |
@@ -12,6 +12,7 @@
 //! | it no longer wants one | `handle_revoke` |
 //! | an [`Action::Make`] has finished or failed | `handle_made` |
 //! | the last frame of an [`Action::Send`] has gone to the connection | `handle_sent` |
+//! | about once a second | `handle_tick` |
 //!
 //! # What it decides
 //!
@@ -20,12 +21,22 @@
 //! credit. A ready batch can be evicted, and is then waiting again. So a reader that stalls holds up
 //! no other.
 //!
+//! # Sharing
+//!
+//! Readers that want the same span of the same job share one batch. Each want says how many
+//! *copies* of it the job's readers will take. Until so many have been sent, a ready batch that
+//! nobody wants just now is *kept*, for [`KEPT_TICKS`] at most. Kept batches are evicted before any
+//! other, so a reader that lags further has its batch made again, and holds up nobody.
+//!
 //! # Invariants
 //!
 //! - A batch is sent only with credit, and a reader has at most one on its way.
-//! - [`Scheduler::used`] is the sum of all batches in progress, ready and on their way.
+//! - [`Scheduler::used`] is the sum of all batches in progress, ready, kept and on their way.
 //! - No batch is started that would take that sum over the budget, except a reader's next batch
 //!   when nothing else is in progress and nothing can be evicted.
+
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -34,6 +45,8 @@ use forebay_plan::{Error, JobId, Result, Span};
 
 /// The most batches that one reader may want at a time.
 const MAX_WANTS: usize = 8192;
+/// How long a batch is kept for readers that have yet to want it.
+pub const KEPT_TICKS: u64 = 60;
 
 /// One `Fetch` call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,7 +55,7 @@ pub struct ReaderId(pub u64);
 /// Names one attempt to make a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket {
-    /// Who wants it.
+    /// The reader that it was started for. Others may share it, and that one may go.
     pub reader: ReaderId,
     /// The reader's id for it.
     pub id: u64,
@@ -57,8 +70,21 @@ pub enum Action<B> {
     Make { ticket: Ticket, span: Span, urgent: bool },
     /// Stop making a batch.
     Cancel(Ticket),
-    /// Send a batch, then call [`Scheduler::handle_sent`].
-    Send { reader: ReaderId, id: u64, batch: B },
+    /// Send a batch, then call [`Scheduler::handle_sent`]. It `is_shared` if it was sent before.
+    Send { reader: ReaderId, id: u64, batch: B, is_shared: bool },
+}
+
+/// A reader's request for a batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Want {
+    /// The reader's id for it.
+    pub id: u64,
+    /// Its positions.
+    pub span: Span,
+    /// Whether it may be sent.
+    pub credit: bool,
+    /// How many readers are expected to take it, this one included.
+    pub copies: u32,
 }
 
 /// How much a reader needs a batch, the most first.
@@ -76,11 +102,38 @@ enum Status<B> {
     Ready(B),
 }
 
-struct WantedBatch<B> {
+/// Wants with the same key get the same bytes.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct BatchKey {
     span: Span,
-    has_credit: bool,
+    /// Whether the closing stages are run here.
+    finish: bool,
+    job: JobId,
+}
+
+struct Batch<B> {
     status: Status<B>,
     /// What it counts against the budget: an estimate while in progress, and then its real size.
+    bytes: u64,
+    /// Each reader that wants it, with its id for it.
+    wants: Vec<(ReaderId, u64)>,
+    copies: u32,
+    times_sent: u32,
+    /// Its place in the scheduler's `kept`, while nobody wants it.
+    kept_at: Option<KeptAt>,
+}
+
+/// When a batch was last wanted.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct KeptAt {
+    tick: u64,
+    number: u64,
+}
+
+struct WantedBatch {
+    span: Span,
+    has_credit: bool,
+    /// As in its [`Batch`].
     bytes: u64,
 }
 
@@ -91,9 +144,10 @@ struct QueueKey {
     id: u64,
 }
 
-struct Reader<B> {
+struct Reader {
     job: JobId,
-    wanted: BTreeMap<u64, WantedBatch<B>>,
+    finish: bool,
+    wanted: BTreeMap<u64, WantedBatch>,
     waiting: BTreeSet<QueueKey>,
     ready: BTreeSet<QueueKey>,
     /// The size of the batch on its way. There is one at a time, so that the rest stay evictable.
@@ -104,7 +158,29 @@ struct Reader<B> {
     last_attempt: u64,
 }
 
-impl<B> Reader<B> {
+impl Reader {
+    fn batch_key(&self, span: Span) -> BatchKey {
+        BatchKey { span, finish: self.finish, job: self.job.clone() }
+    }
+
+    fn queue_key(&self, id: u64) -> QueueKey {
+        QueueKey { lacks_credit: !self.wanted[&id].has_credit, id }
+    }
+
+    /// Puts a want into the queue for its batch's status, if there is one.
+    fn follow<B>(&mut self, id: u64, status: &Status<B>, bytes: u64) {
+        let key = self.queue_key(id);
+        self.waiting.remove(&key);
+        self.ready.remove(&key);
+        match status {
+            Status::Waiting => drop(self.waiting.insert(key)),
+            Status::InProgress(_) => {}
+            Status::Ready(_) => drop(self.ready.insert(key)),
+        }
+        let wanted = self.wanted.get_mut(&id).expect("it has a key");
+        self.bytes = self.bytes - std::mem::replace(&mut wanted.bytes, bytes) + bytes;
+    }
+
     fn urgency(&self, key: QueueKey) -> Urgency {
         if key.lacks_credit {
             Urgency::AheadOfCredit
@@ -154,12 +230,17 @@ pub struct Scheduler<B> {
     budget: u64,
     used: u64,
     attempts: u64,
-    readers: BTreeMap<ReaderId, Reader<B>>,
+    readers: BTreeMap<ReaderId, Reader>,
+    batches: BTreeMap<BatchKey, Batch<B>>,
+    in_progress: BTreeMap<Ticket, BatchKey>,
+    /// The ready batches that nobody wants just now, the oldest first.
+    kept: BTreeMap<KeptAt, BatchKey>,
+    now: KeptAt,
     jobs: BTreeMap<JobId, JobLoad>,
     actions: VecDeque<Action<B>>,
 }
 
-impl<B> Scheduler<B> {
+impl<B: Clone> Scheduler<B> {
     /// A scheduler that keeps `threads` threads busy, with `budget` bytes for batches.
     pub fn new(threads: usize, budget: u64) -> Self {
         Self {
@@ -168,23 +249,34 @@ impl<B> Scheduler<B> {
             used: 0,
             attempts: 0,
             readers: BTreeMap::new(),
+            batches: BTreeMap::new(),
+            in_progress: BTreeMap::new(),
+            kept: BTreeMap::new(),
+            now: KeptAt::default(),
             jobs: BTreeMap::new(),
             actions: VecDeque::new(),
         }
     }
 
-    /// The bytes of the batches in progress, ready and on their way.
+    /// The bytes of the batches in progress, ready, kept and on their way.
     pub fn used(&self) -> u64 {
         self.used
     }
 
-    /// A reader has called about a job.
-    pub fn handle_hello(&mut self, reader_id: ReaderId, job: JobId, profile: Profile) {
+    /// A reader has called about a job. With `finish`, its closing stages are run here.
+    pub fn handle_hello(
+        &mut self,
+        reader_id: ReaderId,
+        job: JobId,
+        profile: Profile,
+        finish: bool,
+    ) {
         let new_job =
             JobLoad { profile, readers: 0, in_progress: 0, row_bytes: profile.output_row_bytes };
         self.jobs.entry(job.clone()).or_insert(new_job).readers += 1;
         let reader = Reader {
             job,
+            finish,
             wanted: BTreeMap::new(),
             waiting: BTreeSet::new(),
             ready: BTreeSet::new(),
@@ -197,13 +289,8 @@ impl<B> Scheduler<B> {
     }
 
     /// A reader wants a batch, or grants credit for one that it already wants.
-    pub fn handle_want(
-        &mut self,
-        reader_id: ReaderId,
-        id: u64,
-        span: Span,
-        credit: bool,
-    ) -> Result<()> {
+    pub fn handle_want(&mut self, reader_id: ReaderId, want: Want) -> Result<()> {
+        let Want { id, span, credit, copies } = want;
         let Some(reader) = self.readers.get_mut(&reader_id) else { return Ok(()) };
         if span.len() > self.jobs[&reader.job].profile.batch_size {
             return Err(Error::pipeline("a want is longer than the pipeline's batch size"));
@@ -216,45 +303,54 @@ impl<B> Scheduler<B> {
                 }
             }
         } else if reader.wanted.len() < MAX_WANTS {
-            let batch = WantedBatch { span, has_credit: credit, status: Status::Waiting, bytes: 0 };
-            reader.wanted.insert(id, batch);
-            reader.waiting.insert(QueueKey { lacks_credit: !credit, id });
+            self.add_want(reader_id, want);
         } else {
             return Err(Error::pipeline(format!(
                 "a reader may want {MAX_WANTS} batches at a time"
             )));
         }
+        let reader = &self.readers[&reader_id];
+        let key = reader.batch_key(reader.wanted[&id].span);
+        self.batches.entry(key).and_modify(|batch| batch.copies = batch.copies.max(copies));
         self.send_next(reader_id);
         Ok(())
     }
 
     /// A reader no longer wants a batch.
     pub fn handle_revoke(&mut self, reader_id: ReaderId, id: u64) {
-        if let Status::InProgress(ticket) = self.remove(reader_id, id) {
-            self.actions.push_back(Action::Cancel(ticket));
-        }
+        self.remove_want(reader_id, id);
     }
 
     /// A batch of `bytes` bytes has been made. A failure is a batch of no bytes.
     pub fn handle_made(&mut self, ticket: Ticket, batch: B, bytes: u64) {
-        let Some(reader) = self.readers.get(&ticket.reader) else { return };
-        let Some(wanted) = reader.wanted.get(&ticket.id) else { return };
-        if !matches!(wanted.status, Status::InProgress(current) if current == ticket) {
-            return;
-        }
+        let Some(key) = self.in_progress.get(&ticket).cloned() else { return };
         if bytes > 0
-            && let Some(row_bytes) = bytes.checked_div(wanted.span.len())
-            && let Some(job) = self.jobs.get_mut(&reader.job)
+            && let Some(row_bytes) = bytes.checked_div(key.span.len())
+            && let Some(job) = self.jobs.get_mut(&key.job)
         {
             // The estimate rises at once and falls slowly, so that uneven records rarely pass it.
             let average = (job.row_bytes.unwrap_or(0) * 7 + row_bytes) / 8;
             job.row_bytes = Some(row_bytes.max(average));
         }
-        let was_underestimated = bytes > wanted.bytes;
-        self.set_status(ticket.reader, ticket.id, Status::Ready(batch), bytes);
-        self.send_next(ticket.reader);
+        let was_underestimated = bytes > self.batches[&key].bytes;
+        self.set_status(&key, Status::Ready(batch), bytes);
+        for (reader_id, _) in self.batches[&key].wants.clone() {
+            self.send_next(reader_id);
+        }
         if was_underestimated {
             self.evict_down_to_budget();
+        }
+    }
+
+    /// Drops the batches that have been kept for too long.
+    pub fn handle_tick(&mut self) {
+        self.now.tick += 1;
+        while self
+            .kept
+            .first_key_value()
+            .is_some_and(|(at, _)| self.now.tick - at.tick > KEPT_TICKS)
+        {
+            self.drop_oldest_kept();
         }
     }
 
@@ -281,8 +377,11 @@ impl<B> Scheduler<B> {
 
     /// The next thing to do. After any event, call this until it returns `None`.
     pub fn poll_action(&mut self) -> Option<Action<B>> {
-        let counted = self.readers.values().map(|r| r.bytes + r.sending.unwrap_or(0));
-        debug_assert_eq!(self.used, counted.sum::<u64>());
+        debug_assert_eq!(
+            self.used,
+            self.batches.values().map(|batch| batch.bytes).sum::<u64>()
+                + self.readers.values().filter_map(|reader| reader.sending).sum::<u64>()
+        );
         self.actions.pop_front().or_else(|| self.start_next())
     }
 
@@ -293,13 +392,18 @@ impl<B> Scheduler<B> {
         if reader.sending.is_some() {
             return;
         }
-        let bytes = reader.wanted[&id].bytes;
-        let Status::Ready(batch) = self.remove(reader_id, id) else {
+        let key = reader.batch_key(reader.wanted[&id].span);
+        let Some(Batch { status: Status::Ready(batch), bytes, times_sent, .. }) =
+            self.batches.get_mut(&key)
+        else {
             unreachable!("`ready` lists only ready batches");
         };
+        let (batch, bytes, is_shared) = (batch.clone(), *bytes, *times_sent > 0);
+        *times_sent += 1;
+        self.remove_want(reader_id, id);
         self.used += bytes;
         self.readers.entry(reader_id).and_modify(|reader| reader.sending = Some(bytes));
-        self.actions.push_back(Action::Send { reader: reader_id, id, batch });
+        self.actions.push_back(Action::Send { reader: reader_id, id, batch, is_shared });
     }
 
     /// Starts the most urgent batch, if there is or can be room for it.
@@ -314,12 +418,12 @@ impl<B> Scheduler<B> {
         self.attempts += 1;
         self.readers.entry(reader).and_modify(|reader| reader.last_attempt = self.attempts);
         let ticket = Ticket { reader, id, attempt: self.attempts };
-        self.set_status(reader, id, Status::InProgress(ticket), bytes);
+        self.set_status(&self.readers[&reader].batch_key(span), Status::InProgress(ticket), bytes);
         Some(Action::Make { ticket, span, urgent: urgency == Urgency::Next })
     }
 
     /// A reader's first waiting batch, unless its job has enough batches in progress.
-    fn candidate(&self, reader_id: ReaderId, reader: &Reader<B>) -> Option<Candidate> {
+    fn candidate(&self, reader_id: ReaderId, reader: &Reader) -> Option<Candidate> {
         let key = *reader.waiting.first()?;
         let (job, urgency) = (&self.jobs[&reader.job], reader.urgency(key));
         let mut limit = match job.row_bytes {
@@ -356,13 +460,14 @@ impl<B> Scheduler<B> {
             // Work ahead evicts only to even out the readers' shares, so that two readers never
             // undo each other's work.
             let fair_share = self.readers[&claimant].bytes + 2 * bytes;
-            let has_evicted = self.evict(|reader, key| match urgency {
-                Urgency::Next => true,
-                Urgency::Credited => key.lacks_credit,
-                Urgency::AheadOfCredit => {
-                    key.lacks_credit && reader.bytes - reader.wanted[&key.id].bytes > fair_share
-                }
-            });
+            let has_evicted = self.drop_oldest_kept()
+                || self.evict(|reader, key| match urgency {
+                    Urgency::Next => true,
+                    Urgency::Credited => key.lacks_credit,
+                    Urgency::AheadOfCredit => {
+                        key.lacks_credit && reader.bytes - reader.wanted[&key.id].bytes > fair_share
+                    }
+                });
             if !has_evicted {
                 let is_idle = self.jobs.values().all(|job| job.in_progress == 0);
                 return urgency == Urgency::Next && is_idle;
@@ -375,152 +480,107 @@ impl<B> Scheduler<B> {
     /// large records lie side by side. Those that can wait are made again later.
     fn evict_down_to_budget(&mut self) {
         while self.used > self.budget
-            && self.evict(|reader, key| reader.wanted.keys().next() != Some(&key.id))
+            && (self.drop_oldest_kept()
+                || self.evict(|reader, key| reader.wanted.keys().next() != Some(&key.id)))
         {}
     }
 
-    /// Evicts the last ready batch of the reader that has most, of those that `is_allowed` accepts.
-    /// Returns whether there was any.
-    fn evict(&mut self, is_allowed: impl Fn(&Reader<B>, QueueKey) -> bool) -> bool {
+    /// Evicts the last ready batch of the reader that has most, of those that `is_allowed` accepts
+    /// for every reader that wants them. Returns whether there was any.
+    fn evict(&mut self, is_allowed: impl Fn(&Reader, QueueKey) -> bool) -> bool {
+        let allows = |&(reader_id, id): &(ReaderId, u64)| {
+            let reader = &self.readers[&reader_id];
+            is_allowed(reader, reader.queue_key(id))
+        };
         let victims = self.readers.iter().filter_map(|(&reader_id, reader)| {
-            let key @ QueueKey { lacks_credit, id } = *reader.ready.last()?;
+            let QueueKey { lacks_credit, id } = *reader.ready.last()?;
             let victim = Victim { lacks_credit, reader_bytes: reader.bytes, reader: reader_id, id };
-            is_allowed(reader, key).then_some(victim)
+            let key = reader.batch_key(reader.wanted[&id].span);
+            self.batches[&key].wants.iter().all(allows).then_some((victim, key))
         });
-        let Some(Victim { reader, id, .. }) = victims.max() else { return false };
-        self.set_status(reader, id, Status::Waiting, 0);
+        let Some((_, key)) = victims.max() else { return false };
+        self.set_status(&key, Status::Waiting, 0);
         true
     }
 
-    /// Forgets a wanted batch, and returns its last status.
-    fn remove(&mut self, reader_id: ReaderId, id: u64) -> Status<B> {
-        let status = self.set_status(reader_id, id, Status::Waiting, 0);
-        if let Some(reader) = self.readers.get_mut(&reader_id)
-            && let Some(batch) = reader.wanted.remove(&id)
-        {
-            reader.waiting.remove(&QueueKey { lacks_credit: !batch.has_credit, id });
-        }
-        status
+    /// Returns whether there was any.
+    fn drop_oldest_kept(&mut self) -> bool {
+        let Some((_, key)) = self.kept.pop_first() else { return false };
+        self.used -= self.batches.remove(&key).map_or(0, |batch| batch.bytes);
+        true
     }
 
-    /// Gives a wanted batch a new status, and returns its last. This keeps all counts and queues.
-    fn set_status(
-        &mut self,
-        reader_id: ReaderId,
-        id: u64,
-        new: Status<B>,
-        bytes: u64,
-    ) -> Status<B> {
-        let Some(reader) = self.readers.get_mut(&reader_id) else { return Status::Waiting };
-        let Some(batch) = reader.wanted.get_mut(&id) else { return Status::Waiting };
-        let job = self.jobs.get_mut(&reader.job).expect("a job lasts as long as its readers");
-        let key = QueueKey { lacks_credit: !batch.has_credit, id };
-        match batch.status {
-            Status::Waiting => drop(reader.waiting.remove(&key)),
-            Status::InProgress(_) => job.in_progress -= 1,
-            Status::Ready(_) => drop(reader.ready.remove(&key)),
+    fn add_want(&mut self, reader_id: ReaderId, Want { id, span, credit, copies }: Want) {
+        let Some(reader) = self.readers.get_mut(&reader_id) else { return };
+        let key = reader.batch_key(span);
+        let batch = self.batches.entry(key.clone()).or_insert_with(|| Batch {
+            status: Status::Waiting,
+            bytes: 0,
+            wants: Vec::new(),
+            copies,
+            times_sent: 0,
+            kept_at: None,
+        });
+        if let Some(at) = batch.kept_at.take() {
+            self.kept.remove(&at);
         }
-        match new {
-            Status::Waiting => drop(reader.waiting.insert(key)),
-            Status::InProgress(_) => job.in_progress += 1,
-            Status::Ready(_) => drop(reader.ready.insert(key)),
+        batch.wants.push((reader_id, id));
+        reader.wanted.insert(id, WantedBatch { span, has_credit: credit, bytes: 0 });
+        reader.follow(id, &batch.status, batch.bytes);
+        // An earlier failure, which a stalled reader has yet to take, may have passed by now.
+        if matches!(batch.status, Status::Ready(_)) && batch.bytes == 0 {
+            self.set_status(&key, Status::Waiting, 0);
+        }
+    }
+
+    /// Forgets a want. If it was its batch's last, that is kept, cancelled or dropped.
+    fn remove_want(&mut self, reader_id: ReaderId, id: u64) {
+        let Some(reader) = self.readers.get_mut(&reader_id) else { return };
+        let Some(WantedBatch { span, has_credit, bytes }) = reader.wanted.remove(&id) else {
+            return;
+        };
+        let queue_key = QueueKey { lacks_credit: !has_credit, id };
+        reader.waiting.remove(&queue_key);
+        reader.ready.remove(&queue_key);
+        reader.bytes -= bytes;
+
+        let key = reader.batch_key(span);
+        let batch = self.batches.get_mut(&key).expect("a batch lasts as long as its wants");
+        batch.wants.retain(|want| *want != (reader_id, id));
+        if !batch.wants.is_empty() {
+            return;
+        }
+        let has_other_takers = batch.copies > 1 && batch.times_sent < batch.copies;
+        if has_other_takers && matches!(batch.status, Status::Ready(_)) && batch.bytes > 0 {
+            self.now.number += 1;
+            batch.kept_at = Some(self.now);
+            self.kept.insert(self.now, key);
+            return;
+        }
+        if let Status::InProgress(ticket) = batch.status {
+            self.actions.push_back(Action::Cancel(ticket));
+        }
+        self.set_status(&key, Status::Waiting, 0);
+        self.batches.remove(&key);
+    }
+
+    /// Gives a batch that is not kept a new status. This keeps all counts and queues.
+    fn set_status(&mut self, key: &BatchKey, new: Status<B>, bytes: u64) {
+        let batch = self.batches.get_mut(key).expect("only known batches get a status");
+        let job = self.jobs.get_mut(&key.job).expect("a job lasts as long as its readers");
+        if let Status::InProgress(ticket) = batch.status {
+            job.in_progress -= 1;
+            self.in_progress.remove(&ticket);
+        }
+        if let Status::InProgress(ticket) = new {
+            job.in_progress += 1;
+            self.in_progress.insert(ticket, key.clone());
+        }
+        for (reader_id, id) in &batch.wants {
+            let reader = self.readers.get_mut(reader_id).expect("a reader's wants go with it");
+            reader.follow(*id, &new, bytes);
         }
         self.used = self.used - batch.bytes + bytes;
-        reader.bytes = reader.bytes - batch.bytes + bytes;
-        batch.bytes = bytes;
-        std::mem::replace(&mut batch.status, new)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use forebay_compile::Reading;
-
-    use super::*;
-
-    const FIRST: ReaderId = ReaderId(1);
-    const SECOND: ReaderId = ReaderId(2);
-
-    /// Two readers of a job whose batches are one record of 10 bytes, and 20 while in progress.
-    fn scheduler(budget: u64) -> Scheduler<()> {
-        let profile = Profile {
-            reading: Reading::Direct,
-            batch_size: 1,
-            input_row_bytes: 10,
-            output_row_bytes: Some(10),
-            window_rows: 1,
-            window_bytes: 0,
-            is_local: true,
-            part_rows: 1,
-        };
-        let mut scheduler = Scheduler::new(3, budget);
-        for reader in [FIRST, SECOND] {
-            scheduler.handle_hello(reader, "job".into(), profile);
-        }
-        scheduler
-    }
-
-    fn want(scheduler: &mut Scheduler<()>, reader: ReaderId, id: u64, credit: bool) {
-        scheduler
-            .handle_want(reader, id, Span { epoch: 0, start: id, end: id + 1 }, credit)
-            .unwrap();
-    }
-
-    /// The batches that it starts now, and the ids of those that it sends.
-    fn poll(scheduler: &mut Scheduler<()>) -> (Vec<Ticket>, Vec<u64>) {
-        let (mut started, mut sent) = (Vec::new(), Vec::new());
-        while let Some(action) = scheduler.poll_action() {
-            match action {
-                Action::Make { ticket, .. } => started.push(ticket),
-                Action::Send { id, .. } => sent.push(id),
-                Action::Cancel(_) => {}
-            }
-        }
-        (started, sent)
-    }
-
-    #[test]
-    fn a_batch_is_made_ahead_but_sent_only_with_credit_and_one_at_a_time() {
-        let mut scheduler = scheduler(1000);
-        want(&mut scheduler, FIRST, 0, false);
-        want(&mut scheduler, FIRST, 1, false);
-        for ticket in poll(&mut scheduler).0 {
-            scheduler.handle_made(ticket, (), 10);
-        }
-        assert!(poll(&mut scheduler).1.is_empty());
-        want(&mut scheduler, FIRST, 0, true);
-        want(&mut scheduler, FIRST, 1, true);
-        assert_eq!(poll(&mut scheduler).1, [0]);
-        scheduler.handle_sent(FIRST);
-        assert_eq!(poll(&mut scheduler).1, [1]);
-        scheduler.handle_gone(FIRST);
-        assert_eq!(scheduler.used(), 0);
-    }
-
-    #[test]
-    fn a_stalled_reader_gives_way_to_one_that_needs_its_next_batch() {
-        let mut scheduler = scheduler(25);
-        want(&mut scheduler, FIRST, 0, false);
-        let ticket = poll(&mut scheduler).0[0];
-        scheduler.handle_made(ticket, (), 10);
-        want(&mut scheduler, SECOND, 7, true);
-        let started = poll(&mut scheduler).0;
-        assert_eq!((started.len(), started[0].reader, scheduler.used()), (1, SECOND, 20));
-    }
-
-    #[test]
-    fn batches_far_over_their_estimate_are_evicted_except_the_first() {
-        let mut scheduler = scheduler(1000);
-        for id in 0..4 {
-            want(&mut scheduler, FIRST, id, false);
-        }
-        let started = poll(&mut scheduler).0;
-        assert_eq!(started.len(), 4);
-        for ticket in started {
-            scheduler.handle_made(ticket, (), 600);
-        }
-        assert_eq!((poll(&mut scheduler).0, scheduler.used()), (vec![], 600));
-        want(&mut scheduler, FIRST, 0, true);
-        assert_eq!(poll(&mut scheduler).1, [0]);
+        (batch.status, batch.bytes) = (new, bytes);
     }
 }
