@@ -8,7 +8,7 @@
 //!
 //! # futures::executor::block_on(async {
 //! let labels = Dense::copy_of(&[0_i64, 1, 2, 3, 4]);
-//! let pipeline = forebay::from_arrays, from_dataset([("label", labels)]).shuffle().batch(2);
+//! let pipeline = forebay::from_arrays([("label", labels)]).shuffle().batch(2);
 //! let mut loader = Loader::open(&pipeline, LoaderOptions::new().seed(7)).await?;
 //! assert_eq!(loader.len(), Some(3));
 //!

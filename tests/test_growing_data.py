@@ -116,7 +116,7 @@ def test_a_job_outlives_a_restart_of_every_server_after_files_are_added(folder, 
         server.end()
     cluster.start()
     assert [first, *data.digests(batches)] == expected
-    assert "a.jsonl" in cluster.dispatcher.log
+    assert "a.jsonl" in cluster.dispatcher.log()
 
 
 def test_refresh_takes_in_new_files_between_epochs_only(folder, make_loader):

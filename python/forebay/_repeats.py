@@ -72,6 +72,11 @@ class Repeats:
                 f"{self._name} is random, but a filter keeps the same records in every epoch; use "
                 "random_split for a random part"
             )
+        if stage == "pack":
+            return Unusable(
+                f"{self._name} is random or not repeatable, so packing would freeze its draws; "
+                "remove them, and augment when reading"
+            )
         return Unusable(
             f"{self._name} is random or not repeatable, so with the {stage} after it every epoch "
             f"would get the same draws; make the draws in a map that follows {stage}"

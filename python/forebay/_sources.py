@@ -30,6 +30,11 @@ def read_image_folder(root: Path) -> Pipeline:
     return _read("read_image_folder", root)
 
 
+def read_packed(folder: Paths) -> Pipeline:
+    """Read what `forebay pack` wrote to a folder, with the fields' own types and shapes."""
+    return _read("read_packed", folder)
+
+
 def read_files(paths: Paths) -> Pipeline:
     """Read each file as one record, with the fields `data` (bytes) and `path`."""
     return _read("read_files", paths)
@@ -128,7 +133,7 @@ def from_dataset(
 
 
 def load(path: Path) -> Pipeline:
-    """Read a pipeline file, as `Pipeline.save` writes it."""
+    """Read a pipeline file, as `Pipeline.save` writes it, from a path or from any store."""
     return _from_parts(*_native.load(path))
 
 

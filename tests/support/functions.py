@@ -157,3 +157,20 @@ def spell(record):
     """Makes ids, as a user's own tokenizer would."""
     ids = [int(word[1:]) for word in record["text"].split()]
     return {"ids": np.array(ids, np.int16), "double": [2 * id for id in ids], "pair": [1, 2]}
+
+
+def features(record, pause=0.0):
+    """Costly to make, the same each time, and of types that an Example has no list for."""
+    time.sleep(pause)
+    i = int(record["id"])
+    return {
+        "id": np.int32(i),
+        "name": f"né {i}",
+        "third": i / 3,
+        "mask": np.arange(i % 4 + 1) % 2 == 0,
+        "grid": np.full((2, i % 3), i, np.float16),
+    }
+
+
+def drift(record):
+    return {"value": int(record["id"]) if record["id"] < 200 else float(record["id"])}

@@ -11,7 +11,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_head(200, len(self.server.files[self.path]))
 
     def do_GET(self):
-        body = self.server.files[self.path]
+        body = self.server.files.get(self.path)
+        if body is None or "Range" not in self.headers:
+            self.send_head(404 if body is None else 200, len(body or b""))
+            self.wfile.write(body or b"")
+            return
         first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         last = min(last, len(body) - 1)
         is_listing = last == 0  # which asks for one byte

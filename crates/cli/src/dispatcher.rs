@@ -18,9 +18,12 @@ pub(crate) struct Arguments {
     /// The address to listen on. Port 0 takes a free one
     #[arg(long, env = "FOREBAY_LISTEN", value_name = "ADDR", default_value = DEFAULT_SERVICE)]
     listen: String,
-    /// The folders and URL prefixes that jobs may read [default: the working folder]
+    /// The folders and URL prefixes that jobs may read, and without --allow-write, write [default: the working folder]
     #[arg(long, env = "FOREBAY_ALLOW", value_name = "PREFIX", num_args = 1..)]
     allow: Vec<String>,
+    /// The only folders and URL prefixes where jobs may write caches and snapshots
+    #[arg(long, env = "FOREBAY_ALLOW_WRITE", value_name = "PREFIX", num_args = 1..)]
+    allow_write: Vec<String>,
     /// A folder or bucket to keep indexes in [default: the user's cache folder]
     #[arg(long, env = "FOREBAY_INDEX", value_name = "URL")]
     index: Option<String>,
@@ -41,17 +44,14 @@ impl Arguments {
         telemetry: &Telemetry,
         log_format: LogFormat,
     ) -> Result<(Server, Option<Http>, Config)> {
-        // The variable is one value, so it separates its prefixes with commas. A flag's may hold them.
-        let listed =
-            std::env::var("FOREBAY_ALLOW").ok().filter(|list| self.allow == [list.as_str()]);
-        let mut prefixes =
-            listed.map_or(self.allow, |list| list.split(',').map(Into::into).collect());
-        prefixes.retain(|prefix| !prefix.is_empty());
+        let mut prefixes = split_prefixes(self.allow, "FOREBAY_ALLOW");
+        let writable = split_prefixes(self.allow_write, "FOREBAY_ALLOW_WRITE");
         if prefixes.is_empty() {
             prefixes.push(".".into());
         }
         let config = Config {
             allow: Allow::prefixes(&prefixes)?,
+            allow_write: (!writable.is_empty()).then(|| Allow::prefixes(&writable)).transpose()?,
             index: self.index,
             max_jobs: self.max_jobs,
             max_readers: self.max_readers,
@@ -64,6 +64,14 @@ impl Arguments {
         }
         Ok((server, http, config))
     }
+}
+
+/// The `variable` is one value, so it separates its prefixes with commas. A flag's may hold them.
+fn split_prefixes(given: Vec<String>, variable: &str) -> Vec<String> {
+    let listed = std::env::var(variable).ok().filter(|list| given == [list.as_str()]);
+    let mut prefixes = listed.map_or(given, |list| list.split(',').map(Into::into).collect());
+    prefixes.retain(|prefix| !prefix.is_empty());
+    prefixes
 }
 
 pub(crate) async fn run(

@@ -243,6 +243,17 @@ impl Loader {
         iteration
     }
 
+    /// Has the next iteration go on from this position of the first epoch.
+    pub fn skip_to(&mut self, position: u64) {
+        let position = self.seek(Cursor { epoch: 0, position }, &[]);
+        self.epochs.load(position);
+    }
+
+    /// The records that the pipeline's last ordering stages get.
+    pub fn records(&self) -> u64 {
+        self.opened.identity.records
+    }
+
     /// Whether nothing has ended this iteration, such as a later one or `set_epoch`.
     pub fn is_current(&self, iteration: u64) -> bool {
         self.epochs.is_current(iteration)

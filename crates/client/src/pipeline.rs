@@ -8,7 +8,7 @@ use forebay_engine::Host;
 use forebay_plan::{
     Args, Branch, Error, InputCall, Plan, Result, Schema, SourceCall, Stage, StageCall,
 };
-use forebay_storage::Storage;
+use forebay_storage::{Allow, Storage, is_local};
 use forebay_transforms::Program;
 
 use crate::{LoaderOptions, LocalOpener, arrays, embedded, python::Hosted, runtime::Runtime};
@@ -28,17 +28,15 @@ pub struct Pipeline {
     pub(crate) host: Option<Hosted>,
 }
 
-/// Reads a pipeline file. Relative paths in it are relative to the working folder.
+/// Reads a pipeline file, from a path or from a URL of any store. It blocks meanwhile. Relative paths
+/// in the file are relative to the working folder.
 pub fn load(path: impl AsRef<Path>) -> Result<Pipeline> {
     let path = path.as_ref();
     let read = || {
-        let unreadable = |error| {
-            Error::pipeline(format!("cannot read the pipeline file: {error}")).caused_by(error)
+        let bytes = match path.to_str().filter(|url| !is_local(url)) {
+            Some(url) => download(url)?,
+            None => read_file(path)?,
         };
-        if std::fs::metadata(path).map_err(unreadable)?.len() > MAX_FILE_BYTES {
-            return Err(Error::pipeline("this is over 64 MiB, so it is no pipeline file"));
-        }
-        let bytes = std::fs::read(path).map_err(unreadable)?;
         let file = forebay_plan::decode_text(&bytes);
         if !file.is_valid {
             return Err(Error::pipeline("a pipeline file is TOML text; save it as UTF-8"));
@@ -47,6 +45,22 @@ pub fn load(path: impl AsRef<Path>) -> Result<Pipeline> {
         pipeline.check().map(|()| pipeline)
     };
     read().map_err(|error| error.in_file(path.to_string_lossy()))
+}
+
+fn read_file(path: &Path) -> Result<Vec<u8>> {
+    let unreadable =
+        |error| Error::pipeline(format!("cannot read the pipeline file: {error}")).caused_by(error);
+    if std::fs::metadata(path).map_err(unreadable)?.len() > MAX_FILE_BYTES {
+        return Err(Error::pipeline("this is over 64 MiB, so it is no pipeline file"));
+    }
+    std::fs::read(path).map_err(unreadable)
+}
+
+fn download(url: &str) -> Result<Vec<u8>> {
+    let runtime = Runtime::new()?;
+    let (storage, allow) = (Storage::new(runtime.handle.clone()), Allow::all());
+    let bytes = futures::executor::block_on(storage.load("", url, &allow, MAX_FILE_BYTES));
+    Ok(bytes.map_err(|error| error.context("cannot read the pipeline file"))?.into())
 }
 
 impl Pipeline {

@@ -45,6 +45,11 @@ pub fn read_image_folder(root: impl Into<String>) -> Pipeline {
     Pipeline::from_source("read_image_folder", vec![root.into()])
 }
 
+/// Reads what `forebay pack` wrote to this folder, with the fields' own types and shapes.
+pub fn read_packed(folder: impl Into<String>) -> Pipeline {
+    Pipeline::from_source("read_packed", vec![folder.into()])
+}
+
 /// A record for each row of these columns. It always runs embedded.
 pub fn from_arrays(
     columns: impl IntoIterator<Item = (impl Into<Arc<str>>, impl Into<Column>)>,

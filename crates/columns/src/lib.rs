@@ -5,6 +5,7 @@
 
 mod buffer;
 mod buffer_pool;
+pub mod cell;
 mod column;
 mod gather;
 pub mod layout;

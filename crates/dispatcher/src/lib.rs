@@ -27,6 +27,7 @@ use std::{
 
 use forebay_cores::dispatcher::DispatcherCore;
 use forebay_formats::IndexStore;
+use forebay_open::Grants;
 use forebay_plan::{Error, Result};
 use forebay_proto::{
     server::Server,
@@ -55,6 +56,8 @@ const MAX_REQUEST_BYTES: usize = 4 << 20;
 pub struct Config {
     /// What jobs may read.
     pub allow: Allow,
+    /// Where they may write, if not wherever they may read.
+    pub allow_write: Option<Allow>,
     /// Where indexes are kept, if not in the user's cache folder.
     pub index: Option<String>,
     /// The most jobs that may have readers at once.
@@ -88,7 +91,8 @@ pub async fn run(
     let storage = Storage::new(Handle::current());
     let indexes = IndexStore::new(storage.clone(), config.index.as_deref())?;
     let tasks = Arc::new(TaskQueue::default());
-    let opener = Arc::new(Opener::new(storage, config.allow, indexes.clone(), Arc::clone(&tasks)));
+    let grants = Grants { read: config.allow, write: config.allow_write };
+    let opener = Arc::new(Opener::new(storage, grants, indexes.clone(), Arc::clone(&tasks)));
     let dispatcher = Arc::new(Dispatcher {
         core: Mutex::default(),
         opener,

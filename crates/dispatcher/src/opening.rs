@@ -7,10 +7,10 @@ use std::{
 
 use forebay_cores::dispatcher::{PipelineKey, PlannedJob, RequiredCode};
 use forebay_formats::{IndexStore, ScanProgress};
-use forebay_open::{Found, Indexer};
+use forebay_open::{Found, Grants, Indexer};
 use forebay_plan::{Branch, Error, ListingMark, Manifest, Plan, Result, ServiceTerms};
 use forebay_proto::v1::{self, TaskKind};
-use forebay_storage::{Allow, Storage};
+use forebay_storage::Storage;
 use futures::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -73,7 +73,7 @@ impl Opening {
 
 pub(crate) struct Opener {
     storage: Storage,
-    allow: Allow,
+    grants: Grants,
     indexes: IndexStore,
     tasks: Arc<TaskQueue>,
     underway: Mutex<HashMap<PipelineKey, watch::Sender<Opening>>>,
@@ -82,10 +82,15 @@ pub(crate) struct Opener {
 }
 
 impl Opener {
-    pub fn new(storage: Storage, allow: Allow, indexes: IndexStore, tasks: Arc<TaskQueue>) -> Self {
+    pub fn new(
+        storage: Storage,
+        grants: Grants,
+        indexes: IndexStore,
+        tasks: Arc<TaskQueue>,
+    ) -> Self {
         Self {
             storage,
-            allow,
+            grants,
             indexes,
             tasks,
             underway: Mutex::default(),
@@ -146,8 +151,8 @@ impl Opener {
         let OpenRequest { message, plan, key, code } = request;
         forebay_open::check(plan, &[])?;
         let mark = ListingMark::from_text(&message.listing);
-        let files = forebay_open::list(plan, &self.storage, &self.allow, mark.as_ref()).await?;
-        let plan = &forebay_open::read_assets(plan, &self.storage, &self.allow).await?;
+        let files = forebay_open::list(plan, &self.storage, &self.grants, mark.as_ref()).await?;
+        let plan = &forebay_open::read_assets(plan, &self.storage, &self.grants.read).await?;
         let latest_job = self.latest_jobs.lock().get(key).and_then(Weak::upgrade);
         if let Some(job) = latest_job
             && job.plan.job.plan.assets() == plan.assets()
@@ -182,7 +187,7 @@ impl Opener {
             progress: &scan,
         };
         let mut job = indexer.index(plan.clone(), found, message.seed).await?;
-        let allow = self.allow.to_prefixes().filter(|_| plan.loads_files());
+        let allow = self.grants.read.to_prefixes().filter(|_| plan.loads_files());
         job.terms = ServiceTerms { allow, code: code.trainers_digest() };
         let infer = |sample| {
             progress.send_replace(Opening::underway(request, &scan, TaskKind::InferFeatures));

@@ -40,6 +40,17 @@ impl Scalars {
         Some(())
     }
 
+    /// Adds the numbers in these little-endian bytes, if they are whole numbers of the dtype.
+    pub fn push_raw(&mut self, bytes: &[u8]) -> Option<()> {
+        let size = self.dtype.size().filter(|&size| bytes.len().is_multiple_of(size))?;
+        if self.dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
+            return None;
+        }
+        self.data.extend_from_slice(bytes);
+        self.len += bytes.len() / size;
+        Some(())
+    }
+
     /// Adds a string. The dtype must be one for strings.
     #[inline]
     pub fn push_bytes(&mut self, bytes: &[u8]) {

@@ -36,6 +36,7 @@ pub(crate) fn of(source: &Source) -> Result<Box<dyn Format>> {
         sources::Format::ImageFolder(_) => crate::files::images(&source.paths),
         sources::Format::Jsonl(options) => crate::jsonl::new(options, &source.json_fields),
         sources::Format::Numpy(options) => crate::numpy::new(options),
+        sources::Format::Packed(_) => crate::packed::new(),
         sources::Format::Parquet(options) => crate::parquet::new(options, &source.json_fields),
         sources::Format::Text(_) => crate::lines::new(),
         sources::Format::TfRecord(_) => crate::tfrecord::new(),

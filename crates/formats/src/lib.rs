@@ -23,6 +23,7 @@ mod mutation;
 mod number;
 mod numpy;
 mod open;
+mod packed;
 mod packing;
 mod parquet;
 mod progress;
@@ -38,6 +39,7 @@ mod tfrecord;
 mod tokens;
 mod webdataset;
 
+pub mod example;
 pub mod write;
 
 pub use arrow::has_arrow_header;
@@ -47,6 +49,7 @@ pub use open::{
     Listing, ShardCheck, check, folder_url, index_key, index_keys, list, list_with_times, manifest,
     max_scans, scan, scan_counting,
 };
+pub use packed::ledger;
 pub use packing::decompress_head;
 pub use progress::{ScanCounts, ScanProgress};
 pub use rows::Rows;

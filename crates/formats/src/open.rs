@@ -18,7 +18,7 @@ use crate::{
     format::{self, Options},
     index::{self, Index},
     merge::Merger,
-    tokens,
+    packed, tokens,
 };
 
 const MAX_SCANS: usize = 256;
@@ -48,6 +48,8 @@ pub struct Listing {
     /// The names of the folders right under the paths, if the source makes classes of them.
     subfolders: Vec<String>,
     warning: Option<String>,
+    /// For packed shards: what their ledger says of the records.
+    contents: Option<packed::Contents>,
     /// From [`list_with_times`]: when each file was added, by its URL, as far as its store tells.
     pub times: HashMap<String, i128>,
 }
@@ -132,7 +134,13 @@ async fn list_with(
     let format = format::of(source)?;
     let filter = adjust(Filter::new(format.wanted()));
     let lister = Lister { storage, allow, filter: &filter };
+    let mut contents = None;
     let files = match source.format {
+        sources::Format::Packed(_) => {
+            let (files, found) = packed::list(lister, &source.paths).await?;
+            contents = found;
+            files
+        }
         sources::Format::Arrow(_) => arrow::list(lister, &source.paths).await?,
         sources::Format::Tokens(_) => tokens::list(lister, &source.paths).await?,
         _ => storage.list(&source.paths, allow, &filter).await?,
@@ -153,7 +161,13 @@ async fn list_with(
             }
         }
     }
-    Ok(Listing { files, subfolders, warning: filter.warning(), times: filter.take_times() })
+    Ok(Listing {
+        files,
+        subfolders,
+        contents,
+        warning: filter.warning(),
+        times: filter.take_times(),
+    })
 }
 
 /// The URL of a folder that is named by one `path`, which is no pattern.
@@ -185,7 +199,12 @@ pub async fn scan_counting(
 
 /// The name under which a shard's index is stored: a hash of all that it depends on.
 pub fn index_key(source: &Source, file: &File) -> String {
-    let (kind, args) = (source.format.kind(), source.normalized_args().to_string());
+    let kind = match &source.format {
+        // The index is the same, and `pack` has stored it under that name.
+        sources::Format::Packed(options) => sources::Format::TfRecord(options.clone()).kind(),
+        format => format.kind(),
+    };
+    let args = source.normalized_args().to_string();
     digest(&(index::VERSION, kind, args, source.accepts_truncated(), file.unpinned()))
 }
 
@@ -222,7 +241,7 @@ pub type ShardCheck<'a> = &'a mut (dyn FnMut(&Summary, Option<&Schema>) -> Resul
 /// are bad, the error is the first one's.
 pub async fn manifest(
     source: &Source,
-    Listing { files, subfolders, warning, .. }: Listing,
+    Listing { files, subfolders, warning, contents, .. }: Listing,
     store: &IndexStore,
     scanner: &dyn Scanner,
     progress: &ScanProgress,
@@ -254,6 +273,7 @@ pub async fn manifest(
             Ok::<_, Error>((file.clone(), index))
         };
         let mut opened = stream::iter(0..files.len()).map(open).buffered(max_scans());
+        let has_own_schema = format.schema().is_some() || contents.is_some();
         let (mut merger, mut tail_tokens) = (Merger::new(format.rules()), 0);
         while let Some((file, index)) = opened.try_next().await? {
             tail_tokens += index.tail_tokens;
@@ -261,13 +281,16 @@ pub async fn manifest(
             let had_names = merger.settled_names().is_some();
             merger.add(&file.url, index)?;
             // The format's own schema has been checked already.
-            let names = merger.settled_names().filter(|_| !had_names && format.schema().is_none());
+            let names = merger.settled_names().filter(|_| !had_names && !has_own_schema);
             check_shard(&summary, names)?;
             manifest.shards.push(Shard { file: file.into(), summary });
         }
         let merged = merger.finish(&mut manifest.warnings)?;
         manifest.warnings.extend(tokens::tail_warning(source, tail_tokens));
         manifest.schema = format.schema().unwrap_or(merged);
+    }
+    if let Some(packed::Contents { schema, classes }) = contents {
+        (manifest.schema, manifest.classes) = (schema, classes);
     }
     format.complete(&mut manifest, subfolders);
     Ok(manifest)

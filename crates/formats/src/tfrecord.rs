@@ -20,7 +20,7 @@ pub(crate) fn new() -> Box<dyn Format> {
     Box::new(TfRecord)
 }
 
-fn schema() -> Schema {
+pub(crate) fn schema() -> Schema {
     Schema::new(vec![Field::scalar("record", DType::Bytes)])
 }
 
@@ -72,35 +72,40 @@ impl Format for TfRecord {
     }
 
     fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
-        let buffer = std::mem::take(&mut buffers[0]);
-        let (bytes, first) = (&buffer[..], wanted.records.start);
-        let (mut views, mut faults) = (Vec::with_capacity(wanted.rows()), Vec::new());
-        let mut position = 0;
-        for record in first - wanted.skipped()..wanted.records.end {
-            let start = position + HEADER;
-            let end = payload_len(&bytes[position..])
-                .filter(|len| len.saturating_add((start + FOOTER) as u64) <= bytes.len() as u64)
-                .ok_or_else(|| wanted.mismatch(record))? as usize
-                + start;
-            position = end + FOOTER;
-            if record < first {
-                continue;
-            }
-            if checksum(&bytes[start..end]) == bytes[end..position] {
-                views.push(View::new(0, start..end));
-            } else {
-                faults.push(RowError::new(views.len(), "the record does not match its checksum"));
-                views.push(View::new(0, 0..0));
-            }
-        }
+        let (views, faults) = payloads(wanted, &mut buffers[0])?;
         let mut table = Table::new(views.len());
         if let [record] = wanted.fields {
-            let views = Views { buffers: vec![buffer.freeze()], views };
             let column = Strings { dtype: record.field.dtype, views }.into();
             table.columns = vec![(record.name.clone(), column)];
         }
         Ok(Rows { table, faults })
     }
+}
+
+/// A block's records, and those that fail their checksum, which are left empty.
+pub(crate) fn payloads(wanted: &Wanted, buffer: &mut Buffer) -> Result<(Views, Vec<RowError>)> {
+    let buffer = std::mem::take(buffer);
+    let (bytes, first) = (&buffer[..], wanted.records.start);
+    let (mut views, mut faults) = (Vec::with_capacity(wanted.rows()), Vec::new());
+    let mut position = 0;
+    for record in first - wanted.skipped()..wanted.records.end {
+        let start = position + HEADER;
+        let end = payload_len(&bytes[position..])
+            .filter(|len| len.saturating_add((start + FOOTER) as u64) <= bytes.len() as u64)
+            .ok_or_else(|| wanted.mismatch(record))? as usize
+            + start;
+        position = end + FOOTER;
+        if record < first {
+            continue;
+        }
+        if checksum(&bytes[start..end]) == bytes[end..position] {
+            views.push(View::new(0, start..end));
+        } else {
+            faults.push(RowError::new(views.len(), "the record does not match its checksum"));
+            views.push(View::new(0, 0..0));
+        }
+    }
+    Ok((Views { buffers: vec![buffer.freeze()], views }, faults))
 }
 
 fn broken(record: u64, offset: u64) -> Error {

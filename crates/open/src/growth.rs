@@ -9,6 +9,7 @@ use forebay_formats::Listing;
 use forebay_plan::{ListingMark, Plan, name_hash};
 
 /// A listed file.
+#[derive(Clone)]
 struct Entry {
     branch: usize,
     place: usize,
@@ -32,7 +33,7 @@ pub(crate) fn keep_marked(plan: &Plan, listings: &mut [Option<Listing>], mark: &
             });
         }
     }
-    let Some(new) = find_new(&mut entries, mark.files as usize, mark.name_sum()) else { return };
+    let Some(new) = find_new(&entries, mark.files as usize, mark.name_sum()) else { return };
     let mut places = vec![HashSet::new(); listings.len()];
     for entry in new {
         places[entry.branch].insert(entry.place);
@@ -54,23 +55,25 @@ pub(crate) fn keep_marked(plan: &Plan, listings: &mut [Option<Listing>], mark: &
 }
 
 /// The entries without which `count` remain whose hashes have this sum.
-fn find_new(entries: &mut [Entry], count: usize, sum: u64) -> Option<&[Entry]> {
+fn find_new(entries: &[Entry], count: usize, sum: u64) -> Option<Vec<Entry>> {
     let new_count = entries.len().checked_sub(count).filter(|&new| new > 0)?;
     let total = |entries: &[Entry]| {
         entries.iter().fold(0_u64, |sum, entry| sum.wrapping_add(entry.name_hash))
     };
     let new_sum = total(entries).wrapping_sub(sum);
+    // Time goes first, as a name may occur in several branches.
+    let mut by_time = entries.to_vec();
+    by_time.sort_by_key(|entry| entry.added);
+    if total(&by_time[count..]) == new_sum {
+        return Some(by_time.split_off(count));
+    }
     let (mut start, mut run_sum) = (count, total(&entries[count..]));
     while run_sum != new_sum && start > 0 {
         start -= 1;
         let (joins, leaves) = (&entries[start], &entries[start + new_count]);
         run_sum = run_sum.wrapping_add(joins.name_hash).wrapping_sub(leaves.name_hash);
     }
-    if run_sum == new_sum {
-        return Some(&entries[start..start + new_count]);
-    }
-    entries.sort_by_key(|entry| entry.added);
-    Some(&entries[count..]).filter(|latest| total(latest) == new_sum)
+    (run_sum == new_sum).then(|| entries[start..start + new_count].to_vec())
 }
 
 #[cfg(test)]
@@ -80,9 +83,9 @@ mod tests {
     /// The places of the new files. Each file is whether it is new, and when it was added.
     fn found(files: &[(bool, i128)]) -> Option<Vec<usize>> {
         let entry = |(place, &(_, added))| Entry { branch: 0, place, name_hash: 1 << place, added };
-        let mut entries: Vec<_> = files.iter().enumerate().map(entry).collect();
+        let entries: Vec<_> = files.iter().enumerate().map(entry).collect();
         let old: Vec<_> = (0..files.len()).filter(|&place| !files[place].0).collect();
-        let new = find_new(&mut entries, old.len(), old.iter().map(|place| 1 << place).sum())?;
+        let new = find_new(&entries, old.len(), old.iter().map(|place| 1 << place).sum())?;
         Some(new.iter().map(|entry| entry.place).collect())
     }
 

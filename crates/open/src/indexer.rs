@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use forebay_compile::Extent;
-use forebay_formats::{IndexStore, Listing, ScanProgress, Scanner};
+use forebay_formats::{IndexStore, Listing, ScanProgress, Scanner, ledger};
 use forebay_plan::{Branch, Data, Job, Manifest, Plan, Result, Schema, Summary, sources::Format};
 use forebay_storage::{Allow, Storage};
 use forebay_transforms::KERNEL_VERSION;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::Semaphore;
 
-use crate::{MAX_BRANCHES, ledger};
+use crate::MAX_BRANCHES;
 
 /// Where one branch's records were found.
 pub enum Found {

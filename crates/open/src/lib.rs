@@ -2,10 +2,10 @@
 //! files with an [`Indexer`], and [`measure`] what its views need.
 
 mod assets;
+mod grants;
 mod growth;
 mod indexer;
 mod infer;
-pub mod ledger;
 mod measurements;
 mod views;
 
@@ -16,6 +16,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 pub use crate::{
     assets::{read_assets, read_tokenizer},
+    grants::Grants,
     indexer::{Found, Indexer},
     infer::{decode_features, encode_features, fill_in_features, infer_features},
     measurements::{ChunkMeasurer, Measurer},
@@ -48,16 +49,16 @@ pub fn check(plan: &Plan, resident: &[Schema]) -> Result<()> {
 }
 
 /// The files of each branch, or `None` for a data set. It fails if the plan would touch anything
-/// outside `allow`, or if it needs Python that only its trainer has. `mark` is as in [`list_files`].
+/// outside `grants`, or if it needs Python that only its trainer has. `mark` is as in [`list_files`].
 pub async fn list(
     plan: &Plan,
     storage: &Storage,
-    allow: &Allow,
+    grants: &Grants,
     mark: Option<&ListingMark>,
 ) -> Result<Vec<Option<Listing>>> {
     let check_branch = |branch: Branch| async move {
         for (index, stage) in branch.plan.stages().iter().enumerate() {
-            let checked = check_for_service(stage, storage, allow).await;
+            let checked = check_for_service(stage, storage, grants).await;
             checked.map_err(|error| branch.plan.stage_error(index, error))?;
         }
         match branch.plan.source().dataset().filter(|dataset| dataset.is_local) {
@@ -72,7 +73,7 @@ pub async fn list(
     };
     let checks = stream::iter(plan.branches()).map(check_branch).buffered(MAX_BRANCHES);
     checks.try_collect::<()>().await?;
-    list_files(plan, storage, allow, mark).await
+    list_files(plan, storage, &grants.read, mark).await
 }
 
 /// The files of each branch, or `None` for records that are in the trainer's memory or in a data
@@ -101,7 +102,7 @@ pub async fn list_files(
     Ok(listings)
 }
 
-async fn check_for_service(stage: &Stage, storage: &Storage, allow: &Allow) -> Result<()> {
+async fn check_for_service(stage: &Stage, storage: &Storage, grants: &Grants) -> Result<()> {
     if let Some(function) = stage.function().filter(|function| function.is_local) {
         return Err(Error::pipeline(format!(
             "workers cannot import {}, and code is never sent to them; define it with def at the \
@@ -112,8 +113,8 @@ async fn check_for_service(stage: &Stage, storage: &Storage, allow: &Allow) -> R
     }
     let folder = stage.folder().map(|(_, path)| forebay_formats::folder_url(path)).transpose()?;
     if let Some(folder) = folder {
-        let allow = allow.clone();
-        storage.unblock(move || allow.check(&folder)).await??;
+        let grants = grants.clone();
+        storage.unblock(move || grants.check_write(&folder)).await??;
     }
     Ok(())
 }

@@ -8,7 +8,9 @@ use crate::{
     arrangement::Arrangement,
     pipeline::{MAX_DEPTH, too_deep},
     sources::{DatasetOptions, Format, MixOptions},
-    stages::{Cache, Features, Function, PackSequences, ParseExample, Stage, TokenizeChat},
+    stages::{
+        Cache, Features, Function, PackSequences, ParseExample, Stage, TokenizeChat, WriteShards,
+    },
     view::{Choice, Step},
 };
 
@@ -276,6 +278,14 @@ impl Plan {
     pub fn cache(&self) -> Option<(usize, &Cache)> {
         self.stages.iter().enumerate().find_map(|(index, stage)| match stage {
             Stage::Cache(cache) => Some((index, cache)),
+            _ => None,
+        })
+    }
+
+    /// The stage that has workers write its batches as shards.
+    pub fn shard_writer(&self) -> Option<&WriteShards> {
+        self.stages.iter().find_map(|stage| match stage {
+            Stage::WriteShards(writer) => Some(writer),
             _ => None,
         })
     }

@@ -135,6 +135,7 @@ formats! {
     "read_image_folder" => ImageFolder(NoOptions),
     "read_jsonl" => Jsonl(TableOptions),
     "read_numpy" => Numpy(TableOptions),
+    "read_packed" => Packed(NoOptions),
     "read_parquet" => Parquet(TableOptions),
     "read_text" => Text(NoOptions),
     "read_tfrecord" => TfRecord(NoOptions),

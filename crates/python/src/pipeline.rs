@@ -105,7 +105,7 @@ impl Pipeline {
 /// A pipeline file's source, paths and stages, and its inputs: each a name and the same again.
 #[pyfunction]
 pub(crate) fn load(py: Python<'_>, path: PathBuf) -> PyResult<Bound<'_, PyTuple>> {
-    parts(py, forebay_client::load(path).map_err(raise)?.definition())
+    parts(py, py.detach(|| forebay_client::load(path)).map_err(raise)?.definition())
 }
 
 fn parts<'py>(py: Python<'py>, pipeline: &forebay_plan::Pipeline) -> PyResult<Bound<'py, PyTuple>> {

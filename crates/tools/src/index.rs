@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use forebay_client::Loader;
 use forebay_compile::{BranchPlan, JobPlan};
 use forebay_formats::{IndexStore, index_keys};
 use forebay_plan::{
-    Error, Plan, Result, Shard, human_bytes,
+    Error, Pipeline, Plan, Result, Shard, human_bytes,
     view::{Chunks, Measured, Measurement},
 };
 use forebay_storage::Storage;
@@ -27,13 +28,23 @@ pub struct Arguments {
     /// A folder or bucket to keep the indexes in [default: the user's cache folder]
     #[arg(short, long, visible_alias = "index", env = "FOREBAY_INDEX", value_name = "URL")]
     output: Option<String>,
+    /// Have the workers of this dispatcher do the work. It keeps the result in its own --index
+    #[arg(long, value_name = "ADDR")]
+    service: Option<String>,
 }
 
-pub(crate) async fn run(Arguments { data, output }: Arguments, storage: &Storage) -> Result<()> {
+pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
+    let Arguments { data, output, service } = arguments;
     let given = data.pipeline(storage).await?;
     let parsed = Plan::new(given.clone())?;
     // The stages of a plain pipeline have no say in what is stored.
     let pipeline = if parsed.is_plain() { parsed.source().to_pipeline() } else { given };
+    if let Some(address) = service {
+        if output.is_some() {
+            tracing::warn!("the dispatcher keeps indexes in its own --index, so -o has no effect");
+        }
+        return run_on_service(pipeline, &address).await;
+    }
     let indexes = IndexStore::new(storage.clone(), output.as_deref())?;
     let job = source::open(pipeline, &source::options(output.as_deref()), storage).await?;
     let plan = JobPlan::new(job, 1)?;
@@ -77,6 +88,15 @@ pub(crate) async fn run(Arguments { data, output }: Arguments, storage: &Storage
     if output.is_some() && (has_measurements || !shards.is_empty()) {
         say("pass that place as the dispatcher's --index, or as an embedded loader's index");
     }
+    Ok(())
+}
+
+/// Opening a job has the fleet scan and measure whatever the dispatcher does not have yet.
+async fn run_on_service(pipeline: Pipeline, address: &str) -> Result<()> {
+    let pipeline = forebay_client::Pipeline::from_parts(pipeline, None);
+    let loader = Loader::open(&pipeline, source::options(None).service(address)).await?;
+    let records = count(loader.records(), "record");
+    say(format_args!("indexed {records}; the dispatcher at {} has the indexes", visible(address)));
     Ok(())
 }
 

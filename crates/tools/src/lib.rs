@@ -1,8 +1,6 @@
 //! The commands that look at data and rewrite it. Each is a file with its arguments and a `run`.
 
 mod bench;
-mod cell;
-pub mod example;
 mod index;
 mod inspect;
 mod pack;

@@ -5,7 +5,7 @@ use std::{pin::pin, time::Duration};
 use forebay_client::{LoaderOptions, LocalOpener};
 use forebay_formats::ScanProgress;
 use forebay_plan::{Args, Error, Job, Pipeline, Plan, Result, StageCall};
-use forebay_storage::{Storage, absolute, is_local};
+use forebay_storage::{Storage, absolute};
 
 use crate::{
     progress::Progress,
@@ -27,7 +27,7 @@ pub(crate) struct Data {
 
 impl Data {
     pub fn is_pipeline_file(&self) -> bool {
-        let is_toml = |path: &str| is_local(path) && path.to_ascii_lowercase().ends_with(".toml");
+        let is_toml = |path: &str| path.to_ascii_lowercase().ends_with(".toml");
         self.format.is_none() && matches!(&self.paths[..], [path] if is_toml(path))
     }
 

@@ -160,8 +160,7 @@ impl Batches {
                     let (batches, start) = (Arc::downgrade(self), Instant::now());
                     let done =
                         move |output| Self::handle_output(&batches, ticket, span, start, output);
-                    let request = BatchRequest { span, urgent, finish: *finish };
-                    let task = job.executor.start(request, done);
+                    let task = job.start(BatchRequest { span, urgent, finish: *finish }, done);
                     driver.tasks.insert(ticket, Making { job: Arc::clone(job), _task: task });
                 }
                 Action::Cancel(ticket) => drop(driver.tasks.remove(&ticket)),

@@ -10,12 +10,12 @@ use std::{
 };
 
 use forebay_compile::JobPlan;
-use forebay_engine::{BatchExecutor, Engine, JobData};
-use forebay_plan::{Error, Job, JobId, Result};
+use forebay_engine::{BatchExecutor, BatchOutput, BatchRequest, BatchTask, Engine, JobData};
+use forebay_plan::{Error, Job, JobId, Result, Span};
 use forebay_proto::v1;
 use forebay_storage::Storage;
 use parking_lot::Mutex;
-use tokio::sync::OnceCell;
+use tokio::{runtime::Handle, sync::OnceCell};
 
 use crate::{
     measurers::{Measurers, allow_of},
@@ -34,6 +34,8 @@ pub(crate) struct LoadedJob {
     pub id: JobId,
     pub executor: Arc<BatchExecutor>,
     peers: Arc<JobPeers>,
+    storage: Storage,
+    io: Handle,
     /// The records made since the last heartbeat.
     pub records: AtomicU64,
     /// Those sent since then without being made, as another reader had had their batch.
@@ -42,6 +44,33 @@ pub(crate) struct LoadedJob {
 }
 
 impl LoadedJob {
+    /// Starts on a batch. A job of `pack --service` writes it as a shard, and gives a receipt.
+    pub fn start(
+        &self,
+        request: BatchRequest,
+        done: impl FnOnce(Result<BatchOutput>) + Send + 'static,
+    ) -> BatchTask {
+        let Some(stage) = self.executor.plan().job.plan.shard_writer().cloned() else {
+            return self.executor.start(request, done);
+        };
+        // A reader asks ahead for the next epoch, whose batches must not replace the shards.
+        if request.span.epoch > 0 {
+            let span = Span { end: request.span.start, ..request.span };
+            return self.executor.start(BatchRequest { span, ..request }, done);
+        }
+        let (plan, storage, io) =
+            (Arc::clone(self.executor.plan()), self.storage.clone(), self.io.clone());
+        let write = async move |made: Result<BatchOutput>| {
+            let made = made?;
+            let table =
+                forebay_pack::write_shard(plan, stage, request.span, made.table, &storage).await?;
+            Ok(BatchOutput { table, ..made })
+        };
+        self.executor.start(BatchRequest { finish: true, ..request }, move |made| {
+            io.spawn(async move { done(write(made).await) });
+        })
+    }
+
     /// A number that changes while this worker, or an owner that it waits for, unpacks a block.
     pub fn unpacking_progress(&self) -> u64 {
         self.executor.unpacking_progress() + self.peers.progress()
@@ -162,6 +191,8 @@ impl Jobs {
                 id: id.clone(),
                 executor,
                 peers,
+                storage: self.storage.clone(),
+                io: Handle::current(),
                 records: AtomicU64::new(0),
                 shared_records: AtomicU64::new(0),
                 latest_error: Arc::clone(&self.error),

@@ -8,7 +8,7 @@ use std::{
 
 use forebay_plan::{Draws, Error, Result};
 
-use forebay_tools::example::{self, BytesList, Int64List, Values};
+use forebay_formats::example::{self, BytesList, Int64List, Values};
 
 use crate::failed;
 

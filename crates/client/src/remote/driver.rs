@@ -86,6 +86,8 @@ struct ReaderDriver {
     credentials: Credentials,
     seed: u64,
     finishes_on_device: bool,
+    /// Whether workers write the batches as shards, and send only receipts.
+    gets_receipts: bool,
     /// For the closing stages, which run in this process. It is set when the job opens.
     program: OnceLock<Program>,
     finisher: Finisher,
@@ -145,6 +147,7 @@ impl Remote {
             credentials: options.credentials()?,
             seed: options.seed,
             finishes_on_device: options.finishes_on_device,
+            gets_receipts: plan.shard_writer().is_some(),
             program: OnceLock::new(),
             finisher: Finisher::new(io.clone(), finisher_threads),
             receipts: Receipts::default(),
@@ -371,7 +374,7 @@ impl ReaderDriver {
 
     fn finish(&self, header: &v1::BatchHeader, table: Table) -> Result<BatchOutput> {
         let program = self.program.get().ok_or_else(|| Error::internal("the job is not open"))?;
-        let table = catch_panic(|| program.finish(table))?;
+        let table = if self.gets_receipts { table } else { catch_panic(|| program.finish(table))? };
         Ok(receipts::batch_output(header, table))
     }
 }

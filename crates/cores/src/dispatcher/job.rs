@@ -86,7 +86,8 @@ impl PlannedJob {
             schema: serde_json::to_string(&manifest.schema).expect("a schema has only string keys"),
             kernel_version: plan.job.kernel_version,
             listing: ListingMark::to_text(listing.as_ref()),
-            workers_finish: !plan.program.has_closing_stages(),
+            workers_finish: !plan.program.has_closing_stages()
+                || plan.job.plan.shard_writer().is_some(),
             mixed_inputs: mixed
                 .map_or(String::new(), |own| serde_json::to_string(&own).expect("it has no maps")),
         };

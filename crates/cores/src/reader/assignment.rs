@@ -24,8 +24,10 @@ impl<B> ReaderCore<B> {
             credited = self.steps.credited(self.steps.depth() + claimed);
         }
         let lookahead = self.session.fleet.lookahead as usize
-            + self.local.claimed_among(credited.end..u64::MAX);
-        let wanted = self.steps.wanted(credited.end, lookahead);
+            + self.local.claimed_among(credited.end..self.next_new_id.max(credited.end));
+        let mut wanted = self.steps.wanted(credited.end, lookahead);
+        // The queue also reaches to the steps that are claimed further ahead.
+        wanted.end = wanted.end.min(self.next_new_id.max(credited.end + lookahead as u64));
         self.drop_batches_before(wanted.start);
         self.add_new_batches(wanted);
         self.start_local_batches(now);
@@ -52,7 +54,7 @@ impl<B> ReaderCore<B> {
 
     fn add_new_batches(&mut self, wanted: Range<u64>) {
         for id in self.next_new_id.max(wanted.start)..wanted.end {
-            if self.steps.pending(id).is_some() {
+            if self.steps.pending(id).is_some() && !self.local.has_claimed(id) {
                 self.pending.insert(id, PendingBatch::default());
                 self.unassigned.insert(id);
             }

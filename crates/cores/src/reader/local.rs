@@ -1,7 +1,7 @@
 //! Which batches the trainer's own threads make.
 //!
-//! Whenever they have room, they *claim* the first step that no worker has been asked for. So they
-//! work at their own pace, and have as long as any worker before the loop needs their batch. While
+//! Whenever they have room, they *claim* a step that no worker has been asked for, and so work at
+//! their own pace. Each time that they keep the loop waiting, they claim further ahead. While
 //! no worker answers, they take the oldest pending batches instead, and race the service for them.
 
 use std::{
@@ -16,6 +16,7 @@ use super::{Action, PendingBatch, ReaderCore, recovery::MIN_LATE_AFTER};
 
 /// A worker that has owed an answer for this long counts as down, until it is given up for good.
 const DOWN_AFTER: Duration = Duration::from_secs(2);
+const MAX_LEAD: u64 = 256;
 
 /// How much the trainer's own threads take on. With the default, they take on nothing.
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,6 +33,8 @@ pub(super) struct LocalWork {
     pub making: BTreeSet<u64>,
     /// The steps that were claimed, and that the loop has yet to get past.
     claimed: BTreeSet<u64>,
+    /// How many steps they leave between the workers' last and their own next.
+    lead: u64,
     /// The step that the loop needs next, while that is in the making here, and since when.
     holds_up: Option<(u64, Instant)>,
 }
@@ -40,6 +43,14 @@ impl LocalWork {
     /// How many of these steps need neither a worker nor credit.
     pub fn claimed_among(&self, ids: Range<u64>) -> usize {
         self.claimed.range(ids).count()
+    }
+
+    fn claim_further_ahead(&mut self) {
+        self.lead = (2 * self.lead + 1).min(MAX_LEAD);
+    }
+
+    pub fn has_claimed(&self, id: u64) -> bool {
+        self.claimed.contains(&id)
     }
 }
 
@@ -59,11 +70,17 @@ impl<B> ReaderCore<B> {
             self.local.limits = LocalLimits::default();
             for id in std::mem::take(&mut self.local.making) {
                 self.outbox.push(Action::CancelLocally(id));
-                self.ask_service_too(id);
+                self.local.claimed.remove(&id);
+                if id < self.next_new_id {
+                    self.ask_service_too(id);
+                }
             }
         } else if self.local.making.remove(&id)
             && let Some(span) = self.steps.pending(id)
         {
+            if id == self.steps.first_id() && self.local.has_claimed(id) {
+                self.local.claim_further_ahead();
+            }
             self.progress += 1;
             self.totals.local_records += span.len();
             self.stop_waiting_for(id, None);
@@ -101,7 +118,8 @@ impl<B> ReaderCore<B> {
         match self.local.holds_up {
             _ if !self.local.making.contains(&id) => self.local.holds_up = None,
             Some((late_id, since)) if late_id == id => {
-                if now - since > MIN_LATE_AFTER {
+                if now - since > MIN_LATE_AFTER && !self.pending.contains_key(&id) {
+                    self.local.claim_further_ahead();
                     self.ask_service_too(id);
                 }
             }
@@ -126,12 +144,13 @@ impl<B> ReaderCore<B> {
     }
 
     fn claim_new_step(&mut self) -> Option<u64> {
-        let id = self.next_new_id;
+        let after_claimed = self.local.claimed.last().map_or(0, |last| last + 1);
+        let id = after_claimed.max(self.next_new_id + self.local.lead);
         let has_room = self.local.claimed.len() < self.local.limits.claimed;
-        if !has_room || !self.steps.wanted(id, 1).contains(&id) {
+        let ahead = (id + 1 - self.next_new_id) as usize;
+        if !has_room || !self.steps.wanted(self.next_new_id, ahead).contains(&id) {
             return None;
         }
-        self.next_new_id += 1;
         self.local.claimed.insert(id);
         Some(id)
     }

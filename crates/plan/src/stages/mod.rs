@@ -12,6 +12,7 @@ mod geometry;
 mod map;
 mod numbers;
 mod order;
+mod shards;
 mod text;
 mod values;
 mod views;
@@ -26,6 +27,7 @@ pub use self::{
     map::{Function, Map},
     numbers::{Cast, ChannelsFirst, Normalize},
     order::{Balance, Batch, Bucket, Repeat, Shuffle, Skip, Take},
+    shards::WriteShards,
     text::{CausalLm, PackMode, PackSequences, Token, Tokenize, TokenizeChat},
     values::{FieldValues, ImageSize, List, OneOrMany, Padding, Sides},
     views::{Filter, RandomSplit, SlidingWindow},
@@ -131,6 +133,8 @@ macro_rules! stages {
             SourceField(SourceField),
             /// Replaces each record with the one value that is measured of it for another stage.
             Measure(Box<Stage>),
+            /// What `forebay pack --service` adds.
+            WriteShards(WriteShards),
         }
 
         $(impl $name {
@@ -149,6 +153,9 @@ macro_rules! stages {
             pub(crate) fn parse(call: &StageCall) -> Result<Self> {
                 match call.kind.as_str() {
                     $($kind => $name::parse(&call.args).map(Self::$name),)*
+                    WriteShards::KIND if call.args.contains_key("settings") => {
+                        WriteShards::parse(&call.args).map(Self::WriteShards)
+                    }
                     other => Err(unknown_stage(other)),
                 }
             }
@@ -158,6 +165,7 @@ macro_rules! stages {
                 match self {
                     $(Self::$name(_) => $kind,)*
                     Self::SourceField(_) => "mix",
+                    Self::WriteShards(_) => WriteShards::KIND,
                     Self::Measure(stage) => stage.kind(),
                 }
             }
@@ -166,6 +174,7 @@ macro_rules! stages {
                 match self {
                     $(Self::$name(stage) => stage.normalized(),)*
                     Self::SourceField(stage) => stage.normalized(),
+                    Self::WriteShards(stage) => stage.normalized(),
                     Self::Measure(stage) => stage.normalized().args,
                 }
             }
@@ -178,6 +187,7 @@ macro_rules! stages {
                 match self {
                     $(Self::$name(stage) => stage,)*
                     Self::SourceField(stage) => stage,
+                    Self::WriteShards(stage) => stage,
                     Self::Measure(stage) => &***stage,
                 }
             }

@@ -10,7 +10,7 @@ use std::{io::Write, path::PathBuf};
 use forebay_columns::Table;
 use forebay_compile::JobPlan;
 use forebay_formats::IndexStore;
-use forebay_open::ledger::Ledger;
+use forebay_formats::ledger::Ledger;
 use forebay_plan::{Branch, Job, Manifest, Pipeline, Plan, Result, Source, human_bytes};
 use forebay_storage::Storage;
 

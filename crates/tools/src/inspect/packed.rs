@@ -1,6 +1,6 @@
 //! How to read what `forebay pack` wrote.
 
-use forebay_open::ledger::{Ledger, StoredField};
+use forebay_formats::ledger::{Ledger, StoredField};
 use forebay_plan::{Args, DType, StageCall, stages};
 
 use crate::source::{shape, stage, table};

@@ -2,10 +2,11 @@
 
 use std::sync::{Arc, atomic::AtomicUsize};
 
+use forebay_columns::cell::Cell;
 use forebay_columns::{Column, Table, Values};
+use forebay_formats::ledger::Ledger;
 use forebay_formats::{Dataset, IndexStore};
 use forebay_image::{DecodeOptions, Size, probe};
-use forebay_open::ledger::Ledger;
 use forebay_plan::{
     Block, Error, Job, Pipeline, Plan, RecordId, Result, Schema, StageCall, human_bytes,
     sources::Format, stages,
@@ -14,7 +15,6 @@ use forebay_storage::Storage;
 use forebay_transforms::{Context, Program};
 
 use crate::{
-    cell::Cell,
     source::stage,
     text::{quoted, some_of},
 };

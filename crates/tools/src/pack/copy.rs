@@ -4,15 +4,15 @@ use std::{ops::Range, sync::Arc};
 
 use forebay_client::LoaderOptions;
 use forebay_compile::JobPlan;
+use forebay_formats::ledger::ResumePoint;
 use forebay_formats::{Dataset, IndexStore};
-use forebay_open::ledger::ResumePoint;
+use forebay_pack::Encoder;
 use forebay_plan::{Error, Result, Stage, stages::Role};
 use forebay_storage::Storage;
 use futures::TryStreamExt;
 
 use super::{
     blocks::{blocks_in, kept_records},
-    encode::Encoder,
     read::{self, Encoded, Step, Steps},
     slices::{self, Stretch},
     sorter::{Scratch, Sorter},

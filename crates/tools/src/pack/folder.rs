@@ -3,8 +3,9 @@
 use std::{collections::HashMap, fs};
 
 use bytes::Bytes;
-use forebay_open::ledger::{self, Ledger};
-use forebay_plan::{Error, ErrorKind, File, Job, Result, Source, sources::Format};
+use forebay_formats::ledger::{self, Ledger};
+use forebay_pack::put_durably;
+use forebay_plan::{Error, ErrorKind, File, Result, Source, sources::Format};
 use forebay_storage::{
     Allow, Filter, Storage, absolute, check_writable, is_local, roots, unescape,
 };
@@ -15,10 +16,6 @@ use crate::source::unwritable;
 pub(super) struct Folder {
     pub url: String,
     storage: Storage,
-}
-
-pub(super) fn shard_name(number: usize, suffix: &str) -> String {
-    format!("part-{number:06}.tfrecord{suffix}")
 }
 
 fn is_shard_name(name: &str) -> bool {
@@ -37,7 +34,9 @@ impl Folder {
 
     /// Refuses a folder where the source would find the shards among its own files.
     pub fn check_apart_from(&self, source: &Source) -> Result<()> {
-        if matches!(source.format, Format::TfRecord(_)) || source.format.has_one_record_per_file() {
+        if matches!(source.format, Format::TfRecord(_) | Format::Packed(_))
+            || source.format.has_one_record_per_file()
+        {
             for path in &source.paths {
                 let searched = if path.contains("**") { usize::MAX } else { 1 };
                 if roots(path)?.iter().take(searched).any(|root| self.url.starts_with(root)) {
@@ -72,7 +71,8 @@ impl Folder {
     }
 
     /// The ledger to go on with: that of an earlier run of the same recipe, or else `fresh`.
-    pub async fn claim(&self, fresh: Ledger, job: &Job, overwrite: bool) -> Result<Ledger> {
+    /// `sources` are the files that are being packed.
+    pub async fn claim(&self, fresh: Ledger, sources: &[&File], overwrite: bool) -> Result<Ledger> {
         let (found, files) = (Ledger::load(&self.url, &self.storage).await, self.files().await?);
         let name = |file: &File| file.url.get(self.url.len() + 1..).unwrap_or("").to_owned();
         let ours: Vec<_> = files.iter().filter(|file| is_shard_name(&name(file))).collect();
@@ -109,17 +109,16 @@ impl Folder {
         if !overwrite {
             return Err(obstacle);
         }
-        self.remove(&ours, job, &fresh).await.map(|()| fresh)
+        self.remove(&ours, sources, &fresh).await.map(|()| fresh)
     }
 
     /// Removes an earlier run's shards.
-    async fn remove(&self, shards: &[&File], job: &Job, fresh: &Ledger) -> Result<()> {
+    async fn remove(&self, shards: &[&File], sources: &[&File], fresh: &Ledger) -> Result<()> {
         if !is_local(&self.url) {
             return Err(self.refusal("--overwrite works only on a local folder; empty this one"));
         }
         let here = fs::canonicalize(&self.url).map_err(|error| unwritable(&self.url, error))?;
-        let sources = job.data.iter().flat_map(|data| &data.manifest.shards);
-        let mut read = sources.flat_map(|shard| fs::canonicalize(&shard.file.url));
+        let mut read = sources.iter().flat_map(|file| fs::canonicalize(&file.url));
         if read.any(|path| path.parent() == Some(&here)) {
             return Err(self.refusal("this holds the source; pack into another folder"));
         }
@@ -133,7 +132,7 @@ impl Folder {
     }
 
     /// Removes the temporary files of a run that was killed mid-write.
-    fn sweep(&self) {
+    pub fn sweep(&self) {
         for entry in fs::read_dir(&self.url).into_iter().flatten().flatten() {
             let name = entry.file_name();
             let tag = name.to_str().and_then(|n| n.strip_prefix('.')?.strip_suffix(".partial"));
@@ -166,13 +165,7 @@ impl Folder {
 
     async fn put(&self, name: &str, bytes: Bytes) -> Result<String> {
         let url = format!("{}/{name}", self.url);
-        self.storage.put(&url, bytes).await?;
-        if is_local(&url) {
-            // After a power cut, the ledger must not list a shard that never reached the disk.
-            let path = url.clone();
-            let synced = self.storage.unblock(move || fs::File::open(path)?.sync_data()).await?;
-            synced.map_err(|error| unwritable(&url, error))?;
-        }
+        put_durably(&self.storage, &url, bytes).await?;
         Ok(url)
     }
 

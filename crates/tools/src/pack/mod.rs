@@ -3,14 +3,14 @@
 //! Threads turn chunks of records into Examples, and one writer cuts those into shards in order.
 //! So the shards depend on the source and the settings alone, and a run can go on after any shard.
 //! Where the job's own order would not be a uniform shuffle, a `Shuffler` stands between the two.
+//! With `--service`, workers do all of that instead: see `service.rs`.
 
 mod blocks;
 mod copy;
-mod encode;
 mod folder;
 mod pipeline;
 mod read;
-mod shrink;
+mod service;
 mod shuffle;
 mod slices;
 mod sorter;
@@ -24,21 +24,18 @@ use std::{
 use clap::builder::RangedU64ValueParser;
 use forebay_compile::{BranchPlan, JobPlan};
 use forebay_formats::IndexStore;
-use forebay_open::ledger::{self, Ledger};
-use forebay_plan::{Error, Layout, Result, human_bytes, parse_bytes, sources::Format};
+use forebay_formats::ledger::{self, Ledger};
+use forebay_pack::{Encoder, Settings, common_schema};
+use forebay_plan::{
+    Error, Layout, Pipeline, Plan, Result, human_bytes, parse_bytes, sources::Format,
+};
 use forebay_storage::Storage;
 
-use self::{
-    copy::Copier, encode::Encoder, folder::Folder, shuffle::Shuffler, sorter::Scratch,
-    write::Writer,
-};
+use self::{copy::Copier, folder::Folder, shuffle::Shuffler, sorter::Scratch, write::Writer};
 use crate::{
     source::{self, Data},
     text::{count, say, visible},
 };
-
-/// A shard is held in memory and written in one request.
-const MAX_SHARD_BYTES: u64 = 4 << 30;
 
 /// The arguments of `forebay pack`.
 #[derive(clap::Args)]
@@ -59,6 +56,9 @@ pub struct Arguments {
     /// Replace the shards of an earlier run
     #[arg(long)]
     overwrite: bool,
+    /// Have the workers of this dispatcher run the pipeline and write the shards
+    #[arg(long, value_name = "ADDR", conflicts_with = "threads")]
+    service: Option<String>,
     /// The threads to use [default: the CPU quota]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=4096))]
     threads: Option<usize>,
@@ -73,64 +73,24 @@ pub struct Arguments {
     sort_memory: u64,
 }
 
-/// What decides the bytes of the shards, besides the job.
-#[derive(Clone, clap::Args, serde::Serialize)]
-struct Settings {
-    /// The most that a shard holds, before compression
-    #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = shard_size)]
-    shard_size: u64,
-    /// Compress each shard. It is then read as a whole, which shuffles less well
-    #[arg(long, value_name = "CODEC", num_args = 0..=1, default_missing_value = "gzip")]
-    compress: Option<Compression>,
-    /// Shrink images whose longer side has more pixels than this
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
-    max_side: Option<u16>,
-    /// The JPEG quality of shrunk photos
-    #[arg(long, value_name = "N", default_value = "90", value_parser = clap::value_parser!(u8).range(1..=100))]
-    quality: u8,
-    /// An image field to shrink by nearest neighbour and without loss. May be repeated
-    #[arg(long = "mask", value_name = "FIELD", requires = "max_side")]
-    masks: Vec<String>,
-    /// A numeric field to store as little-endian bytes, for decode_raw. May be repeated
-    #[arg(long, value_name = "FIELD")]
-    raw: Vec<String>,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Compression {
-    Gzip,
-    Zstd,
-}
-
-impl Compression {
-    fn suffix(self) -> &'static str {
-        match self {
-            Self::Gzip => ".gz",
-            Self::Zstd => ".zst",
-        }
+pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
+    let given = arguments.data.pipeline(storage).await?;
+    let pipeline = pipeline::once_through(given, arguments.shuffle, arguments.service.is_some())?;
+    if pipeline::draws_by_weight(&Plan::new(pipeline.clone())?) {
+        tracing::warn!(
+            "only the first epoch is packed, in which mix and balance may repeat some records and \
+             leave out others; to train on all of them, mix or balance when reading"
+        );
+    }
+    match &arguments.service {
+        Some(address) => service::run(pipeline, address, &arguments, storage).await,
+        None => run_here(pipeline, arguments, storage).await,
     }
 }
 
-fn shard_size(text: &str) -> Result<u64, String> {
-    let bytes = Some(parse_bytes(text)?).filter(|bytes| (1024..=MAX_SHARD_BYTES).contains(bytes));
-    bytes.ok_or_else(|| "a shard holds from 1KiB to 4GiB; write a size like 128MiB".into())
-}
-
-pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
-    let Arguments {
-        data,
-        output,
-        settings,
-        shuffle,
-        seed,
-        overwrite,
-        threads,
-        index,
-        spill,
-        sort_memory,
-    } = arguments;
-    let pipeline = pipeline::once_through(data.pipeline(storage).await?, shuffle)?;
+async fn run_here(pipeline: Pipeline, arguments: Arguments, storage: &Storage) -> Result<()> {
+    let Arguments { output, settings, shuffle, seed, overwrite, threads, index, spill, .. } =
+        arguments;
     let indexes = IndexStore::new(storage.clone(), index.as_deref())?;
     let threads = threads.unwrap_or_else(forebay_engine::cpu_quota);
     let mut loader = source::options(index.as_deref()).seed(seed).threads(threads);
@@ -139,21 +99,13 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     }
     let plan = Arc::new(JobPlan::new(source::open(pipeline, &loader, storage).await?, 1)?);
     let job = &plan.job;
-    let total = plan.schedule(Layout::new(0, 1)?).len().ok_or_else(|| {
-        Error::pipeline("an epoch of this pipeline has no end; give mix a length, or add take")
-    })?;
+    let total = plan.schedule(Layout::new(0, 1)?).len().ok_or_else(endless)?;
     for warning in if shuffle { plan.data_warnings() } else { plan.warnings() } {
         tracing::warn!("{warning}");
     }
-    if pipeline::draws_by_weight(&job.plan) {
-        tracing::warn!(
-            "only the first epoch is packed, in which mix and balance may repeat some records and \
-             leave out others; to train on all of them, mix or balance when reading"
-        );
-    }
     let is_tfrecord =
         |branch: &Arc<BranchPlan>| matches!(branch.plan.source().format, Format::TfRecord(_));
-    let schema = pipeline::common_schema(&plan)?;
+    let schema = common_schema(&plan)?;
     let encoder = Encoder::new(&schema, plan.branches.iter().all(is_tfrecord), &settings)?;
     let encoder = Arc::new(encoder);
 
@@ -168,8 +120,7 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
         folder.check_apart_from(branch.plan.source())?;
     }
     let _lock = folder.lock()?;
-    let chosen = serde_json::to_string(&settings).expect("settings have only string keys");
-    let mut recipe = format!("{} {chosen}", job.legacy_id());
+    let mut recipe = format!("{} {}", job.legacy_id(), settings.to_json());
     let mut is_two_pass = shuffle && !shuffle::is_uniform(&plan, total);
     if is_two_pass && job.plan.is_plain() && !overwrite && folder.holds(&recipe).await {
         // Release 0.1.0 used the job's own order here too, and a run has to end as it began.
@@ -184,19 +135,17 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
         recipe += " two-pass shuffle";
     }
     let fresh = Ledger::new(recipe, plan.classes().to_vec(), encoder.fields());
-    let ledger = folder.claim(fresh, job, overwrite).await?;
-    if ledger.complete {
-        say(format_args!("nothing to do: {} already holds {}", visible(&output), held(&ledger)));
+    let shards = job.data.iter().flat_map(|data| &data.manifest.shards);
+    let sources: Vec<_> = shards.map(|shard| &*shard.file).collect();
+    let ledger = folder.claim(fresh, &sources, overwrite).await?;
+    if !has_work_left(&ledger, &output) {
         return Ok(());
-    }
-    if !ledger.shards.is_empty() {
-        say(format_args!("continuing after {}", held(&ledger)));
     }
 
     let positions = ledger.next.position..total;
     let scratch = Scratch {
         folder: spill.or_else(forebay_formats::default_spill_folder),
-        memory: sort_memory as usize,
+        memory: arguments.sort_memory as usize,
     };
     let copier = Copier {
         plan: if is_two_pass { Arc::new(shuffle::first_pass(job)?) } else { plan.clone() },
@@ -226,23 +175,40 @@ pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
     } else {
         copier.copy(positions, "packing", &mut writer).await?;
     }
-    report(&writer.finish().await?, &output, total, &encoder);
+    let ledger = writer.finish().await?;
+    let skipped = total.saturating_sub(ledger.shards.iter().map(|shard| shard.records).sum());
+    report(&ledger, &output, skipped, encoder.resized.load(Relaxed));
     Ok(())
 }
 
-fn report(ledger: &Ledger, output: &str, total: u64, encoder: &Encoder) {
+fn endless() -> Error {
+    Error::pipeline("an epoch of this pipeline has no end; give mix a length, or add take")
+}
+
+/// Also says what an earlier run has done.
+fn has_work_left(ledger: &Ledger, output: &str) -> bool {
+    if ledger.complete {
+        say(format_args!("nothing to do: {} already holds {}", visible(output), held(ledger)));
+    } else if !ledger.shards.is_empty() {
+        say(format_args!("continuing after {}", held(ledger)));
+    }
+    !ledger.complete
+}
+
+fn report(ledger: &Ledger, output: &str, skipped: u64, resized: u64) {
     say(format_args!("packed {} into {}", held(ledger), visible(output)));
-    let skipped = total.saturating_sub(ledger.shards.iter().map(|shard| shard.records).sum());
     if skipped > 0 {
         say(format_args!("skipped {}", count(skipped, "bad record")));
     }
-    if let resized @ 1.. = encoder.resized.load(Relaxed) {
+    if resized > 0 {
         say(format_args!("shrank {}", count(resized, "image")));
     }
     if !ledger.classes.is_empty() {
         say(format_args!("the class names are in {}", ledger::NAME));
     }
-    say("`forebay inspect` on that folder prints a pipeline that reads it");
+    say(
+        "read_packed reads that folder, and `forebay inspect` on it prints a pipeline to start from",
+    );
 }
 
 /// Adds to a buffer that may grow to `full` bytes. Once it is large it takes that size in one step:

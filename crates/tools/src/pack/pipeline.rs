@@ -1,8 +1,7 @@
 //! What of a pipeline is packed.
 
-use forebay_compile::JobPlan;
 use forebay_plan::{
-    Error, Pipeline, Plan, Result, Schema, Shape, Stage,
+    Error, Pipeline, Plan, Result, Stage,
     stages::{self, Role},
 };
 
@@ -10,10 +9,10 @@ use crate::source::stage;
 
 /// The pipeline that yields the first epoch's records, unbatched and without the outermost
 /// `repeat`. An input's `repeat` stays, as it decides that input's share of the epoch.
-pub(super) fn once_through(given: Pipeline, shuffle: bool) -> Result<Pipeline> {
+pub(super) fn once_through(given: Pipeline, shuffle: bool, on_service: bool) -> Result<Pipeline> {
     let mut pipeline = Pipeline { source: given.source.clone(), stages: Vec::new() };
     let plan = Plan::new(given)?;
-    check_stages(&plan)?;
+    check_stages(&plan, on_service)?;
     let mut is_regrouped = false;
     for (index, stage) in plan.stages().iter().enumerate() {
         let refuse = |problem| Err(plan.stage_error(index, Error::pipeline(problem)));
@@ -21,6 +20,9 @@ pub(super) fn once_through(given: Pipeline, shuffle: bool) -> Result<Pipeline> {
             return refuse(
                 "pack leaves out batch and repeat, which changes its meaning; move it before them",
             );
+        }
+        if plan.batch_index().is_some_and(|batch| batch < index) && matches!(stage, Stage::Map(_)) {
+            return refuse("it gets batches, and pack writes records; move it before batch");
         }
         if shuffle && matches!(stage, Stage::Bucket(_)) {
             return refuse("--shuffle would undo the buckets; remove one of the two");
@@ -31,26 +33,27 @@ pub(super) fn once_through(given: Pipeline, shuffle: bool) -> Result<Pipeline> {
             pipeline.stages.push(plan.pipeline().stages[index].clone());
         }
     }
-    // Any other pipeline is shuffled afterwards: the stage would change which records a mix draws.
-    if shuffle && plan.is_plain() && !plan.sequence().is_shuffled() {
+    // Where it can, the command shuffles any other pipeline afterwards, as the stage changes which
+    // records a mix draws.
+    if shuffle && (plan.is_plain() || on_service) && !plan.sequence().is_shuffled() {
         pipeline.stages.push(stage(stages::Shuffle::KIND, [("block_size", 1.into())]));
     }
     Ok(pipeline)
 }
 
 /// Refuses the stages, its own and its inputs', whose results cannot be packed.
-fn check_stages(plan: &Plan) -> Result<()> {
+fn check_stages(plan: &Plan, on_service: bool) -> Result<()> {
     for input in plan.inputs() {
-        check_stages(&input.plan).map_err(|error| error.context(&input.label))?;
+        check_stages(&input.plan, on_service).map_err(|error| error.context(&input.label))?;
     }
-    if plan.source().dataset().is_some() {
+    if plan.source().dataset().is_some() && !on_service {
         return Err(Error::pipeline(
-            "from_dataset: pack needs to know the fields before it reads; pack the data set's files",
+            "from_dataset: only workers pack what Python makes; pass --service, as to `forebay serve`",
         ));
     }
     for (index, stage) in plan.stages().iter().enumerate() {
-        let problem = if matches!(stage, Stage::Map(_)) {
-            "pack needs to know the fields before it reads; remove it, and map when reading"
+        let problem = if matches!(stage, Stage::Map(_)) && !on_service {
+            "only workers pack what Python makes; pass --service, or map when reading"
         } else if stage.is_random() {
             "packing would freeze its random draws; remove it, and augment when reading"
         } else {
@@ -66,26 +69,4 @@ pub(super) fn draws_by_weight(plan: &Plan) -> bool {
     plan.mix().is_some()
         || plan.stages().iter().any(|stage| matches!(stage, Stage::Balance(_)))
         || plan.inputs().iter().any(|input| draws_by_weight(&input.plan))
-}
-
-/// The fields that fit the records of every branch. Compiling has checked that the branches differ
-/// only in the fields' order, and in which dimensions they know.
-pub(super) fn common_schema(plan: &JobPlan) -> Result<Schema> {
-    let mut schema = plan.program.schema().clone();
-    for branch in &plan.branches[1..] {
-        for field in &mut schema.fields {
-            match (&mut field.shape, &branch.program.schema().field(&field.name)?.shape) {
-                (Shape::Array(dims), Shape::Array(others)) => {
-                    for (dim, other) in dims.iter_mut().zip(others) {
-                        if dim != other {
-                            *dim = None;
-                        }
-                    }
-                }
-                (shape, Shape::Unknown) => *shape = Shape::Unknown,
-                _ => {}
-            }
-        }
-    }
-    Ok(schema)
 }

@@ -4,9 +4,10 @@ use std::{ops::Range, sync::Arc};
 
 use forebay_client::{Loader, LoaderOptions};
 use forebay_compile::JobPlan;
+use forebay_formats::ledger::ResumePoint;
 use forebay_formats::{Dataset, Rows};
 use forebay_image::Renderer;
-use forebay_open::ledger::ResumePoint;
+use forebay_pack::{Encoder, common_schema};
 use forebay_plan::{Error, RecordId, Result, Shape, Span, stages};
 use futures::{
     StreamExt,
@@ -14,7 +15,6 @@ use futures::{
 };
 use tokio::runtime::Handle;
 
-use super::{encode::Encoder, pipeline::common_schema};
 use crate::source::stage;
 
 const CHUNK_BYTES: u64 = 4 << 20;

@@ -1,7 +1,7 @@
 //! `--shuffle` in two passes: each record gets a random key, and the records are sorted by key.
 
 use forebay_compile::JobPlan;
-use forebay_open::ledger::ResumePoint;
+use forebay_formats::ledger::ResumePoint;
 use forebay_plan::{Draws, Job, Plan, RecordId, Result, Stage, StageKey};
 
 use super::{

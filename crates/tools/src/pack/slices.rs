@@ -4,15 +4,15 @@
 use std::{future::ready, ops::Range, sync::Arc};
 
 use forebay_compile::JobPlan;
+use forebay_formats::ledger::ResumePoint;
 use forebay_formats::{Dataset, Rows, Slice};
-use forebay_open::ledger::ResumePoint;
+use forebay_pack::Encoder;
 use forebay_plan::{Error, Result, Span};
 use futures::{StreamExt, stream};
 use tokio::{runtime::Handle, sync::mpsc};
 
 use super::{
     blocks::{NumberedBlock, blocks_in, kept_records},
-    encode::Encoder,
     read::{ChunkBuilder, Step, Steps, Work, chunk_records},
 };
 

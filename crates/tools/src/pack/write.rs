@@ -1,19 +1,15 @@
 //! Collects records into shards, and writes and indexes those.
 
-use std::{collections::VecDeque, io::Write, sync::Arc};
+use std::{collections::VecDeque, sync::Arc};
 
 use forebay_formats::IndexStore;
-use forebay_open::ledger::{Ledger, ResumePoint, WrittenShard};
+use forebay_formats::ledger::{Ledger, ResumePoint, WrittenShard};
+use forebay_pack::{Encoder, Settings};
 use forebay_plan::{Error, Result, Source, sources::Format};
 use forebay_storage::Storage;
 use tokio::task::JoinHandle;
 
-use super::{
-    Compression, Settings, append,
-    copy::Sink,
-    encode::Encoder,
-    folder::{Folder, shard_name},
-};
+use super::{append, copy::Sink, folder::Folder};
 
 /// The memory for shards that are being compressed and written, beyond the first.
 const WRITING_BYTES: u64 = 64 << 20;
@@ -72,19 +68,17 @@ impl Writer {
     }
 
     async fn close(&mut self) -> Result<()> {
-        let is_gzip = matches!(self.settings.compress, Some(Compression::Gzip));
-        let memory = if is_gzip { GZIP_WRITING_BYTES } else { WRITING_BYTES };
+        let memory =
+            if self.settings.is_slow_to_compress() { GZIP_WRITING_BYTES } else { WRITING_BYTES };
         let most = (memory / self.settings.shard_size) as usize;
         self.settle(most.min(self.threads - 1)).await?;
         let Open { bytes, records, next } = std::mem::take(&mut self.open);
-        let compression = self.settings.compress;
-        let suffix = compression.map_or("", Compression::suffix);
-        let name = shard_name(self.ledger.shards.len() + self.writing.len(), suffix);
+        let settings = self.settings.clone();
+        let name = settings.shard_name((self.ledger.shards.len() + self.writing.len()) as u64);
         let (folder, storage, indexes) =
             (self.folder.clone(), self.storage.clone(), self.indexes.clone());
         let write = async move {
-            let packed = storage.unblock(move || compress(bytes, compression)).await?;
-            let packed = packed.map_err(|error| Error::internal(error.to_string()))?;
+            let packed = storage.unblock(move || settings.compress(bytes)).await??;
             let bytes = packed.len() as u64;
             let files = folder.write(&name, packed.into()).await?;
             let format = Format::TfRecord(Default::default());
@@ -120,16 +114,5 @@ impl Writer {
             self.folder.save(&self.ledger).await?;
         }
         Ok(())
-    }
-}
-
-fn compress(bytes: Vec<u8>, compression: Option<Compression>) -> std::io::Result<Vec<u8>> {
-    match compression {
-        None => Ok(bytes),
-        Some(Compression::Gzip) => {
-            let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
-            encoder.write_all(&bytes).and_then(|()| encoder.finish())
-        }
-        Some(Compression::Zstd) => zstd::bulk::compress(&bytes, zstd::DEFAULT_COMPRESSION_LEVEL),
     }
 }

@@ -8,13 +8,13 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use forebay_client::Loader;
+use forebay_columns::cell::{Cell, Number};
 use forebay_columns::{Table, Values};
 use forebay_plan::{Branch, Error, Plan, Result, stages};
 use forebay_storage::Storage;
 
 use self::{grid::Tile, picture::Look, tokens::Printer};
 use crate::{
-    cell::{Cell, Number},
     inspect,
     source::{self, Data, stage, unwritable},
     text::{count, quoted, say, visible},

@@ -3,7 +3,7 @@
 use forebay_image::{Input, Renderer, Size, Step};
 use forebay_plan::{Branch, DType, Plan, Stage};
 
-use crate::cell::{Number, Numbers};
+use forebay_columns::cell::{Number, Numbers};
 
 /// Pictures are enlarged or reduced to lie between these, so that labels fit and the grid is small.
 const MIN_SIDE: usize = 160;

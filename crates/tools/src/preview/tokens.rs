@@ -3,14 +3,12 @@
 use std::sync::Arc;
 
 use forebay_columns::Table;
+use forebay_columns::cell::{Cell, Number};
 use forebay_plan::{Error, Plan, Result, Stage, stages::CausalLm};
 use forebay_storage::{Allow, Storage, absolute};
 use forebay_text::Tokenizer;
 
-use crate::{
-    cell::{Cell, Number},
-    text::{count, grouped, visible},
-};
+use crate::text::{count, grouped, visible};
 
 pub(super) const LEGEND: &str = "each line is a document or a part of one, and ⟦ ⟧ marks the \
                                  tokens that count in the loss";

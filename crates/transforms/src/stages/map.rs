@@ -160,5 +160,5 @@ impl Map {
 }
 
 fn keeps_records(stage: &Stage) -> bool {
-    matches!(stage, Stage::Cache(_)) || stage.joins_records()
+    matches!(stage, Stage::Cache(_) | Stage::WriteShards(_)) || stage.joins_records()
 }

@@ -80,6 +80,7 @@ pub(crate) fn plan(plan: &Plan, index: usize, scope: &mut Scope) -> Result<Op> {
         | Stage::SlidingWindow(_)
         | Stage::Cache(_)
         | Stage::LoadFile(_)
+        | Stage::WriteShards(_)
         | Stage::SkipErrors(_) => Ok(Op::Nothing),
     }
 }

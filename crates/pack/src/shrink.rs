@@ -9,7 +9,7 @@ const EXIF: &[u8] = b"Exif\0\0";
 /// The smaller file, or `None` if `file` is no image or is small enough.
 ///
 /// A lossy file becomes a JPEG, and any other a PNG. A mask keeps its exact values.
-pub(super) fn shrink(
+pub(crate) fn shrink(
     renderer: &mut Renderer,
     file: &[u8],
     max_side: usize,

@@ -3,29 +3,33 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
-use forebay_columns::Table;
+use forebay_columns::{
+    Table,
+    cell::{Cell, Number, Numbers},
+};
+use forebay_formats::{
+    example::{self, BytesList, Example, FloatList, Int64List, Values},
+    ledger::StoredField,
+};
 use forebay_image::Renderer;
-use forebay_open::ledger::StoredField;
 use forebay_plan::{DType, Error, Field, Result, Schema, Shape};
 use prost::Message;
 
-use super::{Settings, shrink::shrink};
-use crate::{
-    cell::{Cell, Number, Numbers},
-    example::{self, BytesList, Example, FloatList, Int64List, Values},
-};
+use crate::{Settings, shrink::shrink};
 
 /// Shared by all threads.
-pub(super) struct Encoder {
+pub struct Encoder {
     /// Empty if records are copied as they are.
     fields: Vec<StoredField>,
     missing: Vec<AtomicBool>,
     rounded: Vec<AtomicBool>,
     settings: Settings,
+    /// The images that it has made smaller.
     pub resized: AtomicU64,
 }
 
 impl Encoder {
+    /// For records of this schema. TFRecord's own are copied as they are.
     pub fn new(schema: &Schema, is_tfrecord: bool, settings: &Settings) -> Result<Self> {
         let copies = is_tfrecord && schema.fields == [Field::scalar("record", DType::Bytes)];
         let masks = if copies { &[][..] } else { &settings.masks };
@@ -50,6 +54,7 @@ impl Encoder {
         Ok(Self { fields, missing, rounded, settings, resized: 0.into() })
     }
 
+    /// How each field is stored.
     pub fn fields(&self) -> Vec<StoredField> {
         self.fields.clone()
     }

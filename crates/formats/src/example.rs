@@ -1,4 +1,4 @@
-//! `tf.train.Example`, for writing and editing.
+//! `tf.train.Example`, for writing, editing and reading packed shards.
 
 use std::collections::BTreeMap;
 
@@ -57,8 +57,9 @@ struct Features {
     feature: BTreeMap<String, Feature>,
 }
 
+/// One record.
 #[derive(Clone, PartialEq, Message)]
-pub(crate) struct Example {
+pub struct Example {
     #[prost(message, optional, tag = 1)]
     features: Option<Features>,
     /// The rest of a `SequenceExample`, which an edit has to keep.
@@ -67,6 +68,11 @@ pub(crate) struct Example {
 }
 
 impl Example {
+    /// The values of a feature.
+    pub fn get(&self, name: &str) -> Option<&Values> {
+        self.features.as_ref()?.feature.get(name)?.values.as_ref()
+    }
+
     /// The features that have a kind, by name.
     pub fn features(&mut self) -> impl Iterator<Item = (&str, &mut Values)> {
         let all = self.features.iter_mut().flat_map(|features| &mut features.feature);

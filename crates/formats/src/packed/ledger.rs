@@ -62,10 +62,13 @@ pub struct WrittenShard {
 impl StoredField {
     /// The feature that holds each record's dimensions, if the schema does not tell them.
     pub fn shape_feature(&self) -> Option<String> {
-        let Field { name, shape, .. } = &self.field;
-        let is_plain_list = matches!(shape, Shape::Ragged(item) if item.is_empty());
-        (shape.dims().is_none() && !is_plain_list).then(|| format!("{name}.shape"))
+        shape_feature(&self.field)
     }
+}
+
+pub(super) fn shape_feature(Field { name, shape, .. }: &Field) -> Option<String> {
+    let is_plain_list = matches!(shape, Shape::Ragged(item) if item.is_empty());
+    (shape.dims().is_none() && !is_plain_list).then(|| format!("{name}.shape"))
 }
 
 impl Ledger {
@@ -96,7 +99,7 @@ impl Ledger {
         bytes.map(|bytes| Self::decode(&bytes).map_err(|error| error.in_file(url))).transpose()
     }
 
-    fn decode(bytes: &[u8]) -> Result<Self> {
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self> {
         let damaged = |error: serde_json::Error| {
             let message = format!("this is damaged ({error}); pack again with --overwrite");
             Error::data(message).caused_by(error)
@@ -115,7 +118,7 @@ impl Ledger {
 }
 
 /// Adds the class names, and any warning, if `forebay pack` wrote these shards.
-pub(crate) async fn annotate(manifest: &mut Manifest, storage: &Storage) {
+pub async fn annotate(manifest: &mut Manifest, storage: &Storage) {
     match Ledger::of(manifest, storage).await {
         Ok(Some(ledger)) => {
             manifest.classes = ledger.classes;
@@ -139,7 +142,7 @@ mod tests {
 
     #[test]
     fn the_stored_form_stays() {
-        let text = include_str!("../fixtures/pack-v1.json");
+        let text = include_str!("../../fixtures/pack-v1.json");
         let ledger = Ledger::decode(text.as_bytes()).unwrap();
         assert_eq!(ledger.encode(), text, "raise VERSION along with any change");
         assert_eq!(ledger.classes, ["cat", "dog"]);

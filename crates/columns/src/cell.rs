@@ -1,12 +1,15 @@
 //! One field of one record, whatever kind of column holds it.
 
+#![allow(missing_docs)]
+
 use std::{fmt, ops::Range};
 
-use forebay_columns::{Column, Values, Views};
 use forebay_plan::DType;
 
+use crate::{Column, Values, Views};
+
 /// One field of one record.
-pub(crate) enum Cell<'a> {
+pub enum Cell<'a> {
     Missing,
     Numbers(Numbers<'a>),
     /// These rows of the views: one value, or the items of a list.
@@ -14,7 +17,7 @@ pub(crate) enum Cell<'a> {
 }
 
 /// An array, or a scalar if it has no dimensions.
-pub(crate) struct Numbers<'a> {
+pub struct Numbers<'a> {
     pub dtype: DType,
     pub shape: Vec<usize>,
     /// Little-endian, and not aligned.
@@ -22,7 +25,7 @@ pub(crate) struct Numbers<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Number {
+pub enum Number {
     Int(i128),
     Float(f64),
 }
