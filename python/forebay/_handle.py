@@ -138,7 +138,7 @@ class Handle:
         rank, world_size = self.reader().native.rank()
         if self._given_rank is not None:
             return
-        now = _ranks.from_framework()
+        now = self._group_rank()
         if now not in (None, (rank, world_size)):
             raise PipelineError(
                 f"this loader was first used as rank {rank} of {world_size}, before the "
@@ -166,10 +166,22 @@ class Handle:
 
     def _open(self, *, may_guess_rank: bool, listing: str | None = None) -> _native.Loader:
         self._is_rank_guessed = may_guess_rank and self._given_rank is None and _ranks.is_pending()
-        rank = (0, 1) if self._is_rank_guessed else _ranks.resolve(self._given_rank)
+        split = self.destination.split()
+        if split and split.has_replicas and not self.settings.deterministic:
+            raise PipelineError(
+                "processes that are replicas under this sharding need the same batches in the same "
+                "order, so leave out deterministic=False"
+            )
+        of_sharding = split[:2] if split else None
+        rank = (0, 1) if self._is_rank_guessed else _ranks.resolve(self._given_rank, of_sharding)
         self._local_world_size = _lightning.local_world_size()
         self._native = self._start(replace(self.settings, listing=listing), rank)
         return self._native
+
+    def _group_rank(self) -> tuple[int, int] | None:
+        """What the sharding or else the process group makes this process."""
+        split = self.destination.split()
+        return split[:2] if split else _ranks.from_framework()
 
     def _open_again(self, native: _native.Loader, **changes: Any) -> _native.Loader:
         """Another native loader for the same rank."""
@@ -192,7 +204,12 @@ class Handle:
     def _agreed(self, native: _native.Loader) -> _native.Loader:
         """`native`, or one in its place that has the files which the first rank has found."""
         rank, world_size = native.rank()
-        is_in_group = world_size > 1 and _ranks.from_framework() == (rank, world_size)
+        # Replicas have to agree too, even if they are all one rank.
+        has_peers = world_size > 1 or self.destination.split() is not None
+        is_in_group = has_peers and (rank, world_size) in (
+            self._group_rank(),
+            _ranks.from_framework(),
+        )
         own = _found(native)
         if self.settings.address() or not is_in_group or own["listing"] is None:
             return native
@@ -216,7 +233,7 @@ class Handle:
         """Whether `native` was opened for another rank, or for another share of the host."""
         if self._is_rank_guessed or self._local_world_size != _lightning.local_world_size():
             return True
-        return self._given_rank is None and _ranks.from_framework() not in (None, native.rank())
+        return self._given_rank is None and self._group_rank() not in (None, native.rank())
 
     def _check_usable(self) -> None:
         _ranks.refuse_data_loader_worker()

@@ -1,8 +1,9 @@
 """Batches as JAX arrays."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +15,39 @@ from forebay._outputs import Lookup, Output
 jax.tree_util.register_pytree_node(
     Ragged, lambda ragged: ((ragged.values, ragged.offsets), None), lambda _, parts: Ragged(*parts)
 )
+
+
+class Split(NamedTuple):
+    """How a sharding divides a global batch between processes."""
+
+    rank: int
+    world_size: int
+    has_replicas: bool
+
+
+def split_of(device: Any, *, by_rows: bool) -> Split | None:
+    """Processes that hold the same parts of an array share a rank. None within one process.
+
+    With `by_rows`, only the first dimension tells parts apart, as a record cannot be divided.
+    """
+    if not isinstance(device, jax.sharding.Sharding) or device.is_fully_addressable:
+        return None
+    # Any shape will do that the devices divide.
+    shape = (len(device.device_set),) * max(1, len(getattr(device, "spec", ())))
+    held = defaultdict(set)
+    for own, index in device.devices_indices_map(shape).items():
+        starts = tuple(part.start or 0 for part in index or ())
+        held[own.process_index].add(starts[:1] if by_rows else starts)
+    if jax.process_index() not in held:
+        raise PipelineError("the sharding has no device of this process, so no batch can go there")
+    ranks = sorted({tuple(sorted(parts)) for parts in held.values()})
+    if sum(map(len, ranks)) != len(set().union(*ranks)):
+        raise PipelineError(
+            "under this sharding, two processes share some rows of a batch but not all; order the "
+            "mesh's devices so that processes hold either the same rows or different ones"
+        )
+    rank = ranks.index(tuple(sorted(held[jax.process_index()])))
+    return Split(rank, len(ranks), has_replicas=len(ranks) < len(held))
 
 
 class Jax(Output):
@@ -32,7 +66,7 @@ class Jax(Output):
         self._mask = mask
 
     def send(self, batch: Batch) -> Callable[[], Batch]:
-        batch = map_arrays(batch, self._put)
+        batch = map_arrays(batch, self._put_rows)
 
         # On the loop's thread, as all hosts have to start their computations in the same order.
         def finish() -> Batch:
@@ -49,12 +83,22 @@ class Jax(Output):
         value = map_leaves(value, put)
         return lambda: value
 
-    def _put(self, name: str, array: Any) -> Any:
+    @cached_property
+    def _split(self) -> Split | None:
+        return split_of(self._device, by_rows=True)
+
+    def _put_rows(self, name: str, array: Any) -> Any:
+        if self._split is None or not array.ndim:
+            return self._put(name, array)
+        # Left to guess, JAX would join the processes' whole records along a sharded dimension.
+        return self._put(name, array, (len(array) * self._split.world_size, *array.shape[1:]))
+
+    def _put(self, name: str, array: Any, global_shape: tuple[int, ...] | None = None) -> Any:
         _check_range(name, array)
         if not isinstance(self._device, jax.sharding.Sharding):
             return jax.device_put(array, self._device)
         try:
-            return jax.make_array_from_process_local_data(self._device, array)
+            return jax.make_array_from_process_local_data(self._device, array, global_shape)
         except ValueError as error:
             raise PipelineError(
                 f"field {name!r} of shape {array.shape} does not fit the sharding; give batch a "

@@ -32,8 +32,8 @@ class Loader:
         run: Names the training run on a service. All its ranks need the same. The default is
             `FOREBAY_RUN`, or else the id that torchrun, Slurm or an indexed Kubernetes Job gives.
         seed: The root of the order and of every random draw. All ranks need the same.
-        rank: This reader's rank. The default comes from an initialised torch.distributed or JAX,
-            or else from `RANK` and `WORLD_SIZE`.
+        rank: This reader's rank. The default comes from a JAX sharding across processes, an
+            initialised torch.distributed or JAX, or else from `RANK` and `WORLD_SIZE`.
         world_size: The number of ranks.
         deterministic: If false, whichever batch is ready comes first, still exactly once.
         prefetch: How many batches wait at the trainer. None tunes itself.

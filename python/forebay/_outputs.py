@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,6 +12,7 @@ from forebay._batch import Batch
 from forebay._errors import PipelineError
 
 if TYPE_CHECKING:
+    from forebay._jax import Split
     from forebay._pipeline import Pipeline
 
 Collate = Callable[[list[dict[str, Any]]], Any]
@@ -88,6 +90,15 @@ class Destination:
 
         records = output if self.output != "numpy" else Output()
         return Collating(self.collate_fn, pipeline, seed, records, output)
+
+    def split(self) -> Split | None:
+        """This process's part of a batch, if `device` is a JAX sharding across processes."""
+        if self._framework() != "jax" or "jax" not in sys.modules:
+            return None
+        from forebay._jax import split_of
+
+        # What a `collate_fn` returns may have its records along any dimension.
+        return split_of(self.device, by_rows=self.collate_fn is None)
 
     def finishes_on_device(self) -> bool:
         if self.device is None or self.collate_fn is not None:

@@ -1,5 +1,6 @@
 """Finds out which rank this process is."""
 
+import importlib.util
 import logging
 import os
 import sys
@@ -43,10 +44,14 @@ def is_pending() -> bool:
     return is_half_set and from_framework() is None
 
 
-def resolve(arguments: tuple[int, int] | None) -> tuple[int, int] | None:
+def resolve(
+    arguments: tuple[int, int] | None, of_sharding: tuple[int, int] | None
+) -> tuple[int, int] | None:
     """The rank and the number of ranks. None leaves it to `RANK` and `WORLD_SIZE`."""
     if found := arguments:
         source = "the arguments"
+    elif found := of_sharding:
+        source = "the sharding"
     elif found := from_torch():
         source = "torch.distributed"
     elif found := _jax():
@@ -69,6 +74,11 @@ def from_torch() -> tuple[int, int] | None:
 
 def _jax() -> tuple[int, int] | None:
     jax = sys.modules.get("jax")
-    if jax and getattr(jax.distributed, "is_initialized", lambda: jax.process_count() > 1)():
-        return jax.process_index(), jax.process_count()
-    return None
+    if not (jax and getattr(jax.distributed, "is_initialized", lambda: jax.process_count() > 1)()):
+        return None
+    # `process_index` starts the backend, which waits for every other process to do so too. It is
+    # the launcher's number anyway, except on TPUs, whose runtime numbers the hosts itself.
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if state and state.client and not importlib.util.find_spec("libtpu"):
+        return state.process_id, state.num_processes
+    return jax.process_index(), jax.process_count()
