@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Trains on GPU nodes that CPU nodes feed, in one heterogeneous job:
 #   sbatch deploy/slurm/train.sbatch /shared/data python train.py
+#   sbatch deploy/slurm/train.sbatch /shared/data python examples/imagenet_ddp.py '/shared/data/train-*'
 #
-#SBATCH --job-name=train --nodes=2 --ntasks-per-node=8 --gpus-per-node=8
+#SBATCH --job-name=train --nodes=2 --ntasks-per-node=8 --gpus-per-node=8 --cpus-per-task=4
 #SBATCH hetjob
 #SBATCH --nodes=4 --ntasks-per-node=1 --cpus-per-task=32 --mem=64G
 set -euo pipefail
@@ -24,6 +25,10 @@ srun --het-group=1 --cpus-per-task=32 --no-kill --kill-on-bad-exit=0 \
     bash -c 'FOREBAY_SPILL=${FOREBAY_SPILL:-${SLURM_TMPDIR:-/tmp}} exec "$@"' - \
     forebay worker --dispatcher "$FOREBAY_SERVICE" --listen 0.0.0.0:0 &
 
+# Tasks get what torchrun would set. This script runs on the first GPU node, and so does rank 0.
+export MASTER_ADDR=$SLURMD_NODENAME MASTER_PORT=${MASTER_PORT:-$((port - 10000))}
+# Some versions of srun do not inherit --cpus-per-task from the job.
+cpus=${SLURM_CPUS_PER_TASK_HET_GROUP_0:-${SLURM_CPUS_PER_TASK:-1}}
 # shellcheck disable=SC2016 # each task expands its own rank
-srun --het-group=0 --kill-on-bad-exit=1 \
-    bash -c 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS exec "$@"' - "$@"
+srun --het-group=0 --cpus-per-task="$cpus" --kill-on-bad-exit=1 \
+    bash -c 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID exec "$@"' - "$@"

@@ -11,15 +11,17 @@ import yaml
 
 from support import data
 from support.cluster import COMMAND, ROOT
+from support.trainers import ON_LOOPBACK
 
 DEPLOY = ROOT / "deploy"
 TRAIN = [sys.executable, DEPLOY / "helm/forebay/files/train.py", "--epochs=1", "--batch-size=2"]
 # Runs two tasks, and passes SIGTERM on to them.
 SRUN = """
+echo srun "$1" "$2"
 while [[ $1 == --* ]]; do shift; done
 trap 'kill $(jobs -p); wait; exit' TERM
-SLURM_NTASKS=2 SLURM_PROCID=0 "$@" & first=$!
-SLURM_NTASKS=2 SLURM_PROCID=1 "$@" & second=$!
+SLURM_NTASKS=2 SLURM_PROCID=0 SLURM_LOCALID=0 "$@" & first=$!
+SLURM_NTASKS=2 SLURM_PROCID=1 SLURM_LOCALID=1 "$@" & second=$!
 wait $first; status=$?
 wait $second && exit $status
 """
@@ -44,6 +46,9 @@ def sbatch(tmp_path, *arguments):
         (tmp_path / name).chmod(0o755)
     env = {"SLURM_JOB_ID": "4321987", "SLURMD_NODENAME": "localhost"}
     env["SLURM_TMPDIR"] = str(tmp_path / "scratch")
+    env["SLURM_CPUS_PER_TASK_HET_GROUP_0"] = "6"
+    env |= {name: value for name, value in ON_LOOPBACK.items() if name != "MASTER_ADDR"}
+    env["PYTHONDONTWRITEBYTECODE"] = ""  # or each rank spends its time compiling PyTorch
     env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
     script = '"$@" || echo "status $?"; echo left: $(cat /proc/[0-9]*/comm)'
     return isolated(script, DEPLOY / "slurm/train.sbatch", *arguments, env=env)
@@ -54,6 +59,20 @@ def test_the_slurm_script_feeds_each_rank_and_cleans_up(tmp_path, photos):
     assert re.findall(r"epoch 0: (\d+) records", done.stdout) == ["5", "5"], done.stderr
     assert "status" not in done.stdout
     assert "python" not in done.stdout.split("left:")[1]
+
+
+def test_the_slurm_script_starts_the_ddp_example(tmp_path, photos):
+    train = [sys.executable, ROOT / "examples/imagenet_ddp.py", photos / "*.tfrecord", "--epochs=1"]
+    train += ["--model=shufflenet_v2_x0_5", "--size=32", "--batch-size=2"]
+    train += ["--checkpoint", tmp_path / "last.pt"]
+    # The example reads LOCAL_RANK only on a GPU.
+    show = 'echo "rank $RANK is local rank $LOCAL_RANK"; exec "$@"'
+    done = sbatch(tmp_path, photos, "bash", "-c", show, "-", *train)
+    assert "status" not in done.stdout, done.stderr
+    assert re.search(r"epoch 0 \S+ 2/2", done.stderr)
+    assert (tmp_path / "last.pt").exists()
+    assert "rank 1 is local rank 1" in done.stdout
+    assert "srun --het-group=0 --cpus-per-task=6" in done.stdout
 
 
 def test_the_slurm_script_ends_as_the_training_does(tmp_path, photos):
