@@ -6,6 +6,8 @@ import itertools
 import json
 import os
 import re
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -67,6 +69,66 @@ BARE = LEAST | {
     "networkPolicy": {"enabled": False},
     "monitoring": {"dashboard": False},
     "serviceAccount": {"create": False},
+}
+IDLE = {"mode": "none", "minWorkers": 0}
+SPREAD = {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}
+FLEET = LEAST | {
+    "allowWrite": ["s3://bucket/caches"],
+    "teams": {
+        "vision": {"allow": ['s3://bucket/"a" & é'], "share": 3, "maxWorkers": 2_000_000},
+        "123": {"allow": ["s3://bucket/b"], "allowPython": []},
+    },
+    "serviceMesh": True,
+    "env": [
+        {"name": "TEAM", "value": "all"},
+        {"name": "OTEL_RESOURCE_ATTRIBUTES", "value": "team=$(TEAM)"},
+        {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
+        {"name": "FOREBAY_SPILL_SIZE", "value": "1GiB"},
+    ],
+    "podLabels": {"app.kubernetes.io/component": "mine"},
+    "podAnnotations": {"note": "all"},
+    "dispatcher": {
+        "env": [
+            {
+                "name": "OTEL_RESOURCE_ATTRIBUTES",
+                "valueFrom": {"fieldRef": {"fieldPath": "metadata.annotations['note']"}},
+            }
+        ],
+        "podAnnotations": {"note": "role=dispatcher"},
+    },
+    "worker": {
+        "env": [{"name": "FOREBAY_SPILL", "value": "$(FOREBAY_SPILL)/$(TEAM)"}],
+        "nodeSelector": {"pool": "reserved"},
+        "topologySpreadConstraints": [SPREAD],
+        "resources": {"limits": {"cpu": "6000m"}},
+    },
+    "workerPools": {
+        "spot-with-disks": {
+            "nodeSelector": {"capacity": "spot"},
+            "spill": {"sizeGiB": 100},
+            "autoscaling": {"minWorkers": 0, "above": 16, "sharePercent": 30, "cpuUtilization": 0},
+        },
+        "fixed": {"autoscaling": IDLE},
+    },
+    "autoscaling": {
+        "mode": "keda",
+        "prometheusUrl": "https://prometheus:9090",
+        "authenticationRef": {"name": "prometheus"},
+        "triggerMetadata": {"authModes": "bearer"},
+    },
+    "networkPolicy": {"releases": [{"release": "more", "namespace": "lab"}], "egress": [{}]},
+    "monitoring": {
+        "prometheusOperator": True,
+        "otlpEndpoint": "http://collector:4318",
+        "disabledAlerts": ["ForebayJobFailed"],
+    },
+}
+JOINED = {
+    "join": {"release": "main", "namespace": "ml"},
+    "token": {"existingSecret": "copy"},
+    "autoscaling": {"mode": "keda", "prometheusUrl": "http://prometheus:9090"},
+    "networkPolicy": {"egress": [{"ports": [{"port": 443}]}]},
+    "monitoring": {"prometheusOperator": True},
 }
 
 
@@ -138,8 +200,10 @@ def validate(plane, objects, namespace):
         ("true", LEAST | {"autoscaling": {"mode": "external", "cpuUtilization": 0}}),
         ("2024", LEAST),
         ("forebay", LEAST | CLAIM),
+        ("a" * 32, FLEET),
+        ("more", JOINED),
     ],
-    ids=["defaults", "everything", "bare", "external", "numbered", "claim"],
+    ids=["defaults", "everything", "bare", "external", "numbered", "claim", "fleet", "joined"],
 )
 def test_the_api_server_accepts_every_object(plane, release, values):
     namespace = plane.namespace()
@@ -177,6 +241,14 @@ def test_that_validation_catches_mistakes(plane):
         ({"monitoring": {"otlpEndpoint": "collector:4318"}}, "otlpEndpoint"),
         ({"tls": {"clientCertificates": True}}, "needs tls.existingSecret"),
         ({"exampleJob": {"enabled": True}}, "needs exampleJob.data"),
+        ({"autoscaling": {"minWorkers": 0}}, "minWorkers=0 needs autoscaling.mode=keda"),
+        ({"workerPools": {"a": {"drainSecond": 5}}}, "drainSecond"),
+        ({"workerPools": {"a": {"allowPython": ["b"]}}}, "in workerPools.a, worker.allowPython"),
+        ({"workerPools": {"a": {}}, "autoscaling": {"mode": "external"}}, "would add 200%"),
+        ({"join": {"release": "main"}}, "allow has no effect with join.release"),
+        ({"join": JOINED["join"]}, "join.namespace needs token.existingSecret"),
+        ({"teams": {"vision": {"share": 2}}}, "allow"),
+        ({"monitoring": {"disabledAlerts": ["ForebayJobFail"]}}, "has ForebayJobFail, which"),
     ],
 )
 def test_bad_values_are_refused_by_name(plane, values, complaint):
@@ -196,7 +268,8 @@ def test_the_documented_values_are_accepted(plane):
     examples = re.findall(r'```yaml title="values.yaml"\n(.*?)```', page, re.DOTALL)
     assert examples
     for example in examples:
-        render(plane, LEAST | yaml.safe_load(example))
+        values = yaml.safe_load(example)
+        render(plane, values if "join" in values else LEAST | values)
 
 
 def test_an_empty_list_of_peers_admits_nobody(plane):
@@ -250,6 +323,145 @@ def test_each_release_has_the_dashboard_and_alerts_of_its_own(plane):
         selectors = re.findall(r"\b(?:forebay_\w+|up\b)({[^}]*})?", rule["expr"])
         assert selectors
         assert all('namespace="ml", job="vision"' in selector for selector in selectors)
+
+
+@pytest.fixture(scope="module")
+def fleet(plane):
+    return render(plane, FLEET)
+
+
+def template_of(objects, component):
+    return objects["Deployment", f"forebay-{component}"]["spec"]["template"]
+
+
+def env_of(objects, component):
+    """A container's variables, as the kubelet expands them. A field stands for its value."""
+    env = {}
+    for variable in template_of(objects, component)["spec"]["containers"][0]["env"]:
+        assert variable["name"] not in env
+        field = variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath", "")
+        value = variable.get("value", field)
+        env[variable["name"]] = re.sub(r"\$\((\w+)\)", lambda name: env[name[1]], value)
+    return env
+
+
+def test_the_user_s_variables_replace_or_extend_the_chart_s(fleet):
+    worker, dispatcher = env_of(fleet, "worker"), env_of(fleet, "dispatcher")
+    shared = "k8s.namespace.name=default,k8s.pod.name=metadata.uid,team=all"
+    assert worker["OTEL_RESOURCE_ATTRIBUTES"] == shared
+    assert dispatcher["OTEL_RESOURCE_ATTRIBUTES"] == f"{shared},metadata.annotations['note']"
+    assert (worker["FOREBAY_SPILL"], worker["FOREBAY_SPILL_SIZE"]) == ("/spill/all", "1GiB")
+    assert "FOREBAY_SPILL" not in dispatcher
+    for component, note in {"worker": "all", "dispatcher": "role=dispatcher"}.items():
+        assert template_of(fleet, component)["metadata"]["annotations"] == {"note": note}
+
+
+def test_each_pool_selects_its_own_pods_alone(fleet):
+    servers = fleet["NetworkPolicy", "forebay"]["spec"]["podSelector"]["matchExpressions"][0]
+    for component in ("worker", "worker-fixed", "worker-spot-with-disks"):
+        # A Deployment's selector cannot change, so an upgrade fails if this does.
+        labels = {"name": "forebay", "instance": "forebay", "component": component}
+        labels = {f"app.kubernetes.io/{key}": value for key, value in labels.items()}
+        name, pod = f"forebay-{component}", template_of(fleet, component)
+        for kind in ("Deployment", "PodDisruptionBudget"):
+            assert fleet[kind, name]["spec"]["selector"] == {"matchLabels": labels}
+        service = fleet["Service", name]["spec"]
+        assert (service["clusterIP"], service["selector"]) == ("None", labels)
+        assert labels.items() <= pod["metadata"]["labels"].items()
+        spread = SPREAD | {"labelSelector": {"matchLabels": labels}}
+        assert pod["spec"]["topologySpreadConstraints"] == [spread]
+        assert component in servers["values"]
+    for component, nodes in {
+        "fixed": {"pool": "reserved"},
+        "spot-with-disks": {"capacity": "spot"},
+    }.items():
+        assert template_of(fleet, f"worker-{component}")["spec"]["nodeSelector"] == nodes
+
+
+def test_pools_divide_the_dispatcher_s_number(fleet):
+    assert fleet["Deployment", "forebay-worker-fixed"]["spec"]["replicas"] == 0
+    first, spot = (
+        fleet["ScaledObject", f"forebay-worker{pool}"]["spec"] for pool in ("", "-spot-with-disks")
+    )
+    (whole, cpu), (rest,) = first["triggers"], spot["triggers"]
+    assert rest["metadata"]["query"] == f"clamp_min({whole['metadata']['query']} - 16, 0)"
+    assert (whole["metadata"]["threshold"], rest["metadata"]["threshold"]) == ("1", "3.334")
+    assert (spot["minReplicaCount"], spot["cooldownPeriod"]) == (0, 300)
+    assert rest["authenticationRef"] == {"name": "prometheus"}
+    assert rest["metadata"]["authModes"] == "bearer"
+    # 85% of a limit of 6, in percent of a request of 4.
+    assert cpu["metadata"]["value"] == "127"
+
+
+def test_an_alert_can_be_turned_off(fleet):
+    def names(rules):
+        return {rule.get("alert") for group in rules["groups"] for rule in group["rules"]}
+
+    every = names(yaml.safe_load((CHART / "files/alerts.yaml").read_text()))
+    assert every - names(fleet["PrometheusRule", "forebay"]["spec"]) == {"ForebayJobFailed"}
+
+
+def test_only_the_dispatcher_gets_the_teams(fleet):
+    pod = template_of(fleet, "dispatcher")["spec"]
+    (container,) = pod["containers"]
+    folder = "/etc/forebay/teams"
+    assert {f"--teams={folder}/teams.toml", "--allow-write=s3://bucket/caches"} < {
+        *container["args"]
+    }
+    assert {"name": "teams", "mountPath": folder, "readOnly": True} in container["volumeMounts"]
+    assert not any("subPath" in mount for mount in container["volumeMounts"])
+    sources = [{kind: {"name": "forebay-teams"}} for kind in ("configMap", "secret")]
+    assert {"name": "teams", "projected": {"sources": sources}} in pod["volumes"]
+    assert fleet["Secret", "forebay-teams"]["data"].keys() == FLEET["teams"].keys()
+    assert tomllib.loads(fleet["ConfigMap", "forebay-teams"]["data"]["teams.toml"]) == {
+        "vision": {
+            "token_file": f"{folder}/vision",
+            "allow": FLEET["teams"]["vision"]["allow"],
+            "share": 3,
+            "max_workers": 2_000_000,
+        },
+        "123": {"token_file": f"{folder}/123", "allow": ["s3://bucket/b"], "allow_python": []},
+    }
+    assert "teams" not in json.dumps(template_of(fleet, "worker"))
+
+
+def test_adding_a_team_restarts_nothing_and_keeps_the_other_tokens(plane):
+    namespace, teams, states = plane.namespace(), {}, []
+    for verb, team in {"install": "vision", "upgrade": "speech"}.items():
+        teams[team] = {"allow": [f"s3://bucket/{team}"]}
+        plane.helm(verb, "forebay", namespace, BARE | {"teams": teams, "autoscaling": IDLE})
+        deployments = plane.get(f"/apis/apps/v1/namespaces/{namespace}/deployments")["items"]
+        tokens = plane.get(f"/api/v1/namespaces/{namespace}/secrets/forebay-teams")["data"]
+        states.append(([each["spec"] for each in deployments], tokens["vision"]))
+    assert states[0] == states[1]
+    assert tokens["speech"] != tokens["vision"]
+
+
+def test_a_release_of_workers_belongs_to_the_service_that_it_joins(plane, fleet):
+    objects = render(plane, JOINED, "more", "lab")
+    kinds = (
+        "Deployment NetworkPolicy Pod PodDisruptionBudget PodMonitor ScaledObject ServiceAccount"
+    )
+    assert sorted(kind for kind, _ in objects) == kinds.split()
+    pod = objects["Deployment", "more-forebay-worker"]["spec"]["template"]["spec"]
+    assert "--dispatcher=main-forebay.ml.svc:5050" in pod["containers"][0]["args"]
+    trigger = objects["ScaledObject", "more-forebay-worker"]["spec"]["triggers"][0]
+    assert 'namespace="ml", app_kubernetes_io_instance="main"' in trigger["metadata"]["query"]
+    (endpoint,) = objects["PodMonitor", "more-forebay"]["spec"]["podMetricsEndpoints"]
+    labels = {rule["targetLabel"]: rule["replacement"] for rule in endpoint["relabelings"]}
+    assert labels == {"job": "main", "namespace": "ml"}
+
+    for policy, release, namespace in [
+        (objects["NetworkPolicy", "more-forebay"]["spec"], "main", "ml"),
+        (fleet["NetworkPolicy", "forebay"]["spec"], "more", "lab"),
+    ]:
+        pods = {"app.kubernetes.io/name": "forebay", "app.kubernetes.io/instance": release}
+        other = {
+            "podSelector": {"matchLabels": pods},
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+        }
+        assert other in policy["ingress"][0]["from"]
+        assert other in policy["egress"][1]["to"]
 
 
 def token_of(plane, namespace):
@@ -324,6 +536,25 @@ def test_the_example_job_trains_with_tls_and_client_certificates(plane, node, tm
 def connect(node, pipeline, **options):
     service, token = f"{node.service_address}:5050", token_of(node.plane, node.namespace)
     return fb.Loader(pipeline, service=service, token=token, timeout=60, **options)
+
+
+def test_a_service_at_zero_asks_for_a_worker_and_gets_another_release_s(plane, node, tmp_path):
+    folder = data.write_numbered(tmp_path / "numbers", [20, 20])
+    plane.helm("install", "forebay", node.namespace, {"allow": [str(folder)], "autoscaling": IDLE})
+    more = {
+        "join": {"release": "forebay"},
+        "worker": {"enabled": False},
+        "workerPools": {"spot": {"resources": {"requests": {"cpu": 1}}}},
+        "autoscaling": {"mode": "none"},
+    }
+    eventually(lambda: node.metric("forebay_desired_workers") == 0, "the dispatcher", timeout=60)
+    with ThreadPoolExecutor() as pool, connect(node, data.numbered(folder).batch(10)) as loader:
+        ids = pool.submit(data.ids, loader)
+        # This is what KEDA wakes on.
+        eventually(lambda: node.metric("forebay_desired_workers"), "demand", timeout=60)
+        plane.helm("install", "more", node.namespace, more)
+        assert sorted(ids.result()) == list(range(40))
+    assert (len(node.all("worker")), len(node.all("worker-spot"))) == (0, 1)
 
 
 def has_spill_file(pod):

@@ -1,7 +1,22 @@
-# The folders and URL prefixes that jobs may read, such as s3://bucket/datasets. Required.
+# The folders and URL prefixes that jobs may read, such as s3://bucket/datasets. Required, unless `join` is set.
 allow: []
+# If given, the only ones where jobs may write caches and snapshots.
+allowWrite: []
 # A bucket or shared folder for indexes. Without one, a new dispatcher pod has shards scanned again.
 index: ""
+
+# Teams by name, each with a token of its own. The dispatcher takes in changes without a restart.
+#   vision:
+#     allow: [s3://bucket/datasets/images]  # within `allow`
+#     allowPython: [augment]                # optional; within the workers' own
+#     share: 3                              # its weight when workers are short; 1 by default
+#     maxWorkers: 40                        # optional; the most that it may ask for
+teams: {}
+
+# Makes this a release of workers alone, which join another release's dispatcher.
+join:
+  release: ""
+  namespace: "" # this release's
 
 image:
   repository: forebay
@@ -12,6 +27,8 @@ image:
 token:
   # A Secret with the key `token`. Without one, the chart makes a token and keeps it over upgrades.
   existingSecret: ""
+  # A Secret with a key for each team. Without one, the chart makes and keeps those tokens too.
+  teamsSecret: ""
 tls:
   # A Secret with tls.crt, tls.key and ca.crt, as cert-manager writes it. Without one, no TLS.
   existingSecret: ""
@@ -26,7 +43,8 @@ serviceAccount:
 # Take credentials from the cloud's metadata address, as GKE Workload Identity and EKS Pod Identity need.
 instanceCredentials: false
 
-# For the dispatcher and the workers alike, in Kubernetes' own syntax.
+# For the dispatcher and the workers alike, in Kubernetes' own syntax. A variable in `env` replaces
+# the chart's own of that name, except that OTEL_RESOURCE_ATTRIBUTES is added to the chart's.
 env: []
 envFrom: []
 volumes: []
@@ -44,6 +62,8 @@ securityContext:
   capabilities: { drop: [ALL] }
 # Listen on IPv6, for clusters whose pods have no IPv4 address.
 ipv6: false
+# For Istio and the like: a headless Service for each pool, and gRPC ports declared as plain TCP.
+serviceMesh: false
 logFormat: json
 
 dispatcher:
@@ -55,8 +75,17 @@ dispatcher:
   tolerations: []
   affinity: {}
   priorityClassName: ""
+  # Added to the settings of the same names above.
+  env: []
+  envFrom: []
+  podLabels: {}
+  podAnnotations: {}
+  # One with no labelSelector counts this component's own pods.
+  topologySpreadConstraints: []
 
 worker:
+  # Turn this pool off to have only `workerPools`, which still start from its settings.
+  enabled: true
   # A worker has a thread for each CPU of its limit, or else of its request, and budgets 60% of its memory limit.
   resources:
     requests: { cpu: 4, memory: 8Gi }
@@ -82,6 +111,20 @@ worker:
   tolerations: []
   affinity: {}
   priorityClassName: ""
+  # Added to the settings of the same names above.
+  env: []
+  envFrom: []
+  podLabels: {}
+  podAnnotations: {}
+  # One with no labelSelector counts this component's own pods.
+  topologySpreadConstraints: []
+
+# More pools, by names of up to 15 characters. Each takes the keys of `worker`, and `autoscaling`.
+# A key replaces the whole of the one in `worker`, but `spill` and `autoscaling` are merged key by key.
+#   spot:
+#     nodeSelector: { capacity: spot }
+#     autoscaling: { maxWorkers: 64 }
+workerPools: {}
 
 autoscaling:
   # external  an HPA on forebay_desired_workers, through an adapter for external metrics
@@ -89,14 +132,24 @@ autoscaling:
   # cpu       an HPA on CPU use alone, which needs only metrics-server
   # none      always `minWorkers`
   mode: cpu
+  # 0 needs `keda` or `none`.
   minWorkers: 1
   maxWorkers: 16
+  # The dispatcher's number is for all pools together. This pool supplies `sharePercent` of what is
+  # left of it after the first `above` workers. `above` needs `keda`.
+  sharePercent: 100
+  above: 0
   # The target, in percent of the request. With `external` and `keda` it is the fallback that still
-  # adds workers when the dispatcher's number is missing. 0 turns the fallback off.
+  # adds workers when the dispatcher's number is missing, and is in percent of the CPU limit if there
+  # is one. 0 turns the fallback off.
   cpuUtilization: 85
   # Workers are kept for this long after the need for them, to outlast validation and checkpoints.
   scaleDownSeconds: 300
   prometheusUrl: ""
+  # For a Prometheus that needs credentials: the `name` and `kind` of KEDA's TriggerAuthentication,
+  # and more settings of its trigger, such as authModes or customHeaders.
+  authenticationRef: {}
+  triggerMetadata: {}
 
 networkPolicy:
   enabled: true
@@ -105,13 +158,19 @@ networkPolicy:
     - podSelector: {}
   monitoring:
     - namespaceSelector: {}
-  # Egress rules for storage and the collector. With any, all else but DNS and the other servers is blocked.
+  # The other releases of the same service, each as { release, namespace }. `join` is one already.
+  releases: []
+  # Egress rules. With any, all else but DNS and the other servers is blocked. So list storage, the
+  # collector, a mesh's control plane, and where credentials come from: STS or another token service,
+  # and with `instanceCredentials` the cloud's metadata address.
   egress: []
 
 monitoring:
   # A PodMonitor and a PrometheusRule for the Prometheus Operator, with the labels that it selects.
   prometheusOperator: false
   labels: {}
+  # The names of alerts to leave out of the PrometheusRule.
+  disabledAlerts: []
   # A ConfigMap that Grafana's sidecar loads.
   dashboard: true
   # Where to send traces and metrics over OTLP/HTTP, such as http://collector.monitoring:4318.

@@ -1,11 +1,27 @@
-{{/* The prefix of every object's name. It leaves room for the longest suffix. */}}
+{{/* The prefix of every object's name. */}}
 {{- define "forebay.name" -}}
-{{- $name := contains "forebay" .Release.Name | ternary .Release.Name (print .Release.Name "-forebay") -}}
+{{ include "forebay.nameOf" .Release.Name }}
+{{- end }}
+
+{{/* Takes a release's name. It leaves room for the longest suffix. */}}
+{{- define "forebay.nameOf" -}}
+{{- $name := contains "forebay" . | ternary . (print . "-forebay") -}}
 {{- if gt (len $name) 40 -}}
 {{- $name = printf "%s-%s" (trunc 33 $name) (sha256sum $name | trunc 6) -}}
 {{- end -}}
 {{- /* A Service's name starts with a letter and has no dots. */ -}}
 {{- regexReplaceAll "^[0-9]" $name "forebay-${0}" | replace "." "-" -}}
+{{- end }}
+
+{{/* Empty in a release of workers alone. */}}
+{{- define "forebay.hasDispatcher" -}}
+{{ if not (dig "release" "" (.Values.join | default dict)) }}true{{ end }}
+{{- end }}
+
+{{/* The `release` and `namespace` that have the dispatcher, as JSON. */}}
+{{- define "forebay.home" -}}
+{{- $join := .Values.join | default dict }}
+{{- dict "release" ($join.release | default .Release.Name) "namespace" ($join.namespace | default .Release.Namespace) | toJson }}
 {{- end }}
 
 {{- define "forebay.selector" -}}
@@ -21,14 +37,19 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{/* Selects the dispatcher and the workers, and not the pods that only call them. */}}
 {{- define "forebay.servers" -}}
+{{- $components := list "dispatcher" "worker" }}
+{{- range $name, $_ := .Values.workerPools }}
+{{- $components = append $components (print "worker-" $name) }}
+{{- end -}}
 matchLabels:
   {{- include "forebay.selector" . | nindent 2 }}
 matchExpressions:
-  - { key: app.kubernetes.io/component, operator: In, values: [dispatcher, worker] }
+  - { key: app.kubernetes.io/component, operator: In, values: [{{ join ", " $components }}] }
 {{- end }}
 
 {{- define "forebay.service" -}}
-{{ include "forebay.name" . }}.{{ .Release.Namespace }}.svc:5050
+{{- $home := include "forebay.home" . | fromJson -}}
+{{ include "forebay.nameOf" $home.release }}.{{ $home.namespace }}.svc:5050
 {{- end }}
 
 {{- define "forebay.image" -}}
@@ -36,7 +57,8 @@ matchExpressions:
 {{- end }}
 
 {{- define "forebay.tokenSecret" -}}
-{{ .Values.token.existingSecret | default (print (include "forebay.name" .) "-token") }}
+{{- $home := include "forebay.home" . | fromJson -}}
+{{ .Values.token.existingSecret | default (print (include "forebay.nameOf" $home.release) "-token") }}
 {{- end }}
 
 {{- define "forebay.serviceAccount" -}}

@@ -26,38 +26,12 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{/* With a subPath, a mount would not follow its Secret. */}}
 {{- define "forebay.volumeMounts" -}}
 - { name: tmp, mountPath: /tmp }
 - { name: token, mountPath: /etc/forebay/token, readOnly: true }
 {{- if .Values.tls.existingSecret }}
 - { name: tls, mountPath: /etc/forebay/tls, readOnly: true }
-{{- end }}
-{{- end }}
-
-{{- define "forebay.certificate" -}}
-- { name: FOREBAY_TLS_CERT, value: /etc/forebay/tls/tls.crt }
-- { name: FOREBAY_TLS_KEY, value: /etc/forebay/tls/tls.key }
-{{- end }}
-
-{{- define "forebay.otlp" -}}
-{{- with .Values.monitoring.otlpEndpoint -}}
-- { name: POD_NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
-- { name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }} }
-- name: OTEL_RESOURCE_ATTRIBUTES
-  value: k8s.namespace.name={{ $.Release.Namespace }},k8s.pod.name=$(POD_NAME)
-{{- end }}
-{{- end }}
-
-{{/* The variables with which a client finds the service and is let in. */}}
-{{- define "forebay.clientEnv" -}}
-- { name: FOREBAY_SERVICE, value: {{ include "forebay.service" . | quote }} }
-- name: FOREBAY_TOKEN
-  valueFrom: { secretKeyRef: { name: {{ include "forebay.tokenSecret" . | quote }}, key: token } }
-{{- if .Values.tls.existingSecret }}
-- { name: FOREBAY_TLS_CA, value: /etc/forebay/tls/ca.crt }
-{{- if .Values.tls.clientCertificates }}
-{{ include "forebay.certificate" . }}
-{{- end }}
 {{- end }}
 {{- end }}
 
@@ -79,22 +53,19 @@ emptyDir: { sizeLimit: {{ int .sizeGiB }}Gi }
 {{- end }}
 
 {{/*
-A server's pod template. Takes `root`, `component`, `image`, `port`, `args`, `env` and `grace`, and
-for a worker `resources` and `spill`.
+A server's pod template. Takes `root`, `command`, `component`, its values as `own`, `image`, `port`,
+`args`, `env`, `volumes`, `mounts`, `resources` and `grace`.
 */}}
 {{- define "forebay.server" -}}
 {{- $values := .root.Values }}
-{{- $own := get $values .component }}
-{{- $host := $values.ipv6 | ternary "[::]" "0.0.0.0" -}}
+{{- $own := .own }}
+{{- $host := $values.ipv6 | ternary "[::]" "0.0.0.0" }}
+{{- $selector := set (include "forebay.selector" .root | fromYaml) "app.kubernetes.io/component" .component -}}
 metadata:
   labels:
-    {{- include "forebay.labels" .root | nindent 4 }}
-    app.kubernetes.io/component: {{ .component }}
-    {{- with $values.podLabels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+    {{- mergeOverwrite (include "forebay.labels" .root | fromYaml) ($values.podLabels | default dict) ($own.podLabels | default dict) $selector | toYaml | nindent 4 }}
   {{- $scrape := $values.monitoring.prometheusOperator | ternary dict (dict "prometheus.io/scrape" "true" "prometheus.io/port" "9464") }}
-  {{- with merge dict $values.podAnnotations $scrape }}
+  {{- with mergeOverwrite $scrape ($values.podAnnotations | default dict) ($own.podAnnotations | default dict) }}
   annotations:
     {{- toYaml . | nindent 4 }}
   {{- end }}
@@ -107,35 +78,27 @@ spec:
   {{- dict $key . | toYaml | nindent 2 }}
   {{- end }}
   {{- end }}
+  {{- with $own.topologySpreadConstraints }}
+  topologySpreadConstraints:
+    {{- range . }}
+    {{- /* Without a selector, a constraint counts no pods and so spreads nothing. */}}
+    - {{ hasKey . "labelSelector" | ternary dict (dict "labelSelector" (dict "matchLabels" $selector)) | merge (deepCopy .) | toJson }}
+    {{- end }}
+  {{- end }}
   containers:
-    - name: {{ .component }}
+    - name: {{ .command }}
       image: {{ quote .image }}
       imagePullPolicy: {{ $values.image.pullPolicy }}
       args:
-        - {{ .component }}
+        - {{ .command }}
         - --listen={{ $host }}:{{ .port }}
         - --http={{ $host }}:9464
         - --log-format={{ $values.logFormat }}
-        {{- concat .args $own.extraArgs | toYaml | nindent 8 }}
+        {{- concat .args ($own.extraArgs | default list) | toYaml | nindent 8 }}
       env:
-        - { name: FOREBAY_TOKEN_FILE, value: /etc/forebay/token/token }
-        {{- if $values.tls.existingSecret }}
-        {{- include "forebay.certificate" .root | nindent 8 }}
-        - { name: FOREBAY_TLS_CA, value: /etc/forebay/tls/ca.crt }
-        {{- end }}
-        {{- if $values.tls.clientCertificates }}
-        - { name: FOREBAY_TLS_CLIENT_CERTS, value: "true" }
-        {{- end }}
-        {{- if $values.instanceCredentials }}
-        - { name: FOREBAY_INSTANCE_CREDENTIALS, value: "1" }
-        {{- end }}
-        {{- with include "forebay.otlp" .root }}
-        {{- nindent 8 . }}
-        {{- end }}
-        {{- with concat .env $values.env }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
-      {{- with $values.envFrom }}
+        {{- $env := include "forebay.serverEnv" .root | fromYamlArray }}
+        {{- concat $env .env ($values.env | default list) ($own.env | default list) | include "forebay.env" | nindent 8 }}
+      {{- with concat ($values.envFrom | default list) ($own.envFrom | default list) }}
       envFrom:
         {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -151,24 +114,17 @@ spec:
         timeoutSeconds: 5
         failureThreshold: 6
       resources:
-        {{- .resources | default $own.resources | toYaml | nindent 8 }}
+        {{- toYaml .resources | nindent 8 }}
       securityContext:
         {{- toYaml $values.securityContext | nindent 8 }}
       volumeMounts:
         {{- include "forebay.volumeMounts" .root | nindent 8 }}
-        {{- if .spill }}
-        - { name: spill, mountPath: /spill }
-        {{- end }}
-        {{- with $values.volumeMounts }}
+        {{- with concat .mounts ($values.volumeMounts | default list) }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
   volumes:
     {{- include "forebay.volumes" .root | nindent 4 }}
-    {{- with .spill }}
-    - name: spill
-      {{- include "forebay.spillVolume" . | nindent 6 }}
-    {{- end }}
-    {{- with $values.volumes }}
+    {{- with concat .volumes ($values.volumes | default list) }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
 {{- end }}

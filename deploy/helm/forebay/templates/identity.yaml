@@ -10,7 +10,7 @@ metadata:
     {{- toYaml . | nindent 4 }}
   {{- end }}
 {{- end }}
-{{- if not .Values.token.existingSecret }}
+{{- if and (include "forebay.hasDispatcher" .) (not .Values.token.existingSecret) }}
 {{- $name := include "forebay.tokenSecret" . }}
 ---
 apiVersion: v1

@@ -1,5 +1,15 @@
 {{- $policy := .Values.networkPolicy }}
 {{- if $policy.enabled }}
+{{- $releases := $policy.releases | default list }}
+{{- if not (include "forebay.hasDispatcher" .) }}
+{{- $releases = prepend $releases .Values.join }}
+{{- end }}
+{{- $others := list }}
+{{- range $releases }}
+{{- $pods := dict "app.kubernetes.io/name" "forebay" "app.kubernetes.io/instance" .release }}
+{{- $namespace := dict "kubernetes.io/metadata.name" (.namespace | default $.Release.Namespace) }}
+{{- $others = append $others (dict "podSelector" (dict "matchLabels" $pods) "namespaceSelector" (dict "matchLabels" $namespace)) }}
+{{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -16,7 +26,7 @@ spec:
         - podSelector:
             matchLabels:
               {{- include "forebay.selector" . | nindent 14 }}
-        {{- with $policy.trainers }}
+        {{- with concat $others ($policy.trainers | default list) }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
     {{- /* An empty `from` would admit everyone. */}}
@@ -32,6 +42,9 @@ spec:
       to:
         - podSelector:
             {{- include "forebay.servers" $ | nindent 12 }}
+        {{- with $others }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
     {{- toYaml . | nindent 4 }}
   {{- end }}
 {{- end }}
