@@ -20,7 +20,7 @@ use forebay_plan::{
 };
 use forebay_proto::{PROTOCOL_VERSION, v1, v1::read_request::Kind};
 
-const CASES: [&str; 4] = ["plain", "filter", "mix", "dispatch"];
+const CASES: [&str; 5] = ["plain", "filter", "mix", "dispatch", "runs"];
 
 const SHARDS: u64 = 1_000_000;
 const RECORDS_PER_SHARD: u64 = 10_000;
@@ -28,6 +28,9 @@ const INPUTS: u64 = 1000;
 const SCHEDULE_ENTRIES: u64 = 100;
 const WORKERS: u64 = 1000;
 const RANKS: u64 = 1000;
+/// A sweep: this many runs, of which equally many read each of these jobs.
+const RUNS: u64 = 100;
+const JOBS: u64 = 25;
 const STEPS_PER_SECOND: u64 = 100;
 const SECONDS: u64 = 10;
 /// As a reader does, a rank asks about this many batches at a time.
@@ -183,10 +186,54 @@ fn mix() -> Result<()> {
     plan_and_seek(&format!("mix of {INPUTS}, {SCHEDULE_ENTRIES} changes of weights"), job, start)
 }
 
-fn dispatch() -> Result<()> {
+struct Rank {
+    job: Arc<PlannedJob>,
+    schedule: Schedule,
+    cursor: Cursor,
+}
+
+/// The windows that workers have read, each with its job and its owner.
+#[derive(Default)]
+struct Reads(BTreeSet<(JobId, Span, u64)>);
+
+impl Reads {
+    /// Asks who owns the window of each split, as the split's worker would.
+    fn add(
+        &mut self,
+        core: &mut DispatcherCore,
+        job: &PlannedJob,
+        leases: Vec<v1::Lease>,
+    ) -> Result<()> {
+        for lease in leases {
+            let v1::Span { epoch, start, .. } = lease.split.unwrap_or_default();
+            let Some(Range { start, end }) =
+                job.plan.window_around(Cursor { epoch, position: start })
+            else {
+                continue;
+            };
+            let window = Span { epoch, start, end };
+            let unit = Some(Unit::Window(0, window).into());
+            let request =
+                v1::FindOwnerRequest { job_id: job.id.to_string(), unit, avoid: Vec::new() };
+            self.0.insert((job.id.clone(), window, core.handle_find_owner(&request)?.worker_id));
+        }
+        Ok(())
+    }
+}
+
+fn sweep_jobs() -> Vec<Job> {
+    let (plan, manifest) =
+        (Plan::from_toml(PIPELINE).expect("it is valid"), tfrecords(0..SHARDS / 100));
+    (0..JOBS)
+        .map(|seed| Job::new(plan.clone(), Arc::clone(&manifest), seed, KERNEL_VERSION))
+        .collect()
+}
+
+/// All ranks are split evenly among `runs`, which take `jobs` in turn.
+fn dispatch(jobs: Vec<Job>, runs: u64) -> Result<()> {
     let (mut core, mut now) = (DispatcherCore::default(), Instant::now());
-    let job = job()?;
-    let job = Arc::new(PlannedJob::new(PipelineKey::new(&job.plan, job.seed), job)?);
+    let plan = |job: Job| PlannedJob::new(PipelineKey::new(&job.plan, job.seed), job).map(Arc::new);
+    let jobs = jobs.into_iter().map(plan).collect::<Result<Vec<_>>>()?;
     for id in 0..WORKERS {
         let worker = v1::Register {
             protocol_version: PROTOCOL_VERSION,
@@ -195,37 +242,32 @@ fn dispatch() -> Result<()> {
             threads: 16,
             memory_bytes: 8 << 30,
             kernel_version: KERNEL_VERSION,
+            serves_peers: true,
             ..Default::default()
         };
         core.handle_register(now, ConnectionId(RANKS + id), worker)?;
     }
     let mut ranks = Vec::new();
-    for rank in 0..RANKS {
-        core.handle_open(
-            now,
-            ConnectionId(rank),
-            &v1::Open { rank, world_size: RANKS, ..Default::default() },
-            &job,
-        )
-        .map_err(|refusal| refusal.into_error(&job))?;
-        let schedule = Schedule::new(
-            job.plan.job.plan.sequence(),
-            job.plan.job.manifest().records(),
-            Layout::new(rank, RANKS)?,
-        );
-        ranks.push((schedule, Cursor::default()));
+    for connection in 0..RANKS {
+        let (run, layout) = (connection % runs, Layout::new(connection / runs, RANKS / runs)?);
+        let job = Arc::clone(&jobs[run as usize % jobs.len()]);
+        let Layout { rank, world_size } = layout;
+        let open = v1::Open { rank, world_size, run: format!("run-{run}"), ..Default::default() };
+        core.handle_open(now, ConnectionId(connection), &open, &job)
+            .map_err(|refusal| refusal.into_error(&job))?;
+        ranks.push(Rank { schedule: job.plan.schedule(layout), job, cursor: Cursor::default() });
     }
-    let load = v1::JobLoad {
+    let load = |job: &Arc<PlannedJob>| v1::JobLoad {
         job_id: job.id.to_string(),
-        records: 25_600,
-        busy_seconds: 12.0,
-        shared_records: 0,
+        records: 25_600 / jobs.len() as u64,
+        busy_seconds: 12.0 / jobs.len() as f64,
+        ..Default::default()
     };
-    let (heartbeat, start) =
-        (v1::Heartbeat { jobs: vec![load], ..Default::default() }, Instant::now());
+    let heartbeat = v1::Heartbeat { jobs: jobs.iter().map(load).collect(), ..Default::default() };
+    let (mut reads, start) = (Reads::default(), Instant::now());
     for step in 0..SECONDS * STEPS_PER_SECOND {
         now += Duration::from_secs(1) / STEPS_PER_SECOND as u32;
-        for (rank, (schedule, cursor)) in (0..).zip(&mut ranks) {
+        for (rank, Rank { job, schedule, cursor }) in (0..).zip(&mut ranks) {
             if (step + rank) % STEPS_PER_LOCATE == 0 {
                 let steps = std::iter::successors(schedule.next(*cursor), |(_, after)| {
                     schedule.next(*after)
@@ -233,10 +275,13 @@ fn dispatch() -> Result<()> {
                 let batches =
                     steps.take(STEPS_PER_LOCATE as usize).map(|(span, _)| span.into()).collect();
                 let request = PreparedRequest::new(
-                    &job,
+                    job,
                     Kind::Locate(v1::Locate { batches, avoid: Vec::new() }),
                 )?;
-                core.handle_request(now, ConnectionId(rank), &job.id, &request)?;
+                let reply = core.handle_request(now, ConnectionId(rank), &job.id, &request)?;
+                if let v1::read_response::Kind::Leases(answer) = reply {
+                    reads.add(&mut core, job, answer.leases)?;
+                }
             }
             if (step + rank) % (STEPS_PER_SECOND / 2) == 0 {
                 let seconds = step as f64 / STEPS_PER_SECOND as f64;
@@ -246,7 +291,7 @@ fn dispatch() -> Result<()> {
                     seconds,
                     ..Default::default()
                 };
-                let request = PreparedRequest::new(&job, Kind::Report(report))?;
+                let request = PreparedRequest::new(job, Kind::Report(report))?;
                 core.handle_request(now, ConnectionId(rank), &job.id, &request)?;
             }
             *cursor = schedule.next(*cursor).map_or(*cursor, |(_, after)| after);
@@ -259,9 +304,13 @@ fn dispatch() -> Result<()> {
         }
     }
     println!(
-        "{WORKERS} workers and {RANKS} ranks at {} batches a second: {:.3} cores",
+        "{WORKERS} workers, and {RANKS} ranks in {runs} runs of {} jobs, at {} batches a second: \
+         {:.3} cores; {:.3} bytes read for each byte delivered",
+        jobs.len(),
         RANKS * STEPS_PER_SECOND,
-        start.elapsed().as_secs_f64() / SECONDS as f64
+        start.elapsed().as_secs_f64() / SECONDS as f64,
+        reads.0.iter().map(|(_, window, _)| window.len()).sum::<u64>() as f64
+            / (RANKS * STEPS_PER_SECOND * SECONDS * 256) as f64
     );
     Ok(())
 }
@@ -274,7 +323,8 @@ fn main() -> Result<()> {
             "plain" => plain(),
             "filter" => filter(),
             "mix" => mix(),
-            "dispatch" => dispatch(),
+            "dispatch" => dispatch(vec![job()?], 1),
+            "runs" => dispatch(sweep_jobs(), RUNS),
             _ => Err(Error::pipeline(format!("there is no case {case:?}; choose from {CASES:?}"))),
         };
     }

@@ -1,25 +1,22 @@
 """Tokens, TLS, --allow and limits, with real servers."""
 
-import contextlib
 import functools
 import http.server
-import queue
 import random
 import socket
 import ssl
 import threading
 
-import grpc
 import pytest
 
 import forebay as fb
+from support.calls import DISPATCHER, FETCH, call, refusal
 from support.cluster import eventually, free_port, run
 from support.data import decoded, ids, numbered, picture, write_images, write_numbered
 from support.operations import HTTP, certificate, get, http_address, messages, scrape
 
 TOKEN = "correct-horse-battery"
 ALL = list(range(100))
-DISPATCHER, FETCH = "/forebay.v1.DispatcherService/", "/forebay.v1.WorkerService/Fetch"
 
 
 @pytest.fixture
@@ -36,27 +33,6 @@ def read(pipeline, address, **options):
     # A refusal that were taken for an outage would end as an UnavailableError.
     with fb.Loader(pipeline, service=address, timeout=20, **options) as loader:
         return ids(loader)
-
-
-@contextlib.contextmanager
-def call(address, method, *requests, token=None):
-    """A call that sends `requests`, as bytes or messages, and then stays open."""
-    pending = queue.SimpleQueue()
-    for request in requests:
-        pending.put(request if isinstance(request, bytes) else request.SerializeToString())
-    metadata = [("authorization", f"Bearer {token}")] if token else []
-    with grpc.insecure_channel(address) as channel:
-        try:
-            yield channel.stream_stream(method)(iter(pending.get, None), 30, metadata)
-        finally:
-            pending.put(None)
-
-
-def refusal(address, method, *requests, **options):
-    with call(address, method, *requests, **options) as responses:
-        with pytest.raises(grpc.RpcError) as caught:
-            list(responses)
-        return caught.value.code().name, caught.value.details()
 
 
 def test_every_call_needs_the_token_and_nothing_shows_it(cluster, pipeline, tmp_path, monkeypatch):

@@ -7,11 +7,13 @@ import threading
 import time
 
 import grpc
+import pytest
 
 import forebay as fb
 from support.bottlenecks import slow_link, slow_store
+from support.calls import DISPATCHER, refusal
 from support.cluster import eventually, free_port, run
-from support.data import ids, numbered, write_numbered
+from support.data import ids, numbered, write_numbered, write_tfrecord
 from support.operations import HTTP, documented_metrics, get, http_address, scrape, training
 
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
@@ -78,7 +80,7 @@ def test_metrics_count_what_happened_and_are_all_documented(cluster, tmp_path):
     assert theirs['forebay_worker_stage_seconds_total{stage="parse_example"}'] > 0
 
     names = {line.split()[2] for line in texts.splitlines() if line.startswith("# TYPE")}
-    assert sorted(names) == sorted(documented_metrics())
+    assert sorted([*names, "forebay_fleet_set_aside"]) == sorted(documented_metrics())
 
     worker.end()
     eventually(lambda: not any(job in series for series in scrape(dispatcher)), "its series to go")
@@ -108,6 +110,48 @@ def test_json_logs_and_a_collector_that_never_answers(cluster, tmp_path):
             lines = [json.loads(line) for line in server.log().splitlines()]
             assert lines
             assert all({"timestamp", "level", "target"} <= set(line) for line in lines)
+
+
+def test_faults_are_logged_with_their_ids_and_a_flood_is_cut_short(cluster, tmp_path):
+    env = {"FOREBAY_LOG_FORMAT": "json", "FOREBAY_TOKEN": "secret"}
+    dispatcher, worker = cluster.start_dispatcher(env=env), cluster.start_worker(env=env)
+    write_tfrecord(tmp_path / "bad.tfrecord", [b"\xff" * 20])
+    options = {"service": cluster.address, "token": "secret", "run": "a\nb"}
+    with pytest.raises(fb.PipelineError):
+        len(fb.Loader(numbered(tmp_path / "absent"), **options))
+    with pytest.raises(fb.DataError):
+        ids(fb.Loader(numbered(tmp_path).batch(1), **options))
+    for _ in range(30):
+        assert refusal(cluster.address, DISPATCHER + "GetStatus", b"")[0] == "UNAUTHENTICATED"
+
+    def logged(server, start):
+        lines = map(json.loads, server.log().splitlines())
+        return [line for line in lines if line["message"].startswith(start)]
+
+    (failed_open,), (opened,) = logged(dispatcher, "open failed"), logged(dispatcher, "job opened")
+    assert failed_open["run"] == "a\nb"
+    assert "absent" in failed_open["error"]
+    batch = logged(worker, "batch failed")[0]
+    assert (batch["job_id"], batch["start"], batch["end"]) == (opened["job_id"], 0, 1)
+    refused = logged(dispatcher, "refused a call")
+    assert 10 <= len(refused) < 20
+    assert refused[0]["peer"].startswith("127.0.0.1:")
+
+
+def test_storage_latency_is_that_of_each_request(cluster, tmp_path, store):
+    shard = write_numbered(tmp_path, [400], payload=40_000) / "00000.tfrecord"
+    store.files["/a.tfrecord"], cluster.allow = shard.read_bytes(), store.url
+    cluster.start_dispatcher()
+    worker = cluster.start_worker(*HTTP)
+    records = fb.read_tfrecord(f"{store.url}/a.tfrecord").shuffle(block_size=1).take(16).batch(16)
+    with fb.Loader(records, service=cluster.address) as loader:
+        assert len(loader) == 1
+        before, store.delay = scrape(worker), 0.25
+        next(iter(loader))
+    grown = {name: value - before.get(name, 0) for name, value in scrape(worker).items()}
+    name = "forebay_storage_request_duration_seconds"
+    assert grown[f"{name}_count"] >= 8
+    assert grown[f'{name}_bucket{{le="0.2"}}'] == 0
 
 
 def test_desired_workers_follows_a_trainer(cluster, tmp_path):

@@ -202,3 +202,25 @@ tests:
     promql_expr_test:
       - { expr: *firing, eval_time: 12m, exp_samples: [] }
       - { expr: *firing, eval_time: 35m, exp_samples: [{ labels: '{alertname="ForebayCallsRefused"}', value: 1 }] }
+
+  - name: workers are set aside, one of them only for a moment
+    interval: 1m
+    input_series:
+      - { series: 'forebay_fleet_set_aside{job="f", worker="a", cause="faulty"}', values: 1x20 }
+      - { series: 'forebay_fleet_set_aside{job="f", worker="b", cause="straggler"}', values: 1x2 stale }
+      - { series: 'forebay_fleet_set_aside{job="f", worker="c", cause="straggler"}', values: _x9 1x10 }
+    promql_expr_test:
+      - { expr: *firing, eval_time: 8m, exp_samples: [{ labels: '{alertname="ForebayWorkerFaulty"}', value: 1 }] }
+      - expr: *firing
+        eval_time: 18m
+        exp_samples:
+          - { labels: '{alertname="ForebayWorkerFaulty"}', value: 1 }
+          - { labels: '{alertname="ForebayStraggler"}', value: 1 }
+
+  - name: a token is being replaced, and one trainer is left behind
+    interval: 1m
+    input_series:
+      - { series: 'forebay_old_token_clients{job="f", team="vision"}', values: 9x5 1x70 }
+    promql_expr_test:
+      - { expr: *firing, eval_time: 30m, exp_samples: [] }
+      - { expr: *firing, eval_time: 70m, exp_samples: [{ labels: '{alertname="ForebayOldTokenInUse"}', value: 1 }] }

@@ -6,6 +6,7 @@ from forebay import _foreign, hf
 from forebay._batch import Batch, Ragged
 from forebay._errors import (
     AccessError,
+    CancelledError,
     DataError,
     ForebayError,
     PipelineError,
@@ -39,6 +40,7 @@ from forebay._sources import (
 __all__ = [
     "AccessError",
     "Batch",
+    "CancelledError",
     "DataError",
     "FixedLen",
     "ForebayError",

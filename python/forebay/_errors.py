@@ -43,3 +43,9 @@ class StateError(ForebayError):
     """A saved state does not fit this loader."""
 
     __module__ = "forebay"
+
+
+class CancelledError(ForebayError):
+    """Somebody has ended the run with `forebay cancel`. The message gives their reason."""
+
+    __module__ = "forebay"

@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
-from support.cluster import free_port
+import forebay as fb
+from support import data
+from support.cluster import COMMAND, eventually, free_port
 
 TRAINER = """
 import sys, forebay as fb
@@ -24,6 +26,15 @@ def test_a_trainer_that_cannot_reach_the_data_says_so_once(tmp_path, cluster):
     done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
     assert int(done.stdout) == 3 * sum(range(500))
     assert done.stderr.count("local_threads cannot make batches") == 1
+
+
+def test_a_worker_that_lacks_the_mount_is_set_aside(tmp_path, cluster):
+    folder = data.write_numbered(tmp_path / "data", [200] * 8)
+    hidden = ["unshare", "--mount", "bash", "-c", 'mount -t tmpfs none "$0" && exec "$@"', folder]
+    cluster.start().start_worker(command=[*hidden, *COMMAND])
+    with fb.Loader(data.numbered(folder).batch(10), service=cluster.address, timeout=30) as loader:
+        assert data.ids(loader) == list(range(1600))
+        eventually(lambda: "is faulty" in cluster.status()["jobs"][0]["verdict"])
 
 
 RANK = """

@@ -1,5 +1,7 @@
 """The dispatcher's status page, in a real browser."""
 
+import socket
+
 import pytest
 
 import forebay as fb
@@ -47,7 +49,7 @@ def test_the_page_follows_a_run_and_keeps_text_as_text(browser, cluster, tmp_pat
 
     worker = cluster.start_worker(fault="sleep=10000")
     pipeline = numbered(write_numbered(tmp_path / MARKUP, [200])).repeat().batch(10)
-    with training(pipeline, cluster.address, step_seconds=0.02):
+    with training(pipeline, cluster.address, step_seconds=0.02, run=MARKUP):
         browser.shows(MARKUP, "#jobs")
         browser.shows(cluster.status()["workers"][0]["address"], "#workers")
         with pytest.raises(fb.ForebayError):
@@ -66,6 +68,15 @@ def test_the_page_follows_a_run_and_keeps_text_as_text(browser, cluster, tmp_pat
         assert int(browser.text("#wait").rstrip("%")) > 30
         assert 0 < max(heights(browser, "rate")) < max(heights(browser, "demand"))
         assert max(heights(browser, "wait")) > 0
+
+        assert MARKUP in browser.text("#runs")
+        assert socket.gethostname() in browser.text("#runs")
+        phone = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": True}
+        browser.call("Emulation.setDeviceMetricsOverride", **phone)
+        boxes = "[document.documentElement, ...document.querySelectorAll('section')]"
+        fits = "box => box.scrollWidth <= Math.min(360, box.clientWidth)"
+        assert browser.evaluate(f"{boxes}.every({fits})")
+        browser.call("Emulation.clearDeviceMetricsOverride")
     worker.end()
     browser.shows("worker lost", "#errors")
     assert browser.text("#serving") == "0"

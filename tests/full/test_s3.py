@@ -8,7 +8,7 @@ import pytest
 
 import forebay as fb
 from support import data
-from support.cluster import Cluster, run
+from support.cluster import Cluster, eventually, run
 from support.s3 import KEYS, Minio, Proxy
 from support.sources import SOURCES, parquet, read_columns
 
@@ -365,3 +365,22 @@ def test_load_file_reads_the_objects_that_a_table_names(bucket, cluster):
         with fb.Loader(pipeline, service=service) as loader:
             assert [int(text) for batch in loader for text in batch["key"]] == list(range(40))
             assert [error.record for error in loader.errors] == [40]
+
+
+def test_a_worker_with_a_wrong_key_harms_no_trainer(minio, proxy, cluster, tmp_path):
+    bucket = Bucket(minio, data.write_numbered(tmp_path, [200] * 8))
+    bucket.upload()
+    cluster.allow = bucket.url
+    cluster.start_dispatcher()
+    cluster.start_worker(env={"AWS_SECRET_ACCESS_KEY": "wrong"})
+    good = cluster.start_worker()
+    pipeline = data.numbered(bucket.url).filter("id >= 0").shuffle(100).batch(10)
+    ranks = [fb.Loader(pipeline, service=cluster.address, rank=own, world_size=2) for own in (0, 1)]
+    assert sorted(id for rank in ranks for id in data.ids(rank)) == list(range(1600))
+    (reason,) = eventually(
+        lambda: [*filter(None, (w["set_aside"] for w in cluster.status()["workers"]))]
+    )
+    assert "SignatureDoesNotMatch" in reason
+    good.end()
+    with pytest.raises(fb.AccessError, match="SignatureDoesNotMatch"):
+        [list(ranks[0]) for _ in range(3)]

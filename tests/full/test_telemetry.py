@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+import ssl
 import subprocess
 from urllib.parse import quote
 
@@ -11,7 +12,15 @@ import pytest
 import forebay as fb
 from support.cluster import eventually, free_port
 from support.data import numbered, write_numbered
-from support.operations import HTTP, documented_metrics, get, http_address, rotel_agent, training
+from support.operations import (
+    HTTP,
+    certificate,
+    documented_metrics,
+    get,
+    http_address,
+    rotel_agent,
+    training,
+)
 
 CALLER = "0af7651916cd43dd8448eb211c80319c"
 
@@ -44,7 +53,7 @@ def test_prometheus_scrapes_every_documented_metric(cluster, tmp_path):
     joined = fb.concat([numbered(write_numbered(tmp_path / "shards", [500]))]).repeat().batch(10)
     with training(joined, cluster.address, step_seconds=0.02):
         eventually(lambda: query("rate(forebay_trainer_records_total[30s]) > 0"))
-        for name in documented_metrics():
+        for name in set(documented_metrics()) - {"forebay_fleet_set_aside"}:
             eventually(lambda name=name: query(f"{name} or {name}_bucket"), name)
         eventually(lambda: query("forebay_desired_workers == 1"))
         for target in targets:
@@ -52,7 +61,8 @@ def test_prometheus_scrapes_every_documented_metric(cluster, tmp_path):
             subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
 
 
-@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+# The spec compares without case, and has a protocol that is not supported ignored.
+@pytest.mark.parametrize("protocol", ["GRPC", "http/json"])
 def test_a_collector_gets_metrics_and_whole_traces(cluster, pipeline, protocol, monkeypatch):
     grpc, http = (f"127.0.0.1:{free_port()}" for _ in range(2))
     flags = ["--otlp-grpc-endpoint", grpc, "--otlp-http-endpoint", http, "--exporter", "blackhole"]
@@ -61,15 +71,16 @@ def test_a_collector_gets_metrics_and_whole_traces(cluster, pipeline, protocol, 
     collector = cluster.spawn("start", *flags, command=[rotel_agent()])
     eventually(lambda: is_open(grpc) and is_open(http))
     env = {
-        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{grpc if protocol == 'grpc' else http}",
+        "OTEL_EXPORTER_OTLP_ENDPOINT": grpc if protocol == "GRPC" else f"http://{http}",
+        "OTEL_EXPORTER_OTLP_INSECURE": "true",
         "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
         "OTEL_METRIC_EXPORT_INTERVAL": "500",
         "OTEL_BSP_SCHEDULE_DELAY": "200",
         "OTEL_TRACES_SAMPLER": "always_on",
-        "OTEL_RESOURCE_ATTRIBUTES": "deployment.environment=rehearsal",
+        "OTEL_RESOURCE_ATTRIBUTES": "deployment.environment=dress%20rehearsal,service.name=loses",
     }
     cluster.start_dispatcher(env=env)
-    cluster.start_worker(env=env)
+    cluster.start_worker(env=env | {"OTEL_SERVICE_NAME": "wins"})
     monkeypatch.setenv("TRACEPARENT", f"00-{CALLER}-b7ad6b7169203331-01")
 
     def traces():
@@ -81,16 +92,37 @@ def test_a_collector_gets_metrics_and_whole_traces(cluster, pipeline, protocol, 
         return found
 
     with training(pipeline, cluster.address, step_seconds=0.05):
-        whole = {"lease split", "make batch", "receive batch"}
-        eventually(lambda: whole in traces().values(), "a split's trace")
+        whole = {
+            "lease split",
+            "make batch",
+            "receive batch",
+            "read storage",
+            "stage parse_example",
+        }
+        eventually(lambda: any(whole <= own for own in traces().values()), "a split's trace")
         eventually(lambda: traces().get(CALLER) == {"open job", "load job"}, "the caller's trace")
         for text in (
             "forebay.desired_workers",
             "forebay.worker.stage",
-            "forebay-worker",
-            "rehearsal",
+            "wins",
+            "dress rehearsal",
         ):
             eventually(lambda text=text: text in collector.log(), text)
+
+
+def test_a_grpc_endpoint_without_a_scheme_is_verified_by_the_given_authority(cluster, tmp_path):
+    authority = certificate(tmp_path, "authority")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(*certificate(tmp_path, "collector", authority))
+    context.set_alpn_protocols(["h2"])
+    with socket.create_server(("127.0.0.1", 0)) as collector:
+        collector.settimeout(30)
+        settings = {"ENDPOINT": f"127.0.0.1:{collector.getsockname()[1]}", "PROTOCOL": "grpc"}
+        settings["CERTIFICATE"] = str(authority[0])
+        env = {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in settings.items()}
+        cluster.start_dispatcher(env=env | {"OTEL_METRIC_EXPORT_INTERVAL": "100"})
+        with context.wrap_socket(collector.accept()[0], server_side=True) as link:
+            assert link.recv(14) == b"PRI * HTTP/2.0"
 
 
 def test_grpcurl_finds_the_services_by_reflection(cluster):

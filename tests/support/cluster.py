@@ -114,8 +114,8 @@ class Cluster:
             self.start_worker(*flags, **options)
         return self
 
-    def status(self):
-        return json.loads(run("status", "--service", self.address, "--json").stdout)
+    def status(self, *flags):
+        return json.loads(run("status", "--service", self.address, "--json", *flags).stdout)
 
     def records_made(self):
         """What each worker has reported so far. Reports come once a second."""

@@ -174,3 +174,9 @@ def features(record, pause=0.0):
 
 def drift(record):
     return {"value": int(record["id"]) if record["id"] < 200 else float(record["id"])}
+
+
+def needs_a_key(record):
+    if "TEST_KEY" not in os.environ:
+        raise PermissionError("this worker has no key")
+    return {"id": record["id"]}

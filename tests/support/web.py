@@ -3,6 +3,7 @@
 import http.server
 import re
 import threading
+import time
 from collections import Counter
 
 
@@ -20,6 +21,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         last = min(last, len(body) - 1)
         is_listing = last == 0  # which asks for one byte
         if not is_listing:
+            time.sleep(self.server.delay)
             self.server.reads.append((self.path, last + 1 - first))
             if first >= self.server.gates.get(self.path, len(body)):
                 self.server.held.add(self.path)
@@ -48,7 +50,7 @@ class Store(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.gates, self.held, self.opened = {}, {}, set(), threading.Event()
-        self.reads = []
+        self.reads, self.delay = [], 0
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *exception):

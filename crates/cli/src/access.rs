@@ -69,8 +69,7 @@ impl Serving {
         raise_file_limit();
         let (credentials, client_certs) = (self.secrets.load()?, self.tls_client_certs);
         let server =
-            Server::bind(listen, Access { credentials, client_certs, insecure: self.insecure })
-                .await?;
+            Server::bind(listen, Access::new(credentials, client_certs, self.insecure)).await?;
         let Some(address) = self.http.as_ref().filter(|address| !address.is_empty()) else {
             return Ok((server, None));
         };

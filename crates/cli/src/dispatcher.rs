@@ -24,6 +24,9 @@ pub(crate) struct Arguments {
     /// The only folders and URL prefixes where jobs may write caches and snapshots
     #[arg(long, env = "FOREBAY_ALLOW_WRITE", value_name = "PREFIX", num_args = 1..)]
     allow_write: Vec<String>,
+    /// A TOML file that gives each team its token, prefixes, modules and share. It is read again as it changes
+    #[arg(long, env = "FOREBAY_TEAMS", value_name = "FILE")]
+    teams: Option<std::path::PathBuf>,
     /// A folder or bucket to keep indexes in [default: the user's cache folder]
     #[arg(long, env = "FOREBAY_INDEX", value_name = "URL")]
     index: Option<String>,
@@ -52,6 +55,7 @@ impl Arguments {
         let config = Config {
             allow: Allow::prefixes(&prefixes)?,
             allow_write: (!writable.is_empty()).then(|| Allow::prefixes(&writable)).transpose()?,
+            teams: self.teams,
             index: self.index,
             max_jobs: self.max_jobs,
             max_readers: self.max_readers,

@@ -3,6 +3,7 @@
 //! Each subcommand is a file with its arguments and a `run`.
 
 mod access;
+mod cancel;
 mod child;
 mod completions;
 mod demo;
@@ -59,6 +60,8 @@ enum Command {
     Demo(demo::Arguments),
     /// Show a service's workers and jobs, and who is waiting for whom
     Status(status::Arguments),
+    /// End a run, whose trainers get an error with the reason
+    Cancel(cancel::Arguments),
     #[command(flatten)]
     Tool(forebay_tools::Command),
     /// Print a script that completes commands and flags in a shell
@@ -116,6 +119,7 @@ fn run(launcher: Launcher, command: Command, log_format: LogFormat) -> Result<u8
             Command::Demo(arguments) => demo::run(arguments, &launcher).await,
             Command::Tool(command) => command.run().await,
             Command::Status(arguments) => status::run(arguments).await.map(|()| 0),
+            Command::Cancel(arguments) => cancel::run(arguments).await.map(|()| 0),
             Command::Completions(arguments) => completions::run(arguments).map(|()| 0),
         }
     });

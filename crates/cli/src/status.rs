@@ -37,12 +37,21 @@ pub(crate) async fn run(arguments: Arguments) -> Result<()> {
         return Ok(());
     }
     say(format_args!("workers: {} (desired: {})", status.workers.len(), status.desired_workers));
+    let set_aside = report::set_aside(&status);
     for worker in &status.workers {
         show_worker(worker);
+        if let Some(aside) = set_aside.get(&worker.worker_id) {
+            say(format_args!("    set aside ({}): {:?}", report::cause(aside), aside.reason));
+        }
     }
     say(format_args!("jobs: {}", status.jobs.len()));
     for job in &status.jobs {
         show_job(job, &report::verdict(job, &status.workers));
+    }
+    for opening in &status.openings {
+        let v1::OpeningStatus { run, team, host, source, .. } = opening;
+        say(format_args!("  {} in {source:?}", describe_run(run, team, host)));
+        say(format_args!("    {}", report::opening_verdict(opening)));
     }
     if !status.errors.is_empty() {
         say("recent errors:");
@@ -68,23 +77,35 @@ fn show_worker(worker: &v1::WorkerStatus) {
 }
 
 fn show_error(error: &v1::RecentError) {
-    let v1::RecentError { age_seconds, event, message, count } = error;
+    let v1::RecentError { age_seconds, event, message, count, .. } = error;
     let times = if *count > 1 { format!(" ({count} times)") } else { String::new() };
     say(format_args!("  {age_seconds:.0} s ago, {event}{times}: {message:?}"));
 }
 
-fn show_run(run: &v1::RunStatus) {
-    let name = if run.name.is_empty() { "with no name".into() } else { format!("{:?}", run.name) };
+fn describe_run(name: &str, team: &str, host: &str) -> String {
+    let name = if name.is_empty() { "with no name".into() } else { format!("{name:?}") };
+    let team = if team.is_empty() { String::new() } else { format!(" of team {team}") };
+    let host = if host.is_empty() { String::new() } else { format!(" on {}", host.escape_debug()) };
+    format!("run {name}{team}{host}")
+}
+
+fn show_run(run: &v1::RunStatus, team: &str) {
+    let name = describe_run(&run.name, team, &run.host);
     if let Some(failure) = run.failure.clone() {
-        return say(format_args!("    run {name} failed: {:?}", Error::from(failure).to_string()));
+        return say(format_args!("    {name} failed: {:?}", Error::from(failure).to_string()));
     }
     say(format_args!(
-        "    run {name}: {} of {} ranks, epoch {}, {:.0} records a second, waiting {:.0}% of the time",
+        "    {name}: {} of {} ranks, epoch {}, {:.0} records a second, waiting {:.0}% of the time",
         run.readers,
         run.world_size,
         run.epoch,
         run.records_per_second,
         100.0 * run.wait_share,
+    ));
+    let (cpu, read) = (run.cpu_seconds, human_bytes(run.bytes_read));
+    say(format_args!(
+        "      {cpu:.0} s of CPU, {read} read; needs {:.1} workers",
+        run.needed_workers
     ));
 }
 
@@ -95,9 +116,8 @@ fn show_job(job: &v1::JobStatus, verdict: &str) {
         "    {:.0} records a second of the {:.0} wanted; needs {:.1} workers",
         job.records_per_second, job.demand_records_per_second, job.needed_workers
     ));
-    // The job's own lines say all about a lone run without a name.
-    for run in job.runs.iter().filter(|run| job.runs.len() > 1 || !run.name.is_empty()) {
-        show_run(run);
+    for run in &job.runs {
+        show_run(run, &job.team);
     }
     let mut readers: Vec<_> = job.readers.iter().collect();
     readers.sort_by(|a, b| b.wait_share.total_cmp(&a.wait_share));
@@ -124,14 +144,27 @@ pub(crate) async fn fetch(
     service: &str,
     credentials: &Credentials,
 ) -> Result<v1::GetStatusResponse> {
+    let get = async |mut client: Client| client.get_status(v1::GetStatusRequest {}).await;
+    call(service, credentials, get).await
+}
+
+pub(crate) type Client = DispatcherServiceClient<transport::Channel>;
+
+/// Makes one call to a dispatcher.
+pub(crate) async fn call<T>(
+    service: &str,
+    credentials: &Credentials,
+    method: impl AsyncFnOnce(Client) -> Result<tonic::Response<T>, tonic::Status>,
+) -> Result<T> {
     let call = async {
-        let mut client =
-            DispatcherServiceClient::new(transport::connect(service, credentials).await?)
-                .max_decoding_message_size(MAX_RESPONSE);
-        Ok(client.get_status(v1::GetStatusRequest {}).await.map_err(from_status)?.into_inner())
+        let client = Client::new(transport::connect(service, credentials).await?);
+        Ok(method(client.max_decoding_message_size(MAX_RESPONSE))
+            .await
+            .map_err(from_status)?
+            .into_inner())
     };
-    let status = tokio::time::timeout(TIMEOUT, call)
+    let answer = tokio::time::timeout(TIMEOUT, call)
         .await
         .unwrap_or_else(|_| Err(Error::unavailable("it does not answer")));
-    status.map_err(|error| error.context(format_args!("the dispatcher at {service}")))
+    answer.map_err(|error| error.context(format_args!("the dispatcher at {service}")))
 }

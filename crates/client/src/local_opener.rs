@@ -113,6 +113,7 @@ pub(crate) fn job_data(
     JobData {
         storage: storage.clone(),
         allow: Allow::all(),
+        team: String::new(),
         indexes: Arc::new(indexes),
         peers: None,
         tables,

@@ -26,17 +26,21 @@ const JOBS = [
 ];
 const RUNS = [
   ["Run", "prose", (run) => run.name || "(no name)"],
-  ["Job", "", (run) => run.job.slice(0, 8)],
-  ["Ranks", "number", (run) => `${run.readers} of ${run.world_size}`],
+  ["Team", "", (run) => run.team ?? ""],
+  ["Host", "prose", (run) => run.host],
+  ["Job", "", (run) => run.job_id?.slice(0, 8) ?? ""],
+  ["Ranks", "number", (run) => (run.job_id ? `${run.readers} of ${run.world_size}` : run.readers)],
   ["Epoch", "number", (run) => run.epoch],
   ["Records/s", "number", (run) => whole(run.records_per_second)],
-  ["Wanted", "number", (run) => whole(run.demand_records_per_second)],
   ["Waiting", "number", (run) => percent(run.wait_share)],
-  ["State", "prose", (run) => (run.error ? `failed: ${run.error}` : "reading")],
+  ["CPU", "number", (run) => `${whole(run.cpu_seconds)} s`],
+  ["Read", "number", (run) => size(run.bytes_read)],
+  ["Workers needed", "number", (run) => run.needed_workers.toFixed(1)],
+  ["State", "prose", (run) => run.error ?? run.progress ?? run.state],
 ];
 const WORKERS = [
   ["Address", "", (worker) => worker.address],
-  ["State", "", (worker) => (worker.draining ? "draining" : "serving")],
+  ["State", "prose", (worker) => (worker.set_aside ? `${worker.state}: ${worker.set_aside}` : worker.state)],
   ["Busy", "share", (worker) => percent(worker.busy_share)],
   ["Storage wait", "share", (worker) => percent(worker.storage_share)],
   ["Threads", "number", (worker) => worker.threads],
@@ -68,8 +72,9 @@ function fill(table, columns, items, none) {
   while (body.rows.length > shown.length) body.deleteRow(-1);
   shown.forEach((item, place) => {
     const row = body.rows[place] ?? body.insertRow();
-    columns.forEach(([, className, text], column) => {
+    columns.forEach(([heading, className, text], column) => {
       const cell = row.cells[column] ?? Object.assign(row.insertCell(), { className });
+      cell.dataset.heading = heading;
       write(cell, text(item));
       if (className === "share") cell.style.setProperty("--share", cell.textContent);
     });
@@ -111,24 +116,25 @@ function roundUp(value) {
   return unit * [1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10].find((factor) => unit * factor >= value);
 }
 
-function draw({ jobs, workers, errors, history, desired_workers, version }) {
+function draw({ jobs, runs, workers, errors, history, desired_workers, version }) {
   jobs.sort((a, b) => a.source.localeCompare(b.source));
   workers.sort((a, b) => a.address.localeCompare(b.address, "en", { numeric: true }));
-  const serving = workers.filter((worker) => !worker.draining).length;
+  const serving = workers.filter((worker) => worker.state === "serving").length;
   const [worst] = jobs.filter((job) => job.readers.length).sort((a, b) => b.wait_share - a.wait_share);
-  write($("#verdict"), worst?.verdict ?? "no trainer is reading");
+  write($("#verdict"), worst?.verdict ?? runs.find((run) => run.progress)?.progress ?? "no trainer is reading");
   const isFed = worst?.bottleneck === "none" && !worst.error && serving;
   $("#verdict").className = !worst ? "" : isFed ? "good" : "bad";
   write($("#version"), version);
-  write($("#rate"), whole(history[0]?.rate ?? 0));
-  write($("#wait"), percent(history[0]?.wait ?? 0));
+  write($("#rate"), whole(jobs.reduce((sum, job) => sum + job.records_per_second, 0)));
+  write($("#wait"), percent(worst?.wait_share ?? 0));
   write($("#serving"), whole(serving));
   write($("#desired"), whole(desired_workers));
+  // A team's token gets no history, which is that of all teams.
+  $(".plots").hidden = !history.length;
   const most = roundUp(Math.max(10, ...history.map((sample) => sample.demand)));
   plot($("#throughput"), history, ["demand", "rate"], most, brief);
   plot($("#starvation"), history, ["storage", "busy", "wait"], 1, percent);
   fill($("#jobs"), JOBS, jobs, "None. A job starts when a trainer opens a loader on this service.");
-  const runs = jobs.flatMap((job) => job.runs.map((run) => ({ ...run, job: job.id })));
   fill($("#runs"), RUNS, runs.sort((a, b) => a.name.localeCompare(b.name)), "None.");
   fill($("#workers"), WORKERS, workers, "None. Start one with forebay worker.");
   fill($("#errors"), ERRORS, errors, "None in the last hour.");

@@ -8,6 +8,7 @@
 //! a worker (`tasks.rs`).
 
 mod call;
+mod clients;
 mod measuring;
 mod metrics;
 mod opening;
@@ -16,11 +17,13 @@ mod read_call;
 pub mod report;
 mod service;
 mod tasks;
+mod teams;
 mod traces;
 mod work_call;
 
 use std::{
     convert::Infallible,
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -30,13 +33,13 @@ use forebay_formats::IndexStore;
 use forebay_open::Grants;
 use forebay_plan::{Error, Result};
 use forebay_proto::{
-    server::Server,
+    server::{Access, Auditor, Server},
     v1::dispatcher_service_server::{DispatcherServiceServer, SERVICE_NAME},
 };
 use forebay_storage::{Allow, Storage};
 use forebay_telemetry::{
     http::{self, Http},
-    metrics::count_refusal,
+    metrics::{count_old_token, note_refusal},
 };
 use parking_lot::Mutex;
 use tokio::{
@@ -45,7 +48,14 @@ use tokio::{
 };
 use tonic::service::{LayerExt, Routes};
 
-use crate::{opening::Opener, service::Service, tasks::TaskQueue, traces::SplitTraces};
+use crate::{
+    clients::{Clients, IndexKeys},
+    opening::Opener,
+    service::Service,
+    tasks::TaskQueue,
+    teams::{Teams, TeamsFile},
+    traces::SplitTraces,
+};
 
 const TICK: Duration = Duration::from_millis(250);
 /// The largest request, which bounds a pipeline's text.
@@ -58,6 +68,8 @@ pub struct Config {
     pub allow: Allow,
     /// Where they may write, if not wherever they may read.
     pub allow_write: Option<Allow>,
+    /// The file that lists the teams, if there are any.
+    pub teams: Option<PathBuf>,
     /// Where indexes are kept, if not in the user's cache folder.
     pub index: Option<String>,
     /// The most jobs that may have readers at once.
@@ -71,6 +83,10 @@ pub struct Config {
 /// What all of a dispatcher's calls share.
 struct Dispatcher {
     core: Mutex<DispatcherCore>,
+    access: Access,
+    teams: Mutex<Teams>,
+    clients: Clients,
+    index_keys: IndexKeys,
     opener: Arc<Opener>,
     tasks: Arc<TaskQueue>,
     indexes: IndexStore,
@@ -89,12 +105,19 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let storage = Storage::new(Handle::current());
-    let indexes = IndexStore::new(storage.clone(), config.index.as_deref())?;
+    let indexes = IndexStore::new(storage.clone(), config.index.as_deref())?.with_own_locks();
     let tasks = Arc::new(TaskQueue::default());
-    let grants = Grants { read: config.allow, write: config.allow_write };
+    let grants = Grants { read: config.allow, write: config.allow_write, is_team: false };
+    let credentials = server.credentials().clone();
+    let teams_file =
+        config.teams.map(|path| TeamsFile { path, grants: grants.clone(), credentials });
     let opener = Arc::new(Opener::new(storage, grants, indexes.clone(), Arc::clone(&tasks)));
     let dispatcher = Arc::new(Dispatcher {
         core: Mutex::default(),
+        access: server.access().clone(),
+        teams: Mutex::default(),
+        clients: Clients::default(),
+        index_keys: IndexKeys::default(),
         opener,
         tasks,
         indexes,
@@ -104,16 +127,21 @@ pub async fn run(
         starts_workers: config.starts_workers,
         reader_permits: Semaphore::new(config.max_readers),
     });
+    if let Some(file) = &teams_file {
+        dispatcher.set_teams(file.read()?);
+    }
     metrics::observe(&dispatcher);
     let service = DispatcherServiceServer::new(Service(Arc::clone(&dispatcher)))
         .max_decoding_message_size(MAX_REQUEST_BYTES);
     let routes = Routes::new(forebay_telemetry::traces::layer().named_layer(service));
-    let page = page::routes(Arc::clone(&dispatcher), server.access().clone());
+    let page = page::routes(Arc::clone(&dispatcher));
+    let auditor = Auditor { refused: note_refusal, old_token: count_old_token };
     let ready = watch::Sender::new(true);
     tokio::select! {
-        result = server.serve(SERVICE_NAME, routes, ready.subscribe(), count_refusal) => result,
+        result = server.serve(SERVICE_NAME, routes, ready.subscribe(), auditor) => result,
         never = http::serve(http, ready.subscribe(), page) => match never {},
         never = tick_forever(&dispatcher) => match never {},
+        never = dispatcher.follow_teams(teams_file) => match never {},
         () = stop => Ok(()),
     }
 }

@@ -1,12 +1,15 @@
 //! The dispatcher's metrics, which include those of its readers. docs/monitoring.md lists them.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    sync::Arc,
+};
 
 use forebay_cores::dispatcher::ReaderTotals;
 use forebay_proto::v1::{self, Bottleneck};
 use forebay_telemetry::metrics::{Label, Observer, Series, by, one};
 
-use crate::Dispatcher;
+use crate::{Dispatcher, report};
 
 /// Past these counts only the readers and runs that wait most, and the least busy workers, have series.
 const MAX_READER_SERIES: usize = 256;
@@ -17,6 +20,7 @@ struct Snapshot {
     status: v1::GetStatusResponse,
     totals: ReaderTotals,
     lost_workers: u64,
+    old_tokens: BTreeMap<String, u32>,
     /// The readers that have series, with their labels.
     readers: Vec<(v1::ReaderStatus, Vec<Label>)>,
     /// Likewise the runs.
@@ -51,7 +55,8 @@ impl Snapshot {
         };
         let readers = readers.into_iter().take(MAX_READER_SERIES).map(label).collect();
         let runs = run_series(&status);
-        Self { status, totals, lost_workers, readers, runs }
+        let old_tokens = dispatcher.clients.with_old_tokens(&dispatcher.access);
+        Self { status, totals, lost_workers, old_tokens, readers, runs }
     }
 
     fn runs(&self, value: fn(&v1::RunStatus) -> f64) -> Series {
@@ -72,18 +77,29 @@ impl Snapshot {
     }
 }
 
-/// Of a job's runs that have the same name, or none, the series is of the one that waits most.
+/// A job's runs that have the same name and host add up to one series, with the longest wait.
 fn run_series(status: &v1::GetStatusResponse) -> Vec<(v1::RunStatus, Vec<Label>)> {
-    let of_jobs = status.jobs.iter().flat_map(|job| job.runs.iter().map(|run| (run, &job.job_id)));
-    let mut runs: Vec<_> = of_jobs.collect();
-    runs.sort_by(|(a, _), (b, _)| b.wait_share.total_cmp(&a.wait_share));
-    let mut seen = BTreeSet::new();
-    runs.retain(|&(run, job_id)| seen.insert((job_id, &run.name)));
-    let label = |(run, job_id): (&v1::RunStatus, &String)| {
-        (
-            run.clone(),
-            vec![Label::new("job_id", job_id.clone()), Label::new("run", run.name.clone())],
-        )
+    let mut by_labels = BTreeMap::<_, v1::RunStatus>::new();
+    for job in &status.jobs {
+        for run in job.runs.iter().filter(|run| run.readers > 0) {
+            match by_labels.entry([&job.job_id, &run.name, &job.team, &run.host]) {
+                Entry::Vacant(entry) => drop(entry.insert(run.clone())),
+                Entry::Occupied(entry) => {
+                    let sum = entry.into_mut();
+                    sum.wait_share = sum.wait_share.max(run.wait_share);
+                    sum.records_per_second += run.records_per_second;
+                    sum.cpu_seconds += run.cpu_seconds;
+                    sum.bytes_read = sum.bytes_read.saturating_add(run.bytes_read);
+                    sum.needed_workers += run.needed_workers;
+                }
+            }
+        }
+    }
+    let mut runs = Vec::from_iter(by_labels);
+    runs.sort_by(|(_, a), (_, b)| b.wait_share.total_cmp(&a.wait_share));
+    let label = |(values, run): ([&String; 4], _)| {
+        let pairs = ["job_id", "run", "team", "host"].into_iter().zip(values);
+        (run, pairs.map(|(name, value)| Label::new(name, value.clone())).collect())
     };
     runs.into_iter().take(MAX_RUN_SERIES).map(label).collect()
 }
@@ -118,6 +134,15 @@ pub(crate) fn observe(dispatcher: &Arc<Dispatcher>) {
         };
         by("state", [("running", count(false)), ("failed", count(true))])
     });
+    all.gauge("forebay.opening_runs", "{run}", "Runs that wait for their job to open", |now| {
+        one(now.status.openings.len() as f64)
+    });
+    all.gauge(
+        "forebay.old_token_clients",
+        "{client}",
+        "Trainers and workers whose token is not the first in its file",
+        |now| by("team", now.old_tokens.iter().map(|(team, &count)| (team.as_str(), count.into()))),
+    );
     all.gauge("forebay.trainers", "{rank}", "Ranks that have a job open", |now| {
         one(now.status.jobs.iter().map(|job| job.readers.len() as f64).sum::<f64>() + 0.0)
     });
@@ -190,6 +215,18 @@ pub(crate) fn observe(dispatcher: &Arc<Dispatcher>) {
     all.gauge("forebay.run.records_per_second", "", "Records that a run's ranks take", |now| {
         now.runs(|run| run.records_per_second)
     });
+    all.gauge("forebay.run.cpu", "s", "Thread time that workers have spent on a run", |now| {
+        now.runs(|run| run.cpu_seconds)
+    });
+    all.gauge("forebay.run.read", "By", "Bytes that workers have read for a run", |now| {
+        now.runs(|run| run.bytes_read as f64)
+    });
+    all.gauge(
+        "forebay.run.needed_workers",
+        "{worker}",
+        "A run's part of the desired workers",
+        |now| now.runs(|run| run.needed_workers),
+    );
 
     all.gauge("forebay.rank.wait", "1", "Share of time that a rank waits", |now| {
         now.readers(|reader| reader.wait_share)
@@ -211,6 +248,18 @@ pub(crate) fn observe(dispatcher: &Arc<Dispatcher>) {
 
     all.gauge("forebay.fleet.records_per_second", "", "Records that a worker makes", |now| {
         now.workers(|worker| worker.records_per_second)
+    });
+    all.gauge("forebay.fleet.set_aside", "", "1 for a worker that some job does without", |now| {
+        let series = |worker: &v1::SetAsideWorker| {
+            (
+                1.0,
+                vec![
+                    Label::new("worker", worker.address.clone()),
+                    Label::new("cause", report::cause(worker)),
+                ],
+            )
+        };
+        report::set_aside(&now.status).into_values().take(MAX_WORKER_SERIES).map(series).collect()
     });
     all.gauge("forebay.fleet.busy", "1", "Share of a worker's threads that work", |now| {
         now.workers(|worker| worker.busy_share)

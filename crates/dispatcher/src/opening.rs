@@ -8,7 +8,7 @@ use std::{
 use forebay_cores::dispatcher::{PipelineKey, PlannedJob, RequiredCode};
 use forebay_formats::{IndexStore, ScanProgress};
 use forebay_open::{Found, Grants, Indexer};
-use forebay_plan::{Branch, Error, ListingMark, Manifest, Plan, Result, ServiceTerms};
+use forebay_plan::{Branch, Error, ErrorKind, ListingMark, Manifest, Plan, Result, ServiceTerms};
 use forebay_proto::v1::{self, TaskKind};
 use forebay_storage::Storage;
 use futures::future::try_join_all;
@@ -19,6 +19,7 @@ use crate::{
     measuring::FleetMeasurer,
     run_blocking,
     tasks::{FleetScanner, TaskQueue},
+    teams::Team,
 };
 
 /// The most different pipelines that are opened at once. The readers of others ask again.
@@ -31,15 +32,33 @@ pub(crate) struct OpenRequest {
     pub plan: Plan,
     pub key: PipelineKey,
     pub code: Arc<RequiredCode>,
+    /// `None` for the service's own token.
+    pub team: Option<Arc<Team>>,
 }
 
 impl OpenRequest {
     /// This takes time in proportion to the pipeline's text.
-    pub fn parse(message: v1::Open) -> Result<Self> {
+    pub fn parse(message: v1::Open, team: Option<Arc<Team>>) -> Result<Self> {
         let plan = Plan::from_toml(&message.pipeline)?;
         let code = Arc::new(RequiredCode::new(&plan, &message));
-        let key = PipelineKey::new(&plan, message.seed).with_code(&code);
-        Ok(Self { message, plan, key, code })
+        let mut key = PipelineKey::new(&plan, message.seed).with_code(&code);
+        if let Some(team) = &team {
+            team.check_python(&plan)?;
+            key = key.with_team(team.name());
+        }
+        Ok(Self { message, plan, key, code, team })
+    }
+
+    /// Its team's name, or nothing.
+    pub fn team_name(&self) -> &str {
+        self.team.as_ref().map_or("", |team| team.name())
+    }
+
+    /// Whether `job` was opened for the same request, under rights that still hold.
+    pub fn may_go_on_with(&self, job: &PlannedJob) -> bool {
+        let has_rights =
+            |team: &Arc<Team>| team.grants.read.to_prefixes() == job.plan.job.terms.allow;
+        job.key == self.key && self.team.as_ref().is_none_or(has_rights)
     }
 
     /// Requests with the same one lead to the same job, if they come together.
@@ -148,13 +167,25 @@ impl Opener {
         request: &OpenRequest,
         progress: &watch::Sender<Opening>,
     ) -> Result<Arc<PlannedJob>> {
-        let OpenRequest { message, plan, key, code } = request;
+        let OpenRequest { message, plan, key, code, team } = request;
+        let grants = team.as_ref().map_or(&self.grants, |team| &team.grants);
+        let name_team = |error: Error| match team {
+            Some(team) if error.kind() == ErrorKind::Access && error.origin().is_none() => {
+                error.context(format_args!("team {} has only its own `allow`", team.name()))
+            }
+            _ => error,
+        };
         forebay_open::check(plan, &[])?;
         let mark = ListingMark::from_text(&message.listing);
-        let files = forebay_open::list(plan, &self.storage, &self.grants, mark.as_ref()).await?;
-        let plan = &forebay_open::read_assets(plan, &self.storage, &self.grants.read).await?;
+        let files = forebay_open::list(plan, &self.storage, grants, mark.as_ref())
+            .await
+            .map_err(name_team)?;
+        let plan = &forebay_open::read_assets(plan, &self.storage, &grants.read)
+            .await
+            .map_err(name_team)?;
         let latest_job = self.latest_jobs.lock().get(key).and_then(Weak::upgrade);
         if let Some(job) = latest_job
+            && request.may_go_on_with(&job)
             && job.plan.job.plan.assets() == plan.assets()
             && job.code.check_agrees_with(code).is_ok()
             && files
@@ -187,8 +218,9 @@ impl Opener {
             progress: &scan,
         };
         let mut job = indexer.index(plan.clone(), found, message.seed).await?;
-        let allow = self.grants.read.to_prefixes().filter(|_| plan.loads_files());
-        job.terms = ServiceTerms { allow, code: code.trainers_digest() };
+        let allow = grants.read.to_prefixes().filter(|_| plan.loads_files() || team.is_some());
+        job.terms =
+            ServiceTerms { allow, code: code.trainers_digest(), team: request.team_name().into() };
         let infer = |sample| {
             progress.send_replace(Opening::underway(request, &scan, TaskKind::InferFeatures));
             self.tasks.infer_features(sample)

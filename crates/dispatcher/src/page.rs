@@ -9,7 +9,6 @@ use axum::{
     routing::get,
 };
 use forebay_cores::dispatcher::HistorySample;
-use forebay_proto::server::Access;
 use serde_json::{Value, json};
 
 use crate::{Dispatcher, report};
@@ -24,21 +23,28 @@ const FILES: [(&str, &str, &str); 3] = [
     ("/page.js", "text/javascript; charset=utf-8", include_str!("../page/page.js")),
 ];
 
-pub(crate) fn routes(dispatcher: Arc<Dispatcher>, access: Access) -> Router {
+pub(crate) fn routes(dispatcher: Arc<Dispatcher>) -> Router {
     let answer = move |Extension(peer): Extension<SocketAddr>, headers: HeaderMap| {
-        let refusal = access.page_refusal(peer.ip(), &headers);
+        let caller = dispatcher.access.page_caller(peer.ip(), &headers);
         let dispatcher = Arc::clone(&dispatcher);
         async move {
-            if let Some((code, reason)) = refusal {
-                // The page asks once with no token, to learn whether it needs one.
-                if headers.contains_key(header::AUTHORIZATION) {
-                    forebay_telemetry::metrics::count_refusal();
+            let team = match caller {
+                Ok(caller) => caller.team,
+                Err((code, reason)) => {
+                    // The page asks once with no token, to learn whether it needs one.
+                    if headers.contains_key(header::AUTHORIZATION) {
+                        forebay_telemetry::metrics::note_refusal(Some(peer), reason);
+                    }
+                    return ([(header::WWW_AUTHENTICATE, "Bearer")], respond(code, TEXT, reason))
+                        .into_response();
                 }
-                return ([(header::WWW_AUTHENTICATE, "Bearer")], respond(code, TEXT, reason))
-                    .into_response();
-            }
+            };
             // A large fleet's figures take milliseconds, which must not hold up heartbeats.
-            match tokio::task::spawn_blocking(move || figures(&dispatcher).to_string()).await {
+            match tokio::task::spawn_blocking(move || {
+                figures(&dispatcher, team.as_deref()).to_string()
+            })
+            .await
+            {
                 Ok(text) => respond(StatusCode::OK, "application/json", text),
                 Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
             }
@@ -63,10 +69,11 @@ fn respond(code: StatusCode, kind: &'static str, body: impl IntoResponse) -> Res
 }
 
 /// The status with its history. Of each job's readers it has only the one that waits most.
-fn figures(dispatcher: &Dispatcher) -> Value {
+fn figures(dispatcher: &Dispatcher, team: Option<&str>) -> Value {
     let core = dispatcher.core.lock();
-    let mut status = core.status();
-    let samples = core.history();
+    let mut status = core.status_for(team);
+    // The history is that of all teams.
+    let samples = if team.is_none() { core.history() } else { Vec::new() };
     drop(core);
     for job in &mut status.jobs {
         job.readers.sort_by(|a, b| b.wait_share.total_cmp(&a.wait_share));

@@ -1,6 +1,7 @@
 //! One reader's `Read` call: opening its job, then answering its requests.
 
 use std::{
+    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -10,8 +11,14 @@ use forebay_cores::dispatcher::{
     RequiredCode,
 };
 use forebay_plan::{Error, ErrorKind, JobId, Result};
-use forebay_proto::v1::{self, read_request, read_response};
-use forebay_telemetry::traces::{Attribute, Parent, Span};
+use forebay_proto::{
+    server::Principal,
+    v1::{self, read_request, read_response},
+};
+use forebay_telemetry::{
+    traces::{Attribute, Parent, Span},
+    warn_limited,
+};
 use tokio::{sync::SemaphorePermit, time::timeout};
 use tonic::Streaming;
 
@@ -20,6 +27,7 @@ use crate::{
     call::{Caller, HungUp, receive},
     opening::{OpenRequest, Opening, OpeningProgress},
     run_blocking,
+    teams::Team,
     traces::record_arrival,
 };
 
@@ -58,39 +66,55 @@ pub(crate) struct ReadCall {
     pub reader: Caller<v1::ReadResponse>,
     /// The reader's own trace context.
     pub trace_parent: Option<Parent>,
+    pub principal: Principal,
+    /// Stands for the reader's host if it names none.
+    pub address: Option<SocketAddr>,
 }
 
 impl ReadCall {
     pub async fn serve(self, mut requests: Streaming<v1::ReadRequest>) -> Result<()> {
         let first = receive(&mut requests, MAX_READER_SILENCE).await?;
-        let Some(read_request::Kind::Open(open)) = first.and_then(|request| request.kind) else {
+        let Some(read_request::Kind::Open(mut open)) = first.and_then(|request| request.kind)
+        else {
             return Err(Error::pipeline("the first request of a Read call must be `open`"));
         };
         forebay_proto::check_version("trainer", open.protocol_version)?;
-        let rank = open.rank;
-        let started = Instant::now();
-        let admission = match self.open(open).await {
+        if let Some(address) = self.address.filter(|_| open.host.is_empty()) {
+            open.host = address.ip().to_string();
+        }
+        let team =
+            self.principal.team.as_deref().map(|name| self.dispatcher.team(name)).transpose()?;
+        let (rank, run, started) = (open.rank, shorten(&open.run), Instant::now());
+        let admission = match self.open(open, team.clone()).await {
             Ok(admission) => admission,
-            Err(failure) => return Err(self.record_failed_open(started, failure)),
+            Err(failure) => return Err(self.record_failed_open(started, &run, failure)),
         };
         let job = &admission.job;
         self.trace_open(started, Ok(job));
-        let result = self.answer_requests(job, rank, requests).await;
+        let result = self.answer_requests(job, rank, team.as_deref(), requests).await;
         self.dispatcher.core.lock().handle_reader_gone(self.reader.connection, &job.id);
         result
     }
 
-    async fn open(&self, open: v1::Open) -> Result<Admission<'_>, OpenFailure> {
+    async fn open(
+        &self,
+        open: v1::Open,
+        team: Option<Arc<Team>>,
+    ) -> Result<Admission<'_>, OpenFailure> {
         let Ok(reader_permit) = self.dispatcher.reader_permits.try_acquire() else {
             return Err(limit_error(&open, self.dispatcher.max_readers, "readers").into());
         };
-        let request = Arc::new(run_blocking(|| OpenRequest::parse(open)).await?);
+        let request = Arc::new(run_blocking(|| OpenRequest::parse(open, team)).await?);
         // Settled before any task is handed out, or the first worker to ask would decide.
         self.dispatcher.core.lock().review_code(&request.code);
         // A reader that only lost its call keeps its job, whatever the files list as by now.
         let job = match self.dispatcher.earlier_job(&request) {
-            Some(job) if job.key == request.key => job,
-            _ => self.wait_for_opening(&request).await?,
+            Some(job) if request.may_go_on_with(&job) => job,
+            _ => {
+                let job = self.wait_for_opening(&request).await;
+                self.dispatcher.core.lock().handle_waited(self.reader.connection)?;
+                job?
+            }
         };
         let dispatcher = Arc::clone(&self.dispatcher);
         let connection = self.reader.connection;
@@ -105,6 +129,7 @@ impl ReadCall {
     ) -> Result<Arc<PlannedJob>, OpenFailure> {
         let mut opening = self.dispatcher.opener.open(request);
         let (mut only_unable_since, mut noticed_generation) = (None, None);
+        let (waiting, started) = (describe_opening(request), Instant::now());
         loop {
             let progress = match &*opening.borrow() {
                 Opening::Done(result) => return Ok(result.clone()?),
@@ -140,6 +165,9 @@ impl ReadCall {
                 workers: workers.able,
                 unable_workers: workers.unable,
             };
+            let seconds = started.elapsed().as_secs_f64();
+            let status = v1::OpeningStatus { seconds, progress: Some(message), ..waiting.clone() };
+            self.dispatcher.core.lock().handle_waiting(self.reader.connection, status)?;
             self.send(read_response::Kind::Progress(message), code, &mut noticed_generation)
                 .await?;
             let done = opening.wait_for(|opening| matches!(opening, Opening::Done(_)));
@@ -154,15 +182,24 @@ impl ReadCall {
         &self,
         job: &Arc<PlannedJob>,
         rank: u64,
+        team: Option<&Team>,
         mut requests: Streaming<v1::ReadRequest>,
     ) -> Result<()> {
         let connection = self.reader.connection;
+        let client = self.dispatcher.clients.add(connection, self.principal.clone());
         let mut noticed_generation = None;
         let opened = read_response::Kind::Opened(job.opened().clone());
         self.send(opened, &job.code, &mut noticed_generation).await?;
         while let Some(request) = receive(&mut requests, MAX_READER_SILENCE).await? {
             if let Some(batch) = &request.traced {
                 record_arrival(batch, rank);
+            }
+            client.note_token(request.token_digest);
+            // The reader opens its job again, which checks it against the new rights.
+            if let Some(team) = team
+                && !self.dispatcher.team(team.name())?.has_rights_of(team)
+            {
+                return Err(Error::unavailable("the team's rights have changed"));
             }
             let Some(request) = request.kind else { continue };
             let request = if PreparedRequest::may_be_slow(job, &request) {
@@ -202,11 +239,13 @@ impl ReadCall {
     }
 
     /// Returns the error that ends the call.
-    fn record_failed_open(&self, started: Instant, failure: OpenFailure) -> Error {
+    fn record_failed_open(&self, started: Instant, run: &str, failure: OpenFailure) -> Error {
         let error = match failure {
             OpenFailure::HungUp => HungUp.into(),
             OpenFailure::Failed(error) => {
-                self.dispatcher.core.lock().record_failed_open(&error);
+                let team = self.principal.team.as_deref();
+                warn_limited!(run, team, error = error.to_string(), "open failed");
+                self.dispatcher.core.lock().record_failed_open(team.unwrap_or_default(), &error);
                 error
             }
         };
@@ -233,7 +272,7 @@ impl Dispatcher {
     /// The job that a reader had before it lost its call, if the core still has it.
     fn earlier_job(&self, request: &OpenRequest) -> Option<Arc<PlannedJob>> {
         let earlier_id = JobId::from(request.message.job_id.as_str());
-        self.core.lock().job(&earlier_id)
+        self.core.lock().job(&earlier_id).filter(|job| job.team() == request.team_name())
     }
 
     /// Adds a reader to a job, and returns the job as the core has it. Before and after it holds the
@@ -268,6 +307,26 @@ impl Dispatcher {
         admitted.map_err(|refusal| refusal.into_error(&job))?;
         Ok(active.unwrap_or(job))
     }
+}
+
+/// What the status shows of a reader while it waits.
+fn describe_opening(request: &OpenRequest) -> v1::OpeningStatus {
+    let branches = request.plan.branches();
+    let source = branches[0].plan.source();
+    let path = source.paths.first().or(source.dataset().map(|dataset| &dataset.factory));
+    v1::OpeningStatus {
+        run: shorten(&request.message.run),
+        team: request.team_name().into(),
+        host: shorten(&request.message.host),
+        // A query may hold a signature.
+        source: shorten(path.and_then(|path| path.split('?').next()).unwrap_or_default()),
+        ..Default::default()
+    }
+}
+
+/// A reader's own words, before they have been checked.
+fn shorten(text: &str) -> String {
+    text[..text.floor_char_boundary(256)].to_owned()
 }
 
 /// The refusal of a reader past the limit on `what`. One that was reading before keeps trying.

@@ -1,11 +1,60 @@
 //! A status in words and as JSON, for `forebay status` and the status page alike.
 
-use forebay_plan::Error;
+use std::collections::BTreeMap;
+
+use forebay_plan::{Error, ErrorKind};
 use forebay_proto::v1;
 use serde_json::{Value, json};
 
+const MAX_NAMED_WORKERS: usize = 3;
+
 /// Says who waits for whom in a job.
 pub fn verdict(job: &v1::JobStatus, workers: &[v1::WorkerStatus]) -> String {
+    let mut verdict = waiting_verdict(job, workers);
+    for worker in job.set_aside.iter().take(MAX_NAMED_WORKERS) {
+        let what = if worker.is_straggler { "a straggler" } else { "faulty" };
+        verdict +=
+            &format!("; worker {} is {what}, and is set aside", worker.address.escape_debug());
+    }
+    if let more @ 1.. = job.set_aside.len().saturating_sub(MAX_NAMED_WORKERS) {
+        verdict += &format!(", as are {more} more");
+    }
+    verdict
+}
+
+/// The workers that any job has set aside, by id. A fault counts before slowness.
+pub fn set_aside(status: &v1::GetStatusResponse) -> BTreeMap<u64, &v1::SetAsideWorker> {
+    let mut workers = Vec::from_iter(status.jobs.iter().flat_map(|job| &job.set_aside));
+    workers.sort_by_key(|worker| !worker.is_straggler);
+    workers.into_iter().map(|worker| (worker.worker_id, worker)).collect()
+}
+
+/// One word for why a worker is set aside.
+pub fn cause(worker: &v1::SetAsideWorker) -> &'static str {
+    if worker.is_straggler { "straggler" } else { "faulty" }
+}
+
+/// Says what a job that is opening waits for.
+pub fn opening_verdict(opening: &v1::OpeningStatus) -> String {
+    let progress = opening.progress.unwrap_or_default();
+    let v1::Progress { shards, shards_indexed, records_measured, records_to_measure, .. } =
+        progress;
+    let has_tasks = progress.is_counting || shards > 0 || records_to_measure > 0;
+    let step = if has_tasks && progress.workers == 0 {
+        "no worker can take its tasks".into()
+    } else if progress.is_counting {
+        "making the data set".into()
+    } else if records_to_measure > 0 {
+        format!("measured {records_measured} of {records_to_measure} records")
+    } else if shards > 0 {
+        format!("indexed {shards_indexed} of {shards} shards")
+    } else {
+        "listing the files".into()
+    };
+    format!("opening for {:.0} s: {step}", opening.seconds)
+}
+
+fn waiting_verdict(job: &v1::JobStatus, workers: &[v1::WorkerStatus]) -> String {
     let has_workers = workers.iter().any(|worker| !worker.draining);
     match (job.failure.clone(), job.bottleneck()) {
         (Some(failure), _) => format!("failed: {:?}", Error::from(failure).to_string()),
@@ -22,8 +71,12 @@ pub fn verdict(job: &v1::JobStatus, workers: &[v1::WorkerStatus]) -> String {
 
 /// The form that `forebay status --json` prints.
 pub fn to_json(status: &v1::GetStatusResponse) -> Value {
+    let set_aside = set_aside(status);
     let worker = |worker: &v1::WorkerStatus| {
+        let aside = set_aside.get(&worker.worker_id);
         json!({
+            "state": if worker.draining { "draining" } else { aside.map_or("serving", |own| cause(own)) },
+            "set_aside": aside.map(|own| &own.reason),
             "id": format!("{:016x}", worker.worker_id),
             "address": worker.address,
             "threads": worker.threads,
@@ -56,21 +109,10 @@ pub fn to_json(status: &v1::GetStatusResponse) -> Value {
             "wait_share": reader.wait_share,
         })
     };
-    let run = |run: &v1::RunStatus| {
-        json!({
-            "name": run.name,
-            "world_size": run.world_size,
-            "readers": run.readers,
-            "epoch": run.epoch,
-            "records_per_second": run.records_per_second,
-            "demand_records_per_second": run.demand_records_per_second,
-            "wait_share": run.wait_share,
-            "error": run.failure.clone().map(|failure| Error::from(failure).to_string()),
-        })
-    };
     let job = |job: &v1::JobStatus| {
         json!({
             "id": job.job_id,
+            "team": team_json(&job.team),
             "source": job.source,
             "records": job.records,
             "records_per_second": job.records_per_second,
@@ -79,7 +121,7 @@ pub fn to_json(status: &v1::GetStatusResponse) -> Value {
             "bottleneck": job.bottleneck().name(),
             "verdict": verdict(job, &status.workers),
             "needed_workers": job.needed_workers,
-            "runs": job.runs.iter().map(run).collect::<Value>(),
+            "runs": job.runs.iter().map(|run| run_json(job, run)).collect::<Value>(),
             "readers": job.readers.iter().map(reader).collect::<Value>(),
             "error": job.failure.clone().map(|failure| Error::from(failure).to_string()),
         })
@@ -92,11 +134,55 @@ pub fn to_json(status: &v1::GetStatusResponse) -> Value {
             "count": error.count,
         })
     };
+    let runs =
+        status.jobs.iter().flat_map(|job| job.runs.iter().map(move |run| run_json(job, run)));
     json!({
+        "runs": runs.chain(status.openings.iter().map(opening_json)).collect::<Value>(),
         "desired_workers": status.desired_workers,
         "bottleneck": status.bottleneck().name(),
         "workers": status.workers.iter().map(worker).collect::<Value>(),
         "jobs": status.jobs.iter().map(job).collect::<Value>(),
         "errors": status.errors.iter().map(error).collect::<Value>(),
     })
+}
+
+fn team_json(name: &str) -> Option<&str> {
+    Some(name).filter(|name| !name.is_empty())
+}
+
+fn run_json(job: &v1::JobStatus, run: &v1::RunStatus) -> Value {
+    let error = run.failure.clone().map(Error::from);
+    json!({
+        "name": run.name,
+        "team": team_json(&job.team),
+        "host": run.host,
+        "job_id": job.job_id,
+        "source": job.source,
+        "state": match error.as_ref().map(Error::kind) {
+            None => "reading",
+            Some(ErrorKind::Cancelled) => "cancelled",
+            Some(_) => "failed",
+        },
+        "world_size": run.world_size,
+        "readers": run.readers,
+        "epoch": run.epoch,
+        "records_per_second": run.records_per_second,
+        "demand_records_per_second": run.demand_records_per_second,
+        "wait_share": run.wait_share,
+        "cpu_seconds": run.cpu_seconds,
+        "bytes_read": run.bytes_read,
+        "needed_workers": run.needed_workers,
+        "error": error.map(|error| error.to_string()),
+    })
+}
+
+/// A run with the same keys as any other, which has no job yet.
+fn opening_json(opening: &v1::OpeningStatus) -> Value {
+    let v1::OpeningStatus { run: name, team, host, source, readers, .. } = opening.clone();
+    let job = v1::JobStatus { team, source, ..Default::default() };
+    let mut run = run_json(&job, &v1::RunStatus { name, host, readers, ..Default::default() });
+    run["job_id"] = Value::Null;
+    run["state"] = "opening".into();
+    run["progress"] = opening_verdict(opening).into();
+    run
 }

@@ -1,10 +1,13 @@
 //! The dispatcher's gRPC methods.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
+use forebay_cores::dispatcher::PlannedJob;
 use forebay_plan::{Error, JobId, Result};
 use forebay_proto::{
-    chunks, to_status,
+    chunks,
+    server::Principal,
+    to_status,
     v1::{self, dispatcher_service_server::DispatcherService},
 };
 use forebay_telemetry::traces::Parent;
@@ -33,8 +36,10 @@ impl DispatcherService for Service {
     ) -> Result<Response<Self::ReadStream>, Status> {
         let dispatcher = Arc::clone(&self.0);
         let trace_parent = request.extensions().get::<Parent>().cloned();
+        let (principal, address) = (principal(&request), request.remote_addr());
         Ok(Caller::spawn(|reader| {
-            ReadCall { dispatcher, reader, trace_parent }.serve(request.into_inner())
+            ReadCall { dispatcher, reader, trace_parent, principal, address }
+                .serve(request.into_inner())
         }))
     }
 
@@ -43,19 +48,23 @@ impl DispatcherService for Service {
         request: Request<Streaming<v1::WorkRequest>>,
     ) -> Result<Response<Self::WorkStream>, Status> {
         let dispatcher = Arc::clone(&self.0);
-        Ok(Caller::spawn(|worker| work_call::serve(dispatcher, worker, request.into_inner())))
+        let principal = principal(&request);
+        Ok(Caller::spawn(|worker| {
+            work_call::serve(dispatcher, worker, principal, request.into_inner())
+        }))
     }
 
     async fn get_job(
         &self,
         request: Request<v1::GetJobRequest>,
     ) -> Result<Response<Self::GetJobStream>, Status> {
-        let job_id = JobId::from(request.get_ref().job_id.as_str());
-        let definition = self.0.core.lock().job(&job_id).map(|job| job.definition().clone());
-        let Some(definition) = definition.or_else(|| self.0.tasks.measuring.definition(&job_id))
-        else {
-            return Err(to_status(Error::unavailable("the dispatcher has no such job")));
+        let (id, caller) = (&request.get_ref().job_id, principal(&request));
+        let definition = match self.job_for(&caller, id) {
+            Some(job) => Some(job.definition().clone()),
+            None if caller.team.is_some() => None,
+            None => self.0.tasks.measuring.definition(&JobId::from(id.as_str())),
         };
+        let definition = definition.ok_or_else(no_such_job)?;
         let replies = chunks(definition).map(|chunk| v1::GetJobResponse { chunk });
         Ok(Response::new(stream::iter(replies.map(Ok)).boxed()))
     }
@@ -64,7 +73,15 @@ impl DispatcherService for Service {
         &self,
         request: Request<v1::GetIndexRequest>,
     ) -> Result<Response<Self::GetIndexStream>, Status> {
-        let index = self.0.indexes.get(&request.get_ref().key).await.unwrap_or_default();
+        let (v1::GetIndexRequest { key, job_id }, caller) =
+            (request.get_ref(), principal(&request));
+        if caller.team.is_some() {
+            let job = self.job_for(&caller, job_id).ok_or_else(no_such_job)?;
+            if !self.0.index_keys.of(job).await.map_err(to_status)?.contains(key) {
+                return Err(to_status(Error::access("that is no index of this job")));
+            }
+        }
+        let index = self.0.indexes.get(key).await.unwrap_or_default();
         let replies = chunks(index).map(|chunk| v1::GetIndexResponse { chunk });
         Ok(Response::new(stream::iter(replies.map(Ok)).boxed()))
     }
@@ -79,8 +96,38 @@ impl DispatcherService for Service {
 
     async fn get_status(
         &self,
-        _: Request<v1::GetStatusRequest>,
+        request: Request<v1::GetStatusRequest>,
     ) -> Result<Response<v1::GetStatusResponse>, Status> {
-        Ok(Response::new(self.0.core.lock().status()))
+        Ok(Response::new(self.0.core.lock().status_for(principal(&request).team.as_deref())))
     }
+
+    async fn cancel(
+        &self,
+        request: Request<v1::CancelRequest>,
+    ) -> Result<Response<v1::CancelResponse>, Status> {
+        let (own_team, mut request) = (principal(&request).team, request.into_inner());
+        if own_team.is_some() && request.team.is_some() && own_team != request.team {
+            return Err(to_status(Error::access("a team's token ends only that team's runs")));
+        }
+        request.team = own_team.or(request.team);
+        let readers =
+            self.0.core.lock().handle_cancel(Instant::now(), &request).map_err(to_status)?;
+        Ok(Response::new(v1::CancelResponse { readers }))
+    }
+}
+
+impl Service {
+    /// For a team, the jobs of others do not exist.
+    fn job_for(&self, caller: &Principal, id: &str) -> Option<Arc<PlannedJob>> {
+        let job = self.0.core.lock().job(&JobId::from(id))?;
+        caller.team.as_ref().is_none_or(|team| team == job.team()).then_some(job)
+    }
+}
+
+fn principal<T>(request: &Request<T>) -> Principal {
+    request.extensions().get().cloned().expect("the gate has identified the caller")
+}
+
+fn no_such_job() -> Status {
+    to_status(Error::unavailable("the dispatcher has no such job"))
 }

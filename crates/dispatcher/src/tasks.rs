@@ -14,10 +14,10 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use forebay_cores::dispatcher::RequiredCode;
+use forebay_cores::dispatcher::{RequiredCode, task_kinds};
 use forebay_formats::{Scanner, is_long_scan};
 use forebay_memory::{FleetRoom, Room};
-use forebay_plan::{Error, File, Job, Result, Source, stages::Features};
+use forebay_plan::{Error, ErrorKind, ErrorOrigin, File, Job, Result, Source, stages::Features};
 use forebay_proto::v1::{self, TaskKind, work_response};
 use futures::{FutureExt, future::select_all};
 use parking_lot::Mutex;
@@ -30,6 +30,7 @@ use crate::measuring::{MeasureTask, MeasuringJobs};
 
 /// A task that kills workers must not kill them all. Fewer may all have been preempted.
 const MAX_LOST_WORKERS: u32 = 4;
+const PYTHON_TRIES: usize = 3;
 const MAX_RESULT_BYTES: usize = 1 << 30;
 /// A worker that has taken a long task leaves the next to the others for this long, so that a few
 /// spread over the fleet even if one worker has threads for all.
@@ -132,8 +133,18 @@ impl Task {
 struct QueuedTask {
     task: Task,
     lost_workers: u32,
+    /// Why each worker that has tried could not run it, where another might.
+    faults: BTreeMap<u64, Error>,
     /// Takes the result's chunks. It is closed once nobody waits for them.
     result: oneshot::Sender<Result<Vec<Bytes>>>,
+}
+
+impl QueuedTask {
+    fn is_for(&self, worker: &v1::Register) -> bool {
+        !self.result.is_closed()
+            && !self.faults.contains_key(&worker.worker_id)
+            && self.task.code().is_none_or(|code| code.is_met_by(worker))
+    }
 }
 
 /// The tasks that wait for a worker.
@@ -142,6 +153,8 @@ pub(crate) struct TaskQueue {
     /// A worker takes only one long task for each thread, so those wait apart from the others.
     lanes: Mutex<BTreeMap<(TaskKind, bool), Arc<Lane>>>,
     room: Mutex<Option<FleetRoom>>,
+    /// The workers that take tasks.
+    workers: Mutex<Vec<Arc<v1::Register>>>,
     pub measuring: MeasuringJobs,
 }
 
@@ -153,17 +166,16 @@ struct Lane {
 }
 
 impl Lane {
-    /// Waits for a task that is still wanted, and whose Python `worker` has. Safe to cancel.
+    /// Waits for a task that is still wanted, and that `worker` may run. Safe to cancel.
     async fn pop(&self, worker: &v1::Register) -> QueuedTask {
-        let may_run = |queued: &QueuedTask| {
-            !queued.result.is_closed()
-                && queued.task.code().is_none_or(|code| code.is_met_by(worker))
-        };
         loop {
             let added = self.added.notified();
             let next = {
                 let mut tasks = self.tasks.lock();
-                tasks.iter().position(may_run).and_then(|index| tasks.remove(index))
+                tasks
+                    .iter()
+                    .position(|queued| queued.is_for(worker))
+                    .and_then(|index| tasks.remove(index))
             };
             let Some(queued) = next else {
                 added.await;
@@ -199,21 +211,45 @@ impl TaskQueue {
     /// Waits, for as long as it takes, until a worker has run the task.
     pub async fn run(&self, task: Task) -> Result<Bytes> {
         let (result, receiver) = oneshot::channel();
-        self.push(QueuedTask { task, lost_workers: 0, result });
+        self.push(QueuedTask { task, lost_workers: 0, faults: BTreeMap::new(), result });
         let chunks =
             receiver.await.map_err(|_| Error::unavailable("the dispatcher is stopping"))?;
         // A large index is joined here, so that the worker's call is free for its heartbeats.
         Ok(chunks?.concat().into())
     }
 
-    fn push(&self, queued: QueuedTask) {
+    /// Fails a task that every worker has tried, and queues any other.
+    fn push(&self, mut queued: QueuedTask) {
+        let may_run = |worker: &Arc<v1::Register>| {
+            queued.is_for(worker) && task_kinds(worker).contains(&queued.task.kind())
+        };
+        if !queued.faults.is_empty()
+            && !self.workers.lock().iter().any(may_run)
+            && let Some((_, error)) = queued.faults.pop_first()
+        {
+            return drop(queued.result.send(Err(error)));
+        }
         let lane = self.lane(queued.task.kind(), queued.task.is_long());
-        let is_for_some = queued.task.code().is_some();
+        let is_for_some = queued.task.code().is_some() || !queued.faults.is_empty();
         let mut tasks = lane.tasks.lock();
         tasks.retain(|earlier| !earlier.result.is_closed());
         tasks.push_back(queued);
-        // The one worker that would be woken may not have its Python.
+        // The one worker that would be woken may not be one that can run it.
         if is_for_some { lane.added.notify_waiters() } else { lane.added.notify_one() }
+    }
+
+    /// A task that others have failed at must not go on waiting for this worker.
+    fn remove_worker(&self, worker: &Arc<v1::Register>) {
+        self.workers.lock().retain(|other| !Arc::ptr_eq(other, worker));
+        let lanes = Vec::from_iter(self.lanes.lock().values().cloned());
+        for lane in lanes {
+            let mut tasks = lane.tasks.lock();
+            let (untried, tried): (VecDeque<_>, _) =
+                tasks.drain(..).partition(|own| own.faults.is_empty());
+            *tasks = untried;
+            drop(tasks);
+            tried.into_iter().for_each(|queued| self.push(queued));
+        }
     }
 
     fn lane(&self, kind: TaskKind, is_long: bool) -> Arc<Lane> {
@@ -262,7 +298,7 @@ pub(crate) struct AssignedTasks<'a> {
     /// The lanes of the kinds that the worker runs, in order of preference.
     lanes: Vec<Arc<Lane>>,
     long_lanes: Vec<Arc<Lane>>,
-    worker: v1::Register,
+    worker: Arc<v1::Register>,
     by_id: BTreeMap<u64, AssignedTask>,
     last_id: u64,
     threads: usize,
@@ -272,13 +308,14 @@ pub(crate) struct AssignedTasks<'a> {
 
 impl<'a> AssignedTasks<'a> {
     pub fn new(queue: &'a TaskQueue, worker: &v1::Register) -> Self {
-        let kinds = forebay_cores::dispatcher::task_kinds(worker);
+        let (kinds, registered) = (task_kinds(worker), Arc::new(worker.clone()));
+        queue.workers.lock().push(Arc::clone(&registered));
         let lanes = |is_long| kinds.iter().map(|&kind| queue.lane(kind, is_long)).collect();
         Self {
             queue,
             lanes: lanes(false),
             long_lanes: lanes(true),
-            worker: worker.clone(),
+            worker: registered,
             by_id: BTreeMap::new(),
             last_id: 0,
             threads: worker.threads.max(1) as usize,
@@ -332,6 +369,7 @@ impl<'a> AssignedTasks<'a> {
 
     /// Queues the unfinished tasks for other workers, without counting this one as lost.
     pub fn hand_back(&mut self) {
+        self.queue.remove_worker(&self.worker);
         for assigned in std::mem::take(&mut self.by_id).into_values() {
             self.queue.push(assigned.queued);
         }
@@ -344,7 +382,16 @@ impl<'a> AssignedTasks<'a> {
             assigned.chunks.push(part.chunk);
         }
         let result = if let Some(failure) = part.failure {
-            Err(failure.into())
+            let (error, mut queued) = (Error::from(failure), assigned.queued);
+            // A key or a mount may be missing on this worker alone, and Python reads what it likes.
+            let may_be_own = error.kind() == ErrorKind::Access
+                || error.origin() == Some(ErrorOrigin::Storage)
+                || (queued.task.code().is_some() && queued.faults.len() + 1 < PYTHON_TRIES);
+            if !may_be_own {
+                return drop(queued.result.send(Err(error)));
+            }
+            queued.faults.insert(self.worker.worker_id, error);
+            return self.queue.push(queued);
         } else if assigned.result_bytes > MAX_RESULT_BYTES {
             Err(assigned.queued.task.oversized_result_error())
         } else if part.last {
@@ -359,6 +406,7 @@ impl<'a> AssignedTasks<'a> {
 
 impl Drop for AssignedTasks<'_> {
     fn drop(&mut self) {
+        self.queue.remove_worker(&self.worker);
         for AssignedTask { mut queued, .. } in std::mem::take(&mut self.by_id).into_values() {
             queued.lost_workers += 1;
             if queued.lost_workers < MAX_LOST_WORKERS {

@@ -7,12 +7,16 @@ use std::{
 
 use forebay_cores::dispatcher::MAX_WORKER_SILENCE;
 use forebay_plan::{Error, Result};
-use forebay_proto::v1::{self, work_request, work_response};
+use forebay_proto::{
+    server::Principal,
+    v1::{self, work_request, work_response},
+};
 use tonic::Streaming;
 
 use crate::{
     Dispatcher,
     call::{Caller, receive},
+    clients::Client,
     tasks::AssignedTasks,
 };
 
@@ -25,6 +29,7 @@ const MAX_ACK_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) async fn serve(
     dispatcher: Arc<Dispatcher>,
     worker: Caller<v1::WorkResponse>,
+    principal: Principal,
     mut requests: Streaming<v1::WorkRequest>,
 ) -> Result<()> {
     let first = receive(&mut requests, MAX_WORKER_SILENCE).await?.and_then(|request| request.kind);
@@ -34,7 +39,8 @@ pub(crate) async fn serve(
     let registered = registration.clone();
     dispatcher.core.lock().handle_register(Instant::now(), worker.connection, registered)?;
     dispatcher.tasks.set_room(dispatcher.core.lock().room());
-    let result = serve_registered(&dispatcher, &worker, &registration, requests).await;
+    let client = dispatcher.clients.add(worker.connection, principal);
+    let result = serve_registered(&dispatcher, &worker, &client, &registration, requests).await;
     dispatcher.core.lock().handle_worker_gone(worker.connection);
     result
 }
@@ -42,6 +48,7 @@ pub(crate) async fn serve(
 async fn serve_registered(
     dispatcher: &Dispatcher,
     worker: &Caller<v1::WorkResponse>,
+    client: &Client<'_>,
     registration: &v1::Register,
     mut requests: Streaming<v1::WorkRequest>,
 ) -> Result<()> {
@@ -49,10 +56,17 @@ async fn serve_registered(
     let worker_id = registration.worker_id;
     let mut tasks = AssignedTasks::new(&dispatcher.tasks, registration);
     let mut max_tasks = registration.threads.max(1) as usize * TASKS_PER_THREAD;
-    worker.send(ack(dispatcher, &[])).await?;
+    let mut teams = dispatcher.access.teams.subscribe();
+    teams.mark_changed();
     let mut last_ack = Instant::now();
     loop {
         let request = tokio::select! {
+            biased;
+            Ok(()) = teams.changed() => {
+                let teams = Some(v1::Teams { teams: teams.borrow_and_update().to_vec() });
+                worker.send(work_response::Kind::Ack(v1::Ack { teams, ..ack(dispatcher, worker_id, &[]) })).await?;
+                continue;
+            }
             request = receive(&mut requests, MAX_WORKER_SILENCE) => request?,
             task = tasks.next(), if tasks.len() < max_tasks => {
                 worker.send(task).await?;
@@ -71,6 +85,7 @@ async fn serve_registered(
                     max_tasks = 0;
                     tasks.hand_back();
                 }
+                client.note_token(heartbeat.token_digest);
                 idle_job_ids = heartbeat.idle_job_ids;
             }
             Some(work_request::Kind::ScanResult(part)) => {
@@ -86,13 +101,17 @@ async fn serve_registered(
             }
             _ => continue,
         }
-        worker.send(ack(dispatcher, &idle_job_ids)).await?;
+        worker.send(work_response::Kind::Ack(ack(dispatcher, worker_id, &idle_job_ids))).await?;
         last_ack = Instant::now();
     }
 }
 
-fn ack(dispatcher: &Dispatcher, idle_job_ids: &[String]) -> work_response::Kind {
+fn ack(dispatcher: &Dispatcher, worker_id: u64, idle_job_ids: &[String]) -> v1::Ack {
     let core = dispatcher.core.lock();
-    let open_job_ids = core.open_jobs(idle_job_ids);
-    work_response::Kind::Ack(v1::Ack { desired_workers: core.desired_workers(), open_job_ids })
+    v1::Ack {
+        desired_workers: core.desired_workers(),
+        open_job_ids: core.open_jobs(idle_job_ids),
+        teams: None,
+        is_faulty: core.is_faulty(worker_id),
+    }
 }

@@ -84,6 +84,11 @@ impl Engine {
         }
     }
 
+    /// Sets a team's weight for when threads are short. Until then it is 1.
+    pub fn set_share(&self, team: &str, share: f64) {
+        self.threads.set_share(team, share);
+    }
+
     /// Says where its jobs' Python runs. Only the first choice counts.
     pub fn set_python(&self, runner: Runner) {
         let _ = self.python.set(runner);

@@ -17,6 +17,7 @@ use crate::{
     python::{BranchPython, Runner, Warnings},
     stages::StageRunner,
     task::JobContext,
+    threads::Lane,
     unpack::Unpacker,
 };
 
@@ -27,6 +28,8 @@ pub struct JobData {
     pub storage: Storage,
     /// Where the files that records name may lie.
     pub allow: Allow,
+    /// Whose share of the threads it uses, and whose caches. It is empty unless a service has teams.
+    pub team: String,
     /// Where indexes and measurements come from.
     pub indexes: Arc<dyn IndexSource>,
     /// The other workers, if this process is one.
@@ -72,7 +75,7 @@ impl JobResources {
         let threads = engine.resources().threads;
         let context = Arc::new(JobContext {
             threads: Arc::clone(&engine.threads),
-            lane: Arc::default(),
+            lane: Lane::of_team(&data.team),
             side_lane: Arc::default(),
             memory: Arc::clone(engine.memory()),
             meter: Meter::new(threads),

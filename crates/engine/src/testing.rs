@@ -64,7 +64,14 @@ pub(crate) fn plan(stages: &str, counts: &[u64], imposed: bool) -> Arc<JobPlan> 
 pub(crate) fn no_files() -> JobData {
     let storage = Storage::new(IO.handle().clone());
     let indexes = Arc::new(IndexStore::new(storage.clone(), Some("/nonexistent")).unwrap());
-    JobData { storage, allow: Allow::all(), indexes, peers: None, tables: Default::default() }
+    JobData {
+        storage,
+        allow: Allow::all(),
+        team: String::new(),
+        indexes,
+        peers: None,
+        tables: Default::default(),
+    }
 }
 
 pub(crate) fn span(positions: Range<u64>) -> Span {

@@ -1,7 +1,8 @@
 //! The threads that do CPU work, apart from those that serve sockets.
 //!
-//! Tasks are futures, so a part waits for storage without holding a thread. Each job has a lane,
-//! and a free thread serves the lane that has had the least time.
+//! Tasks are futures, so a part waits for storage without holding a thread. Each job has a lane.
+//! A free thread serves the team that has had the least time for its share, and of that team's
+//! lanes, the one that has had the least time.
 
 use std::{
     collections::BTreeMap,
@@ -20,6 +21,9 @@ use rustix::time::{ClockId, clock_gettime};
 
 /// How long stopping waits for threads to finish the task in hand.
 const STOP_TIMEOUT: Duration = Duration::from_millis(500);
+/// A team that wakes up may be this far behind the others, so that one which works in bursts gets
+/// its share too.
+const TEAM_CREDIT: Duration = Duration::from_millis(100);
 
 /// Whoever has to hear that a task has held its thread for too long.
 pub(crate) trait StuckHandler: Send + Sync {
@@ -29,6 +33,7 @@ pub(crate) trait StuckHandler: Send + Sync {
 /// One job's share of the pool.
 #[derive(Default)]
 pub(crate) struct Lane {
+    team: String,
     /// The time that its tasks have run.
     busy_nanos: AtomicU64,
     /// The time that fairness goes by. A lane that wakes up is raised to the others' level, so that
@@ -38,6 +43,10 @@ pub(crate) struct Lane {
 }
 
 impl Lane {
+    pub fn of_team(team: &str) -> Arc<Self> {
+        Arc::new(Self { team: team.into(), ..Self::default() })
+    }
+
     /// From now on, new tasks go before all others. That is for tasks that begin by sending
     /// requests, whose latency then overlaps the others' work instead of following it.
     pub fn make_eager(&self) {
@@ -75,11 +84,27 @@ struct Running {
     ticks: u64,
 }
 
+struct TeamAccount {
+    share: f64,
+    /// Its time over its share. It is raised on waking up, as a lane's is.
+    charged_nanos: u64,
+    /// The charge of its lane that was served last.
+    floor: u64,
+}
+
+impl Default for TeamAccount {
+    fn default() -> Self {
+        Self { share: 1.0, charged_nanos: 0, floor: 0 }
+    }
+}
+
 #[derive(Default)]
 struct Schedule {
     /// Only lanes that have runnable tasks.
     queues: Vec<Queue>,
-    /// The charge of the lane served last.
+    /// Jobs of no team count as one more, with no name.
+    teams: BTreeMap<String, TeamAccount>,
+    /// The charge of the team served last.
     floor: u64,
     arrivals: u64,
     /// A thread that finds itself missing here has been given up on.
@@ -155,6 +180,10 @@ impl ThreadPool {
         task
     }
 
+    pub fn set_share(&self, team: &str, share: f64) {
+        self.schedule.lock().teams.entry(team.into()).or_default().share = share;
+    }
+
     /// Gives up on threads that have been in one task for `max_ticks` calls, and starts others.
     pub fn replace_stuck_threads(self: &Arc<Self>, max_ticks: u64) {
         let mut schedule = self.schedule.lock();
@@ -206,7 +235,13 @@ impl ThreadPool {
         if let Some(queue) = schedule.queues.iter_mut().find(|own| Arc::ptr_eq(&own.lane, lane)) {
             queue.tasks.insert(key, task);
         } else {
-            lane.charged_nanos.fetch_max(schedule.floor, Relaxed);
+            let is_waking = !schedule.queues.iter().any(|own| own.lane.team == lane.team);
+            let floor = schedule.floor.saturating_sub(TEAM_CREDIT.as_nanos() as u64);
+            let team = schedule.teams.entry(lane.team.clone()).or_default();
+            if is_waking {
+                team.charged_nanos = team.charged_nanos.max(floor);
+            }
+            lane.charged_nanos.fetch_max(team.floor, Relaxed);
             schedule
                 .queues
                 .push(Queue { lane: Arc::clone(lane), tasks: BTreeMap::from([(key, task)]) });
@@ -233,10 +268,15 @@ impl ThreadPool {
             let nanos = (clock() - start).as_nanos() as u64;
             lane.busy_nanos.fetch_add(nanos, Relaxed);
             lane.charged_nanos.fetch_add(nanos, Relaxed);
-            // A handler may own tasks, so the last reference must go outside the lock.
-            if let Some(thread) = self.schedule.lock().threads.get_mut(&id) {
+            let mut schedule = self.schedule.lock();
+            if let Some(team) = schedule.teams.get_mut(&lane.team) {
+                team.charged_nanos += (nanos as f64 / team.share) as u64;
+            }
+            if let Some(thread) = schedule.threads.get_mut(&id) {
                 thread.running = None;
             }
+            // A handler may own tasks, so the last reference must go outside the lock.
+            drop(schedule);
             drop(task.handler);
         }
     }
@@ -250,12 +290,14 @@ impl ThreadPool {
             }
             self.runnable.wait(&mut schedule);
         }
-        let Schedule { queues, threads, floor, .. } = &mut *schedule;
+        let Schedule { queues, threads, teams, floor, .. } = &mut *schedule;
         let thread = threads.get_mut(&id)?;
-        let charges = queues.iter().map(|queue| queue.lane.charged_nanos.load(Relaxed));
-        let (index, charge) = charges.enumerate().min_by_key(|&(_, charge)| charge)?;
-        *floor = charge;
+        let charges = queues.iter().map(|Queue { lane, .. }| {
+            (teams[&lane.team].charged_nanos, lane.charged_nanos.load(Relaxed))
+        });
+        let (index, (team_charge, charge)) = charges.enumerate().min_by_key(|&(_, own)| own)?;
         let lane = Arc::clone(&queues[index].lane);
+        (*floor, teams.get_mut(&lane.team)?.floor) = (team_charge.max(*floor), charge);
         let (_, task) = queues[index].tasks.pop_first().expect("only lanes with tasks are queued");
         if queues[index].tasks.is_empty() {
             queues.swap_remove(index);
@@ -344,6 +386,24 @@ mod tests {
         drop(release);
         block_on(futures::future::join(old, new)).0.unwrap();
         assert_eq!(*log.lock(), ["new", "old"]);
+        pool.stop();
+    }
+
+    #[test]
+    fn a_team_that_is_behind_goes_before_all_the_lanes_of_another() {
+        let (pool, handler) = (ThreadPool::start(1), Arc::new(mpsc::sync_channel(1).0));
+        let (release, log) = (occupy(&pool, handler.clone()), Arc::new(Mutex::new(vec![])));
+        pool.set_share("modest", 1e12);
+        let tasks =
+            ["greedy", "greedy", "greedy", "modest", "modest"].map(|team| {
+                let log = Arc::clone(&log);
+                pool.spawn(&Lane::of_team(team), 0, handler.clone(), async move {
+                    log.lock().push(team)
+                })
+            });
+        drop(release);
+        block_on(futures::future::join_all(tasks));
+        assert_eq!(log.lock()[3..], ["greedy", "greedy"]);
         pool.stop();
     }
 

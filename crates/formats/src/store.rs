@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, TryLockError},
+    hash::{BuildHasher, RandomState},
     os::unix::fs::FileExt,
     path::PathBuf,
     pin::pin,
@@ -41,6 +42,8 @@ pub struct IndexStore {
     url: Option<String>,
     /// The local folder for lock files.
     locks: Option<PathBuf>,
+    /// Only stores with the same one wait for each other.
+    lock_suffix: String,
     best_effort: Arc<BestEffort>,
 }
 
@@ -54,7 +57,20 @@ impl IndexStore {
         let url = url.map(normalize).transpose()?.or_else(|| default.clone());
         let locks = [&url, &default].into_iter().flatten().find(|url| is_local(url));
         let best_effort = Arc::new(BestEffort::new(storage.clone(), PATIENCE));
-        Ok(Self { storage, locks: locks.map(PathBuf::from), url, best_effort })
+        Ok(Self {
+            storage,
+            locks: locks.map(PathBuf::from),
+            url,
+            lock_suffix: String::new(),
+            best_effort,
+        })
+    }
+
+    /// The same store, whose locks hold up no other process. That is for a dispatcher, whose scans
+    /// may wait for a worker without end.
+    #[must_use]
+    pub fn with_own_locks(self) -> Self {
+        Self { lock_suffix: format!(".{:x}", RandomState::new().hash_one(())), ..self }
     }
 
     /// The bytes stored under `key`. They may be damaged.
@@ -112,7 +128,7 @@ impl IndexStore {
 
     async fn lock(&self, key: &str, progress: &AtomicU64) -> Option<Lock> {
         let folder = self.locks.clone()?;
-        let path = folder.join(format!(".{key}.lock"));
+        let path = folder.join(format!(".{key}{}.lock", self.lock_suffix));
         let open = move || {
             fs::create_dir_all(folder)?;
             let file =

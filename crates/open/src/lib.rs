@@ -7,6 +7,7 @@ mod growth;
 mod indexer;
 mod infer;
 mod measurements;
+mod stored;
 mod views;
 
 use forebay_formats::Listing;
@@ -20,6 +21,7 @@ pub use crate::{
     indexer::{Found, Indexer},
     infer::{decode_features, encode_features, fill_in_features, infer_features},
     measurements::{ChunkMeasurer, Measurer},
+    stored::{measured_stages, stored_keys},
     views::measure,
 };
 

@@ -67,12 +67,12 @@ struct Fetched {
 
 impl<'a> Measurements<'a> {
     pub fn new(measuring: &'a Measuring<'a>, plan: MeasuringPlan) -> Self {
-        Self {
-            measuring,
-            measured: plan.measured(),
-            plan: Arc::new(plan),
-            prepared: OnceCell::new(),
+        let (mut measured, job) = (plan.measured(), measuring.job);
+        // The values may come from files that only this team may load.
+        if job.plan.loads_files() && !job.terms.team.is_empty() {
+            measured.recipe = forebay_plan::digest(&(&measured.recipe, &job.terms.team));
         }
+        Self { measuring, measured, plan: Arc::new(plan), prepared: OnceCell::new() }
     }
 
     /// Calls `visit` with each chunk's values, in any order, and returns the bad records of all.

@@ -21,6 +21,8 @@ pub enum ErrorKind {
     State,
     /// A fault in Forebay itself.
     Internal,
+    /// Somebody has ended the run with `forebay cancel`.
+    Cancelled,
 }
 
 /// Which part of the surroundings failed.

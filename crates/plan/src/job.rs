@@ -46,6 +46,9 @@ pub struct ServiceTerms {
     pub allow: Option<Vec<String>>,
     /// A digest of the trainer's Python modules, so that other code makes another job.
     pub code: Option<String>,
+    /// The team whose token opened it. Teams never share a job.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub team: String,
 }
 
 impl ServiceTerms {
@@ -146,6 +149,9 @@ impl Job {
         let mut pipeline = self.plan.normalized().to_toml();
         pipeline.extend(self.plan.assets().values().map(|asset| asset.digest()));
         pipeline.extend(self.terms.code.as_deref());
+        if !self.terms.team.is_empty() {
+            pipeline += &format!("\nteam {}", self.terms.team);
+        }
         digest(&(pipeline, self.unpinned_data(), self.seed, self.kernel_version)).as_str().into()
     }
 

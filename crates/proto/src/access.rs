@@ -3,12 +3,16 @@
 use std::{
     fmt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use forebay_plan::{Error, Result, decode_text};
+use forebay_plan::{Error, Result, decode_text, digest};
 use http::HeaderValue;
+use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
-use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
+use tonic::transport::{Certificate, ClientTlsConfig, Identity, Server, ServerTlsConfig};
+
+use crate::transport::root_cause;
 
 /// A token travels in HTTP/2 headers, which peers limit to about 8 KiB.
 const MAX_TOKEN_BYTES: usize = 4096;
@@ -60,6 +64,15 @@ impl Sources {
 
     /// Reads the files.
     pub fn load(&self) -> Result<Credentials> {
+        let current = Mutex::new(Arc::new(self.read()?));
+        Ok(Credentials(Arc::new(Shared {
+            sources: self.clone(),
+            current,
+            problem: Mutex::default(),
+        })))
+    }
+
+    fn read(&self) -> Result<Secrets> {
         let tokens = match (&self.token_file, &self.token) {
             // The error does not name the file, in case the token itself was given as its name.
             (Some(path), _) => {
@@ -81,9 +94,7 @@ impl Sources {
             (None, None) => Vec::new(),
         };
         let identity = match (&self.tls_cert, &self.tls_key) {
-            (Some(cert), Some(key)) => {
-                Some(Identity::from_pem(pem(cert, "CERTIFICATE")?, pem(key, "PRIVATE KEY")?))
-            }
+            (Some(cert), Some(key)) => Some((pem(cert, "CERTIFICATE")?, pem(key, "PRIVATE KEY")?)),
             (None, None) => None,
             _ => {
                 return Err(Error::access(
@@ -93,7 +104,7 @@ impl Sources {
             }
         };
         let authorities = self.tls_ca.as_ref().map(|path| pem(path, "CERTIFICATE")).transpose()?;
-        Ok(Credentials { tokens, identity, authorities: authorities.map(Certificate::from_pem) })
+        Ok(Secrets { tokens, tls: TlsFiles { identity, authorities } })
     }
 }
 
@@ -135,13 +146,80 @@ fn pem(path: &Path, label: &str) -> Result<String> {
     Ok(text.into_owned())
 }
 
-/// What a process shows its peers, and asks of them. The default is nothing.
-#[derive(Clone, Default)]
-pub struct Credentials {
+/// The token in an `authorization` header.
+fn token_of(header: &HeaderValue) -> Option<&[u8]> {
+    let (scheme, token) = header.as_bytes().split_at_checked(SCHEME.len())?;
+    scheme.eq_ignore_ascii_case(SCHEME.as_bytes()).then_some(token)
+}
+
+/// Stands for a header's token wherever that only has to be recognised.
+pub(crate) fn token_digest(header: &HeaderValue) -> String {
+    token_of(header).map(|token| digest(&String::from_utf8_lossy(token))).unwrap_or_default()
+}
+
+/// What the sources held when they were last read.
+#[derive(Default, PartialEq)]
+struct Secrets {
     /// As values of the `authorization` header.
     tokens: Vec<HeaderValue>,
-    identity: Option<Identity>,
-    authorities: Option<Certificate>,
+    tls: TlsFiles,
+}
+
+/// The text of PEM files.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct TlsFiles {
+    /// A certificate chain and its key.
+    identity: Option<(String, String)>,
+    authorities: Option<String>,
+}
+
+impl TlsFiles {
+    fn identity(&self) -> Option<Identity> {
+        self.identity.as_ref().map(|(cert, key)| Identity::from_pem(cert, key))
+    }
+
+    pub fn client_config(&self) -> Option<ClientTlsConfig> {
+        let mut config = ClientTlsConfig::new()
+            .ca_certificate(Certificate::from_pem(self.authorities.as_ref()?));
+        if let Some(identity) = self.identity() {
+            config = config.identity(identity);
+        }
+        Some(config)
+    }
+
+    /// A client certificate is optional in the handshake, so that the gate can refuse a caller that
+    /// has none with a message.
+    pub fn server_config(&self, client_certs: bool) -> Option<ServerTlsConfig> {
+        let mut config = ServerTlsConfig::new().identity(self.identity()?);
+        if client_certs && let Some(authorities) = &self.authorities {
+            config = config.client_ca_root(Certificate::from_pem(authorities));
+        }
+        Some(config.client_auth_optional(true))
+    }
+}
+
+/// Has `server` speak TLS, unless the files do not fit together.
+pub(crate) fn with_tls(server: Server, config: ServerTlsConfig) -> Result<Server> {
+    server.tls_config(config).map_err(|error| {
+        let cause = root_cause(&error);
+        Error::access(format!(
+            "cannot use the TLS files ({cause}); check that the key is the certificate's"
+        ))
+        .caused_by(error)
+    })
+}
+
+/// What a process shows its peers, and asks of them. The default is nothing. Clones share what
+/// [`Self::reload`] finds.
+#[derive(Clone, Default)]
+pub struct Credentials(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    sources: Sources,
+    current: Mutex<Arc<Secrets>>,
+    /// Why the last reload failed, which is logged once.
+    problem: Mutex<Option<Error>>,
 }
 
 impl fmt::Debug for Credentials {
@@ -151,50 +229,78 @@ impl fmt::Debug for Credentials {
 }
 
 impl Credentials {
+    /// Reads the files again, which blocks. While they cannot be used, as between the renewals of a
+    /// certificate and of its key, the earlier ones stay.
+    pub fn reload(&self) {
+        let mut problem = self.0.problem.lock();
+        let found = self.replace_if_changed().err();
+        if let Some(error) = found.as_ref().filter(|_| found != *problem) {
+            tracing::warn!("the earlier token and certificates stay in use: {error}");
+        }
+        *problem = found;
+    }
+
+    fn replace_if_changed(&self) -> Result<()> {
+        let secrets = self.0.sources.read()?;
+        if secrets != *self.current() {
+            if let Some(config) = secrets.tls.server_config(true) {
+                with_tls(Server::builder(), config)?;
+            }
+            *self.0.current.lock() = Arc::new(secrets);
+            tracing::info!("reloaded the token and certificates");
+        }
+        Ok(())
+    }
+
+    fn current(&self) -> Arc<Secrets> {
+        Arc::clone(&self.0.current.lock())
+    }
+
     /// Whether there is a token.
     pub fn has_token(&self) -> bool {
-        !self.tokens.is_empty()
+        !self.current().tokens.is_empty()
+    }
+
+    /// Whether its token comes from a file, and so may change.
+    pub fn has_token_file(&self) -> bool {
+        self.0.sources.token_file.is_some()
     }
 
     /// Whether there is a certificate, so that a server speaks TLS.
     pub fn has_certificate(&self) -> bool {
-        self.identity.is_some()
+        self.0.sources.tls_cert.is_some()
     }
 
     /// Whether there are authorities, so that a caller speaks TLS.
     pub fn has_authorities(&self) -> bool {
-        self.authorities.is_some()
+        self.0.sources.tls_ca.is_some()
+    }
+
+    /// A digest of each token, the one that is sent first.
+    pub fn token_digests(&self) -> Vec<String> {
+        self.current().tokens.iter().map(token_digest).collect()
+    }
+
+    /// A digest of the token that is sent, or nothing if there is none.
+    pub fn token_digest(&self) -> String {
+        self.current().tokens.first().map(token_digest).unwrap_or_default()
     }
 
     pub(crate) fn authorization(&self) -> Option<HeaderValue> {
-        self.tokens.first().cloned()
+        self.current().tokens.first().cloned()
     }
 
     /// Whether an `authorization` header holds one of the tokens. The comparison takes constant
     /// time, so that timing does not reveal how much of a guess was right.
     pub(crate) fn accepts(&self, header: &HeaderValue) -> bool {
-        header.as_bytes().split_at_checked(SCHEME.len()).is_some_and(|(scheme, token)| {
+        token_of(header).is_some_and(|token| {
             let matches = |own: &HeaderValue| own.as_bytes()[SCHEME.len()..].ct_eq(token).into();
-            scheme.eq_ignore_ascii_case(SCHEME.as_bytes()) && self.tokens.iter().any(matches)
+            self.current().tokens.iter().any(matches)
         })
     }
 
-    pub(crate) fn client_tls(&self) -> Option<ClientTlsConfig> {
-        let mut config = ClientTlsConfig::new().ca_certificate(self.authorities.clone()?);
-        if let Some(identity) = &self.identity {
-            config = config.identity(identity.clone());
-        }
-        Some(config)
-    }
-
-    /// A client certificate is optional in the handshake, so that the gate can refuse a caller that
-    /// has none with a message.
-    pub(crate) fn server_tls(&self, client_certs: bool) -> Option<ServerTlsConfig> {
-        let mut config = ServerTlsConfig::new().identity(self.identity.clone()?);
-        if client_certs && let Some(authorities) = &self.authorities {
-            config = config.client_ca_root(authorities.clone());
-        }
-        Some(config.client_auth_optional(true))
+    pub(crate) fn tls(&self) -> TlsFiles {
+        self.current().tls.clone()
     }
 }
 

@@ -10,13 +10,15 @@ use crate::v1::{
     read_records_response, read_request, read_response, unit, work_request, work_response,
 };
 
-const KINDS: [(ErrorKind, FailureKind, Code); 6] = [
+const KINDS: [(ErrorKind, FailureKind, Code); 7] = [
     (ErrorKind::Internal, FailureKind::Internal, Code::Internal),
     (ErrorKind::Pipeline, FailureKind::Pipeline, Code::InvalidArgument),
     (ErrorKind::Data, FailureKind::Data, Code::FailedPrecondition),
     (ErrorKind::Unavailable, FailureKind::Unavailable, Code::Unavailable),
     (ErrorKind::Access, FailureKind::Access, Code::PermissionDenied),
     (ErrorKind::State, FailureKind::State, Code::FailedPrecondition),
+    // An older reader goes by the code, and would take `Cancelled` for an outage.
+    (ErrorKind::Cancelled, FailureKind::Cancelled, Code::PermissionDenied),
 ];
 
 /// A status travels in HTTP/2 headers, which peers limit to about 8 KiB.
@@ -131,6 +133,14 @@ pub fn from_status(status: Status) -> Error {
         },
     };
     error.with_origin(ErrorOrigin::Network).caused_by(status)
+}
+
+/// Whether something else answered at the server's address. If the server has answered there before,
+/// that is a proxy with no route to it for now.
+pub fn is_misrouted(error: &Error) -> bool {
+    let mut statuses =
+        forebay_plan::causes(error).filter_map(|cause| cause.downcast_ref::<Status>());
+    statuses.any(|status| status.code() == Code::Unimplemented)
 }
 
 impl From<Span> for v1::Span {

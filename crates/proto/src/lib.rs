@@ -7,13 +7,14 @@ mod download;
 pub mod fetch;
 pub mod framing;
 mod gate;
+mod policy;
 pub mod server;
 mod socket;
 pub mod transport;
 
 use forebay_plan::{Error, Result};
 
-pub use convert::{from_status, to_status};
+pub use convert::{from_status, is_misrouted, to_status};
 
 /// The generated messages and services.
 #[allow(missing_docs, clippy::all)]

@@ -3,7 +3,8 @@
 use std::{net::SocketAddr, os::fd::AsFd, sync::Arc, time::Duration};
 
 use forebay_plan::{Error, ErrorOrigin, Result};
-use futures::{StreamExt, channel::mpsc};
+use futures::{FutureExt, StreamExt, channel::mpsc};
+use parking_lot::Mutex;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
@@ -14,9 +15,13 @@ use tonic::{service::Routes, transport};
 use tonic_health::ServingStatus;
 
 use crate::{
-    access::Credentials,
-    gate::{Gate, Policy},
-    transport::{broken, root_cause},
+    access::{Credentials, TlsFiles, with_tls},
+    gate::Gate,
+    transport::broken,
+};
+pub use crate::{
+    gate::Auditor,
+    policy::{Access, Principal, ReloadTimer},
 };
 
 /// The most calls that one connection may have open. Further ones wait their turn.
@@ -36,43 +41,23 @@ const TLS_HANDSHAKE: u8 = 0x16;
 const NO_TLS_ALERT: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 70];
 const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-/// Who may call a server.
-#[derive(Clone, Debug, Default)]
-pub struct Access {
-    /// The tokens that it accepts, its certificate and its authorities.
-    pub credentials: Credentials,
-    /// Whether callers need a certificate from those authorities.
-    pub client_certs: bool,
-    /// Whether to serve other machines even though anyone may call.
-    pub insecure: bool,
-}
-
 /// A bound address that is safe to serve.
 pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
     access: Access,
-    tls: Option<transport::Server>,
 }
 
 impl Server {
     /// Checks `access` against `address`, then binds.
     pub async fn bind(address: &str, access: Access) -> Result<Self> {
-        let Access { credentials, client_certs, insecure } = &access;
+        let Access { credentials, client_certs, insecure, .. } = &access;
         if *client_certs && !(credentials.has_certificate() && credentials.has_authorities()) {
             return Err(Error::access(
                 "--tls-client-certs needs --tls-cert, --tls-key and --tls-ca",
             ));
         }
-        let tls = credentials.server_tls(*client_certs);
-        let tls = tls.map(|tls| builder().tls_config(tls.timeout(GREETING_TIMEOUT)));
-        let tls = tls.transpose().map_err(|error| {
-            let cause = root_cause(&error);
-            Error::access(format!(
-                "cannot use the TLS files ({cause}); check that the key is the certificate's"
-            ))
-            .caused_by(error)
-        })?;
+        tls_builder(&credentials.tls(), *client_certs)?;
         let cannot = |error| {
             Error::unavailable(format!(
                 "cannot listen on {address}: {error}; choose another --listen"
@@ -89,7 +74,7 @@ impl Server {
             )));
         }
         let listener = TcpListener::bind(&addresses[..]).await.map_err(cannot)?;
-        Ok(Self { address: listener.local_addr().map_err(cannot)?, listener, access, tls })
+        Ok(Self { address: listener.local_addr().map_err(cannot)?, listener, access })
     }
 
     /// Where it listens.
@@ -108,13 +93,13 @@ impl Server {
     }
 
     /// Serves `routes`, which hold the service called `name`, until dropped. gRPC health follows
-    /// `ready`, and `refused` is called for each call that is turned away.
+    /// `ready`, and the files of the credentials are read again as they change.
     pub async fn serve(
         self,
         name: &str,
         routes: Routes,
         mut ready: watch::Receiver<bool>,
-        refused: fn(),
+        auditor: Auditor,
     ) -> Result<()> {
         let (reporter, health) = tonic_health::server::health_reporter();
         let reflection = || {
@@ -128,21 +113,38 @@ impl Server {
             .add_service(health)
             .add_service(reflection().build_v1().map_err(cannot_reflect)?)
             .add_service(reflection().build_v1alpha().map_err(cannot_reflect)?);
-        let Access { credentials, client_certs, .. } = self.access;
-        let policy = Arc::new(Policy { credentials, client_certs, refused });
-        let gate = Gate { policy, inner: routes.prepare() };
+        let gate = Gate { access: Arc::new(self.access.clone()), auditor, inner: routes.prepare() };
         let start = |server: transport::Server| {
             let (sender, streams) = mpsc::unbounded::<TcpStream>();
             (sender, server.serve_with_incoming(gate.clone(), streams.map(std::io::Result::Ok)))
         };
         // A TLS server takes plain connections too, but only to tell them that they need TLS.
         let (plain, serve_plain) = start(builder());
-        let (tls, serve_tls) = self.tls.map(start).unzip();
+        let tls = Mutex::new(None);
+        let follow_credentials = async {
+            let (mut timer, mut files) = (self.access.reload_timer(), TlsFiles::default());
+            loop {
+                let latest = self.access.credentials.tls();
+                if latest != files
+                    && let Ok(Some(server)) = tls_builder(&latest, self.access.client_certs)
+                {
+                    let (sender, serving) = start(server);
+                    tokio::spawn(serving);
+                    // The server before keeps its connections, and finishes its handshakes.
+                    let earlier = tls.lock().replace(sender);
+                    tokio::spawn(tokio::time::sleep(GREETING_TIMEOUT).map(|()| drop(earlier)));
+                }
+                files = latest;
+                timer.tick().await;
+                let credentials = self.access.credentials.clone();
+                let _ = tokio::task::spawn_blocking(move || credentials.reload()).await;
+            }
+        };
         let accept = async {
             loop {
                 match self.listener.accept().await {
                     Ok((stream, _)) => {
-                        drop(tokio::spawn(greet(stream, plain.clone(), tls.clone())))
+                        drop(tokio::spawn(greet(stream, plain.clone(), tls.lock().clone())))
                     }
                     Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
                 }
@@ -163,9 +165,9 @@ impl Server {
         let result = tokio::select! {
             biased;
             never = async { report.await; std::future::pending().await } => never,
+            never = follow_credentials => never,
             never = accept => never,
             result = serve_plain => result,
-            Some(result) = futures::future::OptionFuture::from(serve_tls) => result,
         };
         result.map_err(|error| broken(&error).caused_by(error))
     }
@@ -173,6 +175,11 @@ impl Server {
 
 fn cannot_reflect(error: tonic_reflection::server::Error) -> Error {
     Error::internal(format!("cannot serve gRPC reflection: {error}")).caused_by(error)
+}
+
+fn tls_builder(files: &TlsFiles, client_certs: bool) -> Result<Option<transport::Server>> {
+    let config = files.server_config(client_certs);
+    config.map(|config| with_tls(builder(), config.timeout(GREETING_TIMEOUT))).transpose()
 }
 
 fn builder() -> transport::Server {

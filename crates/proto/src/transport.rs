@@ -8,11 +8,13 @@ use std::{
 };
 
 use forebay_plan::{Error, ErrorKind, ErrorOrigin, Result, causes};
+use futures::{TryFutureExt, future::MapOk};
 use http::{HeaderMap, HeaderValue, header};
 use hyper_util::{client::legacy::connect::HttpConnector, rt::TokioIo};
 use rustls::{AlertDescription, InvalidMessage};
 use tokio::net::TcpStream;
 use tonic::{
+    Status,
     body::Body,
     transport::{Endpoint, channel::ResponseFuture},
 };
@@ -30,6 +32,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 #[derive(Clone)]
 pub struct Channel {
     inner: tonic::transport::Channel,
+    credentials: Credentials,
     headers: HeaderMap,
     pub(crate) watermark: Arc<OnceLock<Watermark>>,
 }
@@ -37,16 +40,33 @@ pub struct Channel {
 impl Service<http::Request<Body>> for Channel {
     type Response = http::Response<Body>;
     type Error = tonic::transport::Error;
-    type Future = ResponseFuture;
+    type Future = MapOk<ResponseFuture, fn(Self::Response) -> Self::Response>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
         self.inner.poll_ready(context)
     }
 
-    fn call(&mut self, mut request: http::Request<Body>) -> ResponseFuture {
+    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
         request.headers_mut().extend(self.headers.clone());
-        self.inner.call(request)
+        if let Some(token) = self.credentials.authorization() {
+            request.headers_mut().insert(header::AUTHORIZATION, token);
+        }
+        self.inner.call(request).map_ok(replace_error_page)
     }
+}
+
+/// A proxy's own page, whatever its status, only means that the server is out of reach for now.
+fn replace_error_page(response: http::Response<Body>) -> http::Response<Body> {
+    let kind = response.headers().get(header::CONTENT_TYPE);
+    let is_grpc = kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
+    if is_grpc && response.status().is_success() {
+        return response;
+    }
+    let status = response.status();
+    Status::unavailable(format!(
+        "a proxy or a web server answered in its place, with HTTP {status}"
+    ))
+    .into_http()
 }
 
 /// Checks an address such as `host:5050`.
@@ -103,7 +123,8 @@ pub fn host(address: &str) -> Result<String> {
 }
 
 async fn connect_as(address: &str, name: &str, credentials: &Credentials) -> Result<Channel> {
-    let endpoint = match credentials.client_tls() {
+    credentials.reload();
+    let endpoint = match credentials.tls().client_config() {
         None => endpoint(address)?,
         Some(tls) => endpoint_for("https", address)?
             .tls_config(tls.domain_name(name).timeout(CONNECT_TIMEOUT))
@@ -133,15 +154,12 @@ async fn connect_as(address: &str, name: &str, credentials: &Credentials) -> Res
         }
     })?;
     let mut headers = HeaderMap::new();
-    if let Some(token) = credentials.authorization() {
-        headers.insert(header::AUTHORIZATION, token);
-    }
     // OpenTelemetry's way for a launcher to hand its trace to a process.
     let parent = std::env::var("TRACEPARENT").ok().filter(|parent| parent.len() < 256);
     if let Some(parent) = parent.and_then(|parent| HeaderValue::try_from(parent).ok()) {
         headers.insert("traceparent", parent);
     }
-    Ok(Channel { inner, headers, watermark })
+    Ok(Channel { inner, credentials: credentials.clone(), headers, watermark })
 }
 
 /// Describes a failed connection. One that TLS refused would be refused again, so it is no outage.

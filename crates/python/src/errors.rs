@@ -13,6 +13,7 @@ pub(crate) fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'
         ErrorKind::Unavailable => "UnavailableError",
         ErrorKind::Access => "AccessError",
         ErrorKind::State => "StateError",
+        ErrorKind::Cancelled => "CancelledError",
         _ => "ForebayError",
     };
     class(name)?.call1((error.to_string(),))

@@ -59,6 +59,13 @@ impl Allow {
         Some(folders.chain(urls.iter().map(|url| format!("{url}/"))).collect())
     }
 
+    /// Refuses `other` if it reaches outside these prefixes.
+    pub fn check_covers(&self, other: &Self) -> Result<()> {
+        let Some(Prefixes { folders, urls }) = other.0.as_deref() else { return Ok(()) };
+        folders.iter().try_for_each(|folder| self.check(&folder.to_string_lossy()))?;
+        urls.iter().try_for_each(|url| self.check(&format!("{url}/")))
+    }
+
     /// Refuses a file that was opened as `path`, if a link was changed since that was checked.
     pub(crate) fn check_opened(&self, file: &std::fs::File, path: &str) -> Result<()> {
         let Some(prefixes) = &self.0 else { return Ok(()) };

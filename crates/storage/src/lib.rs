@@ -66,7 +66,7 @@ pub type Sink<'a> = &'a mut (dyn FnMut(usize, Buffer) -> Result<()> + Send);
 
 /// The way to every file. Clones share connections, descriptors and counters.
 #[derive(Clone)]
-pub struct Storage(Arc<Shared>, Option<Arc<Snapshots>>);
+pub struct Storage(Arc<Shared>, Option<Arc<Snapshots>>, Option<Arc<Counters>>);
 
 struct Shared {
     io: Handle,
@@ -97,13 +97,13 @@ impl Storage {
             local_cursors: Arc::new(Semaphore::new((2 * cores).clamp(4, 32))),
             blocking: Arc::new(Semaphore::new((4 * cores).clamp(8, 128))),
         };
-        Self(Arc::new(shared), None)
+        Self(Arc::new(shared), None, None)
     }
 
     /// A clone for the listings of one job. They all see a repository on the hub at the commit that
     /// the first of them found, and ask for each of its folders once.
     pub fn pinned(&self) -> Self {
-        Self(self.0.clone(), Some(self.snapshots()))
+        Self(self.0.clone(), Some(self.snapshots()), self.2.clone())
     }
 
     fn snapshots(&self) -> Arc<Snapshots> {
@@ -255,6 +255,34 @@ impl Storage {
             local::put(Path::new(&path), &bytes).map_err(|error| local::fault(error, &path))
         };
         self.unblock(put).await?
+    }
+
+    /// The same storage, which also counts the bytes and the waits of its own clones apart.
+    pub fn counted_apart(&self) -> Self {
+        Self(self.0.clone(), self.1.clone(), Some(Arc::default()))
+    }
+
+    /// Those counts. Repeated requests are not among them.
+    pub fn own_stats(&self) -> Stats {
+        self.2.as_ref().map(|own| own.snapshot()).unwrap_or_default()
+    }
+
+    /// Has `observe` told how long each request to a store and each read from a disk takes.
+    pub fn observe_latency(&self, observe: impl Fn(Duration) + Send + Sync + 'static) {
+        let _ = self.0.counters.latency_observer.set(Box::new(observe));
+    }
+
+    fn count_own(&self, bytes: u64) {
+        if let Some(own) = &self.2 {
+            own.read(0, bytes);
+        }
+    }
+
+    fn count_wait(&self, since: std::time::Instant) {
+        self.0.counters.waited(since);
+        if let Some(own) = &self.2 {
+            own.waited(since);
+        }
     }
 
     /// What has been read so far.

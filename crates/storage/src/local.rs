@@ -198,6 +198,7 @@ pub(crate) async fn read_each(
         outcome?;
     }
     storage.0.counters.read(count, bytes);
+    storage.count_own(bytes);
     if misses.is_empty() { Ok(()) } else { wait_for(storage, misses, sink).await }
 }
 
@@ -209,7 +210,7 @@ async fn wait_for(storage: &Storage, misses: Vec<Miss>, sink: Sink<'_>) -> Resul
             (misses.by_ref().take(per_lane).collect(), storage.clone());
         lanes.push(storage.unblock(move || {
             for run in lane.chunk_by_mut(|a, b| Arc::ptr_eq(&a.file, &b.file)) {
-                fill(&shared.0.descriptors, run)?;
+                fill(&shared, run)?;
             }
             Ok::<_, Error>(lane)
         }));
@@ -219,13 +220,13 @@ async fn wait_for(storage: &Storage, misses: Vec<Miss>, sink: Sink<'_>) -> Resul
             sink(miss.number, miss.buffer)?;
         }
     }
-    storage.0.counters.waited(start);
+    storage.count_wait(start);
     Ok(())
 }
 
 /// Completes reads of one file. It blocks.
-fn fill(descriptors: &Descriptors, run: &mut [Miss]) -> Result<()> {
-    let file = &run[0].file;
+fn fill(storage: &Storage, run: &mut [Miss]) -> Result<()> {
+    let (descriptors, file) = (&storage.0.descriptors, &run[0].file);
     let open = match descriptors.get(file) {
         Some(open) => open,
         // A file that is read whole will not be needed again soon.
@@ -233,7 +234,9 @@ fn fill(descriptors: &Descriptors, run: &mut [Miss]) -> Result<()> {
         None => descriptors.keep(Arc::new(Descriptor::open(file)?)),
     };
     for Miss { buffer, filled, offset, .. } in run {
+        let start = Instant::now();
         open.read(&mut buffer[*filled..], *offset + *filled as u64)?;
+        storage.0.counters.timed(start);
     }
     open.verify()
 }

@@ -57,7 +57,10 @@ impl OpenFile {
     pub(crate) fn read_local(&self, out: &mut [u8], offset: u64) -> Result<()> {
         self.check_wanted()?;
         let descriptor = self.descriptor.as_ref().expect("the file is local");
+        let start = Instant::now();
         descriptor.read(out, offset)?;
+        self.storage.0.counters.timed(start);
+        self.storage.count_own(out.len() as u64);
         descriptor.verify()?;
         self.storage.0.counters.read(1, out.len() as u64);
         Ok(())
@@ -73,7 +76,7 @@ impl OpenFile {
         self.check_wanted()?;
         let since = Instant::now();
         let buffer = self.storage.0.io.block_on(fetch.task)??;
-        self.storage.0.counters.waited(since);
+        self.storage.count_wait(since);
         Ok(buffer)
     }
 

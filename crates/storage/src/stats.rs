@@ -1,8 +1,11 @@
 //! Counts of what has been read.
 
 use std::{
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::Instant,
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
 };
 
 /// Totals since a [`Storage`](crate::Storage) was made.
@@ -31,6 +34,7 @@ pub(crate) struct Counters {
     pub throttles: AtomicU64,
     pub hedges: AtomicU64,
     micros_waited: AtomicU64,
+    pub latency_observer: OnceLock<Box<dyn Fn(Duration) + Send + Sync>>,
 }
 
 impl Counters {
@@ -41,6 +45,13 @@ impl Counters {
 
     pub fn waited(&self, since: Instant) {
         self.micros_waited.fetch_add(since.elapsed().as_micros() as u64, Relaxed);
+    }
+
+    /// Notes that one request to a store, or one read from a disk, has ended.
+    pub fn timed(&self, since: Instant) {
+        if let Some(observe) = self.latency_observer.get() {
+            observe(since.elapsed());
+        }
     }
 
     pub fn snapshot(&self) -> Stats {

@@ -36,8 +36,11 @@ impl Storage {
             };
             self.spawn(get).await?
         };
-        self.0.counters.waited(start);
-        self.0.counters.read(0, loaded.as_ref().map_or(0, |bytes| bytes.len() as u64));
+        let bytes = loaded.as_ref().map_or(0, |bytes| bytes.len() as u64);
+        self.count_wait(start);
+        self.count_own(bytes);
+        self.0.counters.timed(start);
+        self.0.counters.read(0, bytes);
         loaded.map_err(|error| error.in_file(shown))
     }
 }

@@ -18,6 +18,7 @@ use opentelemetry_sdk::{
     metrics::SdkMeterProvider,
     trace::{Sampler, SdkTracerProvider},
 };
+use percent_encoding::percent_decode_str;
 
 /// The share of splits that are traced, unless `OTEL_TRACES_SAMPLER` is set.
 const DEFAULT_SAMPLING: f64 = 0.01;
@@ -79,19 +80,22 @@ impl Telemetry {
 }
 
 fn resource(service: &'static str) -> Resource {
-    let chosen = variable("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default();
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
     let defaults = [
-        ("service.name", variable("OTEL_SERVICE_NAME").unwrap_or_else(|| service.into())),
-        ("service.version", env!("CARGO_PKG_VERSION").into()),
+        KeyValue::new("service.name", service),
+        KeyValue::new("service.version", env!("CARGO_PKG_VERSION")),
         // Without it a collector would take all workers for one.
-        ("service.instance.id", format!("{}-{}", host.trim(), std::process::id())),
+        KeyValue::new("service.instance.id", format!("{}-{}", host.trim(), std::process::id())),
     ];
-    let is_chosen =
-        |key| chosen.split(',').any(|pair| pair.split('=').next().map(str::trim) == Some(key));
-    let defaults = defaults.into_iter().filter(|(key, _)| !is_chosen(*key));
+    // The SDK reads this variable too, but leaves its values percent-encoded.
+    let chosen = variable("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default();
+    let decode = |text: &str| percent_decode_str(text.trim()).decode_utf8_lossy().into_owned();
+    let pairs = chosen.split(',').filter_map(|pair| pair.split_once('='));
+    let name = variable("OTEL_SERVICE_NAME").map(|name| KeyValue::new("service.name", name));
     Resource::builder()
-        .with_attributes(defaults.map(|(key, value)| KeyValue::new(key, value)))
+        .with_attributes(defaults)
+        .with_attributes(pairs.map(|(key, value)| KeyValue::new(decode(key), decode(value))))
+        .with_attributes(name)
         .build()
 }
 

@@ -1,9 +1,16 @@
 //! Logs, on standard error.
 
-use std::fmt;
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
 
+use parking_lot::Mutex;
 use serde_json::{Map, Value};
-use tracing::{Event, Level, Subscriber, field::Field};
+use tracing::{
+    Event, Level, Subscriber,
+    field::{Field, Visit},
+};
 use tracing_subscriber::{
     filter::{LevelFilter, Targets},
     fmt::{
@@ -29,7 +36,62 @@ pub fn start(json: bool) {
     let _ = tracing_subscriber::registry().with(lines.with_filter(filter)).try_init();
 }
 
+/// Logs a warning as `tracing::warn!` does, but only a few a minute from one place. The next that
+/// is logged has the number of those left out as `suppressed`.
+#[macro_export]
+macro_rules! warn_limited {
+    ($($arguments:tt)*) => {{
+        static LIMIT: $crate::logs::RateLimit = $crate::logs::RateLimit::new();
+        if let Some(suppressed) = LIMIT.admit(std::time::Instant::now()) {
+            tracing::warn!(suppressed = Some(suppressed).filter(|&count| count > 0), $($arguments)*);
+        }
+    }};
+}
+
+/// Admits a burst of lines, and then one at each interval.
+#[derive(Default)]
+pub struct RateLimit(Mutex<(Option<Instant>, u64)>);
+
+impl RateLimit {
+    const BURST: u32 = 10;
+    const INTERVAL: Duration = Duration::from_secs(6);
+
+    /// One that has admitted nothing yet.
+    pub const fn new() -> Self {
+        Self(Mutex::new((None, 0)))
+    }
+
+    /// If a line may be logged, gives the number that were refused since the last one.
+    pub fn admit(&self, now: Instant) -> Option<u64> {
+        let (paid_until, refused) = &mut *self.0.lock();
+        let paid = paid_until.map_or(now, |until| until.max(now));
+        if paid - now > Self::INTERVAL * (Self::BURST - 1) {
+            *refused += 1;
+            return None;
+        }
+        *paid_until = Some(paid + Self::INTERVAL);
+        Some(std::mem::take(refused))
+    }
+}
+
 struct Json;
+
+/// A line's fields, with text and numbers as they are.
+struct JsonFields(Map<String, Value>);
+
+impl Visit for JsonFields {
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        self.record_str(field, &format!("{value:?}"));
+    }
+
+    fn record_str(&mut self, field: &Field, value: &str) {
+        self.0.insert(field.name().into(), value.into());
+    }
+
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        self.0.insert(field.name().into(), value.into());
+    }
+}
 
 impl<S, N> FormatEvent<S, N> for Json
 where
@@ -42,14 +104,26 @@ where
         mut writer: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
-        let (mut line, mut time) = (Map::new(), String::new());
-        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-            line.insert(field.name().into(), format!("{value:?}").into());
-        });
+        let mut fields = JsonFields(Map::new());
+        event.record(&mut fields);
+        let (mut line, mut time) = (fields.0, String::new());
         SystemTime.format_time(&mut Writer::new(&mut time))?;
         line.insert("timestamp".into(), time.into());
         line.insert("level".into(), event.metadata().level().as_str().into());
         line.insert("target".into(), event.metadata().target().into());
         writeln!(writer, "{}", Value::Object(line))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_is_cut_to_a_burst_and_then_counted() {
+        let (limit, start) = (RateLimit::new(), Instant::now());
+        assert_eq!((0..100).filter_map(|_| limit.admit(start)).count(), 10);
+        let later = start + RateLimit::INTERVAL;
+        assert_eq!([limit.admit(later), limit.admit(later)], [Some(90), None]);
     }
 }

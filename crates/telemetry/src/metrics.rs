@@ -2,6 +2,7 @@
 //! `forebay_worker_busy_seconds_total`.
 
 use std::{
+    net::SocketAddr,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -25,6 +26,7 @@ const DURATION_BOUNDS: [f64; 12] =
 const TICKS_PER_SECOND: f64 = 100.0;
 
 static REFUSED: AtomicU64 = AtomicU64::new(0);
+static OLD_TOKENS: AtomicU64 = AtomicU64::new(0);
 
 fn meter() -> Meter {
     global::meter("forebay")
@@ -113,9 +115,15 @@ impl Durations {
     }
 }
 
-/// Counts a call that lacked the token, TLS or a certificate.
-pub fn count_refusal() {
+/// Counts and logs a call that lacked the token, TLS or a certificate.
+pub fn note_refusal(peer: Option<SocketAddr>, reason: &str) {
     REFUSED.fetch_add(1, Relaxed);
+    crate::warn_limited!(peer = peer.map(tracing::field::display), "refused a call: {reason}");
+}
+
+/// Counts a call whose token is not the first in its file.
+pub fn count_old_token() {
+    OLD_TOKENS.fetch_add(1, Relaxed);
 }
 
 /// The metrics that every server has.
@@ -129,6 +137,12 @@ pub(crate) fn observe_process() {
         "{call}",
         "Calls that lacked the token, TLS or a certificate",
         |()| one(REFUSED.load(Relaxed) as f64),
+    );
+    process.counter(
+        "forebay.old_token_calls",
+        "{call}",
+        "Calls with a token that is not the first in its file",
+        |()| one(OLD_TOKENS.load(Relaxed) as f64),
     );
     process.counter("forebay.process.cpu", "s", "CPU time of the process", |()| {
         cpu_seconds().map(one).unwrap_or_default()

@@ -71,7 +71,7 @@ pub fn layer<B>() -> MapRequestLayer<fn(http::Request<B>) -> http::Request<B>> {
 #[derive(Default)]
 pub struct Span<'a> {
     /// What it was.
-    pub name: &'static str,
+    pub name: &'a str,
     /// How long it took.
     pub duration: Duration,
     /// What it was part of. With none it starts a trace, if the sampler agrees.
@@ -90,7 +90,7 @@ impl Span<'_> {
         let (tracer, end) = (TRACER.get()?, SystemTime::now());
         let remote = |parent: &Parent| Context::new().with_remote_span_context(parent.0.clone());
         let links = self.link.map(|link| Link::with_context(link.0.clone()));
-        let mut span = SpanBuilder::from_name(self.name)
+        let mut span = SpanBuilder::from_name(self.name.to_owned())
             .with_start_time(end.checked_sub(self.duration).unwrap_or(end))
             .with_attributes(self.attributes)
             .with_links(links.into_iter().collect())

@@ -1,10 +1,11 @@
 //! `forebay index`: scans and measures a data set ahead of time.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use forebay_client::Loader;
-use forebay_compile::{BranchPlan, JobPlan};
+use forebay_compile::JobPlan;
 use forebay_formats::{IndexStore, index_keys};
+use forebay_open::measured_stages;
 use forebay_plan::{
     Error, Pipeline, Plan, Result, Shard, human_bytes,
     view::{Chunks, Measured, Measurement},
@@ -130,22 +131,6 @@ fn report_indexes(plan: &JobPlan, shards: &BTreeMap<String, &Shard>, location: &
         let shards = count(shards.len() as u64, "shard");
         say(format_args!("indexed {records} in {shards}, {size}; the indexes are in {location}"));
     }
-}
-
-/// The measurements of each stage that has any, with the chunks that they are stored by.
-fn measured_stages(branch: &BranchPlan) -> Vec<(&Measured, Arc<Chunks>)> {
-    let BranchPlan { view, definition, .. } = branch;
-    let mut stages = Vec::new();
-    for (index, step) in view.steps.iter().enumerate() {
-        if let Some(measured) = step.measured() {
-            stages.push((&**measured, view.prefix(index).chunks(step.width.is_some())));
-        }
-    }
-    let classes = definition.classes.iter().map(|classes| &classes.measured);
-    for measured in classes.chain(&definition.lengths) {
-        stages.push((measured, view.chunks(false)));
-    }
-    stages
 }
 
 /// Whether a later run would find each chunk's measurement, undamaged.

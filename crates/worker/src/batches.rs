@@ -11,14 +11,11 @@ use forebay_engine::{BatchOutput, BatchRequest, BatchTask, Resources};
 use forebay_memory::Reservation;
 use forebay_plan::{Error, Result, Span, human_bytes};
 use forebay_proto::{batch::Outgoing, v1};
-use forebay_telemetry::{
-    metrics::Durations,
-    traces::{self, Parent, positions},
-};
+use forebay_telemetry::{metrics::Durations, traces::Parent};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use crate::jobs::LoadedJob;
+use crate::{jobs::LoadedJob, traces::BatchTrace};
 
 /// A batch or its failure, with the reader's id for it. A reader has at most one outstanding.
 pub(crate) type Delivery = (u64, Result<Outgoing>);
@@ -34,6 +31,7 @@ struct ReadyBatch {
 /// A batch in the making.
 struct Making {
     job: Arc<LoadedJob>,
+    trace: Option<BatchTrace>,
     _task: BatchTask,
 }
 
@@ -135,6 +133,7 @@ impl Batches {
                 job.executor.plan().profile,
                 finish,
             );
+            driver.scheduler.set_team(&job.id, job.team());
             let wants = BTreeMap::new();
             driver.readers.insert(
                 reader,
@@ -143,6 +142,10 @@ impl Batches {
             reader
         });
         Subscription { batches: Arc::clone(self), reader, deliveries }
+    }
+
+    pub fn set_share(&self, team: &str, share: f64) {
+        self.0.lock().scheduler.set_share(team, share);
     }
 
     /// Drops the batches that no other reader has come for. Call it about once a second.
@@ -156,12 +159,16 @@ impl Batches {
         while let Some(action) = driver.scheduler.poll_action() {
             match action {
                 Action::Make { ticket, span, urgent } => {
-                    let Reader { job, finish, .. } = &driver.readers[&ticket.reader];
+                    let Reader { job, finish, wants, .. } = &driver.readers[&ticket.reader];
+                    let parent = wants.get(&ticket.id).and_then(|want| want.parent.clone());
+                    let trace = parent.map(|parent| BatchTrace::begin(parent, job));
                     let (batches, start) = (Arc::downgrade(self), Instant::now());
                     let done =
                         move |output| Self::handle_output(&batches, ticket, span, start, output);
                     let task = job.start(BatchRequest { span, urgent, finish: *finish }, done);
-                    driver.tasks.insert(ticket, Making { job: Arc::clone(job), _task: task });
+                    driver
+                        .tasks
+                        .insert(ticket, Making { job: Arc::clone(job), trace, _task: task });
                 }
                 Action::Cancel(ticket) => drop(driver.tasks.remove(&ticket)),
                 Action::Send { reader, id, batch, is_shared } => {
@@ -262,25 +269,16 @@ impl Driver {
             Ok(batch) => self.counts.records += batch.header.rows,
             Err(_) => self.counts.failures += 1,
         }
-        let Some(Making { job, .. }) = self.tasks.get(&ticket) else { return };
-        job.records.fetch_add(span.len(), Relaxed);
-        if let Err(error) = made {
-            job.note_failure(error);
+        let Some(Making { job, trace, .. }) = self.tasks.get(&ticket) else { return };
+        match made {
+            Ok(_) => drop(job.records.fetch_add(span.len(), Relaxed)),
+            Err(error) => job.note_failure(span, error),
         }
-        let Some(reader) = self.readers.get(&ticket.reader) else { return };
-        let Some(want) = reader.wants.get(&ticket.id) else { return };
-        self.counts.credit_stalls += u64::from(!want.credit);
-        if want.parent.is_some() {
-            let trace = traces::Span {
-                name: "make batch",
-                duration,
-                parent: want.parent.as_ref(),
-                link: None,
-                attributes: positions(span.epoch, span.start, span.end),
-                error: made.as_ref().err().map(Error::to_string),
-            };
-            trace.record();
+        if let Some(trace) = trace {
+            trace.record(job, span, duration, made.as_ref().err());
         }
+        let want = self.readers.get(&ticket.reader).and_then(|own| own.wants.get(&ticket.id));
+        self.counts.credit_stalls += u64::from(want.is_some_and(|want| !want.credit));
     }
 }
 

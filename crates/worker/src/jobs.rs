@@ -14,6 +14,7 @@ use forebay_engine::{BatchExecutor, BatchOutput, BatchRequest, BatchTask, Engine
 use forebay_plan::{Error, Job, JobId, Result, Span};
 use forebay_proto::v1;
 use forebay_storage::Storage;
+use forebay_telemetry::warn_limited;
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::OnceCell};
 
@@ -34,7 +35,8 @@ pub(crate) struct LoadedJob {
     pub id: JobId,
     pub executor: Arc<BatchExecutor>,
     peers: Arc<JobPeers>,
-    storage: Storage,
+    /// It counts this job's reads apart.
+    pub storage: Storage,
     io: Handle,
     /// The records made since the last heartbeat.
     pub records: AtomicU64,
@@ -44,6 +46,11 @@ pub(crate) struct LoadedJob {
 }
 
 impl LoadedJob {
+    /// The team whose token opened it, or nothing for the service's own.
+    pub fn team(&self) -> &str {
+        &self.executor.plan().job.terms.team
+    }
+
     /// Starts on a batch. A job of `pack --service` writes it as a shard, and gives a receipt.
     pub fn start(
         &self,
@@ -76,8 +83,10 @@ impl LoadedJob {
         self.executor.unpacking_progress() + self.peers.progress()
     }
 
-    /// Keeps a batch's failure for the next heartbeat.
-    pub fn note_failure(&self, error: &Error) {
+    /// Logs a batch's failure, and keeps it for the next heartbeat.
+    pub fn note_failure(&self, Span { epoch, start, end }: Span, error: &Error) {
+        let team = Some(self.team()).filter(|team| !team.is_empty());
+        warn_limited!(job_id = %self.id, team, epoch, start, end, error = error.to_string(), "batch failed");
         *self.latest_error.lock() = Some(error.clone());
     }
 }
@@ -85,8 +94,9 @@ impl LoadedJob {
 struct Entry {
     job: Arc<OnceCell<Arc<LoadedJob>>>,
     used: Instant,
-    /// The job's busy time as of the last heartbeat.
+    /// The job's busy time and the bytes that it had read, as of the last heartbeat.
     reported: Duration,
+    reported_bytes: u64,
 }
 
 impl Entry {
@@ -162,8 +172,12 @@ impl Jobs {
             return Err(Error::pipeline("that is no job's id"));
         }
         let id = JobId::from(id);
-        let entry =
-            || Entry { job: Arc::default(), used: Instant::now(), reported: Duration::ZERO };
+        let entry = || Entry {
+            job: Arc::default(),
+            used: Instant::now(),
+            reported: Duration::ZERO,
+            reported_bytes: 0,
+        };
         let cell = {
             let mut entries = self.entries.lock();
             let entry = entries.entry(id.clone()).or_insert_with(entry);
@@ -178,20 +192,25 @@ impl Jobs {
                 .await
                 .map_err(|error| Error::internal(error.to_string()).caused_by(error))??;
             let peers = JobPeers::start(id.clone(), Arc::clone(&self.peers));
+            let storage = self.storage.counted_apart();
             let data = JobData {
                 allow: allow_of(&plan.job.terms)?,
-                storage: self.storage.clone(),
+                team: plan.job.terms.team.clone(),
+                storage: storage.clone(),
                 indexes: self.dispatcher.clone(),
                 peers: Some(peers.clone()),
                 tables: BTreeMap::new(),
             };
-            let executor = BatchExecutor::new(&self.engine, Arc::new(plan), data)
-                .inspect_err(|error| *self.error.lock() = Some(error.clone()))?;
+            let executor =
+                BatchExecutor::new(&self.engine, Arc::new(plan), data).inspect_err(|error| {
+                    warn_limited!(job_id = %id, error = error.to_string(), "job refused");
+                    *self.error.lock() = Some(error.clone());
+                })?;
             Ok(Arc::new(LoadedJob {
                 id: id.clone(),
                 executor,
                 peers,
-                storage: self.storage.clone(),
+                storage,
                 io: Handle::current(),
                 records: AtomicU64::new(0),
                 shared_records: AtomicU64::new(0),
@@ -209,9 +228,11 @@ impl Jobs {
             let busy_seconds = (entry.reported - before).as_secs_f64();
             let records = job.records.swap(0, Relaxed);
             let shared_records = job.shared_records.swap(0, Relaxed);
-            let load =
-                v1::JobLoad { job_id: job.id.to_string(), records, busy_seconds, shared_records };
-            (records + shared_records > 0 || busy_seconds > 0.0).then_some(load)
+            let bytes_before =
+                std::mem::replace(&mut entry.reported_bytes, job.storage.own_stats().bytes);
+            let (job_id, bytes_read) = (job.id.to_string(), entry.reported_bytes - bytes_before);
+            let load = v1::JobLoad { job_id, records, busy_seconds, shared_records, bytes_read };
+            (records + shared_records + bytes_read > 0 || busy_seconds > 0.0).then_some(load)
         };
         self.entries.lock().values_mut().filter_map(load).collect()
     }

@@ -13,6 +13,7 @@ mod peers;
 mod reader;
 mod registration;
 mod tasks;
+mod traces;
 
 use std::{
     future::Future,
@@ -28,11 +29,14 @@ use forebay_plan::Result;
 use forebay_proto::{
     PROTOCOL_VERSION,
     fetch::FetchServer,
-    server::Server,
+    server::{Access, Auditor, Server},
     v1::{self, peer_service_server::PeerServiceServer, worker_service_server::SERVICE_NAME},
 };
 use forebay_storage::Storage;
-use forebay_telemetry::http::{self, Http, Router};
+use forebay_telemetry::{
+    http::{self, Http, Router},
+    metrics::{count_old_token, note_refusal},
+};
 use tokio::{runtime::Handle, sync::watch};
 use tonic::service::{LayerExt, Routes};
 
@@ -72,6 +76,7 @@ pub struct Config {
 
 /// What all of a worker's calls share.
 struct Shared {
+    access: Access,
     jobs: Jobs,
     batches: Arc<Batches>,
     peers: Arc<PeerLinks>,
@@ -82,8 +87,18 @@ struct Shared {
     max_streams: usize,
     /// The largest batch that it starts on.
     max_batch_bytes: u64,
-    /// Whether it is registered and not draining.
+    /// Whether it is registered, and neither draining nor set aside for a fault.
     ready: watch::Sender<bool>,
+}
+
+impl Shared {
+    fn set_teams(&self, teams: Vec<v1::Team>) {
+        for v1::Team { name, share, .. } in &teams {
+            self.jobs.engine().set_share(name, *share);
+            self.batches.set_share(name, *share);
+        }
+        self.access.teams.send_replace(teams.into());
+    }
 }
 
 /// Runs a worker until `stop` resolves and its readers have moved on.
@@ -127,6 +142,7 @@ pub async fn run(
     }
     let (drain, draining) = watch::channel(false);
     let shared = Arc::new(Shared {
+        access: server.access().clone(),
         scanner: LocalScanner::new(storage.clone(), resources.threads, Arc::clone(engine.memory())),
         jobs: Jobs::new(engine, storage.clone(), Arc::clone(&dispatcher), Arc::clone(&peers)),
         batches: Batches::new(usable),
@@ -144,6 +160,7 @@ pub async fn run(
         PeerServiceServer::new(Owner(Arc::clone(&shared)))
             .max_decoding_message_size(MAX_PEER_REQUEST),
     );
+    let auditor = Auditor { refused: note_refusal, old_token: count_old_token };
     let drained = async {
         stop.await;
         tracing::info!("draining");
@@ -154,7 +171,7 @@ pub async fn run(
         let _ = tokio::time::timeout(drain_timeout, readers.wait_for(|&open| open == 0)).await;
     };
     tokio::select! {
-        result = server.serve(SERVICE_NAME, routes, shared.ready.subscribe(), forebay_telemetry::metrics::count_refusal) => result,
+        result = server.serve(SERVICE_NAME, routes, shared.ready.subscribe(), auditor) => result,
         never = http::serve(http, shared.ready.subscribe(), Router::new()) => match never {},
         error = dispatcher.stay_registered(registration, local, &shared, &storage) => Err(error),
         () = drained => Ok(()),

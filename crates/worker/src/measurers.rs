@@ -46,7 +46,8 @@ impl Measurers {
             run_blocking(move || {
                 let (plan, terms) = MeasuringJob::decode(&definition)?;
                 let (allow, tables) = (allow_of(&terms)?, Default::default());
-                let data = JobData { storage, allow, indexes, peers: None, tables };
+                let data =
+                    JobData { storage, allow, team: terms.team, indexes, peers: None, tables };
                 Measurer::new(&engine, plan.into(), data)
             })
             .await

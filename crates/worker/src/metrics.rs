@@ -8,7 +8,7 @@ use std::{
 use forebay_engine::{Resources, SpillStats};
 use forebay_memory::Consumer;
 use forebay_storage::{Stats, Storage};
-use forebay_telemetry::metrics::{Observer, by, one};
+use forebay_telemetry::metrics::{Durations, Observer, by, one};
 
 use crate::{Shared, batches::Counts};
 
@@ -29,6 +29,11 @@ struct Snapshot {
 }
 
 pub(crate) fn observe(shared: &Arc<Shared>, storage: Storage, resources: Resources) {
+    let latency = Durations::new(
+        "forebay.storage.request_duration",
+        "Time that a request to a store, or a read from a disk, takes",
+    );
+    storage.observe_latency(move |duration| latency.record(duration));
     let shared = Arc::downgrade(shared);
     let all = Observer::new(move || {
         let shared = shared.upgrade()?;
@@ -51,9 +56,12 @@ pub(crate) fn observe(shared: &Arc<Shared>, storage: Storage, resources: Resourc
         })
     });
 
-    all.gauge("forebay.worker.ready", "", "1 while registered and not draining", |now| {
-        one(now.registered.into())
-    });
+    all.gauge(
+        "forebay.worker.ready",
+        "",
+        "1 while registered, and neither draining nor faulty",
+        |now| one(now.registered.into()),
+    );
     all.gauge("forebay.worker.threads", "{thread}", "Threads for CPU work", |now| {
         one(now.resources.threads as f64)
     });

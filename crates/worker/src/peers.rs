@@ -215,7 +215,7 @@ impl JobPeers {
                 driver.core.handle_failure(now, id, worker_id);
             }
             // Only a fault in the data is the same on every worker.
-            Err(error) if error.kind() != ErrorKind::Data => {
+            Err(error) if error.kind() != ErrorKind::Data || error.origin().is_some() => {
                 tracing::info!("worker {address} cannot read some records for this one: {error}");
                 driver.core.handle_refusal(now, id, worker_id);
             }

@@ -7,6 +7,7 @@ use forebay_plan::{Error, Result};
 use forebay_proto::{
     fetch::Requests,
     framing::{batch_frames, frame},
+    server::Principal,
     v1::{self, fetch_request, fetch_response::Kind},
 };
 use forebay_telemetry::traces::{Attribute, Parent, Span};
@@ -87,6 +88,13 @@ async fn run_call(
     forebay_proto::check_version("trainer", hello.protocol_version)?;
     let started = Instant::now();
     let job = shared.jobs.get(&hello.job_id).await?;
+    let caller =
+        requests.extensions.get::<Principal>().expect("the gate has identified the caller");
+    if caller.team.as_ref().is_some_and(|team| team != job.team()) {
+        let refusal = "a team's token reads only that team's jobs";
+        forebay_telemetry::metrics::note_refusal(None, refusal);
+        return Err(Error::access(refusal));
+    }
     if let parent @ Some(_) = requests.extensions.get::<Parent>() {
         let attributes = vec![Attribute::new("forebay.job_id", hello.job_id)];
         Span {

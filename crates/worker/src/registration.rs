@@ -13,7 +13,7 @@ use forebay_formats::IndexSource;
 use forebay_plan::{Error, ErrorKind, ErrorOrigin, JobId, Result};
 use forebay_proto::{
     access::Credentials,
-    download, from_status, transport,
+    download, from_status, is_misrouted, transport,
     v1::{self, dispatcher_service_client::DispatcherServiceClient, work_request, work_response},
     wait_for_answer,
 };
@@ -116,17 +116,20 @@ impl Dispatcher {
     ) -> Error {
         let address = &self.address;
         let mut outage = Outage::begin();
-        let mut desired_workers = 0;
+        let (mut desired_workers, mut has_been_registered) = (0, false);
         loop {
             let call =
                 self.run_call(registration.clone(), local, shared, storage, &mut desired_workers);
             let Err(error) = call.await;
             shared.ready.send_replace(false);
-            if error.kind() != ErrorKind::Unavailable {
+            let was_registered = self.client.lock().take().is_some();
+            has_been_registered |= was_registered;
+            if error.kind() != ErrorKind::Unavailable
+                && !(has_been_registered && is_misrouted(&error))
+            {
                 return error
                     .context(format_args!("the dispatcher at {address} refused this worker"));
             }
-            let was_registered = self.client.lock().take().is_some();
             if was_registered {
                 tracing::warn!("lost the dispatcher at {address}: {error}");
                 outage = Outage::begin();
@@ -187,7 +190,6 @@ impl Dispatcher {
                     last_heard = Instant::now();
                     if !is_registered {
                         is_registered = true;
-                        shared.ready.send_replace(!*draining.borrow());
                         tracing::info!("worker {} registered with {}", registration.address, self.address);
                     }
                     let requests = requests.clone();
@@ -195,6 +197,10 @@ impl Dispatcher {
                         Some(work_response::Kind::Ack(ack)) => {
                             *desired_workers = ack.desired_workers;
                             shared.jobs.keep(&ack.open_job_ids);
+                            if let Some(v1::Teams { teams }) = ack.teams {
+                                shared.set_teams(teams);
+                            }
+                            shared.ready.send_replace(!*draining.borrow() && !ack.is_faulty);
                         }
                         Some(work_response::Kind::Scan(scan)) => {
                             let id = scan.id;
@@ -229,6 +235,7 @@ impl Dispatcher {
                 desired_workers: earlier_desired_workers.take().unwrap_or(0),
                 idle_job_ids: shared.jobs.idle_ids(),
                 bytes_scanned: scan_counters.read(),
+                token_digest: self.credentials.token_digest(),
             }));
             reported_times = times;
             shared.jobs.drop_idle();
@@ -247,7 +254,7 @@ impl Dispatcher {
 impl IndexSource for Dispatcher {
     async fn get(&self, key: &str) -> Option<Bytes> {
         let mut client = self.client().ok()?;
-        let request = v1::GetIndexRequest { key: key.into() };
+        let request = v1::GetIndexRequest { key: key.into(), ..Default::default() };
         let downloading =
             async move { download(client.get_index(request), |reply| reply.chunk).await };
         match self.io.spawn(downloading).await {

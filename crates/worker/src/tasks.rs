@@ -66,6 +66,7 @@ impl RequestQueue {
                 send(v1::ScanResult { id, last: true, ..Default::default() });
             }
             Err(error) => {
+                forebay_telemetry::warn_limited!(error = error.to_string(), "task failed");
                 send(v1::ScanResult { id, failure: Some((&error).into()), ..Default::default() });
             }
         }

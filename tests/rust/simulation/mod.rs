@@ -28,6 +28,7 @@ fn every_record_arrives_once_through_any_faults() {
         failures.extend(
             world.run().err().map(|problem| format!("seed {seed}: {problem}\n{}", world.history())),
         );
+        assert!(world.has_written_all_received(), "seed {seed}: a snapshot would lack a shard");
         reassigned += world.reassigned();
         resumes += world.resumes as usize;
     }
@@ -93,6 +94,38 @@ fn local_threads_outlast_the_whole_service() {
     for seed in seeds(20) {
         let mut world = World::calm(seed, 3, Duration::ZERO).with_local_threads(1).with_outage();
         assert_eq!(world.run(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_straggler_is_set_aside_until_it_has_recovered() {
+    for seed in seeds(6) {
+        let mut world = World::paced(seed);
+        world.run_for(10).unwrap();
+        assert_eq!(world.set_aside(), [], "seed {seed}");
+        world.worker(1).slowdown = [10, 25, 60][seed as usize % 3];
+        world.run_for(20).unwrap();
+        let waiting = world.run_for(90).unwrap();
+        assert!(waiting < 0.05, "seed {seed}: {waiting}");
+        assert_eq!(world.set_aside(), [("1".into(), true)], "seed {seed}");
+        world.worker(1).slowdown = 1;
+        world.run_for(140).unwrap();
+        assert_eq!(world.set_aside(), [], "seed {seed}");
+    }
+}
+
+#[test]
+fn only_a_fault_that_every_worker_meets_fails_a_job() {
+    for seed in seeds(6) {
+        let mut world = World::paced(seed);
+        (world.worker(0).is_faulty, world.worker(2).is_faulty) = (true, true);
+        world.run_for(40).unwrap();
+        assert_eq!(world.set_aside().len(), 2, "seed {seed}");
+        world.worker(2).is_faulty = false;
+        world.run_for(100).unwrap();
+        assert_eq!(world.set_aside(), [("0".into(), false)], "seed {seed}");
+        (world.worker(1).is_faulty, world.worker(2).is_faulty) = (true, true);
+        assert_eq!(world.run_for(5), Err("wrong key".into()), "seed {seed}");
     }
 }
 

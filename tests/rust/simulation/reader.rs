@@ -93,6 +93,11 @@ impl Reader {
         self.expected.is_empty()
     }
 
+    /// How long its loop has waited in all.
+    pub fn waited(&mut self, now: Instant) -> Duration {
+        self.core.update(now, |steps| steps.totals(now).1)
+    }
+
     pub fn waiting_for(&self) -> String {
         self.core.waiting_for("dispatcher")
     }

@@ -46,6 +46,10 @@ pub struct Worker {
     /// The records that it has made of the epochs that are read.
     pub made: u64,
     pub slowdown: u32,
+    /// Whether it fails at every batch, as with a wrong key.
+    pub is_faulty: bool,
+    /// As in a snapshot: the batches that it has written, though they may never be sent.
+    pub written: Vec<(Span, Batch)>,
     pub draining: bool,
     pub poisoned: bool,
 }
@@ -76,6 +80,8 @@ impl Worker {
             is_replacement,
             made: 0,
             slowdown: 1,
+            is_faulty: false,
+            written: Vec::new(),
             draining: false,
             poisoned: false,
         }
@@ -220,7 +226,8 @@ impl Worker {
             }
             self.poisoned |=
                 span.epoch == 0 && setup.poison.is_some_and(|poison| batch.contains(&poison));
-            self.load.records += span.len();
+            self.load.records += if self.is_faulty { 0 } else { span.len() };
+            self.written.push((span, batch.clone()));
             self.made += if span.epoch < EPOCHS { span.len() } else { 0 };
             if !self.poisoned {
                 self.scheduler.handle_made(ticket, batch, span.len() * 8);
@@ -247,6 +254,14 @@ impl Worker {
                         return Err(format!("{:?} sent batch {id} without credit", self.host));
                     }
                     call.sending = true;
+                    if self.is_faulty {
+                        let failure = Some((&Error::access("wrong key")).into());
+                        network.send(
+                            reader.0,
+                            Message::FetchReply(Kind::Failure(v1::BatchFailure { id, failure })),
+                        );
+                        continue;
+                    }
                     let make_seconds = (setup.make_time * self.slowdown).as_secs_f64();
                     network.send(
                         reader.0,

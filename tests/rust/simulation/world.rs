@@ -1,7 +1,7 @@
 //! A random cluster, the faults that strike it, and the promises that must hold meanwhile.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -56,6 +56,11 @@ pub struct Setup {
 
 impl Setup {
     fn new(draws: &mut Draws) -> Self {
+        Self::with_batches(draws, 70)
+    }
+
+    /// A shard has up to `most_batches` batches.
+    fn with_batches(draws: &mut Draws, most_batches: u64) -> Self {
         let (size, block) = (1 + draws.below(9), 1 + draws.below(4));
         let text = format!(
             "source = {{ kind = 'read_tfrecord', paths = '/data' }}
@@ -63,7 +68,7 @@ impl Setup {
                       {{ kind = 'select', fields = ['index'] }}, {{ kind = 'batch', size = {size} }}]"
         );
         let shard = |number| {
-            let records = 1 + draws.below(size * 70);
+            let records = 1 + draws.below(size * most_batches);
             let file =
                 File { url: format!("/data/{number}"), size: records * 8, version: "1".into() };
             Shard {
@@ -124,6 +129,8 @@ pub struct World {
     disturbed: Instant,
     deaths: u32,
     pub resumes: u32,
+    /// What any worker has written for each span.
+    shards: BTreeMap<Span, Batch>,
     history: Vec<String>,
 }
 
@@ -247,6 +254,51 @@ impl World {
         self
     }
 
+    /// Three workers with much room, and a long job whose loop keeps a pace.
+    pub fn paced(seed: u64) -> Self {
+        let mut draws = Draws::new(seed);
+        let mut setup = Setup::with_batches(&mut draws, 5000);
+        (setup.make_time, setup.unpack_time, setup.budget) = (STEP * 2, Duration::ZERO, 1 << 20);
+        let mut world = Self::of_setup(setup, draws, 3, 1, 0);
+        world.network.most_delay = Duration::from_millis(1);
+        let layout = Layout::new(0, 1).unwrap();
+        world.readers =
+            vec![Reader::new(world.started, 0, layout, &world.setup, Some(4), true, STEP * 3)];
+        world
+    }
+
+    pub fn worker(&mut self, index: usize) -> &mut Worker {
+        self.workers[index].as_mut().unwrap()
+    }
+
+    /// Runs for a while, and returns the share of it that the first reader has waited.
+    pub fn run_for(&mut self, seconds: u32) -> Result<f64, String> {
+        let before = self.readers[0].waited(self.network.now);
+        for step in 1..=seconds * 50 {
+            self.network.now += STEP;
+            self.step(step.is_multiple_of(STEPS_PER_TICK))?;
+        }
+        assert!(!self.readers[0].is_done(), "the job is too short");
+        Ok((self.readers[0].waited(self.network.now) - before).as_secs_f64() / f64::from(seconds))
+    }
+
+    /// The address of each worker that is set aside, and whether it is a straggler.
+    pub fn set_aside(&self) -> Vec<(String, bool)> {
+        let jobs = self.dispatcher.as_ref().unwrap().core.status().jobs;
+        jobs.into_iter()
+            .flat_map(|job| job.set_aside)
+            .map(|own| (own.address, own.is_straggler))
+            .collect()
+    }
+
+    /// Whether every batch that a reader has had, as a ledger lists it, was written by some worker.
+    pub fn has_written_all_received(&self) -> bool {
+        let written: BTreeSet<_> =
+            self.shards.iter().map(|(span, shard)| (span.epoch, shard)).collect();
+        let mut received = self.readers.iter().flat_map(|reader| &reader.received);
+        received.all(|(epoch, batch)| written.contains(&(*epoch, batch)))
+    }
+
     pub fn elapsed(&self) -> Duration {
         self.network.now - self.started
     }
@@ -257,7 +309,11 @@ impl World {
     }
 
     fn with_shape(mut draws: Draws, workers: usize, ranks: u64, twins: u64) -> Self {
-        let (setup, now) = (Setup::new(&mut draws), Instant::now());
+        Self::of_setup(Setup::new(&mut draws), draws, workers, ranks, twins)
+    }
+
+    fn of_setup(setup: Setup, mut draws: Draws, workers: usize, ranks: u64, twins: u64) -> Self {
+        let now = Instant::now();
         let mut network = Network::new(now, Draws::new(draws.bits()));
         network.most_delay = Duration::from_millis(1 << draws.below(8));
         let reader = |index: u64| {
@@ -283,6 +339,7 @@ impl World {
             disturbed: now,
             deaths: 0,
             resumes: 0,
+            shards: BTreeMap::new(),
             history: Vec::new(),
         }
     }
@@ -353,6 +410,14 @@ impl World {
                 healthy.extend(
                     (registered && worker.slowdown == 1 && !worker.draining).then_some(host),
                 );
+                for (span, shard) in worker.written.drain(..) {
+                    let earlier = self.shards.insert(span, shard.clone());
+                    if earlier.is_some_and(|earlier| earlier != shard) && setup.bug.is_none() {
+                        return Err(format!(
+                            "the shard of {span:?} was written again with other records"
+                        ));
+                    }
+                }
                 self.deaths += u32::from(worker.poisoned);
                 slot.take_if(|worker| worker.poisoned || worker.has_drained());
             }

@@ -7,7 +7,7 @@ use std::{
     collections::BTreeMap,
     convert::Infallible,
     sync::{Arc, OnceLock},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use forebay_columns::Table;
@@ -20,7 +20,7 @@ use forebay_proto::{
     access::Credentials,
     fetch::{Response, Responses},
     from_status, transport,
-    v1::{self, dispatcher_service_client::DispatcherServiceClient, read_response},
+    v1::{self, dispatcher_service_client::DispatcherServiceClient, read_request, read_response},
 };
 use forebay_transforms::Program;
 use futures::{channel::mpsc, task::AtomicWaker};
@@ -45,6 +45,7 @@ const MAX_RESPONSE_BYTES: usize = 64 << 20;
 /// which holds up no other call, and a change of thread would add to every small step.
 const MIN_BYTES_FOR_FINISHER: usize = 1 << 20;
 const MAX_FINISHER_THREADS: usize = 4;
+const RELOAD_INTERVAL: Duration = Duration::from_secs(2);
 
 enum RequestSender {
     Dispatcher(mpsc::UnboundedSender<v1::ReadRequest>),
@@ -73,7 +74,7 @@ impl CoreAndCalls {
         let Some(batch) = self.traces.handle_arrival(id) else { return };
         for call in self.calls.values() {
             if let RequestSender::Dispatcher(sender) = &call.requests {
-                let request = v1::ReadRequest { kind: None, traced: Some(batch.clone()) };
+                let request = v1::ReadRequest { traced: Some(batch.clone()), ..Default::default() };
                 let _ = sender.unbounded_send(request);
             }
         }
@@ -124,6 +125,7 @@ impl Remote {
             rank: layout.rank,
             world_size: layout.world_size,
             run: options.run.clone(),
+            host: rustix::system::uname().nodename().to_string_lossy().into(),
             listing: ListingMark::to_text(options.listing.as_ref()),
             listing_round: options.listing_round,
             trainer_code: pipeline.host.as_ref().map(|own| own.code.clone()).unwrap_or_default(),
@@ -156,6 +158,9 @@ impl Remote {
             waker,
         });
         io.spawn(Arc::clone(&driver).tick_forever());
+        if driver.credentials.has_token_file() {
+            io.spawn(reload_forever(driver.credentials.clone()));
+        }
         Ok(Self { driver, _engine: engine })
     }
 }
@@ -192,7 +197,11 @@ impl ReaderDriver {
                 if let Some(call) = calls.get(&id)
                     && let RequestSender::Dispatcher(sender) = &call.requests
                 {
-                    let _ = sender.unbounded_send(request.into());
+                    let mut request = v1::ReadRequest::from(request);
+                    if matches!(request.kind, Some(read_request::Kind::Report(_))) {
+                        request.token_digest = self.credentials.token_digest();
+                    }
+                    let _ = sender.unbounded_send(request);
                 }
             }
             Action::SendToWorker(id, request) => {
@@ -376,6 +385,15 @@ impl ReaderDriver {
         let program = self.program.get().ok_or_else(|| Error::internal("the job is not open"))?;
         let table = if self.gets_receipts { table } else { catch_panic(|| program.finish(table))? };
         Ok(receipts::batch_output(header, table))
+    }
+}
+
+/// Each new connection reads the files anyway. This lets the dispatcher see who has the new token.
+async fn reload_forever(credentials: Credentials) {
+    loop {
+        tokio::time::sleep(RELOAD_INTERVAL).await;
+        let credentials = credentials.clone();
+        let _ = tokio::task::spawn_blocking(move || credentials.reload()).await;
     }
 }
 

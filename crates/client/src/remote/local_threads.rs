@@ -53,6 +53,7 @@ impl LocalThreads {
         let dispatcher = Arc::new(Dispatcher {
             address: address.into(),
             credentials: options.credentials()?,
+            job_id: Mutex::default(),
             client: Mutex::default(),
             io: io.clone(),
         });
@@ -65,6 +66,7 @@ impl LocalThreads {
     pub async fn load(&self, job_id: String) -> Result<Arc<BatchExecutor>> {
         let Self { pipeline, options, storage, .. } = self;
         let mut client = self.dispatcher.client().await?;
+        self.dispatcher.job_id.lock().clone_from(&job_id);
         let call = client.get_job(v1::GetJobRequest { job_id });
         let definition = download(call, |reply| reply.chunk).await?;
         let finishes_on_device = options.finishes_on_device;
@@ -77,6 +79,7 @@ impl LocalThreads {
         let data = JobData {
             storage: storage.clone(),
             allow: Allow::prefixes(plan.job.terms.allow.as_deref().unwrap_or_default())?,
+            team: String::new(),
             indexes: self.dispatcher.clone(),
             peers: None,
             tables: Default::default(),
@@ -99,6 +102,7 @@ impl LocalThreads {
 struct Dispatcher {
     address: String,
     credentials: Credentials,
+    job_id: Mutex<String>,
     /// Dropped after a failure, so that the next call connects anew.
     client: Mutex<Option<Client>>,
     io: Handle,
@@ -123,7 +127,7 @@ impl Dispatcher {
 impl IndexSource for Dispatcher {
     async fn get(&self, key: &str) -> Option<Bytes> {
         let mut client = self.client().await.ok()?;
-        let request = v1::GetIndexRequest { key: key.into() };
+        let request = v1::GetIndexRequest { key: key.into(), job_id: self.job_id.lock().clone() };
         let downloading =
             async move { download(client.get_index(request), |reply| reply.chunk).await };
         let index = self.io.spawn(downloading).await.ok()?;

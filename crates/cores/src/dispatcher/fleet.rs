@@ -125,7 +125,7 @@ impl Fleet {
         registration.threads = registration.threads.max(1);
         let v1::Register { address, threads, worker_id, .. } = &registration;
         self.remove_where("was replaced", history, |old| old.registration.address == *address);
-        tracing::info!("worker {address} joined with {threads} threads");
+        tracing::info!(worker = address, threads, "worker joined");
         self.workers.insert(
             *worker_id,
             RegisteredWorker {
@@ -208,7 +208,7 @@ impl Fleet {
     ) {
         for (_, worker) in self.workers.extract_if(.., |_, worker| condition(worker)) {
             let address = worker.registration.address;
-            tracing::info!("worker {address} {what_happened}");
+            tracing::info!(worker = address, "worker {what_happened}");
             self.generation += 1;
             if !worker.is_draining {
                 self.losses += 1;

@@ -4,7 +4,10 @@ use std::{collections::VecDeque, time::Instant};
 
 use forebay_proto::v1;
 
-use super::rates::{ReadRates, ThreadUsage};
+use super::{
+    PlannedJob,
+    rates::{ReadRates, ThreadUsage},
+};
 
 const MAX_SAMPLE_AGE_SECONDS: f64 = 300.0;
 const MAX_ERROR_AGE_SECONDS: f64 = 3600.0;
@@ -57,21 +60,39 @@ impl History {
 
     /// Repeats are counted and not listed, so that one fault on many ranks crowds out no other.
     pub fn record_error(&mut self, event: &str, message: &str) {
+        self.record_team_error("", event, message);
+    }
+
+    /// An error that this team may see too.
+    pub fn record_team_error(&mut self, team: &str, event: &str, message: &str) {
         let message = if message.len() > MAX_MESSAGE_BYTES {
             format!("{}...", &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)])
         } else {
             message.to_owned()
         };
         let mut count = 1;
-        let is_same =
-            |earlier: &v1::RecentError| earlier.event == event && earlier.message == message;
+        let is_same = |earlier: &v1::RecentError| {
+            earlier.event == event && earlier.message == message && earlier.team == team
+        };
         if let Some(index) = self.errors.iter().position(is_same) {
             count += self.errors[index].count;
             self.errors.remove(index);
         }
         self.errors.truncate(MAX_ERRORS - 1);
-        let error = v1::RecentError { age_seconds: 0.0, event: event.into(), message, count };
+        let error = v1::RecentError {
+            age_seconds: 0.0,
+            event: event.into(),
+            message,
+            count,
+            team: team.into(),
+        };
         self.errors.push_front(error);
+    }
+
+    pub fn record_set_aside(&mut self, job: &PlannedJob, worker: &v1::SetAsideWorker) {
+        let (address, reason) = (&worker.address, &worker.reason);
+        tracing::warn!(worker = address, job_id = %job.id, reason, "worker set aside");
+        self.record_team_error(job.team(), "worker set aside", &format!("{address}: {reason}"));
     }
 
     pub fn samples(&self) -> Vec<HistorySample> {

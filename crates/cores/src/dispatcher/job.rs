@@ -34,6 +34,12 @@ impl PipelineKey {
         Self(format!("{}{listing}", self.0))
     }
 
+    /// The key for a reader of this team.
+    #[must_use]
+    pub fn with_team(self, team: &str) -> Self {
+        Self(format!("{team}/{}", self.0))
+    }
+
     /// The key for a reader that has this Python code.
     pub fn with_code(self, code: &RequiredCode) -> Self {
         Self(self.0 + &code.trainers_digest().unwrap_or_default())
@@ -88,6 +94,7 @@ impl PlannedJob {
             listing: ListingMark::to_text(listing.as_ref()),
             workers_finish: !plan.program.has_closing_stages()
                 || plan.job.plan.shard_writer().is_some(),
+            runs_python: plan.job.plan.functions().next().is_some(),
             mixed_inputs: mixed
                 .map_or(String::new(), |own| serde_json::to_string(&own).expect("it has no maps")),
         };
@@ -96,6 +103,11 @@ impl PlannedJob {
             None => plan.job.root().to_owned(),
         };
         Ok(Self { id, key, plan, code, definition, opened, root, legacy_ids: Mutex::default() })
+    }
+
+    /// The team whose token opened it, or nothing for the service's own.
+    pub fn team(&self) -> &str {
+        &self.plan.job.terms.team
     }
 
     /// The job as it is sent to workers.

@@ -67,6 +67,9 @@ pub(super) struct LeaseTable {
     turns: BTreeSet<Turn>,
     /// The serving workers that may not run the job's Python.
     unable_workers: usize,
+    /// The workers that are set aside, and how often that has changed.
+    excluded_ids: BTreeSet<u64>,
+    exclusion_changes: u64,
     /// Each worker's recent work on the job.
     loads: BTreeMap<u64, WorkDone>,
     /// In records a second for each thread.
@@ -92,6 +95,24 @@ impl LeaseTable {
         }
     }
 
+    /// Gives these workers no more splits, as long as there is any other.
+    pub fn exclude(&mut self, worker_ids: BTreeSet<u64>, fleet: &Fleet, job: &PlannedJob) {
+        if worker_ids != self.excluded_ids {
+            self.loads.retain(|id, _| !worker_ids.contains(id));
+            self.excluded_ids = worker_ids;
+            self.exclusion_changes += 1;
+            self.splits_by_start.clear();
+            self.update_turns(fleet, job);
+            self.update_split_len(fleet, job);
+        }
+    }
+
+    /// Whether a worker is set aside, and another is there in its place.
+    pub fn passes_over(&self, worker_id: u64) -> bool {
+        self.excluded_ids.contains(&worker_id)
+            && !self.turns.iter().any(|turn| turn.worker_id == worker_id)
+    }
+
     fn has_speed_changed(&self) -> bool {
         match (self.split_speed, self.median_speed) {
             (Some(old), Some(new)) => old.max(new) > SPEED_CHANGE * old.min(new),
@@ -111,11 +132,15 @@ impl LeaseTable {
         let able_workers = fleet.serving().filter(|worker| job.code.is_met_by(worker));
         self.turns = able_workers.map(|worker| first_turn(worker.worker_id, job)).collect();
         self.unable_workers = fleet.serving().count() - self.turns.len();
+        let is_wanted = |turn: &Turn| !self.excluded_ids.contains(&turn.worker_id);
+        if self.turns.iter().any(is_wanted) {
+            self.turns.retain(is_wanted);
+        }
     }
 
     fn update_split_len(&mut self, fleet: &Fleet, job: &PlannedJob) {
         let able_workers: Vec<_> =
-            fleet.serving().filter(|worker| job.code.is_met_by(worker)).collect();
+            self.turns.iter().filter_map(|turn| fleet.registration(turn.worker_id)).collect();
         self.split_len = self.choose_split_len(&able_workers, job);
         self.split_speed = self.median_speed;
 
@@ -134,7 +159,13 @@ impl LeaseTable {
         v1::Fleet {
             copies,
             workers: self.turns.len() as u32,
-            generation: self.fleet_generation,
+            generation: self.fleet_generation + self.exclusion_changes,
+            set_aside: self
+                .excluded_ids
+                .iter()
+                .copied()
+                .filter(|&id| self.passes_over(id))
+                .collect(),
             unable_workers: self.unable_workers as u32,
             lookahead: self.batches_ahead.div_ceil(ranks).min(MAX_LOOKAHEAD) as u32,
         }
@@ -165,15 +196,19 @@ impl LeaseTable {
             }
         };
         let records = split.span.len();
-        if !fleet.is_serving(split.worker_id) {
+        if !fleet.is_serving(split.worker_id) || self.passes_over(split.worker_id) {
             split.worker_id = match split.backup_id.take() {
-                Some(backup_id) if fleet.is_serving(backup_id) => backup_id,
+                Some(backup_id) if fleet.is_serving(backup_id) && !self.passes_over(backup_id) => {
+                    backup_id
+                }
                 _ => self.take_turn(records, &nobody, fleet)?,
             };
         }
         let mut worker_id = split.worker_id;
         if avoided_ids.contains(&worker_id) {
-            let is_usable = |id: u64| fleet.is_serving(id) && !avoided_ids.contains(&id);
+            let is_usable = |id: u64| {
+                fleet.is_serving(id) && !avoided_ids.contains(&id) && !self.passes_over(id)
+            };
             if !split.backup_id.is_some_and(is_usable) {
                 split.backup_id = self.take_turn(records, avoided_ids, fleet);
             }

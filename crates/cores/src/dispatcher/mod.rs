@@ -1,6 +1,8 @@
 //! The dispatcher's decisions: which workers and jobs there are, which worker has which split and
 //! owns which unit, and how many workers are needed. [`DispatcherCore`] explains how to drive it.
 
+mod aside;
+mod cancel;
 mod code;
 mod fleet;
 mod history;
@@ -26,6 +28,13 @@ use forebay_memory::FleetRoom;
 use forebay_plan::{Error, JobId, Result};
 use forebay_proto::v1;
 
+use self::{
+    cancel::WaitingReader,
+    fleet::Fleet,
+    history::History,
+    readers::ActiveJob,
+    scaling::{Capacity, DesiredWorkers},
+};
 pub use self::{
     code::RequiredCode,
     fleet::{WorkerCounts, task_kinds},
@@ -35,12 +44,6 @@ pub use self::{
     readers::OpenRefusal,
     request::PreparedRequest,
     status::ReaderTotals,
-};
-use self::{
-    fleet::Fleet,
-    history::History,
-    readers::ActiveJob,
-    scaling::{Capacity, DesiredWorkers},
 };
 
 /// A worker that is silent for longer is dropped. That is four missed heartbeats.
@@ -69,10 +72,12 @@ pub struct ConnectionId(pub u64);
 /// | it sends part of a task's result | [`handle_sign_of_life`](Self::handle_sign_of_life) |
 /// | it asks who owns a window or a block | [`handle_find_owner`](Self::handle_find_owner) |
 /// | its call ends, for any reason | [`handle_worker_gone`](Self::handle_worker_gone) |
+/// | a reader waits for its job to open, or has done so | [`handle_waiting`](Self::handle_waiting), [`handle_waited`](Self::handle_waited) |
 /// | a reader's pipeline has become a [`PlannedJob`] | [`handle_open`](Self::handle_open) |
 /// | it has had no notice since the workers changed | [`review_code`](Self::review_code) |
 /// | it sends another request | [`PreparedRequest::new`], then [`handle_request`](Self::handle_request) |
 /// | its call ends, for any reason | [`handle_reader_gone`](Self::handle_reader_gone) |
+/// | somebody ends a run | [`handle_cancel`](Self::handle_cancel) |
 /// | a few times a second | [`set_jobs_opening`](Self::set_jobs_opening), then [`handle_tick`](Self::handle_tick) |
 ///
 /// All calls share one core behind one lock, and a worker whose heartbeats wait 4 s for that lock is
@@ -105,6 +110,9 @@ pub struct DispatcherCore {
     jobs: BTreeMap<JobId, ActiveJob>,
     /// How many jobs are being opened. They are not in `jobs` yet, but they need a worker too.
     jobs_opening: usize,
+    waiting_readers: BTreeMap<ConnectionId, WaitingReader>,
+    /// The most workers that a team may ask for, if it has a limit.
+    team_caps: BTreeMap<String, u32>,
     reader_totals: ReaderTotals,
     history: History,
     /// The fleet as of the last evaluation.
@@ -134,13 +142,16 @@ impl DispatcherCore {
     ) -> Result<()> {
         let worker = self.fleet.handle_heartbeat(now, connection, worker_id, heartbeat)?;
         if !heartbeat.batch_error.is_empty() {
-            self.history.record_error("batch failed", &heartbeat.batch_error);
+            let message = format!("{}: {}", worker.registration.address, heartbeat.batch_error);
+            self.history.record_error("batch failed", &message);
         }
         self.desired_workers.inherit(heartbeat.desired_workers);
         for load in &heartbeat.jobs {
             if let Some(active) = self.jobs.get_mut(&JobId::from(load.job_id.as_str())) {
                 active.leases.record_load(worker_id, load);
                 active.demand.record_load(load);
+                active.aside.record_load(now, worker_id, load);
+                active.unbilled.add_load(load);
                 worker.last_worked_on.insert(active.job.id.clone(), now);
             }
         }
@@ -174,7 +185,7 @@ impl DispatcherCore {
         }
         let mut closed_jobs = Vec::new();
         for (id, active) in self.jobs.extract_if(.., |_, active| active.is_abandoned(now)) {
-            tracing::info!("job {id} closed");
+            tracing::info!(job_id = %id, "job closed");
             closed_jobs.push(active.job);
         }
         self.evaluate_if_due(now);
@@ -193,8 +204,18 @@ impl DispatcherCore {
     }
 
     /// Adds a job that could not be opened to the recent errors.
-    pub fn record_failed_open(&mut self, error: &Error) {
-        self.history.record_error("open failed", &error.to_string());
+    pub fn record_failed_open(&mut self, team: &str, error: &Error) {
+        self.history.record_team_error(team, "open failed", &error.to_string());
+    }
+
+    /// Says how many workers each of these teams may ask for.
+    pub fn set_team_caps(&mut self, caps: BTreeMap<String, u32>) {
+        self.team_caps = caps;
+    }
+
+    /// Whether some job has set a worker aside because it fails where others do not.
+    pub fn is_faulty(&self, worker_id: u64) -> bool {
+        self.jobs.values().any(|active| active.aside.is_faulty(worker_id))
     }
 
     /// A job that has readers, or had some just now.

@@ -50,11 +50,13 @@ impl DispatcherCore {
             return Err(Error::unavailable("the dispatcher has no such job"));
         };
         let (fleet, job) = (&self.fleet, &active.job);
+        let set_aside = active.leases.describe_fleet(1, 1).set_aside;
         let is_usable = |id: &u64| {
             let is_able = |worker: &v1::Register| worker.serves_peers && job.code.is_met_by(worker);
             fleet.is_serving(*id)
                 && fleet.registration(*id).is_some_and(is_able)
                 && !request.avoid.contains(id)
+                && !set_aside.contains(id)
         };
         let known = active.owners.owners_of(unit);
         known.retain(|&id| fleet.is_serving(id));

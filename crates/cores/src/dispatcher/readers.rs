@@ -14,22 +14,28 @@ use forebay_proto::{
 
 use super::{
     ConnectionId, DispatcherCore, MAX_READER_SILENCE, PlannedJob, PreparedRequest,
+    aside::AsideTable,
     fleet::Fleet,
     leases::LeaseTable,
     owners::OwnerTable,
     rates::{ReadRates, ReaderMeter},
     request::{BatchStart, RequestKind},
-    runs::{FailedRun, RunKey},
+    runs::{FailedRun, RunKey, Usage},
     scaling::JobDemand,
     silence_error,
 };
 
 /// How long a job outlives its last reader, which may only be restarting.
 pub(super) const JOB_LINGER: Duration = Duration::from_secs(5);
+const MAX_HOST_BYTES: usize = 128;
 
 pub(super) struct ConnectedReader {
     pub layout: Layout,
     pub run: RunKey,
+    pub host: String,
+    /// Its part of the job's work so far, and the records that it had taken when that was last added to.
+    pub usage: Usage,
+    pub billed_records: u64,
     listing_round: u64,
     /// Its latest report. For a reader that has opened again this starts as `None`, because the
     /// totals in its first report include work that was counted before.
@@ -53,7 +59,10 @@ pub(super) struct ActiveJob {
     pub readers: BTreeMap<ConnectionId, ConnectedReader>,
     pub leases: LeaseTable,
     pub owners: OwnerTable,
+    pub aside: AsideTable,
     pub demand: JobDemand,
+    /// The work that is yet to be shared out among its readers.
+    pub unbilled: Usage,
     pub failed_runs: BTreeMap<RunKey, FailedRun>,
     /// How many readers take each batch, unless they have changed since that was counted.
     pub copies: Option<u32>,
@@ -68,7 +77,9 @@ impl ActiveJob {
             readers: BTreeMap::new(),
             leases: LeaseTable::default(),
             owners: OwnerTable::default(),
+            aside: AsideTable::default(),
             demand: JobDemand::default(),
+            unbilled: Usage::default(),
             failed_runs: BTreeMap::new(),
             copies: None,
             unused_since: None,
@@ -179,7 +190,8 @@ impl DispatcherCore {
             self.jobs.remove(&job.id);
         }
         let active = self.jobs.entry(job.id.clone()).or_insert_with(|| {
-            tracing::info!("job {} opened on {:?}", job.id, job.root());
+            let team = Some(job.team()).filter(|team| !team.is_empty());
+            tracing::info!(job_id = %job.id, team, source = job.root(), "job opened");
             ActiveJob::new(Arc::clone(job))
         });
         if let Some(failed) = active.failed_runs.get(&run) {
@@ -189,6 +201,9 @@ impl DispatcherCore {
         let reader = ConnectedReader {
             layout,
             run,
+            host: open.host[..open.host.floor_char_boundary(MAX_HOST_BYTES)].to_owned(),
+            usage: Usage::default(),
+            billed_records: 0,
             listing_round: open.listing_round,
             report: if is_reopening { None } else { Some(v1::Report::default()) },
             last_heard: now,
@@ -229,9 +244,19 @@ impl DispatcherCore {
                 let leases = active.locate(batches, avoided_ids, &self.fleet);
                 Ok(read_response::Kind::Leases(v1::Leases { leases, fleet: Some(fleet) }))
             }
+            RequestKind::Complaints(complaints) => {
+                for worker_id in active.aside.handle_complaints(now, complaints, &self.fleet) {
+                    if let Some(worker) = active.aside.status(worker_id, &self.fleet) {
+                        self.history.record_set_aside(&active.job, &worker);
+                    }
+                }
+                active.leases.exclude(active.aside.excluded_ids(now), &self.fleet, &active.job);
+                let fleet = active.leases.describe_fleet(reader.layout.world_size, copies);
+                Ok(read_response::Kind::Fleet(fleet))
+            }
             RequestKind::FailRun(error) => {
-                tracing::error!("{error}");
-                self.history.record_error("job failed", &error.to_string());
+                tracing::error!(%job_id, run = reader.run.name, "{error}");
+                self.history.record_team_error(active.job.team(), "job failed", &error.to_string());
                 let failed = FailedRun { error: error.clone(), last_read: now };
                 active.failed_runs.insert(reader.run.clone(), failed);
                 Err(error.clone())

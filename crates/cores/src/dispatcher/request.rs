@@ -17,6 +17,7 @@ pub struct PreparedRequest(pub(super) RequestKind);
 pub(super) enum RequestKind {
     Report(v1::Report),
     Locate { batches: Vec<BatchStart>, avoided_ids: BTreeSet<u64> },
+    Complaints(v1::Complaints),
     FailRun(Error),
 }
 
@@ -32,7 +33,9 @@ impl PreparedRequest {
     /// the shards for each epoch that it names, so a server gives it a thread of its own.
     pub fn may_be_slow(job: &PlannedJob, request: &read_request::Kind) -> bool {
         match request {
-            read_request::Kind::Open(_) | read_request::Kind::Report(_) => false,
+            read_request::Kind::Open(_)
+            | read_request::Kind::Report(_)
+            | read_request::Kind::Complaints(_) => false,
             read_request::Kind::Locate(_) => is_read_in_windows(job),
             read_request::Kind::Blame(_) => true,
         }
@@ -45,6 +48,12 @@ impl PreparedRequest {
                 return Err(Error::pipeline("a call opens only one job"));
             }
             read_request::Kind::Report(report) => RequestKind::Report(report),
+            read_request::Kind::Complaints(own)
+                if own.faults.len() + own.wait_seconds.len() > MAX_LOCATE =>
+            {
+                return Err(Error::pipeline(format!("`complaints` may name {MAX_LOCATE} workers")));
+            }
+            read_request::Kind::Complaints(complaints) => RequestKind::Complaints(complaints),
             read_request::Kind::Locate(locate) => prepare_locate(job, locate)?,
             read_request::Kind::Blame(span) => {
                 RequestKind::FailRun(job.fatal_batch_error(parse_batch(job, span)?))

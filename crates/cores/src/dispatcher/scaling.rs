@@ -75,6 +75,8 @@ pub(super) struct JobDemand {
     pub rates: ReadRates,
     pub bottleneck: Bottleneck,
     pub needed_threads: f64,
+    /// Whether its team's `max_workers` has cut that.
+    is_capped: bool,
     busy_threads: f64,
     /// Whether more workers than there are now would be of no use to it.
     is_limited_elsewhere: bool,
@@ -91,6 +93,12 @@ impl JobDemand {
         // Readers' rates count a shared record once for each, so its cost is spread over them.
         self.latest_work.records += load.records as f64 + load.shared_records as f64;
         self.latest_work.busy_seconds += clamp_seconds(load.busy_seconds);
+    }
+
+    /// Scales its need by `factor`, which is below 1 if its team asks for too many workers.
+    pub fn cap(&mut self, factor: f64) {
+        self.is_capped = factor < 1.0;
+        self.needed_threads *= factor.min(1.0);
     }
 
     /// `usage` is that of the workers that make this job's batches.
@@ -239,11 +247,12 @@ fn needed_workers(demands: &[&JobDemand], capacity: &Capacity, margin: f64) -> u
     let mut limited_need = 0.0;
     let mut limited_use = 0.0;
     for demand in demands {
+        let need = demand.needed_threads / if demand.is_capped { margin } else { 1.0 };
         if demand.is_limited_elsewhere {
-            limited_need += demand.needed_threads;
+            limited_need += need;
             limited_use += demand.busy_threads;
         } else {
-            scalable_need += demand.needed_threads;
+            scalable_need += need;
         }
     }
     let scalable_threads = margin * scalable_need;

@@ -10,7 +10,7 @@ use forebay_proto::v1;
 
 use super::{
     DispatcherCore, HistorySample,
-    fleet::RegisteredWorker,
+    fleet::{Fleet, RegisteredWorker},
     rates::{ReadRates, ThreadUsage, clamp_seconds},
     readers::{ActiveJob, ConnectedReader},
     scaling::Capacity,
@@ -78,12 +78,23 @@ impl DispatcherCore {
 
     /// The workers and jobs as they are now.
     pub fn status(&self) -> v1::GetStatusResponse {
-        let jobs: Vec<_> = self.jobs.values().map(|job| job_status(job, &self.capacity)).collect();
+        self.status_for(None)
+    }
+
+    /// The same, but for a `team` without the jobs and the errors of others.
+    pub fn status_for(&self, team: Option<&str>) -> v1::GetStatusResponse {
+        let may_see = |owner: &str| team.is_none_or(|team| team == owner);
+        let (mut errors, mut openings) = (self.history.errors(), self.opening_statuses());
+        errors.retain(|error| may_see(&error.team));
+        openings.retain(|opening| may_see(&opening.team));
+        let jobs = self.jobs.values().filter(|active| may_see(active.job.team()));
+        let jobs: Vec<_> = jobs.map(|job| job_status(job, &self.capacity, &self.fleet)).collect();
         let most_starved = jobs.iter().max_by(|a, b| a.wait_share.total_cmp(&b.wait_share));
         v1::GetStatusResponse {
             workers: self.fleet.workers.values().map(worker_status).collect(),
             desired_workers: self.desired_workers(),
-            errors: self.history.errors(),
+            errors,
+            openings,
             bottleneck: most_starved.map_or(v1::Bottleneck::None, v1::JobStatus::bottleneck).into(),
             jobs,
         }
@@ -94,17 +105,39 @@ impl DispatcherCore {
         if self.last_evaluated.is_some_and(|last| now - last < EVALUATION_INTERVAL) {
             return;
         }
-        self.last_evaluated = Some(now);
+        let seconds =
+            self.last_evaluated.replace(now).map_or(0.0, |last| (now - last).as_secs_f64());
         let usage_by_job = self.measure_workers(now);
         for (id, active) in &mut self.jobs {
             let rates = measure_readers(now, active);
             let usage = usage_by_job.get(id).copied().unwrap_or(self.capacity.usage);
             active.demand.evaluate(now, rates, usage, &self.capacity);
+            active.bill_readers();
+            let straggler_id =
+                active.aside.evaluate(now, seconds * active.readers.len() as f64, &self.fleet);
+            if let Some(worker) = straggler_id.and_then(|id| active.aside.status(id, &self.fleet)) {
+                self.history.record_set_aside(&active.job, &worker);
+            }
+            active.leases.exclude(active.aside.excluded_ids(now), &self.fleet, &active.job);
         }
+        self.cap_teams();
         let jobs_with_readers = self.jobs.values().filter(|active| active.has_readers());
         let demands: Vec<_> = jobs_with_readers.map(|active| &active.demand).collect();
         self.desired_workers.evaluate(&demands, self.jobs_opening > 0, &self.capacity);
         self.history.record_sample(demands.iter().map(|demand| demand.rates), self.capacity.usage);
+    }
+
+    /// Cuts the needs of a team's jobs alike, until together they are within its `max_workers`.
+    fn cap_teams(&mut self) {
+        let mut needs = BTreeMap::<String, f64>::new();
+        for active in self.jobs.values().filter(|active| active.has_readers()) {
+            let workers = self.capacity.threads_as_workers(active.demand.needed_threads);
+            *needs.entry(active.job.team().into()).or_default() += workers;
+        }
+        for active in self.jobs.values_mut() {
+            let both = self.team_caps.get(active.job.team()).zip(needs.get(active.job.team()));
+            active.demand.cap(both.map_or(1.0, |(&cap, need)| f64::from(cap) / need));
+        }
     }
 
     /// Updates `capacity`. Returns, for each job, the usage of the workers that work on it.
@@ -170,7 +203,7 @@ fn worker_status(worker: &RegisteredWorker) -> v1::WorkerStatus {
     }
 }
 
-fn job_status(active: &ActiveJob, capacity: &Capacity) -> v1::JobStatus {
+fn job_status(active: &ActiveJob, capacity: &Capacity, fleet: &Fleet) -> v1::JobStatus {
     let ActiveJob { job, demand, .. } = active;
     let mut readers: Vec<_> = active.readers.values().map(reader_status).collect();
     readers.sort_by_key(|reader| reader.rank);
@@ -178,15 +211,18 @@ fn job_status(active: &ActiveJob, capacity: &Capacity) -> v1::JobStatus {
         v1::Bottleneck::Unspecified => v1::Bottleneck::None,
         evaluated => evaluated,
     };
+    let needed_workers = capacity.threads_as_workers(demand.needed_threads);
     v1::JobStatus {
+        team: job.team().into(),
+        set_aside: active.aside.statuses(fleet),
         job_id: job.id.to_string(),
         source: job.root().into(),
         records: job.records(),
         readers,
         failure: active.failure().map(Into::into),
-        runs: active.run_statuses(),
+        runs: active.run_statuses(needed_workers),
         bottleneck: bottleneck.into(),
-        needed_workers: capacity.threads_as_workers(demand.needed_threads),
+        needed_workers,
         records_per_second: demand.rates.rate,
         demand_records_per_second: demand.rates.demand,
         wait_share: demand.rates.wait_share,

@@ -32,7 +32,8 @@ fn job(seed: u64, row_bytes: u64) -> Arc<PlannedJob> {
         schema,
         ..Manifest::default()
     };
-    let job = Job::new(plan, manifest.into(), seed, KERNEL_VERSION);
+    let mut job = Job::new(plan, manifest.into(), seed, KERNEL_VERSION);
+    job.terms.team = format!("team{}", seed % 2);
     Arc::new(PlannedJob::new(PipelineKey::new(&job.plan, seed), job).unwrap())
 }
 
@@ -134,7 +135,7 @@ impl World {
                     job_id: load.job.id.to_string(),
                     records: records as u64,
                     busy_seconds: records * COST,
-                    shared_records: 0,
+                    ..Default::default()
                 }
             };
             let jobs: Vec<_> = self.loads.iter_mut().map(share).collect();
@@ -355,4 +356,19 @@ fn a_reader_reopens_with_the_legacy_id_of_its_own_spelling() {
     }
     let error = job.check_reopening(&legacy_id, &job.plan.job.plan, None).unwrap_err();
     assert!(error.message().contains("have changed since this loader opened them"));
+}
+
+#[test]
+fn a_teams_cap_bounds_what_its_jobs_ask_for_together() {
+    let mut world = World::new(4);
+    world.core.set_team_caps([("team1".to_owned(), 3)].into());
+    for demand in [900.0, 1e6, 0.0, 1e6] {
+        world.open(f64::max(demand, 1.0), 1000);
+    }
+    let numbers = world.obey(4);
+    assert!(numbers[10..].iter().all(|number| (4..=5).contains(number)), "{numbers:?}");
+    let status = world.core.status_for(Some("team1"));
+    let needed: f64 =
+        status.jobs.iter().flat_map(|job| &job.runs).map(|run| run.needed_workers).sum();
+    assert!(status.jobs.len() == 2 && (needed - 3.0).abs() < 1e-6, "{needed}");
 }

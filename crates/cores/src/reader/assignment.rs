@@ -101,7 +101,7 @@ impl<B> ReaderCore<B> {
         if !without_lease.is_empty() && self.session.can_locate(now) {
             without_lease.truncate(MAX_LOCATE);
             without_lease.extend(self.steps.beyond().take(LOCATE_AHEAD).map(|(span, _)| span));
-            self.session.locate(&without_lease, self.workers.avoided_ids(now), &mut self.outbox);
+            self.session.locate(&without_lease, self.avoided_ids(now), &mut self.outbox);
         }
     }
 

@@ -70,13 +70,7 @@ impl<B> ReaderCore<B> {
                 self.session.leases.forget_worker(worker_id);
             }
             fetch_response::Kind::Failure(v1::BatchFailure { id, failure }) => {
-                let error = Error::from(failure.unwrap_or_default());
-                if error.kind() == ErrorKind::Unavailable {
-                    self.retry_batch_elsewhere(now, worker_id, id, error);
-                } else if self.stop_waiting_for(id, Some(worker_id)) {
-                    // Any worker would fail alike, so the loop gets the error at that step.
-                    self.steps.arrive(id, Err(error), 0);
-                }
+                self.handle_failed_batch(now, worker_id, id, failure.unwrap_or_default().into());
             }
             fetch_response::Kind::Pong(pong) => {
                 self.progress += u64::from(worker.handle_pong(pong))
@@ -146,7 +140,8 @@ impl<B> ReaderCore<B> {
     pub fn handle_call_ended(&mut self, now: Instant, call: CallId, error: Error) {
         if self.session.call == Some(call) {
             self.session.end_call(now, error.clone(), &mut self.outbox);
-            if error.kind() != ErrorKind::Unavailable {
+            let is_misrouted = self.opened.is_some() && forebay_proto::is_misrouted(&error);
+            if error.kind() != ErrorKind::Unavailable && !is_misrouted {
                 self.fail(error);
             }
         } else if let Some(worker) = self.workers.on_call(call) {
@@ -165,7 +160,9 @@ impl<B> ReaderCore<B> {
         }
         self.check_recovery_timers(now);
         let report = self.report(now);
-        self.session.handle_tick(now, report, &mut self.outbox);
+        if self.session.handle_tick(now, report, &mut self.outbox) {
+            self.send_complaints();
+        }
         self.advance(now);
         if cfg!(debug_assertions) {
             self.assert_invariants();
@@ -211,6 +208,9 @@ impl<B> ReaderCore<B> {
                 }
             }
         }
+        for &worker_id in &fleet.set_aside {
+            self.take_back(worker_id, |_| true);
+        }
         self.session.handle_fleet(fleet);
     }
 
@@ -222,8 +222,9 @@ impl<B> ReaderCore<B> {
         call: CallId,
         header: &v1::BatchHeader,
     ) -> Option<u64> {
-        let worker = self.workers.on_call(call)?;
-        let worker_id = worker.id;
+        let worker_id = self.workers.on_call(call)?.id;
+        self.note_complaints(now, worker_id, header.id);
+        let worker = self.workers.get_mut(worker_id)?;
         worker.handle_sign_of_life(now);
         worker.last_error = None;
         self.progress += 1;

@@ -3,6 +3,7 @@
 
 mod assignment;
 mod events;
+mod faults;
 mod invariants;
 mod leases;
 mod local;
@@ -91,6 +92,8 @@ use self::{outbox::Outbox, session::DispatcherSession, workers::KnownWorkers};
 /// *hedged*: a second worker is asked as well, the first copy to arrive is used, and the other want
 /// is revoked. If the second worker clearly wins, the first loses its other batches too.
 ///
+/// `faults.rs` deals with a worker that answers with an error, or that is slow all the time.
+///
 /// # Timers
 ///
 /// All are checked by [`handle_tick`](Self::handle_tick). Their constants are beside the code.
@@ -139,6 +142,8 @@ pub struct ReaderCore<B> {
     progress: u64,
     /// The counts that go into each report.
     totals: v1::Report,
+    /// What goes with the next one.
+    complaints: v1::Complaints,
     started: Instant,
     last_tick: Instant,
 }
@@ -152,6 +157,9 @@ struct PendingBatch {
     lost_workers: u32,
     /// It is not tried again before this.
     retry_at: Option<Instant>,
+    /// Why each worker that has tried could not make it, and how often that has happened in all.
+    faults: BTreeMap<u64, Error>,
+    failures: usize,
 }
 
 impl PendingBatch {
@@ -203,6 +211,7 @@ impl<B> ReaderCore<B> {
             failure: None,
             progress: 0,
             totals: v1::Report::default(),
+            complaints: v1::Complaints::default(),
             started: now,
             last_tick: now,
         };

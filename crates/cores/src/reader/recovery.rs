@@ -19,8 +19,6 @@ const LOSSES_BEFORE_PAUSE: u32 = 2;
 const LATER_TRY_DELAY: Duration = Duration::from_secs(1);
 /// A job that no worker has served yet fails after this many have refused it.
 const MAX_REFUSALS: u32 = 8;
-/// The pause before a batch that met a storage outage is tried again.
-const STORAGE_RETRY_DELAY: Duration = Duration::from_secs(1);
 /// A batch is late when the reader has waited this many times as long as other workers take.
 const LATE_FACTOR: u32 = 4;
 pub(super) const MIN_LATE_AFTER: Duration = Duration::from_millis(500);
@@ -75,9 +73,6 @@ impl<B> ReaderCore<B> {
         }
         self.session.leases.forget_worker(worker_id);
         self.unassign(id, worker_id);
-        if let Some(batch) = self.pending.get_mut(&id) {
-            batch.retry_at = Some(now + STORAGE_RETRY_DELAY);
-        }
     }
 
     /// A worker has lost a hedged batch by a wide margin, so its other batches move too.

@@ -162,8 +162,9 @@ impl DispatcherSession {
         self.retry_delay = (self.retry_delay * 3 / 2).min(MAX_RETRY_DELAY);
     }
 
-    /// Calls, gives up on a silent call, or sends `report`, if any of these is due.
-    pub fn handle_tick(&mut self, now: Instant, report: v1::Report, outbox: &mut Outbox) {
+    /// Calls, gives up on a silent call, or sends `report`, if any of these is due. Returns whether
+    /// it has sent the report.
+    pub fn handle_tick(&mut self, now: Instant, report: v1::Report, outbox: &mut Outbox) -> bool {
         if self.call.is_none() {
             if now >= self.next_call_at {
                 self.start_call(now, outbox);
@@ -174,7 +175,9 @@ impl DispatcherSession {
             self.next_report_at = now + REPORT_INTERVAL;
             self.send(read_request::Kind::Report(report), outbox);
             self.leases.forget_before(Cursor { epoch: report.epoch, position: report.position });
+            return true;
         }
+        false
     }
 
     /// Only one `Locate` is unanswered at a time, so under load each covers more batches.

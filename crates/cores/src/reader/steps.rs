@@ -260,6 +260,11 @@ impl<B> Steps<B> {
         std::iter::successors(self.step_after(queue_end), |&(_, cursor)| self.step_after(cursor))
     }
 
+    /// How long the loop has waited, if the step with this id is its next.
+    pub(super) fn wait_for(&self, now: Instant, id: u64) -> Option<Duration> {
+        self.waiting_since.filter(|_| id == self.first_id).map(|since| now - since)
+    }
+
     pub(super) fn first_id(&self) -> u64 {
         self.first_id
     }

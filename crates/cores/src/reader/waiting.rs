@@ -37,7 +37,7 @@ impl<B> ReaderCore<B> {
             if let Some(call) = worker.call.as_ref().filter(|call| !call.waiting_for.is_empty()) {
                 return format!("worker {address}, which is waiting for {}", call.waiting_for);
             }
-            if worker.call.as_ref().is_some_and(|call| call.is_unpacking) {
+            if worker.is_unpacking() {
                 return format!("a large shard to be unpacked for worker {address}");
             }
             return format!("worker {address} to make the next batch; add workers if it is busy");

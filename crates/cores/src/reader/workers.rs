@@ -131,10 +131,16 @@ impl KnownWorker {
         self.batch_time.is_some()
     }
 
+    pub fn is_unpacking(&self) -> bool {
+        self.call.as_ref().is_some_and(|call| call.is_unpacking)
+    }
+
     /// Whether it has lately said that it will not run the job.
     pub fn has_refused(&self, now: Instant) -> bool {
         let is_refusal = |error: &Error| error.kind() != ErrorKind::Unavailable;
-        self.is_avoided(now) && self.last_error.as_ref().is_some_and(is_refusal)
+        self.is_avoided(now)
+            && self.call.is_none()
+            && self.last_error.as_ref().is_some_and(is_refusal)
     }
 
     pub fn health(&self, now: Instant) -> Health {

@@ -198,12 +198,20 @@ struct JobLoad {
     in_progress: usize,
     /// The size of a record as sent. Until that is known, one batch is made at a time.
     row_bytes: Option<u64>,
+    team: String,
+}
+
+struct TeamLoad {
+    share: f64,
+    in_progress: usize,
 }
 
 /// A reader's first waiting batch. The least is started first, so the order of the fields matters.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Candidate {
     urgency: Urgency,
+    /// Teams with fewer batches in progress for their share go first.
+    team_load: u64,
     /// Jobs with fewer batches in progress go first.
     job_in_progress: usize,
     /// Readers that wait for their next batch take turns. Of others, the one with the fewest bytes
@@ -237,6 +245,7 @@ pub struct Scheduler<B> {
     kept: BTreeMap<KeptAt, BatchKey>,
     now: KeptAt,
     jobs: BTreeMap<JobId, JobLoad>,
+    teams: BTreeMap<String, TeamLoad>,
     actions: VecDeque<Action<B>>,
 }
 
@@ -254,6 +263,7 @@ impl<B: Clone> Scheduler<B> {
             kept: BTreeMap::new(),
             now: KeptAt::default(),
             jobs: BTreeMap::new(),
+            teams: BTreeMap::new(),
             actions: VecDeque::new(),
         }
     }
@@ -271,8 +281,13 @@ impl<B: Clone> Scheduler<B> {
         profile: Profile,
         finish: bool,
     ) {
-        let new_job =
-            JobLoad { profile, readers: 0, in_progress: 0, row_bytes: profile.output_row_bytes };
+        let new_job = JobLoad {
+            profile,
+            readers: 0,
+            in_progress: 0,
+            row_bytes: profile.output_row_bytes,
+            team: String::new(),
+        };
         self.jobs.entry(job.clone()).or_insert(new_job).readers += 1;
         let reader = Reader {
             job,
@@ -286,6 +301,19 @@ impl<B: Clone> Scheduler<B> {
         };
         let replaced = self.readers.insert(reader_id, reader);
         debug_assert!(replaced.is_none(), "a reader's id is used for one call only");
+    }
+
+    /// Sets a team's weight for when memory is short.
+    pub fn set_share(&mut self, team: &str, share: f64) {
+        self.teams.entry(team.into()).or_insert(TeamLoad { share, in_progress: 0 }).share = share;
+    }
+
+    /// Says whose job it is, just after a reader's hello.
+    pub fn set_team(&mut self, job: &JobId, team: &str) {
+        if let Some(job) = self.jobs.get_mut(job) {
+            team.clone_into(&mut job.team);
+            self.teams.entry(team.into()).or_insert(TeamLoad { share: 1.0, in_progress: 0 });
+        }
     }
 
     /// A reader wants a batch, or grants credit for one that it already wants.
@@ -441,8 +469,10 @@ impl<B: Clone> Scheduler<B> {
         if job.in_progress + waiting_for_link >= limit {
             return None;
         }
+        let team = self.teams.get(&job.team);
         Some(Candidate {
             urgency,
+            team_load: team.map_or(0, |team| (1e6 * team.in_progress as f64 / team.share) as u64),
             job_in_progress: job.in_progress,
             turn: if urgency == Urgency::Next { reader.last_attempt } else { reader.bytes },
             span: reader.wanted[&key.id].span,
@@ -568,6 +598,7 @@ impl<B: Clone> Scheduler<B> {
     fn set_status(&mut self, key: &BatchKey, new: Status<B>, bytes: u64) {
         let batch = self.batches.get_mut(key).expect("only known batches get a status");
         let job = self.jobs.get_mut(&key.job).expect("a job lasts as long as its readers");
+        let was_in_progress = job.in_progress;
         if let Status::InProgress(ticket) = batch.status {
             job.in_progress -= 1;
             self.in_progress.remove(&ticket);
@@ -575,6 +606,9 @@ impl<B: Clone> Scheduler<B> {
         if let Status::InProgress(ticket) = new {
             job.in_progress += 1;
             self.in_progress.insert(ticket, key.clone());
+        }
+        if let Some(team) = self.teams.get_mut(&job.team) {
+            team.in_progress = team.in_progress + job.in_progress - was_in_progress;
         }
         for (reader_id, id) in &batch.wants {
             let reader = self.readers.get_mut(reader_id).expect("a reader's wants go with it");

@@ -58,7 +58,8 @@ impl Cached {
             return Ok(inner);
         };
         let store = match &cache.path {
-            None => CacheStore::Memory(resources.caches.open(&key)),
+            // The records may hold files that only this team may load.
+            None => CacheStore::Memory(resources.caches.open(&(key + &resources.data.team))),
             Some(path) => {
                 let (storage, memory) = (&resources.data.storage, &resources.context.memory);
                 let (input, stages) = (Arc::clone(input), stages.clone());

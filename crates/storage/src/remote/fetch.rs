@@ -51,7 +51,7 @@ pub(crate) async fn read_each(
             )?;
         }
     }
-    storage.0.counters.waited(start);
+    storage.count_wait(start);
     Ok(())
 }
 
@@ -77,6 +77,7 @@ fn merge<'a>(mut requests: impl Iterator<Item = &'a Request<'a>>) -> (usize, Ran
 /// Starts to read a range on the IO runtime.
 pub(crate) fn fetch(storage: &Storage, file: &File, range: Range<u64>) -> Task<Result<Buffer>> {
     let (endpoint, file) = (storage.0.remote.endpoint(&file.url), file.clone());
+    storage.count_own(range.end - range.start);
     storage.spawn(async move {
         let endpoint = endpoint?;
         if range.end - range.start <= MAX_REQUEST {
@@ -102,7 +103,10 @@ async fn resume(endpoint: &Endpoint, file: &File, range: Range<u64>) -> Result<B
         if before == 0 {
             buffer = Buffer::with_capacity(len);
         }
-        match hedged(endpoint, file, range.start + before as u64..range.end, &mut buffer).await {
+        let (start, rest) = (Instant::now(), range.start + before as u64..range.end);
+        let outcome = hedged(endpoint, file, rest, &mut buffer).await;
+        endpoint.counters.timed(start);
+        match outcome {
             Ok(()) => {
                 endpoint.pacing.timed((len - before) as u64, slot.since.elapsed());
                 slot.succeeded();

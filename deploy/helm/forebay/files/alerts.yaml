@@ -72,6 +72,20 @@ groups:
         annotations:
           summary: "{{ $value }} workers of {{ $labels.job }} have left without draining in 15 minutes"
 
+      - alert: ForebayWorkerFaulty
+        expr: max by (namespace, job, worker) (forebay_fleet_set_aside{job!="", cause="faulty"})
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: Worker {{ $labels.worker }} cannot make batches that others can, and is set aside
+
+      - alert: ForebayStraggler
+        expr: max by (namespace, job, worker) (forebay_fleet_set_aside{job!="", cause="straggler"})
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Worker {{ $labels.worker }} held up trainers, and is set aside
+
       - alert: ForebayWorkerNotRegistered
         # Without a dispatcher this is true of every worker, and has an alert of its own.
         expr: |
@@ -80,7 +94,7 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: Worker {{ $labels.instance }} runs, but is not registered with its dispatcher
+          summary: Worker {{ $labels.instance }} runs, but is not registered or is set aside as faulty
 
       - alert: ForebayWorkerMemoryHigh
         # The default budget is 60% of a container's limit, so this is 90% of that limit.
@@ -132,3 +146,10 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Something keeps calling {{ $labels.job }} without the token or a certificate
+
+      - alert: ForebayOldTokenInUse
+        expr: max by (namespace, job, team) (forebay_old_token_clients{job!=""}) > 0
+        for: 1h
+        labels: { severity: info }
+        annotations:
+          summary: "{{ $value }} clients of {{ $labels.job }} still have an old token {{ $labels.team }}"
