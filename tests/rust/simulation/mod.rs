@@ -109,7 +109,7 @@ fn a_straggler_is_set_aside_until_it_has_recovered() {
         assert!(waiting < 0.05, "seed {seed}: {waiting}");
         assert_eq!(world.set_aside(), [("1".into(), true)], "seed {seed}");
         world.worker(1).slowdown = 1;
-        world.run_for(140).unwrap();
+        world.run_for(240).unwrap();
         assert_eq!(world.set_aside(), [], "seed {seed}");
     }
 }
@@ -134,6 +134,7 @@ fn each_window_is_unpacked_by_one_worker_however_many_there_are() {
     for seed in seeds(32) {
         let mut world = World::calm(seed, 1 + seed as usize % 16, Duration::from_millis(600));
         assert_eq!((world.run(), world.most_unpacks()), (Ok(()), 1), "seed {seed}");
+        assert_eq!(world.set_aside(), [], "seed {seed}");
     }
 }
 

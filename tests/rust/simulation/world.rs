@@ -257,7 +257,7 @@ impl World {
     /// Three workers with much room, and a long job whose loop keeps a pace.
     pub fn paced(seed: u64) -> Self {
         let mut draws = Draws::new(seed);
-        let mut setup = Setup::with_batches(&mut draws, 5000);
+        let mut setup = Setup::with_batches(&mut draws, 9000);
         (setup.make_time, setup.unpack_time, setup.budget) = (STEP * 2, Duration::ZERO, 1 << 20);
         let mut world = Self::of_setup(setup, draws, 3, 1, 0);
         world.network.most_delay = Duration::from_millis(1);

@@ -14,7 +14,7 @@ use forebay_proto::v1;
 
 use super::{
     fleet::Fleet,
-    rates::{ThreadUsage, clamp_seconds},
+    rates::{ThreadUsage, WorkDone, clamp_seconds},
 };
 
 /// Trying a faulty worker costs a moment, and trying a straggler a second or so of waiting.
@@ -25,11 +25,16 @@ const MAX_DOUBLINGS: u32 = 4;
 const TRIAL: Duration = Duration::from_secs(10);
 /// How much of the earlier evaluations still counts at the next.
 const MEMORY: f64 = 0.9;
-/// A straggler holds up the loops for this share of their time, in about three recent evaluations,
-/// and this many times as long for each record as the median worker does.
+/// A straggler holds up the loops for this share of their time, and this many times as long for each
+/// record as the median worker does.
 const MIN_WAIT_SHARE: f64 = 0.03;
-const MIN_LATE_EVALUATIONS: f64 = 2.5;
 const MIN_WAIT_FACTOR: f64 = 8.0;
+/// Waits also fall unevenly by chance, as when each worker in turn reads a window. So unless its
+/// threads are this much slower too, it has to cause most of them, and for longer.
+const MIN_COST_FACTOR: f64 = 2.0;
+const MIN_PART_OF_WAITS: f64 = 0.8;
+const LATE_EVALUATIONS_IF_SLOW: f64 = 2.5;
+const LATE_EVALUATIONS: f64 = 4.5;
 /// It is set aside only if its records would take the others to no more than this of their time.
 const MAX_USED_SHARE: f64 = 0.8;
 const MAX_REASON_BYTES: usize = 500;
@@ -45,16 +50,18 @@ struct SetAside {
 /// Fading sums over the evaluations.
 #[derive(Default)]
 struct Conduct {
-    records: f64,
+    work: WorkDone,
     wait_seconds: f64,
     late_evaluations: f64,
     /// The part of the wait that has come since the last evaluation.
     latest_wait_seconds: f64,
+    /// Whether a reader has given up on it since then. It then causes few waits, however slow it is.
+    was_abandoned: bool,
 }
 
 impl Conduct {
     fn wait_per_record(&self) -> f64 {
-        self.wait_seconds / self.records.max(1.0)
+        self.wait_seconds / self.work.records.max(1.0)
     }
 }
 
@@ -93,7 +100,11 @@ impl AsideTable {
     }
 
     pub fn record_load(&mut self, now: Instant, worker_id: u64, load: &v1::JobLoad) {
-        self.conduct.entry(worker_id).or_default().records += load.records as f64;
+        let latest = WorkDone {
+            records: load.records as f64,
+            busy_seconds: clamp_seconds(load.busy_seconds),
+        };
+        self.conduct.entry(worker_id).or_default().work.fade_and_add(1.0, latest);
         if let Some(own) = self.workers.get_mut(&worker_id) {
             own.has_worked_since |= now >= own.until && load.records > 0;
         }
@@ -110,6 +121,9 @@ impl AsideTable {
             if let Some(conduct) = self.conduct.get_mut(worker_id) {
                 conduct.latest_wait_seconds += clamp_seconds(seconds);
             }
+        }
+        for worker_id in &complaints.abandoned {
+            self.conduct.entry(*worker_id).and_modify(|conduct| conduct.was_abandoned = true);
         }
         let mut faulty_ids = Vec::new();
         for (&worker_id, failure) in &complaints.faults {
@@ -132,41 +146,50 @@ impl AsideTable {
         for conduct in self.conduct.values_mut() {
             let latest = std::mem::take(&mut conduct.latest_wait_seconds);
             let is_late = latest > MIN_WAIT_SHARE * reader_seconds;
-            conduct.records *= MEMORY;
+            conduct.work.fade_and_add(MEMORY, WorkDone::default());
             conduct.wait_seconds = conduct.wait_seconds * MEMORY + latest;
             conduct.late_evaluations = conduct.late_evaluations * MEMORY + f64::from(is_late);
         }
-        let straggler_id = self.find_straggler(fleet)?;
+        let straggler_id = self.find_straggler(fleet);
+        self.conduct.values_mut().for_each(|conduct| conduct.was_abandoned = false);
+        let straggler_id = straggler_id?;
         let reason = "trainers waited for its batches while the other workers had time to spare";
         self.set_aside(now, straggler_id, true, reason.into()).then_some(straggler_id)
     }
 
     fn find_straggler(&self, fleet: &Fleet) -> Option<u64> {
-        let by_wait =
-            |a: &(_, &Conduct), b: &(_, &Conduct)| a.1.wait_seconds.total_cmp(&b.1.wait_seconds);
+        let by_wait = |(_, a): &(_, &Conduct), (_, b): &(_, &Conduct)| {
+            a.was_abandoned.cmp(&b.was_abandoned).then(a.wait_seconds.total_cmp(&b.wait_seconds))
+        };
         let (&worst_id, worst) = self.conduct.iter().max_by(by_wait)?;
-        let least_evaluations =
-            if self.workers.contains_key(&worst_id) { 1.0 } else { MIN_LATE_EVALUATIONS };
-        if worst.late_evaluations < least_evaluations
-            || worst.wait_seconds < MIN_WAIT_SHARE * self.reader_seconds
-        {
+        if worst.wait_seconds < MIN_WAIT_SHARE * self.reader_seconds && !worst.was_abandoned {
             return None;
         }
-        let (mut usage, mut records, mut waits) = (ThreadUsage::default(), 0.0, Vec::new());
-        for (id, other) in
-            self.conduct.iter().filter(|(id, own)| **id != worst_id && own.records > 0.0)
-        {
+        let (mut usage, mut others) = (ThreadUsage::default(), Vec::new());
+        for (id, other) in self.conduct.iter().filter(|(id, _)| **id != worst_id) {
             let worker = fleet.workers.get(id)?;
             usage += worker.meter.usage(worker.registration.threads)?;
-            records += other.records;
-            waits.push(other.wait_per_record());
+            others.extend(Some(other).filter(|other| other.work.records > 0.0));
         }
-        waits.sort_unstable_by(f64::total_cmp);
-        let usual_wait = waits.get(waits.len().checked_sub(1)? / 2)?;
-        let used_share =
-            (usage.busy_share() + usage.storage_share()) * (1.0 + worst.records / records);
-        (worst.wait_per_record() > MIN_WAIT_FACTOR * usual_wait && used_share < MAX_USED_SHARE)
-            .then_some(worst_id)
+        let sum = |value: fn(&Conduct) -> f64| others.iter().map(|own| value(own)).sum::<f64>();
+        let median = |value: fn(&Conduct) -> f64| {
+            let mut values = Vec::from_iter(others.iter().map(|own| value(own)));
+            values.sort_unstable_by(f64::total_cmp);
+            Some(values[values.len().checked_sub(1)? / 2])
+        };
+        let growth = 1.0 + worst.work.records / sum(|own| own.work.records);
+        let has_room = (usage.busy_share() + usage.storage_share()) * growth < MAX_USED_SHARE;
+        let stands_out =
+            worst.wait_per_record() > MIN_WAIT_FACTOR * median(Conduct::wait_per_record)?;
+
+        let usual_cost = median(|own| own.work.seconds_per_record())?;
+        let is_slow = worst.work.seconds_per_record() > MIN_COST_FACTOR * usual_cost;
+        let part_of_waits = worst.wait_seconds / (worst.wait_seconds + sum(|own| own.wait_seconds));
+        let is_proven = worst.was_abandoned
+            || self.workers.contains_key(&worst_id)
+            || (is_slow && worst.late_evaluations >= LATE_EVALUATIONS_IF_SLOW)
+            || (part_of_waits >= MIN_PART_OF_WAITS && worst.late_evaluations >= LATE_EVALUATIONS);
+        (has_room && stands_out && is_proven).then_some(worst_id)
     }
 
     /// Returns `false` if it is excluded already.

@@ -56,12 +56,12 @@ impl DispatcherCore {
             fleet.is_serving(*id)
                 && fleet.registration(*id).is_some_and(is_able)
                 && !request.avoid.contains(id)
-                && !set_aside.contains(id)
         };
         let known = active.owners.owners_of(unit);
         known.retain(|&id| fleet.is_serving(id));
         let mut owner = known.iter().copied().find(is_usable);
         if owner.is_none() {
+            let is_usable = |id: &u64| is_usable(id) && !set_aside.contains(id);
             // Records need not travel if a window's batches are made where it is read.
             if let Unit::Window(_, span) = unit
                 && job.plan.has_positions_of_input()

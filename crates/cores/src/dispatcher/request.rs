@@ -49,7 +49,7 @@ impl PreparedRequest {
             }
             read_request::Kind::Report(report) => RequestKind::Report(report),
             read_request::Kind::Complaints(own)
-                if own.faults.len() + own.wait_seconds.len() > MAX_LOCATE =>
+                if own.faults.len() + own.wait_seconds.len() + own.abandoned.len() > MAX_LOCATE =>
             {
                 return Err(Error::pipeline(format!("`complaints` may name {MAX_LOCATE} workers")));
             }

@@ -9,13 +9,14 @@ use std::time::{Duration, Instant};
 use forebay_plan::{Error, ErrorKind};
 use forebay_proto::v1::{self, read_request};
 
-use super::{ReaderCore, is_storage_error};
+use super::{ReaderCore, is_storage_error, workers::KnownWorker};
 
 /// The pause before a batch that met a storage outage is tried again.
 const STORAGE_RETRY_DELAY: Duration = Duration::from_secs(1);
 /// Python reads what it likes, so any of its errors may be one worker's own. But a record may also
 /// hang it, so this many tries have to do.
 const PYTHON_TRIES: usize = 3;
+const MAX_ROUNDS: usize = 8;
 
 impl<B> ReaderCore<B> {
     pub(super) fn handle_failed_batch(
@@ -30,8 +31,13 @@ impl<B> ReaderCore<B> {
         let Some(batch) = self.pending.get_mut(&id) else { return };
         batch.faults.insert(worker_id, error.clone());
         batch.failures += 1;
-        // A worker is named twice only if there is no other, or by an outdated lease.
-        let is_final = batch.faults.len() >= tries || batch.failures >= 2 * tries;
+        let counts = |id: &&u64| {
+            let is_draining = self.workers.get(**id).is_some_and(KnownWorker::is_draining);
+            !is_draining && !self.session.fleet.set_aside.contains(id)
+        };
+        // Without the dispatcher, the reader may know too few workers to get through them all.
+        let is_final = batch.faults.keys().filter(counts).count() >= tries
+            || batch.failures >= MAX_ROUNDS * tries;
         if is_outage {
             batch.retry_at = (is_final || fleet <= 1).then(|| now + STORAGE_RETRY_DELAY);
         } else if is_final {

@@ -80,6 +80,10 @@ impl<B> ReaderCore<B> {
         if let Some(worker) = self.workers.get_mut(worker_id) {
             let address = &worker.address;
             tracing::info!("worker {address} is late, so its batches are being made elsewhere");
+            if worker.was_abandoned && !worker.is_avoided(now) && !worker.is_unpacking() {
+                self.complaints.abandoned.push(worker_id);
+            }
+            worker.was_abandoned = true;
             worker.avoid(now);
         }
         self.session.leases.forget_worker(worker_id);

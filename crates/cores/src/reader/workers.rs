@@ -11,7 +11,7 @@ use forebay_proto::{
     v1::{self, fetch_request},
 };
 
-use super::{Action, CallId, Outbox};
+use super::{Action, CallId, Outbox, recovery::MIN_LATE_AFTER};
 
 /// A worker that owes an answer is pinged after this much silence, and is lost after the maximum.
 const PING_AFTER: Duration = Duration::from_secs(1);
@@ -91,6 +91,8 @@ pub(super) struct KnownWorker {
     callable_at: Instant,
     avoided_until: Instant,
     times_avoided: u32,
+    /// Whether it has been abandoned as late, and has made no batch promptly since.
+    pub was_abandoned: bool,
 }
 
 impl KnownWorker {
@@ -106,6 +108,7 @@ impl KnownWorker {
             callable_at: now,
             avoided_until: now,
             times_avoided: 0,
+            was_abandoned: false,
         }
     }
 
@@ -215,6 +218,7 @@ impl KnownWorker {
     pub fn record_batch_time(&mut self, time: Duration) {
         let faded = self.batch_time.unwrap_or_default() * 7 / 8;
         self.batch_time = Some(time.max(faded));
+        self.was_abandoned &= time > MIN_LATE_AFTER;
     }
 
     /// Asks for a sign of life, unless one has been asked for.
