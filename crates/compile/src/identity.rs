@@ -7,7 +7,16 @@ use crate::JobPlan;
 impl JobPlan {
     /// What gives its positions their meaning.
     pub fn identity(&self) -> Identity {
-        Identity { listing: ListingMark::of(&self.job), ..self.identity_of_order() }
+        // The jobs of release 0.1.0 had one source.
+        let signed_fingerprint = match &self.job.data[..] {
+            [only] => only.manifest.signed_fingerprint(),
+            _ => None,
+        };
+        Identity {
+            listing: ListingMark::of(&self.job),
+            signed_fingerprint,
+            ..self.identity_of_order()
+        }
     }
 
     fn identity_of_order(&self) -> Identity {

@@ -75,6 +75,7 @@ impl BranchPlan {
         of_data
             .map(|warning| self.labelled(warning))
             .chain(self.definition.warnings.iter().cloned())
+            .map(forebay_plan::hide_secrets)
     }
 }
 
@@ -167,7 +168,7 @@ impl InputPlan {
             (
                 source.format.kind(),
                 source.normalized_args().to_string(),
-                self.manifest.unpinned(),
+                self.manifest.lasting(),
                 self.view_digest(),
             ),
             changes_before(plan, index),

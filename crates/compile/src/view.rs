@@ -104,7 +104,7 @@ impl ViewPlan {
     pub fn digest(&self) -> String {
         let steps = self
             .steps_digest
-            .get_or_init(|| digest(&(self.stored.manifest.unpinned(), &self.steps)));
+            .get_or_init(|| digest(&(self.stored.manifest.lasting(), &self.steps)));
         digest(&(steps, self.class.as_ref().map(|(name, measured)| (name, &measured.checksums))))
     }
 

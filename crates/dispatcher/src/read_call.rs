@@ -318,8 +318,7 @@ fn describe_opening(request: &OpenRequest) -> v1::OpeningStatus {
         run: shorten(&request.message.run),
         team: request.team_name().into(),
         host: shorten(&request.message.host),
-        // A query may hold a signature.
-        source: shorten(path.and_then(|path| path.split('?').next()).unwrap_or_default()),
+        source: shorten(&forebay_plan::shown_url(path.map_or("", String::as_str))),
         ..Default::default()
     }
 }

@@ -107,7 +107,7 @@ impl StageRunner {
                 let table = std::mem::take(&mut fetched.rows.table);
                 let name_row = |row: usize| {
                     let (file, number) = self.branch.origin(fetched.records[row]);
-                    format!("for record {number} of {}", file.url)
+                    format!("for record {number} of {}", forebay_plan::shown_url(&file.url))
                 };
                 fetched.rows = self.files.load(load, table, task, name_row).await?;
             }

@@ -205,7 +205,7 @@ pub fn index_key(source: &Source, file: &File) -> String {
         format => format.kind(),
     };
     let args = source.normalized_args().to_string();
-    digest(&(index::VERSION, kind, args, source.accepts_truncated(), file.unpinned()))
+    digest(&(index::VERSION, kind, args, source.accepts_truncated(), file.lasting()))
 }
 
 /// The file whose scan gives the index of a shard.

@@ -2,6 +2,8 @@
 
 use std::{fmt, panic::AssertUnwindSafe, sync::Arc};
 
+use crate::{hide_secrets, shown_url};
+
 /// A result with Forebay's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -38,7 +40,7 @@ pub enum ErrorOrigin {
 /// An error, with the file, the record and the stage at fault where there are any.
 ///
 /// Its message is complete. The error underneath, if there is one, is also its
-/// [`source`](std::error::Error::source).
+/// [`source`](std::error::Error::source). Web URLs lose their queries and passwords on the way in.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error(Box<Details>);
 
@@ -77,7 +79,7 @@ impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Box::new(Details {
             kind,
-            message: message.into(),
+            message: hide_secrets(message.into()),
             path: None,
             record: None,
             stage: None,
@@ -118,7 +120,7 @@ impl Error {
 
     /// Names the file at fault, unless one is named already.
     pub fn in_file(mut self, path: impl Into<String>) -> Self {
-        self.0.path.get_or_insert_with(|| path.into());
+        self.0.path.get_or_insert_with(|| shown_url(&path.into()).into_owned());
         self
     }
 
@@ -157,7 +159,7 @@ impl Error {
 
     /// Puts `context`, such as an argument's name, in front of the message.
     pub fn context(mut self, context: impl fmt::Display) -> Self {
-        self.0.message = format!("{context}: {}", self.0.message);
+        self.0.message = format!("{}: {}", hide_secrets(context.to_string()), self.0.message);
         self
     }
 

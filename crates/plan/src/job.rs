@@ -144,7 +144,8 @@ impl Job {
         self.data.iter().map(|data| data.manifest.records()).collect()
     }
 
-    /// The job's name. It is the same however the pipeline is spelled.
+    /// The job's name. It is the same however the pipeline is spelled. A URL that is signed again
+    /// makes another job, or workers would go on with the signature that has expired.
     pub fn id(&self) -> JobId {
         let mut pipeline = self.plan.normalized().to_toml();
         pipeline.extend(self.plan.assets().values().map(|asset| asset.digest()));

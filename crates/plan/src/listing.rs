@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Draws, File, Job, Source, human_bytes};
+use crate::{Draws, File, Job, Source, human_bytes, unsigned_url};
 
 /// A longer list of paths names files, and not folders.
 const MAX_ROOTS: usize = 64;
@@ -71,13 +71,14 @@ impl ListingMark {
 
 /// A hash of a file's name below the source's path. States hold sums of it, so it can never change.
 pub fn name_hash(source: &Source, file: &File) -> u64 {
+    let url = unsigned_url(&file.url);
     let below = |path: &String| {
         let wildcard = path.find(['*', '?', '[', '{']);
         let root = wildcard.map_or(path.len(), |at| path[..at].rfind('/').unwrap_or(0));
-        file.url.strip_prefix(path[..root].trim_end_matches('/'))?.strip_prefix('/')
+        url.strip_prefix(path[..root].trim_end_matches('/'))?.strip_prefix('/')
     };
     let name = source.paths.iter().take(MAX_ROOTS).find_map(below);
-    let name = name.or_else(|| file.url.rsplit('/').next()).unwrap_or_default();
+    let name = name.or_else(|| url.rsplit('/').next()).unwrap_or_default();
     // FNV-1a, and then mixed so that sums of similar names differ.
     let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
     Draws::new(name.bytes().fold(0xcbf2_9ce4_8422_2325, step)).bits()

@@ -5,12 +5,12 @@ use std::{borrow::Cow, io::BufWriter, ops::Range, sync::Arc};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{Schema, sources::DatasetOptions};
+use crate::{Schema, sources::DatasetOptions, unsigned_url};
 
 /// A file as a listing found it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct File {
-    /// An absolute path or a URL. Errors quote it.
+    /// An absolute path or a URL, which may be signed: people see only its [`shown_url`](crate::shown_url).
     pub url: String,
     /// Its size in bytes.
     pub size: u64,
@@ -35,6 +35,15 @@ impl File {
             Some((content, _)) => Cow::Owned(Self { version: content.into(), ..self.clone() }),
             None => Cow::Borrowed(self),
         }
+    }
+
+    /// The file without its commit or its URL's signature, for the keys of what is kept between jobs.
+    pub fn lasting(&self) -> Cow<'_, Self> {
+        let url = unsigned_url(&self.url);
+        if url == self.url {
+            return self.unpinned();
+        }
+        Cow::Owned(Self { url: url.into_owned(), size: self.size, version: self.version.clone() })
     }
 
     fn content_and_commit(&self) -> Option<(&str, &str)> {
@@ -142,12 +151,23 @@ impl Manifest {
         self.shards.iter().any(|shard| !shard.summary.blocks.is_empty())
     }
 
-    /// Names the data by relative names, sizes and counts, so it survives a move.
+    /// Names the data by relative names, sizes and counts, so it survives a move and a new signature.
     pub fn fingerprint(&self) -> String {
-        let root = self.root().len();
+        self.fingerprint_by(unsigned_url)
+    }
+
+    /// If any URL is signed: the fingerprint that release 0.1.0 gave, which covers the signatures.
+    pub fn signed_fingerprint(&self) -> Option<String> {
+        let is_signed = |shard: &Shard| unsigned_url(&shard.file.url) != shard.file.url;
+        self.shards.iter().any(is_signed).then(|| self.fingerprint_by(|url| url.into()))
+    }
+
+    fn fingerprint_by(&self, spell: fn(&str) -> Cow<'_, str>) -> String {
+        let urls: Vec<_> = self.shards.iter().map(|shard| spell(&shard.file.url)).collect();
+        let root = common_folder(urls.iter().map(|url| &**url)).len();
         let mut hash = Sha256::new();
-        for Shard { file, summary } in &self.shards {
-            let name = &file.url[root..];
+        for (url, Shard { file, summary }) in urls.iter().zip(&self.shards) {
+            let name = &url[root..];
             hash.update((name.len() as u64).to_le_bytes());
             hash.update(name);
             hash.update(file.size.to_le_bytes());
@@ -158,9 +178,18 @@ impl Manifest {
 
     /// The manifest with every file [unpinned](File::unpinned).
     pub fn unpinned(self: &Arc<Self>) -> Arc<Self> {
+        self.with_files(File::unpinned)
+    }
+
+    /// The manifest with every file in its [lasting](File::lasting) form.
+    pub fn lasting(self: &Arc<Self>) -> Arc<Self> {
+        self.with_files(File::lasting)
+    }
+
+    fn with_files(self: &Arc<Self>, change: fn(&File) -> Cow<'_, File>) -> Arc<Self> {
         let mut manifest = self.clone();
         for (index, shard) in self.shards.iter().enumerate() {
-            if let Cow::Owned(file) = shard.file.unpinned() {
+            if let Cow::Owned(file) = change(&shard.file) {
                 Arc::make_mut(&mut manifest).shards[index].file = file.into();
             }
         }

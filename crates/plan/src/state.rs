@@ -34,6 +34,9 @@ pub struct Identity {
     /// Its files, if it has any. States and dispatchers of release 0.1.0 do not tell.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub listing: Option<ListingMark>,
+    /// The fingerprint in states of release 0.1.0, if [that is another](Manifest::signed_fingerprint).
+    #[serde(skip)]
+    pub signed_fingerprint: Option<String>,
 }
 
 impl Identity {
@@ -66,7 +69,16 @@ impl Identity {
         if order.len() > MAX_ORDER_TEXT {
             order = short_hex(Sha256::new_with_prefix(order));
         }
-        Self { fingerprint, records, seed, order, blocks: None, mixed: None, listing: None }
+        Self {
+            fingerprint,
+            records,
+            seed,
+            order,
+            blocks: None,
+            mixed: None,
+            listing: None,
+            signed_fingerprint: None,
+        }
     }
 }
 
@@ -121,7 +133,8 @@ pub struct State {
 impl State {
     #[doc(hidden)]
     pub fn new(identity: Identity, cursor: Cursor, unordered: Option<Unordered>) -> Self {
-        let (Cursor { epoch, position }, identity) = (cursor, Identity { mixed: None, ..identity });
+        let (Cursor { epoch, position }, identity) =
+            (cursor, Identity { mixed: None, signed_fingerprint: None, ..identity });
         Self { version: VERSION, identity, epoch, position, unordered, mix: None }
     }
 
@@ -183,7 +196,10 @@ impl State {
         schedule: &Schedule,
     ) -> Result<(Cursor, &[u64])> {
         check_version(self.version)?;
-        let (saved, mut differences) = (&self.identity, Vec::new());
+        let (mut saved, mut differences) = (self.identity.clone(), Vec::new());
+        if identity.signed_fingerprint.as_ref() == Some(&saved.fingerprint) {
+            saved.fingerprint.clone_from(&identity.fingerprint);
+        }
         let mut compare = |what: &str, saved: String, own: String| {
             if saved != own {
                 differences.push(format!("its {what} is {saved}, but this loader's is {own}"));
@@ -193,7 +209,7 @@ impl State {
         // A mixture may have other inputs than before, so its cursors compare them one by one.
         let is_mix = self.mix.is_some() && identity.mixed.is_some();
         if !is_mix {
-            compare("data fingerprint", data(saved), data(identity));
+            compare("data fingerprint", data(&saved), data(identity));
         }
         compare("seed", saved.seed.to_string(), identity.seed.to_string());
         // The shuffle's defaults follow the data, so with other data this would only distract.

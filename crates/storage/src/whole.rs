@@ -4,7 +4,7 @@ use std::{io, os::unix::fs::FileExt, time::Instant};
 
 use bytes::Bytes;
 use forebay_columns::Buffer;
-use forebay_plan::{Error, Result, human_bytes};
+use forebay_plan::{Error, Result, human_bytes, shown_url};
 
 use crate::{Allow, Storage, absolute, is_local, local, unavailable, url::scheme};
 
@@ -20,9 +20,7 @@ impl Storage {
         } else {
             absolute(path).map_err(|error| Error::data(error.message()))?
         };
-        // A query may hold a signature.
-        let shown = if url.starts_with("http") { url.split('?').next() } else { None };
-        let shown = shown.unwrap_or(&url).to_owned();
+        let shown = shown_url(&url).into_owned();
         let (start, allow, shared) = (Instant::now(), allow.clone(), self.0.clone());
         let loaded = if is_local(&url) {
             let root = is_relative.then(|| root.to_owned());

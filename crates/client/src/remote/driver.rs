@@ -432,6 +432,7 @@ impl Feed for Remote {
             warnings,
             mixed_inputs,
             listing,
+            signed_fingerprint,
             ..
         } = self.driver.locked.lock().core.opened()?.clone();
         let mixed = serde_json::from_str(&mixed_inputs).ok();
@@ -444,6 +445,7 @@ impl Feed for Remote {
             order,
             blocks,
             mixed,
+            signed_fingerprint,
         };
         let lookups = self.driver.program.get()?.lookups().to_vec();
         Some(Opened { identity, classes, warnings, lookups })

@@ -79,11 +79,21 @@ impl PlannedJob {
         let definition = job.encode().into();
         let plan = JobPlan::new(job, 1)?;
         let manifest = plan.job.manifest();
-        let Identity { fingerprint, records, order, blocks, mixed, listing, .. } = plan.identity();
+        let Identity {
+            fingerprint,
+            records,
+            order,
+            blocks,
+            mixed,
+            listing,
+            signed_fingerprint,
+            ..
+        } = plan.identity();
         let opened = v1::Opened {
             job_id: id.to_string(),
             records,
             fingerprint,
+            signed_fingerprint,
             order,
             blocks,
             classes: plan.classes().to_vec(),
@@ -100,7 +110,7 @@ impl PlannedJob {
         };
         let root = match plan.job.plan.datasets().first() {
             Some(dataset) => dataset.factory.clone(),
-            None => plan.job.root().to_owned(),
+            None => forebay_plan::shown_url(plan.job.root()).into_owned(),
         };
         Ok(Self { id, key, plan, code, definition, opened, root, legacy_ids: Mutex::default() })
     }

@@ -36,8 +36,9 @@ pub(super) async fn slide(
         if window.len() < width {
             let bad_row = (start..).find(|&row| !is_valid[row]).unwrap_or(start);
             let (file, number) = input.branch.origin(RecordId::new(stored[bad_row]));
+            let url = forebay_plan::shown_url(&file.url);
             let is_its_error =
-                |error: &&Error| error.path() == Some(&file.url) && error.record() == Some(number);
+                |error: &&Error| error.path() == Some(&*url) && error.record() == Some(number);
             let cause = part.skipped.iter().find(is_its_error).map_or("", Error::message);
             faults.push(RowError::new(
                 index,

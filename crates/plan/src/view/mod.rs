@@ -144,7 +144,7 @@ impl Measured {
         let shards = &chunks.records().manifest.shards;
         let blocks = chunks.records().blocks(chunks.numbers(chunk));
         let blocks: Vec<_> =
-            blocks.map(|own| (shards[own.shard].file.unpinned(), own.records)).collect();
+            blocks.map(|own| (shards[own.shard].file.lasting(), own.records)).collect();
         let checksum = (!self.is_repeatable).then_some(checksum);
         digest(&(measurement::VERSION, &self.recipe, blocks, checksum))
     }
