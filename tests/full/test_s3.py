@@ -248,7 +248,7 @@ def test_profiles(profile, bucket, proxy, no_keys, monkeypatch):
     (proxy.home / ".aws/credentials").write_text(f"[{profile}]\r\n# mine\r\n{keys}[z]\n{wrong}")
     (proxy.home / ".aws/config").write_text("[profile sso]\nsso_session = work\n")
     rows = bucket.fill(FILES, [1])
-    for name, words in [("absent", "no AWS profile"), ("sso", "export-credentials")]:
+    for name, words in [("absent", "no AWS profile"), ("sso", "aws sso login")]:
         with monkeypatch.context() as patch:
             patch.setenv("AWS_PROFILE", name)
             with pytest.raises(fb.AccessError, match=words):

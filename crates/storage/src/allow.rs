@@ -35,6 +35,10 @@ impl Allow {
         Self(None)
     }
 
+    pub(crate) fn is_all(&self) -> bool {
+        self.0.is_none()
+    }
+
     /// Only what lies under these folders and URLs. A prefix is a whole number of path parts:
     /// `/data` does not cover `/data2`. A bare scheme such as `s3://` covers every bucket.
     pub fn prefixes(prefixes: &[String]) -> Result<Self> {

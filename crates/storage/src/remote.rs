@@ -2,12 +2,18 @@
 
 mod bucket;
 mod client;
+mod connector;
 mod credentials;
+mod env;
 mod fault;
 mod fetch;
 pub(crate) mod hub;
 mod listing;
 mod pacing;
+mod page;
+mod rate_limit;
+mod redirects;
+mod stores;
 mod tries;
 mod web;
 
@@ -22,7 +28,7 @@ use self::{
     bucket::Bucket, client::Clients, fault::Fault, hub::Hub, pacing::Pacing, tries::retry, web::Web,
 };
 pub(crate) use self::{
-    credentials::Env,
+    env::Env,
     fetch::{fetch, read_each},
     listing::{holds_own, list, subfolders},
 };
@@ -122,7 +128,7 @@ impl Remote {
                 time.ok_or_else(|| Error::pipeline("FOREBAY_STORAGE_TIMEOUT must be in seconds"))?;
         }
         let backend = match location.service {
-            Service::Web => Backend::Web(Web::new(self.clients.clone())),
+            Service::Web => Backend::Web(Web::new(location.root, &self.env, self.clients.clone())),
             Service::Hub => {
                 let hub = Hub::new(self.env.clone(), self.clients.clone(), self.counters.clone())?;
                 Backend::Hub(Box::new(hub))
@@ -139,10 +145,11 @@ impl Remote {
     }
 
     pub fn waiting_for(&self) -> Option<String> {
-        match &self.endpoints.lock().get(HUB)?.backend {
+        self.endpoints.lock().values().find_map(|endpoint| match &endpoint.backend {
             Backend::Hub(hub) => hub.waiting_for(),
-            _ => None,
-        }
+            Backend::Web(web) => web.waiting_for(),
+            Backend::Bucket(_) => None,
+        })
     }
 
     /// A whole object of at most `limit` bytes. A web server may redirect only within `allow`.

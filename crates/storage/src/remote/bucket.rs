@@ -5,26 +5,33 @@ use std::{ops::Range, sync::Arc};
 use bytes::Bytes;
 use forebay_plan::{Error, File, Result, causes};
 use futures::StreamExt;
+use http::StatusCode;
 use object_store::{
-    GetOptions, ObjectMeta, ObjectStoreExt,
-    list::{PaginatedListOptions, PaginatedListResult},
-    path::Path,
+    GetOptions, ObjectMeta, ObjectStoreExt, list::PaginatedListOptions, path::Path,
 };
 use parking_lot::Mutex;
 
 use super::{
     Append, Env, Fault, Location, Service,
-    client::{Answer, Clients, observe},
-    credentials::{self, Store},
+    client::Clients,
+    connector::{Answer, ListingBody, observe},
+    credentials::{KeyCache, NoKey},
+    env::{ANONYMOUS, INSTANCE},
+    page::{Object, Page},
+    stores::{self, Corrections, Setup, Store},
 };
+
+const ODD_KEY: &str = "a key must not hold //, control characters or the parts . and ..";
 
 pub(super) struct Bucket {
     service: Service,
     name: String,
     /// The scheme and the name.
-    pub root: String,
+    root: String,
     env: Env,
     clients: Arc<Clients>,
+    /// It outlasts the stores, so that building a new one loses no key that still works.
+    keys: Arc<KeyCache>,
     connection: Mutex<Connection>,
 }
 
@@ -33,38 +40,58 @@ pub(super) struct Bucket {
 struct Connection {
     /// `None` until it is first needed, and after it has gone stale.
     store: Option<Arc<Store>>,
-    /// The region, if the server has corrected ours.
-    region: Option<String>,
+    corrections: Corrections,
 }
 
 impl Bucket {
     pub fn new(location: &Location, env: Env, clients: Arc<Clients>) -> Self {
         let (name, root) = (location.authority.to_owned(), location.root.to_owned());
-        Self { service: location.service, name, root, env, clients, connection: Mutex::default() }
+        let (keys, connection) = Default::default();
+        Self { service: location.service, name, root, env, clients, keys, connection }
     }
 
-    fn store(&self) -> Result<Arc<Store>> {
+    fn store(&self) -> Result<Arc<Store>, Fault> {
         let connection = &mut *self.connection.lock();
         if let Some(store) = &connection.store {
             return Ok(store.clone());
         }
-        let region = connection.region.clone();
-        let store = credentials::store(self.service, &self.name, region, &self.env, &self.clients)?;
-        Ok(connection.store.insert(Arc::new(store)).clone())
-    }
-
-    pub fn file(&self, object: &ObjectMeta) -> File {
-        File {
-            url: format!("{}/{}", self.root, object.location),
-            size: object.size,
-            version: version(object),
+        let Self { name, env, clients, keys, .. } = self;
+        let setup =
+            Setup { bucket: name, env, clients, keys, corrections: &connection.corrections };
+        match stores::build(self.service, &setup) {
+            Ok(store) => Ok(connection.store.insert(Arc::new(store)).clone()),
+            // Settings that have worked may be in the middle of being rewritten.
+            Err(error) if keys.has_had_key() => Err(Fault::Failing(error.message().into())),
+            Err(error) => Err(error.into()),
         }
     }
 
+    /// Fails for a key that cannot be asked for.
+    pub fn listed_file(&self, object: &Object) -> Result<File> {
+        let url = format!("{}/{}", self.root, object.key);
+        if !Path::parse(&object.key).is_ok_and(|path| path.as_ref() == object.key) {
+            let message = format!("{ODD_KEY}; rename it, or use a pattern that leaves it out");
+            return Err(Error::pipeline(message).in_file(url));
+        }
+        let version = version(object.tag.as_deref(), object.modified.as_second());
+        Ok(File { url, size: object.size, version })
+    }
+
     pub async fn head(&self, key: &str) -> Result<Option<File>, Fault> {
-        let store = self.store()?;
-        let object = or_none(self.call(&store, store.objects.head(&path(key)?)).await)?;
-        Ok(object.map(|object| self.file(&object)))
+        let (store, path) = (self.store()?, path(key)?);
+        let object = match observe(store.objects.head(&path)).await {
+            (Ok(object), _) => Ok(object),
+            // The reason, such as an expired token, is in the body, which only a GET has.
+            (Err(_), Answer { status: Some(StatusCode::BAD_REQUEST), .. }) => {
+                self.call(&store, store.objects.get(&path)).await.map(|object| object.meta)
+            }
+            (Err(cause), answer) => Err(self.explain(&store, cause, answer).await),
+        };
+        Ok(or_none(object)?.map(|object| File {
+            url: format!("{}/{}", self.root, object.location),
+            size: object.size,
+            version: version_of(&object),
+        }))
     }
 
     /// One page of the keys that begin with `prefix`.
@@ -73,12 +100,18 @@ impl Bucket {
         prefix: &str,
         deep: bool,
         page_token: Option<String>,
-    ) -> Result<PaginatedListResult, Fault> {
+    ) -> Result<Page, Fault> {
         let (store, delimiter) = (self.store()?, (!deep).then_some("/".into()));
-        let options = PaginatedListOptions { delimiter, page_token, ..Default::default() };
-        let prefix = Some(prefix).filter(|prefix| !prefix.is_empty());
-        or_none(self.call(&store, store.objects.list_paginated(prefix, options)).await)?
-            .ok_or_else(no_bucket)
+        let mut options = PaginatedListOptions { delimiter, page_token, ..Default::default() };
+        let body = ListingBody::default();
+        options.extensions.insert(body.clone());
+        let folder = &prefix[..prefix.rfind('/').map_or(0, |slash| slash + 1)];
+        let asked = if store.lists_only_folders { folder } else { prefix };
+        let asked = Some(asked).filter(|asked| !asked.is_empty());
+        or_none(self.call(&store, store.objects.list_paginated(asked, options)).await)?
+            .ok_or_else(no_bucket)?;
+        let xml = body.0.get().ok_or_else(|| Error::internal("the listing has no body"))?;
+        Ok(Page::parse(xml, prefix, self.service == Service::Azure)?)
     }
 
     pub async fn get(&self, key: &str, limit: u64) -> Result<Option<Bytes>, Fault> {
@@ -112,10 +145,15 @@ impl Bucket {
             range: Some(range.into()),
             ..GetOptions::default()
         };
-        let result = self.call(&store, store.objects.get_opts(&path, options)).await?;
+        let result = match self.call(&store, store.objects.get_opts(&path, options)).await {
+            // Other requests may be denied as a matter of course, but this file has been listed.
+            Err(Fault::Stale(error)) => return Err(Fault::Lapsed(error)),
+            outcome => outcome?,
+        };
         // Not every compatible store honours the condition.
         let comparable = tagged && result.meta.e_tag.is_some();
-        if result.meta.size != file.size || (comparable && version(&result.meta) != file.version) {
+        if result.meta.size != file.size || (comparable && version_of(&result.meta) != file.version)
+        {
             return Err(Fault::Gone);
         }
         let mut body = result.into_stream();
@@ -130,12 +168,27 @@ impl Bucket {
         store: &Arc<Store>,
         call: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T, Fault> {
-        let (outcome, answer) = observe(call).await;
-        outcome.map_err(|error| self.explain(store, error, answer))
+        let (cause, answer) = match observe(call).await {
+            (Ok(value), _) => {
+                self.keys.note_accepted();
+                return Ok(value);
+            }
+            (Err(cause), answer) => (cause, answer),
+        };
+        Err(self.explain(store, cause, answer).await)
     }
 
-    /// Sorts a failed call by the answer that it got.
-    fn explain(&self, store: &Arc<Store>, cause: object_store::Error, answer: Answer) -> Fault {
+    /// Sorts a failed call by the answer that it got, and sees to it that the next may do better.
+    async fn explain(
+        &self,
+        store: &Arc<Store>,
+        cause: object_store::Error,
+        answer: Answer,
+    ) -> Fault {
+        if let Some(no_key) = causes(&cause).find_map(|cause| cause.downcast_ref::<NoKey>()) {
+            self.discard(store, None);
+            return no_key.to_fault(self.keys.has_had_key());
+        }
         let broke = causes(&cause).any(|cause| cause.is::<object_store::client::HttpError>());
         let status = match answer.status {
             Some(status) if !status.is_success() => status,
@@ -152,52 +205,84 @@ impl Bucket {
             }
         };
         let code = answer.code.as_deref().unwrap_or(status.as_str());
-        let plain = |name: &String| name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-');
-        let moved = answer.region.filter(plain).filter(|name| store.region.as_ref() != Some(name));
-        let denied = matches!(status.as_u16(), 401 | 403) || code.ends_with("Token");
-        let error = if denied && self.env.is_set(credentials::ANONYMOUS) {
-            Error::access(format!(
-                "access was denied ({code}), and no credentials were sent; unset FOREBAY_ANONYMOUS"
-            ))
-        } else if let (true, Some(variables)) = (denied, store.anonymous) {
-            Error::access(format!(
-                "access was denied ({code}), and no credentials were sent; set {variables}, or \
-                 FOREBAY_INSTANCE_CREDENTIALS=1 to use this machine's cloud identity"
-            ))
-        } else if denied {
-            Error::access(format!(
-                "access was denied ({code}); check the credentials and what they may do, or set \
-                 FOREBAY_ANONYMOUS=1 for public data"
-            ))
-        } else if matches!(status.as_u16(), 300..=400) {
-            Error::unavailable(format!("the store answered {code}; check the endpoint and region"))
-        } else {
-            return Fault::of_status(status, answer.retry_after);
-        };
-        // Building the store again also picks up credentials that have been renewed on disk.
-        let mut connection = self.connection.lock();
-        if connection.store.take_if(|current| Arc::ptr_eq(current, store)).is_some()
-            && moved.is_some()
-        {
-            connection.region = moved;
+        if code == "RequestTimeout" {
+            return Fault::Failing(format!("the store answered {code}"));
         }
-        Fault::Stale(error.caused_by(cause))
+        let has_expired = code.ends_with("Token") || code == "TokenRefreshRequired";
+        let is_denied = has_expired || matches!(status.as_u16(), 401 | 403);
+        if !is_denied && !matches!(status.as_u16(), 300..=400) {
+            return Fault::of_status(status, answer.retry_after);
+        }
+        self.discard(store, Some(&answer));
+        if !is_denied {
+            let message = format!("the store answered {code}; check the endpoint and region");
+            return Fault::Stale(Error::unavailable(message).caused_by(cause));
+        }
+        if let Some(renewer) = self.store().ok().and_then(|store| store.renewer.clone()) {
+            renewer.renew().await;
+        }
+        let message = format!("access was denied ({code}){}", self.remedy(store, has_expired));
+        let is_renewable = store.renewer.as_ref().is_some_and(|renewer| renewer.can_change());
+        if (has_expired || status == StatusCode::UNAUTHORIZED)
+            && is_renewable
+            && self.keys.was_accepted()
+        {
+            return Fault::Failing(message);
+        }
+        let error = Error::access(message).caused_by(cause);
+        if has_expired { Fault::Lapsed(error) } else { Fault::Stale(error) }
+    }
+
+    /// Completes "access was denied".
+    fn remedy(&self, store: &Store, has_expired: bool) -> String {
+        if self.env.is_set(ANONYMOUS) {
+            format!(", and no credentials were sent; unset {ANONYMOUS}")
+        } else if let Some(variables) = store.anonymous {
+            format!(
+                ", and no credentials were sent; set {variables}, or {INSTANCE}=1 to use this \
+                 machine's cloud identity"
+            )
+        } else if has_expired {
+            "; renew the credentials, and since those in variables cannot change during a job, \
+             prefer a profile or a file"
+                .into()
+        } else {
+            format!(
+                "; check the credentials and what they may do, or set {ANONYMOUS}=1 for public data"
+            )
+        }
+    }
+
+    /// Has the next request build a store anew, from the files as they are then and with what
+    /// `answer` teaches.
+    fn discard(&self, store: &Arc<Store>, answer: Option<&Answer>) {
+        let Connection { store: current, corrections } = &mut *self.connection.lock();
+        current.take_if(|current| Arc::ptr_eq(current, store));
+        let Some(answer) = answer else { return };
+        let is_plain =
+            |name: &&String| name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-');
+        if let Some(region) = answer.region.as_ref().filter(is_plain) {
+            corrections.region = Some(region.clone());
+        }
+        corrections.needs_virtual_host |=
+            answer.code.as_deref() == Some("PathStyleRequestNotAllowed");
     }
 }
 
 /// An object's tag without its quotes, which some listings leave out, or else its time.
-fn version(object: &ObjectMeta) -> String {
-    match &object.e_tag {
+fn version(tag: Option<&str>, modified_seconds: i64) -> String {
+    match tag {
         Some(tag) => tag.trim_matches('"').to_owned(),
-        None => format!("@{}", object.last_modified.timestamp()),
+        None => format!("@{modified_seconds}"),
     }
 }
 
+fn version_of(object: &ObjectMeta) -> String {
+    version(object.e_tag.as_deref(), object.last_modified.timestamp())
+}
+
 fn path(key: &str) -> Result<Path> {
-    Path::parse(key).map_err(|error| {
-        Error::pipeline("a key must not hold //, control characters or the parts . and ..")
-            .caused_by(error)
-    })
+    Path::parse(key).map_err(|error| Error::pipeline(ODD_KEY).caused_by(error))
 }
 
 fn no_bucket() -> Fault {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use forebay_plan::{Error, causes};
+use reqsign_core::time::Timestamp;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -22,6 +23,11 @@ pub(super) enum Fault {
     /// The region, a signed URL or the credentials were out of date. If new ones fail too, this is
     /// the error.
     Stale(Error),
+    /// As `Stale`, for a request that worked before. The keys may be changing hands just now, so it
+    /// gets a few seconds.
+    Lapsed(Error),
+    /// The source of credentials has refused to give the first key. That too gets a few seconds.
+    Refused(Error),
     /// There is no such object, or it is not the version that was asked for.
     Gone,
 }
@@ -70,6 +76,15 @@ pub(super) fn header<'a>(headers: &'a http::HeaderMap, name: &str) -> Option<&'a
     headers.get(name)?.to_str().ok()
 }
 
+/// The wait that `Retry-After` asks for, in seconds or until a date.
 pub(super) fn retry_after(headers: &http::HeaderMap) -> Option<Duration> {
-    header(headers, "retry-after")?.parse().ok().map(Duration::from_secs)
+    let value = header(headers, "retry-after")?;
+    if let Ok(seconds) = value.parse() {
+        return Some(Duration::from_secs(seconds));
+    }
+    let parse = |date: &str| Timestamp::parse_rfc2822(date).ok();
+    // The server's own clock is the one that the date goes by.
+    let now = header(headers, "date").and_then(parse).unwrap_or_else(Timestamp::now);
+    let seconds = parse(value)?.as_second() - now.as_second();
+    Some(Duration::from_secs(seconds.try_into().unwrap_or(0)))
 }

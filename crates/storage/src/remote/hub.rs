@@ -5,9 +5,7 @@
 
 mod address;
 mod listing;
-mod rate_limit;
 mod refusal;
-mod signed_urls;
 mod token;
 
 use std::{
@@ -20,15 +18,17 @@ use forebay_plan::{Error, File, Result};
 use reqwest::{Response, StatusCode, Url};
 
 pub(super) use self::listing::Lister;
+use self::token::Token;
 pub(crate) use self::{
     address::{Address, covers, is_hub},
     listing::Snapshots,
 };
-use self::{rate_limit::RateLimit, signed_urls::SignedUrls, token::Token};
 use super::{
     Append, Env, Fault,
     client::Clients,
     fault::{header, retry_after},
+    rate_limit::RateLimit,
+    redirects::Redirects,
     web::{self, MAX_REDIRECTS},
 };
 use crate::stats::Counters;
@@ -44,7 +44,7 @@ pub(super) struct Hub {
     /// The hub counts listings and downloads apart.
     api_limit: RateLimit,
     download_limit: RateLimit,
-    signed_urls: SignedUrls,
+    signed_urls: Redirects,
 }
 
 /// Where a request to the hub ended.
@@ -61,14 +61,16 @@ impl Hub {
         let base = Url::parse(&endpoint).ok().filter(is_http).ok_or_else(|| {
             Error::pipeline(format!("HF_ENDPOINT must be a URL such as {DEFAULT_ENDPOINT}"))
         })?;
+        let remedy = "the limit is higher with HF_TOKEN, and larger files need fewer requests";
+        let rate_limit = || RateLimit::new("the Hugging Face Hub", remedy);
         Ok(Self {
             base,
             token: Token::new(env),
             clients,
             counters,
-            api_limit: RateLimit::default(),
-            download_limit: RateLimit::default(),
-            signed_urls: SignedUrls::default(),
+            api_limit: rate_limit(),
+            download_limit: rate_limit(),
+            signed_urls: Redirects::default(),
         })
     }
 

@@ -4,12 +4,12 @@ use std::{pin::pin, sync::Arc};
 
 use forebay_plan::{Error, File, Result};
 use futures::{StreamExt, future::BoxFuture, stream};
-use object_store::ListResult;
 
 use super::{
     Backend, Endpoint, Location,
     bucket::Bucket,
     hub::{Address, Lister, is_hub},
+    page::Page,
     tries::retry,
 };
 use crate::{Allow, Filter, Storage, glob};
@@ -44,9 +44,9 @@ pub(crate) async fn subfolders(storage: Storage, url: String) -> Result<Vec<Stri
     }
     let Backend::Bucket(bucket) = &endpoint.backend else { return Ok(Vec::new()) };
     let mut names = Vec::new();
-    let take = |page: ListResult| {
-        let folders = page.common_prefixes.iter();
-        names.extend(folders.filter_map(|path| path.filename().map(str::to_owned)));
+    let take = |page: &Page| {
+        let folders = page.folders.iter().map(|folder| folder_name(folder));
+        names.extend(folders.filter(|name| !name.is_empty()).map(str::to_owned));
         glob::check_count(names.len())
     };
     each_page(&endpoint, bucket, &url, location.key, false, take).await?;
@@ -60,9 +60,14 @@ pub(crate) async fn holds_own(storage: Storage, url: String) -> Result<bool> {
         return Ok(children.iter().any(|(name, _)| name.ends_with(crate::OWN_SUFFIX)));
     }
     let Backend::Bucket(bucket) = &endpoint.backend else { return Ok(false) };
-    let page = retry(&endpoint, &url, || bucket.page(location.key, false, None)).await?.result;
-    let mut paths = page.objects.iter().map(|object| &object.location).chain(&page.common_prefixes);
-    Ok(paths.any(|path| path.as_ref().ends_with(crate::OWN_SUFFIX)))
+    let page = retry(&endpoint, &url, || bucket.page(location.key, false, None)).await?;
+    let mut keys = page.objects.iter().map(|object| &object.key).chain(&page.folders);
+    Ok(keys.any(|key| key.trim_end_matches('/').ends_with(crate::OWN_SUFFIX)))
+}
+
+/// The last part of a key that ends in a slash.
+fn folder_name(key: &str) -> &str {
+    key.rsplit('/').nth(1).unwrap_or_default()
 }
 
 /// Hands `take` every page of the keys that begin with `prefix`. Errors name `url`.
@@ -72,13 +77,13 @@ async fn each_page(
     url: &str,
     prefix: &str,
     deep: bool,
-    mut take: impl FnMut(ListResult) -> Result<()>,
+    mut take: impl FnMut(&Page) -> Result<()>,
 ) -> Result<()> {
     let mut token = None;
     loop {
         let page = retry(endpoint, url, || bucket.page(prefix, deep, token.clone())).await?;
-        take(page.result)?;
-        match page.page_token.filter(|next| !next.is_empty()) {
+        take(&page)?;
+        match page.next {
             Some(next) if Some(&next) == token.as_ref() => {
                 let message = "the store repeats a page of its listing";
                 return Err(crate::unavailable(message).in_file(url));
@@ -132,8 +137,10 @@ async fn list_one(
             return Ok(files);
         }
         Backend::Web(_)
-            if pattern.ends_with('/')
-                || pattern.split('?').next().is_some_and(|path| path.contains('*')) =>
+            if pattern
+                .split('?')
+                .next()
+                .is_some_and(|path| path.ends_with('/') || path.contains('*')) =>
         {
             let message = "a web server cannot be listed; name its files, as in {000..127}";
             return Err(Error::pipeline(message).in_file(pattern));
@@ -192,39 +199,27 @@ impl Walk<'_> {
             let deep = parts.first().is_none_or(|part| *part == "**");
             let stem = if deep { "" } else { parts[0].split(['*', '?', '[']).next().unwrap_or("") };
             let prefix = format!("{folder}{stem}");
-            let (mut files, mut folders, mut empty) = (Vec::new(), Vec::new(), Vec::new());
-            let take = |page: ListResult| {
+            let (mut files, mut folders) = (Vec::new(), Vec::new());
+            let take = |page: &Page| {
                 for object in &page.objects {
-                    let Some(inner) = object.location.as_ref().strip_prefix(&folder) else {
+                    let Some(inner) = object.key.strip_prefix(&folder) else { continue };
+                    let names: Vec<_> = inner.split('/').collect();
+                    if !takes(self.filter, parts, &names, object.size) {
                         continue;
-                    };
-                    if !takes(
-                        self.filter,
-                        parts,
-                        &inner.split('/').collect::<Vec<_>>(),
-                        object.size,
-                    ) {
-                        continue;
-                    } else if object.size == 0 {
-                        empty.push(object.location.to_string());
-                    } else {
-                        let (file, time) = (self.bucket.file(object), object.last_modified);
-                        let nanos = time.timestamp_subsec_nanos().into();
-                        self.filter.note_time(&file.url, time.timestamp(), nanos);
-                        files.push(file);
+                    }
+                    let file = self.bucket.listed_file(object)?;
+                    let nanos = object.modified.subsec_nanosecond().into();
+                    self.filter.note_time(&file.url, object.modified.as_second(), nanos);
+                    files.push(file);
+                }
+                for key in &page.folders {
+                    if !deep && glob::accepts(parts[0], folder_name(key)) {
+                        folders.push(key.clone());
                     }
                 }
-                for path in &page.common_prefixes {
-                    if !deep && path.filename().is_some_and(|name| glob::accepts(parts[0], name)) {
-                        folders.push(format!("{path}/"));
-                    }
-                }
-                glob::check_count(files.len() + folders.len() + empty.len())
+                glob::check_count(files.len() + folders.len())
             };
             each_page(self.endpoint, self.bucket, self.pattern, &prefix, deep, take).await?;
-            // A listing loses the slash that tells a folder's marker from an empty file.
-            let confirm = |key: String| async move { self.head(&key).await.map(Vec::from_iter) };
-            files.extend(gather(stream::iter(empty).map(confirm)).await?);
             let inside = |folder: String| self.visit(folder, &parts[1..]);
             files.extend(gather(stream::iter(folders).map(inside)).await?);
             Ok(files)

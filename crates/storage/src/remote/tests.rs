@@ -137,7 +137,10 @@ async fn every_service_resumes_backs_off_hedges_and_notices_a_new_version() {
         assert!(storage.stats().hedges >= 2 && storage.stats().retries == 0);
 
         server.script.lock().tag += 1;
-        assert_eq!(storage.read(&file, 0..10).await.unwrap_err(), crate::replaced(url));
+        let (error, replaced) =
+            (storage.read(&file, 0..10).await.unwrap_err(), crate::replaced(url));
+        assert!(error.to_string().starts_with(&replaced.to_string()), "{error}");
+        assert_eq!((error.kind(), error.origin()), (replaced.kind(), replaced.origin()));
     }
 }
 
@@ -179,8 +182,8 @@ async fn a_store_that_stays_down_is_unavailable_and_a_denial_names_the_remedy() 
 #[tokio::test]
 async fn the_code_in_a_bad_request_tells_that_credentials_have_expired() {
     let server = Server::new();
+    let file = find(&server.storage(&[]), "s3://b/a", &Allow::all()).await.unwrap();
     let storage = server.storage(&[]);
-    let file = find(&storage, "s3://b/a", &Allow::all()).await.unwrap();
     server.play((0..3).map(|_| Step::BadRequest("<Error><Code>ExpiredToken</Code></Error>")));
     let error = storage.read(&file, 0..10).await.unwrap_err();
     assert!(

@@ -14,6 +14,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const MAX_PAUSE: Duration = Duration::from_secs(4);
 /// An endpoint that has never answered is more likely mistyped than busy.
 const FIRST_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a denial that may pass is tried again.
+const DENIAL_PATIENCE: Duration = Duration::from_secs(5);
 /// The longest that one request waits for quotas to be renewed, which is several of their periods.
 const RATE_LIMIT_PATIENCE: Duration = Duration::from_secs(1800);
 
@@ -64,13 +66,23 @@ impl<'a> Tries<'a> {
         } else {
             drop(slot);
         }
+        let denial_left = patience.min(DENIAL_PATIENCE).saturating_sub(failing_for);
         let (reason, cause) = match fault {
             // One renewal may find the region, and a second the credentials.
-            Fault::Stale(_) if self.renewals < 2 => {
+            Fault::Stale(_) | Fault::Lapsed(_) if self.renewals < 2 => {
                 self.renewals += 1;
                 return Ok(());
             }
-            Fault::Fatal(error) | Fault::Stale(error) => {
+            Fault::Lapsed(_) if pacing.has_answered() && !denial_left.is_zero() => {
+                return self.back_off(None, denial_left).await;
+            }
+            Fault::Refused(_) if !denial_left.is_zero() => {
+                return self.back_off(None, denial_left).await;
+            }
+            Fault::Fatal(error)
+            | Fault::Stale(error)
+            | Fault::Lapsed(error)
+            | Fault::Refused(error) => {
                 return Err(error.with_origin(ErrorOrigin::Storage).in_file(self.url));
             }
             Fault::Gone => return Err(crate::replaced(self.url)),
@@ -96,11 +108,13 @@ impl<'a> Tries<'a> {
             }
             return Err(error);
         }
-        counters.retries.fetch_add(1, Relaxed);
-        // Jitter keeps requests that failed together from coming back together.
-        let jitter = 0.5 + (RandomState::new().hash_one(()) % 512) as f64 / 1024.0;
-        tokio::time::sleep(self.pause.mul_f64(jitter).max(asked.unwrap_or_default()).min(left))
-            .await;
+        self.back_off(asked, left).await
+    }
+
+    /// Pauses for longer each time, and for at least what the server `asked`, but at most for `left`.
+    async fn back_off(&mut self, asked: Option<Duration>, left: Duration) -> Result<()> {
+        self.endpoint.counters.retries.fetch_add(1, Relaxed);
+        tokio::time::sleep(jittered(self.pause).max(asked.unwrap_or_default()).min(left)).await;
         self.pause = (2 * self.pause).min(MAX_PAUSE);
         Ok(())
     }
@@ -116,6 +130,11 @@ impl<'a> Tries<'a> {
         self.failing_since = None;
         Ok(())
     }
+}
+
+/// Between half of `pause` and all of it, so that those who failed together do not return together.
+pub(super) fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(0.5 + (RandomState::new().hash_one(()) % 512) as f64 / 1024.0)
 }
 
 /// Repeats a request that starts afresh each time.

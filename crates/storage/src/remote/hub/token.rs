@@ -6,7 +6,7 @@ use forebay_plan::{Error, Result};
 use http::HeaderValue;
 use parking_lot::Mutex;
 
-use crate::remote::{Env, credentials::ANONYMOUS};
+use crate::remote::{Env, env::ANONYMOUS};
 
 pub(super) struct Token {
     env: Env,

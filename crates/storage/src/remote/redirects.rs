@@ -1,4 +1,4 @@
-//! Where the hub said that each file is.
+//! Where the hub or a web server said that each file is.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -14,7 +14,7 @@ type Slot = Arc<tokio::sync::Mutex<Option<Url>>>;
 
 /// The slots of the files that were read most recently.
 #[derive(Default)]
-pub(super) struct SignedUrls(Mutex<Generations>);
+pub(super) struct Redirects(Mutex<Generations>);
 
 #[derive(Default)]
 struct Generations {
@@ -22,7 +22,7 @@ struct Generations {
     older: HashMap<File, Slot>,
 }
 
-impl SignedUrls {
+impl Redirects {
     pub fn slot(&self, file: &File) -> Slot {
         let Generations { newer, older } = &mut *self.0.lock();
         if let Some(slot) = newer.get(file) {
