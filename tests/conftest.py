@@ -1,10 +1,12 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
 
 import forebay as fb
+from support.clouds import Mock
 from support.cluster import Cluster
 from support.hub import Hub
 from support.web import Store
@@ -70,3 +72,24 @@ def in_background(store):
     with ThreadPoolExecutor() as pool:
         yield pool.submit
         store.opened.set()
+
+
+@pytest.fixture
+def serve():
+    """Starts a `Mock`, which ends with the test."""
+    with ExitStack() as mocks:
+        yield lambda *arguments: mocks.enter_context(Mock(*arguments))
+
+
+@pytest.fixture
+def setenv(monkeypatch, tmp_path):
+    """Sets variables. The home folder is `tmp_path`, so that no login of the user's is found."""
+
+    def setenv(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+
+    for name in ("CLOUDSDK_CONFIG", "IDENTITY_ENDPOINT", "STORAGE_EMULATOR_HOST"):
+        monkeypatch.delenv(name, raising=False)
+    setenv(HOME=tmp_path)
+    return setenv

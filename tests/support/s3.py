@@ -4,6 +4,8 @@ import http.client
 import http.server
 import json
 import os
+import shutil
+import ssl
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -18,16 +20,23 @@ KEYS = {"AWS_ACCESS_KEY_ID": "testkey", "AWS_SECRET_ACCESS_KEY": "testsecret123"
 
 
 class Minio:
-    def __init__(self, folder):
+    def __init__(self, folder, tls=None):
+        """With `tls`, which is an authority's certificate and its own with the key, it is HTTPS."""
         self.port, (user, secret) = free_port(), KEYS.values()
         settings = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": secret}
         settings |= {f"MINIO_{name}": "off" for name in ("UPDATE", "BROWSER", "CALLHOME_ENABLE")}
         # MinIO otherwise turns requests away, by a limit that depends on the free memory.
         settings |= {"MINIO_API_REQUESTS_MAX": "4096", "PATH": os.environ["PATH"]}
         address = f"127.0.0.1:{self.port}"
+        self.url, self.authority = f"{'https' if tls else 'http'}://{address}", tls and str(tls[0])
+        if tls:
+            (certificates := folder / ".minio/certs").mkdir(parents=True)
+            shutil.copy(tls[1], certificates / "public.crt")
+            shutil.copy(tls[2], certificates / "private.key")
         self.client = boto3.client(
             "s3",
-            endpoint_url=f"http://{address}",
+            endpoint_url=self.url,
+            verify=self.authority,
             region_name="us-east-1",
             aws_access_key_id=user,
             aws_secret_access_key=secret,
@@ -50,7 +59,11 @@ class Minio:
         self.process.wait()
 
     def is_ready(self):
-        with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", self.port)) as link:
+        link = http.client.HTTPConnection("127.0.0.1", self.port)
+        if self.authority:
+            context = ssl.create_default_context(cafile=self.authority)
+            link = http.client.HTTPSConnection("127.0.0.1", self.port, context=context)
+        with suppress(OSError), closing(link):
             link.request("GET", "/minio/health/cluster")
             return link.getresponse().status == 200
 
@@ -66,12 +79,12 @@ class Minio:
             list(pool.map(put, files))
         return sum(path.stat().st_size for path in files)
 
-    def publish(self, bucket):
-        """Lets anyone list and read a bucket."""
+    def publish(self, bucket, *actions):
+        """Lets anyone list and read a bucket, and do these other `actions`."""
         statement = {
             "Effect": "Allow",
             "Principal": {"AWS": ["*"]},
-            "Action": ["s3:GetObject", "s3:ListBucket"],
+            "Action": ["s3:GetObject", "s3:ListBucket", *actions],
             "Resource": [f"arn:aws:s3:::{bucket}", f"arn:aws:s3:::{bucket}/*"],
         }
         policy = json.dumps({"Version": "2012-10-17", "Statement": [statement]})
