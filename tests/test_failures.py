@@ -107,7 +107,8 @@ def test_data_that_changed_during_a_restart_is_an_error(tmp_path, cluster):
     cluster.dispatcher.end()
     data.write_numbered(tmp_path, [51])
     cluster.start_dispatcher()
-    with pytest.raises(fb.DataError, match="have changed since this loader opened"):
+    # The worker may notice before the dispatcher does.
+    with pytest.raises(fb.DataError, match=r"have changed since this loader opened|was changed"):
         all(batches)
 
 

@@ -387,7 +387,7 @@ def test_a_factory_goes_into_a_pipeline_file_for_the_commands(tmp_path):
     exec(shown.partition("# The file's pipeline")[2], script)  # noqa: S102
     assert script["pipeline"] == pipeline
     assert "10 records" in run("index", tmp_path / "p.toml", env=environment).stdout
-    timed = run("bench", tmp_path / "p.toml", "--seconds", 0.3, env=environment)
+    timed = run("bench", tmp_path / "p.toml", "--duration", 0.3, env=environment)
     assert "from_dataset" in timed.stdout
 
 

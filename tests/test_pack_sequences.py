@@ -160,16 +160,18 @@ def test_ids_that_a_map_made_are_packed(corpus, make_loader):
 
 
 def test_a_map_that_gives_other_lengths_is_an_error(corpus):
-    calls = []
+    tokens = [1]
 
     def growing(record):
-        calls.append(None)
-        return {"ids": [1] * (1 + (len(calls) > 50))}
+        return {"ids": tokens}
 
+    loader = fb.Loader(corpus().take(50).map(growing).pack_sequences("ids", 8).batch(2))
+    assert len(loader) == 4
+    tokens.append(1)
     with pytest.raises(
         fb.DataError, match=r"0\.jsonl.*had 1 tokens when it was measured, but has 2"
     ):
-        list(fb.Loader(corpus().take(50).map(growing).pack_sequences("ids", 8).batch(2)))
+        list(loader)
 
 
 @pytest.mark.parametrize("last", ["pack_sequences", "bucket"])
@@ -222,8 +224,9 @@ def test_a_long_document_goes_through_the_stages_once_an_epoch(shuffled):
     rows = fb.from_arrays({"n": np.arange(3)}).map(spell).pack_sequences("ids", 1000)
     batches = fb.Loader((rows.shuffle() if shuffled else rows).batch(2), prefetch=1)
     assert np.array_equal(np.sort(data.ids(batches, "ids"), axis=None), np.arange(300_000))
-    # For measuring, for the epoch, and for whatever is made ahead of the next.
-    assert 6 <= len(calls) <= 9
+    # For measuring, for the epoch, and for whatever is made ahead of the next. Early calls are
+    # made three times, to see that the function is repeatable.
+    assert 6 <= len(calls) <= 3 * 9
 
 
 def test_files_of_one_document_are_packed_together(tmp_path, tokenizer, make_loader):

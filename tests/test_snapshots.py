@@ -186,6 +186,6 @@ def test_a_pipeline_file_is_loaded_from_a_store(records, store, tmp_path):
     records.take(5).batch(5).save(tmp_path / "a.toml")
     store.files["/team/a.toml"] = (tmp_path / "a.toml").read_bytes()
     assert data.ids(fb.load(f"{store.url}/team/a.toml")) == list(range(5))
-    assert ".take(5)" in run("inspect", f"{store.url}/team/a.toml").stdout
+    assert ".take(n=5)" in run("inspect", f"{store.url}/team/a.toml").stdout
     with pytest.raises(fb.DataError, match=r"team/b\.toml"):
         fb.load(f"{store.url}/team/b.toml")

@@ -61,18 +61,22 @@ def prometheus(tmp_path_factory):
         for target in targets[1:]:
             cluster.start_worker("--http", target, fault="sleep=10000")
         cluster.servers.append(prometheus := Prometheus(folder, targets))
-        loader = fb.Loader(pipeline.shuffle(100).repeat().batch(10), service=cluster.address)
-        with Trainer(loader, step=0.02):
+        batches = pipeline.shuffle(100).repeat().batch(10)
+        with Trainer(fb.Loader(batches, service=cluster.address, run="demo"), step=0.02):
             eventually(lambda: prometheus.query("rate(forebay_worker_records_total[1m]) > 0"))
             yield prometheus
 
 
 # It has series only while a worker is set aside, which tests/test_bad_workers.py brings about.
 RARE = "forebay_fleet_set_aside"
+# Reads from the page cache are not timed. tests/test_monitoring.py times those of a web server.
+REMOTE = "forebay_storage_request_duration_seconds"
 
 
 @pytest.mark.parametrize(
-    "panel", [own for own in PANELS if RARE not in str(own)], ids=lambda panel: panel["title"]
+    "panel",
+    [own for own in PANELS if RARE not in str(own) and REMOTE not in str(own)],
+    ids=lambda panel: panel["title"],
 )
 def test_every_query_of_a_panel_has_data(prometheus, panel):
     for target in panel["targets"]:
@@ -82,7 +86,8 @@ def test_every_query_of_a_panel_has_data(prometheus, panel):
             return all(math.isfinite(value) for _, value in found) and found
 
         for labels, _ in eventually(drawn, target["expr"]):
-            assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= labels.keys()
+            # This fleet has no teams, and Prometheus drops an empty label.
+            assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= {"team", *labels}
 
 
 def test_the_top_row_says_starved_for_cpu_and_how_many_workers_would_do(prometheus):

@@ -374,7 +374,8 @@ def test_a_worker_with_a_wrong_key_harms_no_trainer(minio, proxy, cluster, tmp_p
     cluster.start_dispatcher()
     cluster.start_worker(env={"AWS_SECRET_ACCESS_KEY": "wrong"})
     good = cluster.start_worker()
-    pipeline = data.numbered(bucket.url).filter("id >= 0").shuffle(100).batch(10)
+    records = fb.read_tfrecord(f"{bucket.url}/*.tfrecord").parse_example({"id": data.INT})
+    pipeline = records.filter("id >= 0").shuffle(100).batch(10)
     ranks = [fb.Loader(pipeline, service=cluster.address, rank=own, world_size=2) for own in (0, 1)]
     assert sorted(id for rank in ranks for id in data.ids(rank)) == list(range(1600))
     (reason,) = eventually(

@@ -127,8 +127,10 @@ impl AsideTable {
         }
         let mut faulty_ids = Vec::new();
         for (&worker_id, failure) in &complaints.faults {
+            // Any further lines are a traceback, which the recent errors have.
             let mut reason = Error::from(failure.clone()).to_string();
-            reason.truncate(reason.floor_char_boundary(MAX_REASON_BYTES));
+            let line_end = reason.find('\n').unwrap_or(usize::MAX);
+            reason.truncate(reason.floor_char_boundary(line_end.min(MAX_REASON_BYTES)));
             if fleet.is_serving(worker_id) && self.set_aside(now, worker_id, false, reason) {
                 faulty_ids.push(worker_id);
             }
