@@ -2,6 +2,7 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 
@@ -41,6 +42,40 @@ def test_a_worker_whose_python_alone_fails_is_set_aside(cluster, records):
         good.end()
         with pytest.raises(fb.DataError, match="this worker has no key"):
             [list(loader) for _ in range(3)]
+
+
+def test_a_file_that_one_worker_misses_is_loaded_by_another(cluster, tmp_path):
+    cluster.allow = "/"
+    cluster.start_dispatcher()
+    for name in ("mounted", "unmounted"):
+        (tmp_path / name).mkdir()
+        cluster.start_worker(cwd=tmp_path / name)
+    (tmp_path / "mounted/a").write_text("a")
+    # This path leads each process to its own working folder.
+    (tmp_path / "paths.csv").write_text("path\n" + "/proc/self/cwd/a\n" * 400)
+    loaded = fb.read_csv(tmp_path / "paths.csv").load_file("path")
+    with fb.Loader(loaded.batch(10), service=cluster.address) as loader:
+        assert [batch["path"] for batch in loader] == [[b"a"] * 10] * 40
+    with fb.Loader(loaded.batch(10), service=cluster.address, seed=1) as loader:
+        eventually(lambda: list(loader) and "faulty" in states(cluster))
+
+
+def test_the_first_worker_to_find_a_restarted_dispatcher_ends_no_job(cluster, records):
+    cluster.start_dispatcher()
+    good = cluster.start_worker(*functions.FLAGS, env=functions.ENV | {"TEST_KEY": "1"})
+    bad = cluster.start_worker(*functions.FLAGS, env=functions.ENV)
+    pipeline = records.map(functions.needs_a_key).repeat().batch(10)
+    with fb.Loader(pipeline, service=cluster.address) as loader, ThreadPoolExecutor() as pool:
+        batches = iter(loader)
+        next(batches)
+        cluster.dispatcher.end()
+        good.end()
+        failures = bad.log().count("batch failed")
+        cluster.start_dispatcher()
+        later = pool.submit(lambda: data.ids(islice(batches, 299)))
+        eventually(lambda: bad.log().count("batch failed") > failures)
+        cluster.start_worker(*functions.FLAGS, env=functions.ENV | {"TEST_KEY": "1"})
+        assert later.result() == ([*range(1000)] * 3)[10:]
 
 
 def test_a_straggler_is_named_and_gets_no_more_batches(cluster, records):

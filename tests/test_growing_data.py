@@ -9,6 +9,7 @@ import pytest
 
 import forebay as fb
 from support import data
+from support.cluster import eventually
 
 
 def add(folder, name, ids):
@@ -143,3 +144,31 @@ def test_ranks_on_a_service_take_in_the_files_that_the_first_found(folder, servi
         add(folder, f"new-{number}.jsonl", range(60 + 10 * number, 70 + 10 * number))
         assert rank.refresh()
     assert sorted(id for rank in ranks for id in data.ids(rank)) == list(range(70))
+
+
+def test_refresh_leaves_a_resumed_mixture_where_it_stands(folder, tmp_path, make_loader):
+    add(tmp_path / "large", "a.jsonl", range(1000, 1600))
+    inputs = {"large": fb.read_jsonl(tmp_path / "large"), "small": fb.read_jsonl(folder)}
+    first = fb.Loader(fb.mix(inputs, {"large": 1, "small": 1}).batch(4))
+    list(islice(first, 6))
+    epochs = []
+    for refreshes in (False, True):
+        loader = make_loader(fb.mix(inputs, {"large": 3, "small": 1}).batch(4))
+        loader.load_state_dict(first.state_dict())
+        list(loader)
+        assert not (refreshes and loader.refresh())
+        epochs.append(data.ids(loader))
+    assert epochs[0] == epochs[1]
+
+
+def test_a_runs_costs_go_on_through_a_refresh(folder, cluster):
+    loader = fb.Loader(shuffled(folder), service=cluster.start(1).address, run="growing")
+
+    def bytes_read():
+        return sum(run["bytes_read"] for job in cluster.status()["jobs"] for run in job["runs"])
+
+    list(loader)
+    before = eventually(bytes_read)
+    add(folder, "g.jsonl", [60])
+    assert loader.refresh()
+    eventually(lambda: bytes_read() >= before)

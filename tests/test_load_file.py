@@ -82,7 +82,10 @@ def test_a_missing_file_is_a_bad_record(root, tmp_path, make_loader):
     assert "over the limit of 1" in str(loader.errors[5])
 
 
-def test_a_missing_root_is_never_skipped(tmp_path):
+@pytest.mark.parametrize("has_mount_point", [False, True])
+def test_a_missing_root_is_never_skipped(tmp_path, has_mount_point):
+    if has_mount_point:
+        (tmp_path / "unmounted").mkdir()
     loaded = table(tmp_path, ["0.txt"]).load_file("path", root=tmp_path / "unmounted")
     with pytest.raises(fb.UnavailableError, match=r"has no folder .*unmounted"):
         list(loaded.skip_errors().batch(4))

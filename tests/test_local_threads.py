@@ -51,3 +51,19 @@ def test_training_goes_on_through_an_outage_of_the_whole_service(records, cluste
         getattr(server, fault)()
     stream += data.digests(islice(batches, 1000))
     assert stream == data.digests(islice(fb.Loader(pipeline), len(stream)))
+
+
+def test_a_trainer_that_misses_the_files_skips_no_record(cluster, tmp_path, caplog):
+    (tmp_path / "only-there").write_text("a")
+    cluster.allow = "/"
+    cluster.start(1, cwd=tmp_path)
+    # This path leads each process to its own working folder.
+    (tmp_path / "paths.csv").write_text("path\n" + "/proc/self/cwd/only-there\n" * 400)
+    loaded = fb.read_csv(tmp_path / "paths.csv").load_file("path").skip_errors(400).batch(10)
+    with fb.Loader(loaded, service=cluster.address, local_threads=1) as loader:
+
+        def has_given_up():
+            assert sum(len(batch["path"]) for batch in loader) == 400
+            return "no such file" in caplog.text
+
+        eventually(has_given_up)

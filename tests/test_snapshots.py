@@ -189,3 +189,14 @@ def test_a_pipeline_file_is_loaded_from_a_store(records, store, tmp_path):
     assert ".take(n=5)" in run("inspect", f"{store.url}/team/a.toml").stdout
     with pytest.raises(fb.DataError, match=r"team/b\.toml"):
         fb.load(f"{store.url}/team/b.toml")
+
+
+def test_other_values_of_the_same_size_make_another_snapshot(service, tmp_path):
+    values, path = np.arange(1000), tmp_path / "id.npy"
+    np.save(path, values)
+    fb.read_numpy(path).save(tmp_path / "a.toml")
+    command = ["pack", tmp_path / "a.toml", "-o", tmp_path / "out", "--service", service]
+    run(*command)
+    values[500] = 0
+    np.save(path, values)
+    assert "--overwrite" in refusal(*command)

@@ -94,6 +94,21 @@ def test_a_cache_gives_no_team_the_files_that_another_has_loaded(root, open_as):
                 list(open_as("speech", pipeline.batch(1)))
 
 
+def test_a_cache_keeps_no_file_for_a_team_that_may_no_longer_load_it(cluster, tmp_path):
+    write_teams(tmp_path)
+    start(cluster, tmp_path)
+    (tmp_path / "vision/secret").write_text("secret")
+    (tmp_path / "common/paths.csv").write_text(f"path\n{tmp_path}/vision/secret\n")
+    loaded = fb.read_csv(tmp_path / "common/paths.csv").load_file("path").cache().batch(1)
+    options = {"service": cluster.address, "token": "vision"}
+    with fb.Loader(loaded, **options) as first:
+        assert len(list(first)) == 1
+        write_teams(tmp_path, vision={"allow": [f"{tmp_path}/common"]}, text={})
+        eventually(lambda: cluster.dispatcher.log().count("loaded the teams") == 2)
+        with pytest.raises(fb.AccessError, match="outside"):
+            list(fb.Loader(loaded, seed=1, **options))
+
+
 def test_a_team_neither_sees_nor_reaches_another(root, shared, open_as, tmp_path):
     pb, pipeline = messages(tmp_path), batches(root / "common")
     with pytest.raises(fb.PipelineError):
@@ -228,6 +243,8 @@ def test_the_teams_change_without_a_restart(cluster, tmp_path):
     (tmp_path / "teams.toml").write_text("[speech]\ntoken = 'hunter2'")
     eventually(lambda: "the teams stay as they were" in cluster.dispatcher.log())
     assert "hunter2" not in cluster.dispatcher.log()
+    (tmp_path / "teams.toml").write_text("")
+    eventually(lambda: "it is empty" in cluster.dispatcher.log())
     assert next(iter(loader("speech", "speech")))
 
     write_teams(tmp_path, speech=None, text={}, vision={"allow": [f"{tmp_path}/vision"]})

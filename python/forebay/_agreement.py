@@ -20,9 +20,10 @@ STORE_TIMEOUT_MS = 60_000
 _times_opened: Counter[str] = Counter()
 
 
-def first_found(pipeline: Pipeline, found: dict[str, Any]) -> dict[str, Any]:
+def first_found(pipeline: Pipeline, found: dict[str, Any], is_refresh: bool) -> dict[str, Any]:
     """What the first rank to get here has `found`, in as many openings of these paths."""
-    paths = hashlib.sha256(repr(_sources(pipeline)).encode()).hexdigest()
+    # Refreshes are counted apart: every rank makes those, but one may open a loader alone.
+    paths = hashlib.sha256(repr([is_refresh, _sources(pipeline)]).encode()).hexdigest()
     _times_opened[paths] += 1
     # torchrun's store may outlive a restart of its processes.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

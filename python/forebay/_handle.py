@@ -112,7 +112,8 @@ class Handle:
                 "it, or call set_epoch first"
             )
         epoch = state["epoch"] + (is_over and state["position"] > 0)
-        native = self._agreed(self._open_again(reader.native, refreshed_epoch=epoch))
+        native = self._open_again(reader.native, refreshed_epoch=epoch)
+        native = self._agreed(native, is_refresh=True)
         has_changed = native.fingerprint() != reader.native.fingerprint()
         # A service tells the later ranks what this one reads. An embedded loader keeps its cache.
         if has_changed or self.settings.address():
@@ -184,8 +185,9 @@ class Handle:
         return split[:2] if split else _ranks.from_framework()
 
     def _open_again(self, native: _native.Loader, **changes: Any) -> _native.Loader:
-        """Another native loader for the same rank."""
-        return self._start(replace(self.settings, **changes), native.rank())
+        """Another native loader for the same rank, with a mixture's inputs where they stand."""
+        settings = replace(self.settings, resumed=native.resumed(), **changes)
+        return self._start(settings, native.rank())
 
     def _start(self, settings: Settings, rank: tuple[int, int] | None) -> _native.Loader:
         if not settings.address():
@@ -201,7 +203,7 @@ class Handle:
         reader.native.close()
         self._native = reader.native = native
 
-    def _agreed(self, native: _native.Loader) -> _native.Loader:
+    def _agreed(self, native: _native.Loader, *, is_refresh: bool = False) -> _native.Loader:
         """`native`, or one in its place that has the files which the first rank has found."""
         rank, world_size = native.rank()
         # Replicas have to agree too, even if they are all one rank.
@@ -213,7 +215,7 @@ class Handle:
         own = _found(native)
         if self.settings.address() or not is_in_group or own["listing"] is None:
             return native
-        first = _agreement.first_found(self.pipeline, own)
+        first = _agreement.first_found(self.pipeline, own, is_refresh)
         if first["listing"] == own["listing"]:
             return native
         again = self._open_again(native, listing=json.dumps(first["listing"]))

@@ -31,6 +31,8 @@ class Settings:
     local_threads: int = 0
     listing: str | None = None
     """The `listing` of a state, as JSON, to open its files and none that were added since."""
+    resumed: str | None = None
+    """Where a resumed mixture's inputs stand, as an earlier native loader has given it."""
     refreshed_epoch: int | None = None
     """The epoch before which a loader is opened again to take in new files."""
 

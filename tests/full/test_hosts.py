@@ -71,6 +71,8 @@ loader = fb.Loader(fb.read_jsonl("data").batch(10))
 results = [in_turn(lambda: len(loader), "first")]
 if step == "add":
     results = [[int(id) for batch in loader for id in batch["id"]]]
+    if rank == 0:
+        len(fb.Loader(fb.read_jsonl("data").batch(10)))  # no refresh may be paired with this
     in_turn(loader.refresh, "later")
     results.append([int(id) for batch in loader for id in batch["id"]])
 barrier("end")

@@ -11,6 +11,7 @@ use crate::Steps;
 /// What is known about a job once it is open.
 #[derive(Clone)]
 pub(crate) struct Opened {
+    pub job_id: String,
     pub identity: Identity,
     pub classes: Vec<String>,
     pub warnings: Vec<String>,

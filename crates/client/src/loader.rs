@@ -79,7 +79,10 @@ pub struct Loader {
 impl Loader {
     /// Checks the pipeline and opens its data. No batch is made until one is asked for.
     pub async fn open(pipeline: &Pipeline, options: LoaderOptions) -> Result<Self> {
-        let plan = pipeline.absolute_plan()?;
+        let mut plan = pipeline.absolute_plan()?;
+        if let Some(resumed) = options.resumed.clone() {
+            plan = plan.with_resumed(resumed)?;
+        }
         let layout = options.layout()?;
         if layout.world_size > 1 && plan.sequence().batching().is_none() {
             return Err(Error::pipeline(
@@ -247,6 +250,16 @@ impl Loader {
     pub fn skip_to(&mut self, position: u64) {
         let position = self.seek(Cursor { epoch: 0, position }, &[]);
         self.epochs.load(position);
+    }
+
+    /// How a mixture differs from one that began by itself, if it went on from another's state.
+    pub fn resumed(&self) -> Option<&Resumed> {
+        self.plan.mix().map(|mix| &mix.resumed).filter(|own| **own != Resumed::default())
+    }
+
+    /// A name for the pipeline, the seed and this very version of the data.
+    pub fn job_id(&self) -> &str {
+        &self.opened.job_id
     }
 
     /// The records that the pipeline's last ordering stages get.

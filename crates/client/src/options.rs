@@ -3,7 +3,9 @@
 use std::{path::PathBuf, time::Duration};
 
 use forebay_engine::{Machine, SpillOptions};
-use forebay_plan::{Error, Layout, ListingMark, Plan, Result, State, human_bytes, parse_bytes};
+use forebay_plan::{
+    Error, Layout, ListingMark, Plan, Result, Resumed, State, human_bytes, parse_bytes,
+};
 use forebay_proto::{
     RESUMING_ROUND,
     access::{Credentials, Sources},
@@ -25,6 +27,7 @@ pub struct LoaderOptions {
     pub(crate) run: String,
     pub(crate) listing: Option<ListingMark>,
     pub(crate) listing_round: u64,
+    pub(crate) resumed: Option<Resumed>,
     pub(crate) local_threads: usize,
     pub(crate) seed: u64,
     rank: Option<Layout>,
@@ -49,6 +52,7 @@ impl Default for LoaderOptions {
             run: variable("FOREBAY_RUN").unwrap_or_else(|| run_name::from_launcher(variable)),
             listing: None,
             listing_round: 0,
+            resumed: None,
             local_threads: 0,
             seed: 0,
             rank: None,
@@ -123,6 +127,12 @@ impl LoaderOptions {
     #[doc(hidden)]
     pub fn local_world_size(self, ranks: usize) -> Self {
         Self { local_world_size: Some(ranks), ..self }
+    }
+
+    /// Starts a mixture's inputs where [another loader's](crate::Loader::resumed) stand.
+    #[doc(hidden)]
+    pub fn resumed(self, resumed: Option<Resumed>) -> Self {
+        Self { resumed, ..self }
     }
 
     /// With `false`, whichever batch is ready comes first, still exactly once.

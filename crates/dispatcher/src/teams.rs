@@ -88,6 +88,10 @@ impl TeamsFile {
             .map_err(|error| Error::pipeline(format!("cannot read it: {error}")))?;
         // The parser's whole message quotes the line, which may hold a token by mistake.
         let text = decode_text(&bytes).text;
+        // A shell empties the file before it writes it again.
+        if text.is_empty() {
+            return Err(Error::pipeline("it is empty; to have no teams, leave a comment in it"));
+        }
         let entries: BTreeMap<String, Entry> = toml::from_str(&text).map_err(|error| {
             let line = 1 + text[..error.span().map_or(0, |span| span.start)].matches('\n').count();
             Error::pipeline(format!("line {line}: {}", error.message()))

@@ -68,9 +68,10 @@ struct Fetched {
 impl<'a> Measurements<'a> {
     pub fn new(measuring: &'a Measuring<'a>, plan: MeasuringPlan) -> Self {
         let (mut measured, job) = (plan.measured(), measuring.job);
-        // The values may come from files that only this team may load.
+        // The values may come from files that only this team may load, with these rights.
         if job.plan.loads_files() && !job.terms.team.is_empty() {
-            measured.recipe = forebay_plan::digest(&(&measured.recipe, &job.terms.team));
+            measured.recipe =
+                forebay_plan::digest(&(&measured.recipe, &job.terms.team, &job.terms.allow));
         }
         Self { measuring, measured, plan: Arc::new(plan), prepared: OnceCell::new() }
     }

@@ -33,6 +33,7 @@ struct Settings {
     service: Option<String>,
     run: Option<String>,
     listing: Option<String>,
+    resumed: Option<String>,
     refreshed_epoch: Option<u64>,
     local_threads: usize,
     seed: u64,
@@ -63,6 +64,7 @@ impl Settings {
         if let Some(text) = self.listing {
             options = options.marked_files(forebay_plan::ListingMark::from_text(&text));
         }
+        options = options.resumed(self.resumed.and_then(|text| toml::from_str(&text).ok()));
         if let Some(epoch) = self.refreshed_epoch {
             options = options.refreshing(epoch);
         }
@@ -139,6 +141,10 @@ impl Loader {
         });
         let loader = block_on(py, checked)??;
         Ok(Self { loader: Mutex::new(Some(loader)), process: std::process::id() })
+    }
+
+    fn resumed(&self) -> PyResult<Option<String>> {
+        self.with(|loader| toml::to_string(loader.resumed()?).ok())
     }
 
     fn begin(&self) -> PyResult<u64> {

@@ -51,9 +51,9 @@ fn load_local(path: &str, root: Option<String>, allow: &Allow, limit: u64) -> Re
     let fault = |error: io::Error| match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => match &root {
             // Skipping would hide a mount that one worker lacks.
-            Some(root) if !root.is_empty() && !std::path::Path::new(root).is_dir() => {
-                unavailable(format!("this host has no folder {root}; check load_file's root"))
-            }
+            Some(root) if !root.is_empty() && !has_entries(root) => unavailable(format!(
+                "this host has no folder {root}, or an empty one; check load_file's root"
+            )),
             _ => missing(),
         },
         io::ErrorKind::InvalidInput | io::ErrorKind::InvalidFilename => {
@@ -71,6 +71,14 @@ fn load_local(path: &str, root: Option<String>, allow: &Allow, limit: u64) -> Re
     let mut bytes = Buffer::stale(metadata.len() as usize);
     file.read_exact_at(&mut bytes, 0).map_err(fault)?;
     Ok(bytes.freeze())
+}
+
+/// A folder that may be entered but not listed is taken to have some.
+fn has_entries(folder: &str) -> bool {
+    match std::fs::read_dir(folder) {
+        Ok(mut entries) => entries.next().is_some(),
+        Err(error) => error.kind() == io::ErrorKind::PermissionDenied,
+    }
 }
 
 fn missing() -> Error {

@@ -246,6 +246,11 @@ impl ReaderDriver {
     }
 
     fn receive_local_batch(self: &Arc<Self>, id: u64, batch: Result<BatchOutput>) {
+        // So many bad records suggest a mount or a key that only this machine lacks.
+        let batch = batch.and_then(|output| match output.skipped.first() {
+            Some(error) if output.skipped.len() >= output.table.rows => Err(error.clone()),
+            _ => Ok(output),
+        });
         let mut locked = self.locked.lock();
         locked.local_tasks.remove(&id);
         let Some((threads, job)) = self.local_threads.as_ref().zip(locked.local_job.clone()) else {
@@ -424,6 +429,7 @@ fn compile(opened: &v1::Opened) -> Result<Program> {
 impl Feed for Remote {
     fn opened(&self) -> Option<Opened> {
         let v1::Opened {
+            job_id,
             fingerprint,
             records,
             order,
@@ -446,7 +452,7 @@ impl Feed for Remote {
             mixed,
         };
         let lookups = self.driver.program.get()?.lookups().to_vec();
-        Some(Opened { identity, classes, warnings, lookups })
+        Some(Opened { job_id, identity, classes, warnings, lookups })
     }
 
     fn update(&self, change: &mut dyn FnMut(&mut Steps<BatchOutput>)) {

@@ -94,7 +94,8 @@ impl PlannedJob {
             listing: ListingMark::to_text(listing.as_ref()),
             workers_finish: !plan.program.has_closing_stages()
                 || plan.job.plan.shard_writer().is_some(),
-            runs_python: plan.job.plan.functions().next().is_some(),
+            depends_on_host: plan.job.plan.functions().next().is_some()
+                || plan.job.plan.loads_files(),
             mixed_inputs: mixed
                 .map_or(String::new(), |own| serde_json::to_string(&own).expect("it has no maps")),
         };

@@ -51,6 +51,13 @@ impl ConnectedReader {
         let v1::Report { epoch, position, .. } = self.report.unwrap_or_default();
         Cursor { epoch, position }
     }
+
+    fn replaces(&self, earlier: &Self) -> bool {
+        self.listing_round > 0
+            && self.billed_records == 0
+            && (self.layout, &self.run.name, &self.host)
+                == (earlier.layout, &earlier.run.name, &earlier.host)
+    }
 }
 
 /// A job that has readers, or had some just now.
@@ -266,9 +273,15 @@ impl DispatcherCore {
 
     /// A reader's call has ended.
     pub fn handle_reader_gone(&mut self, connection: ConnectionId, job_id: &JobId) {
-        if let Some(active) = self.jobs.get_mut(job_id) {
-            active.readers.remove(&connection);
-            active.copies = None;
+        let Some(active) = self.jobs.get_mut(job_id) else { return };
+        active.copies = None;
+        let Some(gone) = active.readers.remove(&connection) else { return };
+        // A loader that takes in new files opens its next reader first, and its costs go on.
+        let job = Arc::clone(&active.job);
+        let alike = self.jobs.values_mut().filter(|other| other.job.key == job.key);
+        let mut readers = alike.flat_map(|other| other.readers.values_mut());
+        if let Some(next) = readers.find(|reader| reader.replaces(&gone)) {
+            next.usage += gone.usage;
         }
     }
 

@@ -53,6 +53,13 @@ impl Usage {
     }
 }
 
+impl std::ops::AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.cpu_seconds += other.cpu_seconds;
+        self.bytes_read += other.bytes_read;
+    }
+}
+
 impl ActiveJob {
     /// Shares the latest work out among the readers, by the records that each has taken meanwhile.
     pub fn bill_readers(&mut self) {

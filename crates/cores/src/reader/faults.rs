@@ -13,9 +13,9 @@ use super::{ReaderCore, is_storage_error, workers::KnownWorker};
 
 /// The pause before a batch that met a storage outage is tried again.
 const STORAGE_RETRY_DELAY: Duration = Duration::from_secs(1);
-/// Python reads what it likes, so any of its errors may be one worker's own. But a record may also
-/// hang it, so this many tries have to do.
-const PYTHON_TRIES: usize = 3;
+/// Python and `load_file` read what no listing has checked, so any error may be one worker's own.
+/// But a record may also hang Python, so this many tries have to do.
+const HOST_TRIES: usize = 3;
 const MAX_ROUNDS: usize = 8;
 
 impl<B> ReaderCore<B> {
@@ -26,8 +26,11 @@ impl<B> ReaderCore<B> {
         id: u64,
         error: Error,
     ) {
-        let (fleet, tries) = (self.fleet_size(), self.tries_for(&error));
-        let is_outage = error.kind() == ErrorKind::Unavailable;
+        let fleet = self.fleet_size();
+        let tries = self.tries_for(&error, fleet);
+        // The first worker to find a restarted dispatcher does not speak for the fleet.
+        let awaits_others = self.tries_for(&error, self.session.expected_workers(now)) > tries;
+        let is_outage = error.kind() == ErrorKind::Unavailable || awaits_others;
         let Some(batch) = self.pending.get_mut(&id) else { return };
         batch.faults.insert(worker_id, error.clone());
         batch.failures += 1;
@@ -50,13 +53,13 @@ impl<B> ReaderCore<B> {
     }
 
     /// How many workers have to meet an error before it counts as the job's.
-    fn tries_for(&self, error: &Error) -> usize {
+    fn tries_for(&self, error: &Error, fleet: usize) -> usize {
         if matches!(error.kind(), ErrorKind::Access | ErrorKind::Unavailable)
             || is_storage_error(error)
         {
-            self.fleet_size()
-        } else if self.opened.as_ref().is_some_and(|opened| opened.runs_python) {
-            self.fleet_size().min(PYTHON_TRIES)
+            fleet
+        } else if self.opened.as_ref().is_some_and(|opened| opened.depends_on_host) {
+            fleet.min(HOST_TRIES)
         } else {
             1
         }

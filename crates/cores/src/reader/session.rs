@@ -15,6 +15,8 @@ const MIN_RETRY_DELAY: Duration = Duration::from_millis(20);
 const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 /// The pause before the next `Locate`, after one that found no worker.
 const NO_WORKER_DELAY: Duration = Duration::from_millis(50);
+/// How long workers may take to register with a dispatcher that has restarted.
+const REGISTER_TIME: Duration = Duration::from_secs(10);
 
 /// The call to the dispatcher, and what the reader has learned on it.
 pub(super) struct DispatcherSession {
@@ -27,6 +29,8 @@ pub(super) struct DispatcherSession {
     /// The most shards indexed, bytes scanned and records measured that any call has told of.
     furthest: [u64; 3],
     pub fleet: v1::Fleet,
+    /// When the job was last opened, and how many workers it had before that.
+    reopening: (Instant, u32),
     pub notice: v1::Notice,
     pub leases: LeaseCache,
     /// Why the last call ended, until a new one shows that the fault has passed.
@@ -54,6 +58,7 @@ impl DispatcherSession {
             opening_progress: v1::Progress::default(),
             furthest: [0; 3],
             fleet: v1::Fleet::default(),
+            reopening: (now, 0),
             notice: v1::Notice::default(),
             leases: LeaseCache::default(),
             last_error: None,
@@ -80,6 +85,13 @@ impl DispatcherSession {
         self.is_open && self.fleet.workers > 0
     }
 
+    /// The job's workers, counting those that may be about to register again.
+    pub fn expected_workers(&self, now: Instant) -> usize {
+        let (opened_at, earlier) = self.reopening;
+        let returning = if now - opened_at < REGISTER_TIME { earlier } else { 0 };
+        self.fleet.workers.max(returning) as usize
+    }
+
     /// Whether the opening has got further in any way than ever before.
     pub fn has_got_further(&mut self, progress: &v1::Progress) -> bool {
         let (before, now) = (
@@ -99,6 +111,7 @@ impl DispatcherSession {
         self.open.job_id.clone_from(&opened.job_id);
         self.open.listing.clone_from(&opened.listing);
         self.is_open = true;
+        self.reopening = (now, self.expected_workers(now) as u32);
         self.last_error = None;
         self.retry_delay = MIN_RETRY_DELAY;
         self.next_report_at = now;

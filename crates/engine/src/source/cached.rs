@@ -58,8 +58,13 @@ impl Cached {
             return Ok(inner);
         };
         let store = match &cache.path {
-            // The records may hold files that only this team may load.
-            None => CacheStore::Memory(resources.caches.open(&(key + &resources.data.team))),
+            None => {
+                // The records may hold files that only this team may load, with these rights.
+                let loads_files = input.branch.plan.loads_files();
+                let prefixes = resources.data.allow.to_prefixes().filter(|_| loads_files);
+                let key = forebay_plan::digest(&(key, &resources.data.team, prefixes));
+                CacheStore::Memory(resources.caches.open(&key))
+            }
             Some(path) => {
                 let (storage, memory) = (&resources.data.storage, &resources.context.memory);
                 let (input, stages) = (Arc::clone(input), stages.clone());

@@ -47,7 +47,7 @@ pub(super) async fn run(
     let shard_records = (settings.shard_size / record_bytes).clamp(1, MAX_SHARD_RECORDS);
 
     // The sample's checksum stands for the workers' Python and tokenizers, which are out of sight.
-    let job = digest(&(plan.normalized().to_toml(), sampler.fingerprint(), seed, sample.checksum));
+    let job = digest(&(sampler.job_id(), sample.checksum));
     let recipe = format!("{job} {} on a service, {shard_records} to a shard", settings.to_json());
     let fresh = Ledger::new(recipe.clone(), sampler.classes().to_vec(), sample.fields);
     let options = options.files_of(&sampler.state()).timeout(SHARD_TIMEOUT);
