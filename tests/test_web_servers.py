@@ -100,11 +100,14 @@ def test_a_redirect_is_kept_until_its_target_refuses(serve):
 
     links, cdn, resolver = [0], serve(download), serve(resolve)
     with fb.Loader(in_small_reads(f"{resolver.url}/a.jsonl"), threads=1) as loader:
-        for _ in range(2):
+        assert sorted(data.ids(loader)) == IDS
+        links.append(1)
+        # Some epochs may have been read ahead.
+        while cdn.requests[-1].query["sig"] == "0":
             assert sorted(data.ids(loader)) == IDS
-            links.append(len(links))
-    # One to list the file, and one for each link.
-    assert len(resolver.requests) <= 4
+        assert sorted(data.ids(loader)) == IDS
+    # One to list the file and one for each link, unless a slow one was sent again.
+    assert len(resolver.requests) < 10
     assert len(cdn.requests) > 50
 
 
