@@ -240,7 +240,8 @@ async fn redirects_stay_within_allow() {
     let file = find(&storage, &url, &allow).await.unwrap();
     server.play([Step::Redirect("c?signed".into())]);
     assert_eq!(storage.read(&file, 0..9).await.unwrap()[..], content()[..9]);
-    server.play([outside()]);
+    // The kept target is asked first, and then the file's own URL.
+    server.play([outside(), outside()]);
     assert_eq!(storage.read(&file, 0..9).await.unwrap_err().kind(), ErrorKind::Access);
     assert!(other.script.lock().seen.is_empty());
 
