@@ -63,17 +63,18 @@ def test_a_file_that_one_worker_misses_is_loaded_by_another(cluster, tmp_path):
 def test_the_first_worker_to_find_a_restarted_dispatcher_ends_no_job(cluster, records):
     cluster.start_dispatcher()
     good = cluster.start_worker(*functions.FLAGS, env=functions.ENV | {"TEST_KEY": "1"})
-    bad = cluster.start_worker(*functions.FLAGS, env=functions.ENV)
+    cluster.start_worker(*functions.FLAGS, env=functions.ENV)
     pipeline = records.map(functions.needs_a_key).repeat().batch(10)
     with fb.Loader(pipeline, service=cluster.address) as loader, ThreadPoolExecutor() as pool:
         batches = iter(loader)
         next(batches)
         cluster.dispatcher.end()
         good.end()
-        failures = bad.log().count("batch failed")
         cluster.start_dispatcher()
         later = pool.submit(lambda: data.ids(islice(batches, 299)))
-        eventually(lambda: bad.log().count("batch failed") > failures)
+        eventually(
+            lambda: later.done() or any(own["count"] > 1 for own in cluster.status()["errors"])
+        )
         cluster.start_worker(*functions.FLAGS, env=functions.ENV | {"TEST_KEY": "1"})
         assert later.result() == ([*range(1000)] * 3)[10:]
 
