@@ -11,6 +11,10 @@ pub struct CallId(pub u64);
 
 /// What the core wants done.
 #[derive(Debug)]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "actions are drained at once, and a box costs each report"
+)]
 pub enum Action {
     /// Start a `Read` call to the dispatcher.
     CallDispatcher(CallId),
