@@ -322,6 +322,7 @@ fn nonsense_in_reports_leaves_every_figure_finite() {
             records,
             busy_seconds: odd,
             shared_records: records,
+            ..Default::default()
         }];
         let heartbeat =
             v1::Heartbeat { jobs, making_seconds: odd, storage_seconds: odd, ..Default::default() };
