@@ -4,6 +4,7 @@ import datetime
 import decimal
 import gzip
 import io
+import json
 import os
 import struct
 import tarfile
@@ -55,7 +56,10 @@ def leaves(name, column):
         yield name, column.view(pa.int64() if kind.bit_width == 64 else pa.int32())
     elif pa.types.is_decimal(kind):
         yield name, pa.array([value and float(value) for value in column.to_pylist()], "float64")
-    elif not (pa.types.is_list(kind) and pa.types.is_list(kind.value_type)):
+    elif pa.types.is_list(kind) and pa.types.is_list(kind.value_type):
+        rows = column.to_pylist()
+        yield name, pa.array([json.dumps(row, separators=(",", ":")) for row in rows])
+    else:
         yield name, column
 
 
@@ -129,8 +133,8 @@ def test_hugging_face_images_decode(write):
 
 
 def test_a_column_with_no_tensor_form_is_an_error_only_if_asked_for(write, caplog):
-    tags = pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8()))
-    path = write("a.parquet", parquet({"n": [1], "tags": tags, "grid": [[[1], [2, 3]]]}))
+    tags = pa.array([[("a", b"x")]], pa.map_(pa.string(), pa.binary()))
+    path = write("a.parquet", parquet({"n": [1], "tags": tags, "grid": [[[b"x"], []]]}))
     assert read_columns(fb.read_parquet(path)) == {"n": [1]}
     for name in ("tags.key", "grid"):
         assert f'"{name}' in caplog.text

@@ -13,7 +13,7 @@ from forebay._errors import (
     StateError,
     UnavailableError,
 )
-from forebay._features import FixedLen, VarLen
+from forebay._features import FeatureList, FixedLen, VarLen
 from forebay._loader import Loader
 from forebay._native import __version__
 from forebay._pipeline import Pipeline
@@ -42,6 +42,7 @@ __all__ = [
     "Batch",
     "CancelledError",
     "DataError",
+    "FeatureList",
     "FixedLen",
     "ForebayError",
     "Loader",

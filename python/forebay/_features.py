@@ -24,7 +24,17 @@ class VarLen(NamedTuple):
     dtype: str
 
 
-def describe(features: Mapping[str, FixedLen | VarLen] | None) -> dict[str, Any] | None:
+class FeatureList(NamedTuple):
+    """A `SequenceExample`'s feature list: a `Ragged` field with an item of `shape` per step."""
+
+    dtype: str
+    shape: Sequence[int] = ()
+
+
+Feature = FixedLen | VarLen | FeatureList
+
+
+def describe(features: Mapping[str, Feature] | None) -> dict[str, Any] | None:
     """The features as a pipeline file lists them."""
     if features is None:
         return None
@@ -40,6 +50,10 @@ def _describe(name: str, feature: object) -> dict[str, Any]:
             return {"dtype": dtype_name(dtype), "shape": shape, "default": default}
         case VarLen(dtype):
             return {"dtype": dtype_name(dtype), "ragged": True}
+        case FeatureList(dtype, shape):
+            shape = [shape] if isinstance(shape, int) else shape
+            return {"dtype": dtype_name(dtype), "shape": shape, "sequence": True}
     raise PipelineError(
-        f"parse_example: feature {name!r} is {feature!r}; use forebay.FixedLen or forebay.VarLen"
+        f"parse_example: feature {name!r} is {feature!r}; "
+        "use forebay.FixedLen, forebay.VarLen or forebay.FeatureList"
     )

@@ -12,7 +12,7 @@ from forebay._batch import Batch
 from forebay._code import code_digest
 from forebay._dataset import LazyDataset
 from forebay._errors import PipelineError
-from forebay._features import FixedLen, VarLen, describe
+from forebay._features import Feature, describe
 from forebay._foreign import ForeignMethods
 from forebay._functions import Function, Predicate, bind
 from forebay._functions import describe as describe_function
@@ -369,6 +369,10 @@ class Pipeline(ForeignMethods):
         """Replace numeric fields with one that holds them side by side."""
         return self._add("stack", fields=fields, into=into)
 
+    def coalesce(self, fields: Sequence[str], into: str) -> Pipeline:
+        """Replace fields with one that has, in each record, the first of them that is present."""
+        return self._add("coalesce", fields=fields, into=into)
+
     def fill_null(self, values: Mapping[str, Any]) -> Pipeline:
         """Give each named field's missing values the value beside it."""
         return self._add("fill_null", values=values)
@@ -428,7 +432,7 @@ class Pipeline(ForeignMethods):
 
     # Decoding
 
-    def parse_example(self, features: Mapping[str, FixedLen | VarLen] | None = None) -> Pipeline:
+    def parse_example(self, features: Mapping[str, Feature] | None = None) -> Pipeline:
         """Replace `record` with the features of a `tf.train.Example`. None infers them."""
         return self._add("parse_example", features=describe(features))
 
@@ -439,7 +443,10 @@ class Pipeline(ForeignMethods):
     def decode_image(
         self, field: str, *, mode: str = "rgb", apply_exif_orientation: bool = False
     ) -> Pipeline:
-        """Decode an image to uint8, height by width by channels: "rgb", "gray" or "rgba"."""
+        """Decode an image to uint8, height by width by channels: "rgb", "gray" or "rgba".
+
+        "unchanged" keeps palette indices, 16-bit and float values, and the file's own channels.
+        """
         turn = apply_exif_orientation or None
         return self._add("decode_image", field=field, mode=mode, apply_exif_orientation=turn)
 

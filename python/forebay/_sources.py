@@ -25,9 +25,12 @@ def read_tfrecord(paths: Paths) -> Pipeline:
     return _read("read_tfrecord", paths)
 
 
-def read_image_folder(root: Path) -> Pipeline:
-    """Read `image` (bytes) and `path`, and `label` by sorted subfolder name if there are any."""
-    return _read("read_image_folder", root)
+def read_image_folder(root: Path, *, classes: Sequence[str] | None = None) -> Pipeline:
+    """Read `image` (bytes) and `path`, and `label` by sorted subfolder name if there are any.
+
+    With `classes`, a label is the subfolder's position in that list, whichever of them are there.
+    """
+    return _read("read_image_folder", root, classes=classes)
 
 
 def read_packed(folder: Paths) -> Pipeline:
@@ -45,12 +48,15 @@ def read_webdataset(paths: Paths) -> Pipeline:
     return _read("read_webdataset", paths)
 
 
-def read_parquet(paths: Paths, columns: Columns = None) -> Pipeline:
+def read_parquet(
+    paths: Paths, columns: Columns = None, *, partitioning: str | None = None
+) -> Pipeline:
     """Read Parquet files. A struct's members are fields such as `image.bytes`.
 
-    `columns={"messages": "json"}` reads a nested column whole, as JSON text.
+    `columns={"messages": "json"}` reads a nested column whole, as JSON text. With
+    `partitioning="hive"`, folders such as `year=2024` give fields too.
     """
-    return _read("read_parquet", paths, columns=_columns(columns))
+    return _read("read_parquet", paths, columns=_columns(columns), partitioning=partitioning)
 
 
 def read_csv(
@@ -60,19 +66,20 @@ def read_csv(
     separator: str | None = None,
     header: bool | None = None,
     quotes: bool | None = None,
+    encoding: str | None = None,
 ) -> Pipeline:
     """Read CSV files. `columns` lists names, or maps them to dtypes instead of inferring those.
 
     The separator and the header row are found unless given. With `quotes=False`, double quotes are
-    plain text.
+    plain text. `encoding`, such as "cp1252", is for text that is not UTF-8 or UTF-16.
     """
-    dialect = {"separator": separator, "header": header, "quotes": quotes}
+    dialect = {"separator": separator, "header": header, "quotes": quotes, "encoding": encoding}
     return _read("read_csv", paths, columns=_columns(columns), **dialect)
 
 
-def read_jsonl(paths: Paths, columns: Columns = None) -> Pipeline:
-    """Read JSON Lines. `columns` lists names, or maps them to dtypes instead of inferring those."""
-    return _read("read_jsonl", paths, columns=_columns(columns))
+def read_jsonl(paths: Paths, columns: Columns = None, *, encoding: str | None = None) -> Pipeline:
+    """Read JSON Lines, or JSON arrays of objects. The arguments are as for `read_csv`."""
+    return _read("read_jsonl", paths, columns=_columns(columns), encoding=encoding)
 
 
 def read_numpy(paths: Paths, columns: Sequence[str] | None = None) -> Pipeline:
@@ -80,9 +87,9 @@ def read_numpy(paths: Paths, columns: Sequence[str] | None = None) -> Pipeline:
     return _read("read_numpy", paths, columns=_columns(columns))
 
 
-def read_text(paths: Paths) -> Pipeline:
+def read_text(paths: Paths, *, encoding: str | None = None) -> Pipeline:
     """Read a record for each line, blank ones too. The field `text` has no line end."""
-    return _read("read_text", paths)
+    return _read("read_text", paths, encoding=encoding)
 
 
 def read_arrow(paths: Paths, columns: Columns = None) -> Pipeline:

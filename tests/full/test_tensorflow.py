@@ -175,3 +175,24 @@ def test_samples():
             for name, values in read_columns(rows.parse_example()).items()
         }
         assert comparable(inferred) == comparable(parsed_by_tensorflow(records, given)), path
+
+
+def test_feature_lists_are_those_of_parse_sequence_example(tmp_path):
+    example = tf.train.SequenceExample()
+    lists = example.feature_lists.feature_list
+    for step in range(3):
+        lists["n"].feature.add().int64_list.value.append(-step)
+        lists["x"].feature.add().float_list.value.extend([step, 0.5])
+        lists["s"].feature.add().bytes_list.value.append(b"a" * step)
+    with tf.io.TFRecordWriter(str(tmp_path / "a.tfrecord")) as writer:
+        writer.write(example.SerializeToString())
+    kinds = {"n": ("int64", []), "x": ("float32", [2]), "s": ("bytes", [])}
+    theirs = {
+        name: tf.io.FixedLenSequenceFeature(shape, dtype.replace("bytes", "string"))
+        for name, (dtype, shape) in kinds.items()
+    }
+    _, expected = tf.io.parse_single_sequence_example(example.SerializeToString(), None, theirs)
+    ours = {name: fb.FeatureList(*kind) for name, kind in kinds.items()}
+    [batch] = fb.read_tfrecord(tmp_path).parse_example(ours).batch(1).head()
+    for name in kinds:
+        assert batch[name].to_list() == [expected[name].numpy().tolist()]

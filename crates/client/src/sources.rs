@@ -28,7 +28,7 @@ sources! {
     read_parquet;
     /// Reads CSV files, inferring the types of their columns.
     read_csv;
-    /// Reads JSON Lines, inferring the types of their columns.
+    /// Reads JSON Lines or JSON arrays of objects, inferring the types of their columns.
     read_jsonl;
     /// Reads a record per row: the field `data` from .npy files, and each array of .npz files.
     read_numpy;

@@ -37,6 +37,13 @@ impl Feature {
         Self(table([("dtype", Value::from(dtype.name())), ("ragged", true.into())]))
     }
 
+    /// A feature list of a `SequenceExample`: a ragged field with an item of this shape for each step.
+    pub fn feature_list(dtype: DType, shape: &[u32]) -> Self {
+        let mut feature = Self::fixed_len(shape, dtype);
+        feature.0.insert("sequence".into(), true.into());
+        feature
+    }
+
     /// The value for records that lack the feature.
     pub fn or(mut self, default: impl Into<Value>) -> Self {
         self.0.insert("default".into(), default.into());
@@ -151,6 +158,12 @@ impl Pipeline {
         self.stage(stages::Stack::KIND).with("fields", fields).with("into", into)
     }
 
+    /// Replaces fields with one that has, in each record, the first of them that is present.
+    pub fn coalesce<'a>(self, fields: impl IntoIterator<Item = &'a str>, into: &str) -> Self {
+        let fields: Vec<_> = fields.into_iter().collect();
+        self.stage(stages::Coalesce::KIND).with("fields", fields).with("into", into)
+    }
+
     /// Gives each named field's missing values the value beside it.
     pub fn fill_null<'a>(
         self,
@@ -173,7 +186,8 @@ impl Pipeline {
             .with("shape", shape.to_vec())
     }
 
-    /// Decodes an image to uint8, height by width by channels.
+    /// Decodes an image to uint8, height by width by channels. For a mask or a depth map, follow it
+    /// with `.with("mode", "unchanged")`.
     pub fn decode_image(self, field: &str) -> Self {
         self.on(stages::DecodeImage::KIND, field)
     }

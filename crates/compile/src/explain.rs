@@ -33,7 +33,7 @@ impl JobPlan {
                 lines.extend(own.iter().map(|line| format!("  {line}")));
             }
         }
-        if self.program.maps().next().is_none() {
+        if !self.program.learns_fields_from_records() {
             let fields = self.program.schema().fields.iter().map(ToString::to_string);
             lines.push(format!("fields: {}", fields.collect::<Vec<_>>().join(", ")));
         }

@@ -239,7 +239,8 @@ impl BatchExecutor {
         }
         let (mut parts, parts_memory) = self.make_parts(span, task).await?;
         let has_fields = parts.iter().any(|placed| !placed.part.table.columns.is_empty());
-        if !has_fields && self.stages.iter().any(|stages| stages.python.is_some()) {
+        let programs = || self.plan().branches.iter().map(|branch| &branch.program);
+        if !has_fields && programs().any(|program| program.learns_fields_from_records()) {
             let part = self.fields_of_later_record(span, task).await?;
             parts.insert(0, PlacedPart { part, rows: Vec::new() });
         }
@@ -258,10 +259,12 @@ impl BatchExecutor {
         drop(parts_memory);
         task.end_read();
         let reservation = self.context.memory.charge(Consumer::Batches, table.held_bytes() as u64);
+        let mut warnings = self.resources.warnings.all();
+        warnings.extend(programs().flat_map(|program| program.warnings()));
         Ok(BatchOutput {
             table,
             skipped,
-            warnings: self.resources.warnings.all(),
+            warnings,
             input_records,
             cost: self.context.meter.take_cost(program.times(), self.busy()),
             making: started..Instant::now(),

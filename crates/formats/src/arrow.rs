@@ -12,6 +12,7 @@ mod messages;
 mod read;
 
 use std::{
+    collections::HashMap,
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
@@ -31,7 +32,7 @@ use self::{
 };
 use crate::{
     Rows,
-    builder::assemble,
+    builder::{assemble, missing},
     format::{Format, Options, Sizes, Wanted, has_extension},
     index::Index,
     leaves::{self, Leaf},
@@ -68,8 +69,8 @@ fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 struct Prepared {
     layout: Layout,
     fields: Fields,
-    /// The leaf of each wanted field.
-    leaves: Vec<Leaf>,
+    /// The leaf of each wanted field that this shard has.
+    leaves: Vec<Option<Leaf>>,
 }
 
 impl Prepared {
@@ -96,7 +97,7 @@ impl Prepared {
     fn ranges<'a>(&self, batches: impl Iterator<Item = &'a Batch>) -> Vec<Range<u64>> {
         let mut ranges = Vec::new();
         for batch in batches {
-            for leaf in &self.leaves {
+            for leaf in self.leaves.iter().flatten() {
                 self.layout.add_ranges(&self.fields, batch, leaf, &mut ranges);
             }
         }
@@ -112,7 +113,8 @@ impl Prepared {
 
     /// About what a batch's rows take once decoded.
     fn decoded_bytes(&self, wanted: &Wanted, batch: &Batch) -> u64 {
-        let values = self.leaves.iter().map(|leaf| batch.decoded_bytes(&self.fields, leaf));
+        let values =
+            self.leaves.iter().flatten().map(|leaf| batch.decoded_bytes(&self.fields, leaf));
         let fixed = batch.rows().saturating_mul(wanted.fixed_row_bytes());
         values.fold(0, u64::saturating_add).max(fixed)
     }
@@ -122,18 +124,24 @@ impl Prepared {
         ArrayReader::new(&self.layout, field.data_type(), node, &leaf.path[1..], origin)
     }
 
-    /// Some rows of a batch. `read` is given the position of each field in turn.
+    /// Some rows of a batch. `read` is given the position and the leaf of each field in turn.
     fn rows(
         &self,
         wanted: &Wanted,
         rows: &Range<u64>,
-        mut read: impl FnMut(usize) -> Result<arrow_array::ArrayRef>,
+        mut read: impl FnMut(usize, &Leaf) -> Result<arrow_array::ArrayRef>,
     ) -> Result<Rows> {
         let (mut columns, mut faults) = (Vec::with_capacity(self.leaves.len()), Vec::new());
+        let count = (rows.end - rows.start) as usize;
         for (position, (leaf, selected)) in self.leaves.iter().zip(wanted.fields).enumerate() {
-            columns.push(guarded(|| leaf.column(&read(position)?, &selected.field, &mut faults))?);
+            columns.push(match leaf {
+                Some(leaf) => {
+                    guarded(|| leaf.column(&read(position, leaf)?, &selected.field, &mut faults))?
+                }
+                None => missing(&selected.field, count),
+            });
         }
-        Ok(assemble((rows.end - rows.start) as usize, wanted.fields, columns, faults))
+        Ok(assemble(count, wanted.fields, columns, faults))
     }
 }
 
@@ -165,9 +173,7 @@ impl Format for Arrow {
         let origin = Arc::new(Origin::Fetched(fetched.collect()));
         let mut parts = Vec::new();
         for (batch, rows) in prepared.batches(wanted) {
-            let read = |position: usize| {
-                prepared.open(batch, &prepared.leaves[position], &origin)?.read(rows.clone())
-            };
+            let read = |_, leaf: &Leaf| prepared.open(batch, leaf, &origin)?.read(rows.clone());
             let part = prepared.rows(wanted, &rows, read);
             parts.push(part.map_err(|error| error.at_record(batch.records.start + rows.start))?);
         }
@@ -187,15 +193,15 @@ impl Format for Arrow {
     }
 
     fn slice_reader(&self, _: &Wanted, file: &OpenFile) -> Result<Box<dyn SliceReader>> {
-        Ok(Box::new(BatchStream { file: file.clone(), readers: Vec::new(), batch_start: None }))
+        Ok(Box::new(BatchStream { file: file.clone(), readers: HashMap::new(), batch_start: None }))
     }
 }
 
 /// Streams a block's record batches, each by reading its buffers side by side.
 struct BatchStream {
     file: OpenFile,
-    /// One for each field.
-    readers: Vec<ArrayReader>,
+    /// By the position of its field.
+    readers: HashMap<usize, ArrayReader>,
     /// The first record of the batch that the readers are in.
     batch_start: Option<u64>,
 }
@@ -208,8 +214,10 @@ impl BatchStream {
         if self.batch_start != Some(batch.records.start) {
             let ranges = prepared.ranges([batch].into_iter());
             let origin = Arc::new(Origin::file(self.file.clone(), &ranges));
-            let open = |leaf| guarded(|| prepared.open(batch, leaf, &origin));
-            self.readers = prepared.leaves.iter().map(open).collect::<Result<_>>()?;
+            for (position, leaf) in prepared.leaves.iter().enumerate() {
+                let Some(leaf) = leaf else { continue };
+                self.readers.insert(position, guarded(|| prepared.open(batch, leaf, &origin))?);
+            }
             self.batch_start = Some(batch.records.start);
         }
         let step =
@@ -218,7 +226,9 @@ impl BatchStream {
         // A step that is a little short of a slice must not draw in a second.
         while !left.is_empty() && held < SLICE_BYTES / 8 * 7 {
             let rows = left.start..left.end.min(left.start + step);
-            let read = |position: usize| self.readers[position].read(rows.clone());
+            let read = |position: usize, _: &Leaf| {
+                self.readers.get_mut(&position).expect("each leaf has one").read(rows.clone())
+            };
             let part = prepared.rows(wanted, &rows, read)?;
             held += value_bytes(&part);
             parts.push(part);

@@ -12,12 +12,14 @@ use self::split::{Cell, Dialect, Split, is_blank, width};
 use crate::{
     Rows,
     builder::{Builder, Scalars, assemble, blank_row},
+    foreign::check_is_data,
     format::{Format, Options, Wanted, has_extension, is_bare_shard},
     index::{Index, Offsets},
     merge::Rules,
     number::Number,
+    packing::Encoding,
     selection::Selection,
-    text::{Kinds, Text, excerpt},
+    text::{Kinds, NAME_THE_ENCODING, Text, excerpt},
 };
 
 struct Csv {
@@ -26,15 +28,16 @@ struct Csv {
     /// Whether the first row is the header. By default the header is searched for.
     header: Option<bool>,
     quotes: bool,
+    encoding: Option<Encoding>,
 }
 
-pub(crate) fn new(options: &CsvOptions) -> Result<Box<dyn Format>> {
-    let &CsvOptions { ref columns, separator, header, quotes } = options;
+pub(crate) fn new(options: &CsvOptions, encoding: Option<Encoding>) -> Result<Box<dyn Format>> {
+    let &CsvOptions { ref columns, separator, header, quotes, .. } = options;
     if separator.is_some_and(|c| !c.is_ascii() || "\"\r\n".contains(c)) {
         let message = "separator must be one ASCII character, and no quote or line end";
         return Err(Error::pipeline(message));
     }
-    Ok(Box::new(Csv { columns: Selection::new(columns), separator, header, quotes }))
+    Ok(Box::new(Csv { columns: Selection::new(columns), separator, header, quotes, encoding }))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -43,11 +46,16 @@ struct Details {
     /// The columns whose numbers are written like 3,14.
     decimal_commas: Vec<usize>,
     header: header::Line,
+    /// The names of all columns, even of spare ones that are no fields.
+    names: Vec<String>,
+    /// See [`header::Header::required`].
+    required: usize,
 }
 
 /// How to read one field.
 struct Reading {
-    column: usize,
+    /// `None` if only other shards have it.
+    column: Option<usize>,
     decimal_comma: bool,
     /// Whether text such as NA is kept, as it is when the user has asked for strings.
     verbatim: bool,
@@ -109,6 +117,12 @@ fn is_formatted(cell: &str) -> bool {
     ends && groups.all(|group| group.len() == 3 && digits(group))
         && unit.len() <= 5
         && !unit.starts_with(char::is_alphabetic)
+        && !unit.as_bytes().windows(2).any(is_name_part)
+}
+
+/// Whether these two bytes begin a part of a name, as in `000001.jpg` or `12_a`, and so no unit.
+fn is_name_part(pair: &[u8]) -> bool {
+    matches!(pair, [b'.' | b'_' | b'-', letter] if letter.is_ascii_alphabetic())
 }
 
 /// What a scan has seen in one column.
@@ -116,6 +130,8 @@ fn is_formatted(cell: &str) -> bool {
 struct Survey {
     kinds: Kinds,
     doubtful_missing: u64,
+    /// The first cell that is taken for missing, though it could be a word: "null" is German for 0.
+    missing_word: Option<String>,
     /// Numbers with a decimal comma, and whether any of them cannot be thousands instead.
     commas: u64,
     surely_decimal: bool,
@@ -132,6 +148,10 @@ impl Survey {
     fn add(&mut self, cell: &str, record: u64, dialect: Dialect) {
         let bytes = cell.as_bytes();
         if is_missing(bytes) {
+            let is_word = !cell.is_empty() && bytes.iter().all(u8::is_ascii_alphabetic);
+            if is_word && self.missing_word.is_none() {
+                self.missing_word = Some(cell.to_owned());
+            }
             return;
         }
         if !bytes[bytes.len() - 1].is_ascii_digit() && is_missing_number(bytes) {
@@ -187,8 +207,16 @@ impl Survey {
                  that can be read in several ways; write them like -1234.5"
             ))
         } else {
-            self.kinds.warning(name)
+            self.kinds.warning(name).or_else(|| self.missing_word_warning(name))
         }
+    }
+
+    fn missing_word_warning(&self, name: &str) -> Option<String> {
+        let word = self.missing_word.as_ref().filter(|_| self.kinds.texts > 0)?;
+        Some(format!(
+            "field {name:?} holds text, in which {word:?} is read as a missing value; to keep it \
+             as a word, give the dtype \"str\" in columns="
+        ))
     }
 }
 
@@ -198,13 +226,30 @@ fn is_record(row: &[u8], cells: &[Cell], columns: usize) -> bool {
 }
 
 /// The row as text, or what is wrong with it.
-fn check_row<'a>(row: &'a [u8], cells: &[Cell], columns: usize) -> Result<&'a str, String> {
-    if cells.len() < columns || width(cells) > columns {
-        let count = if cells.len() < columns { cells.len() } else { width(cells) };
+fn check_row<'a>(
+    row: &'a [u8],
+    cells: &[Cell],
+    required: usize,
+    columns: usize,
+) -> Result<&'a str, String> {
+    if cells.len() < required || width(cells) > columns {
+        let count = if cells.len() < required { cells.len() } else { width(cells) };
         let row = excerpt(row.trim_ascii());
         return Err(format!("the row {row} has {count} cells, but the header has {columns}"));
     }
-    str::from_utf8(row).map_err(|_| "the row is not UTF-8; save the file as CSV in UTF-8".into())
+    str::from_utf8(row).map_err(|_| format!("the row is not UTF-8; {NAME_THE_ENCODING}"))
+}
+
+/// Whether quotes have joined several lines, each of which would be a whole row by itself. Text
+/// seldom holds tabs or bars, so with those for separators the quotes were probably plain text.
+fn joins_whole_rows(row: &[u8], dialect: Dialect, columns: usize) -> bool {
+    let row = &row[..row.len() - 1];
+    if !matches!(dialect.separator, b'\t' | b'|') || memchr::memchr2(b'\n', b'\r', row).is_none() {
+        return false;
+    }
+    let mut lines = row.split(|&c| c == b'\n' || c == b'\r').filter(|line| !line.is_empty());
+    columns > 1
+        && lines.all(|line| memchr::memchr_iter(dialect.separator, line).count() + 1 >= columns)
 }
 
 impl Reading {
@@ -248,8 +293,12 @@ impl Format for Csv {
     }
 
     fn scan(&self, cursor: Cursor, options: Options) -> Result<Index> {
-        let mut text = Text::new(cursor)?;
-        let header::Header { dialect, names, warning, line } = header::read(&mut text, self)?;
+        let mut text = Text::new(cursor, self.encoding)?;
+        check_is_data(text.window())?;
+        let header::Header { dialect, names, named, required, warning, line } =
+            header::read(&mut text, self)?;
+        // The columns up to the last one that any row has a value in.
+        let (mut used, mut first_joined) = (required, None);
         let surveyed: Vec<_> =
             (0..names.len()).filter(|&c| self.columns.covers(&names[c])).collect();
         let mut surveys = vec![Survey::default(); names.len()];
@@ -276,10 +325,14 @@ impl Format for Csv {
             };
             if line.is(&window[..len]) {
                 repeats += 1;
-            } else if is_record(&window[..len], &cells, names.len()) {
+            } else if is_record(&window[..len], &cells, required) {
                 offsets.push(text.position());
-                if let Ok(row) = check_row(&window[..len], &cells, names.len()) {
-                    for &column in &surveyed {
+                if first_joined.is_none() && joins_whole_rows(&window[..len], dialect, required) {
+                    first_joined = Some(record);
+                }
+                if let Ok(row) = check_row(&window[..len], &cells, required, names.len()) {
+                    used = used.max(width(&cells));
+                    for &column in surveyed.iter().take_while(|&&column| column < required) {
                         let cell = row.get(cells[column].range.clone()).unwrap_or_default();
                         surveys[column].add(cell, record, dialect);
                     }
@@ -292,17 +345,27 @@ impl Format for Csv {
         if repeats > 0 {
             index.warnings.push(format!("rows that repeat the header are passed over: {repeats}"));
         }
+        if let Some(record) = first_joined {
+            index.warnings.push(format!(
+                "in record {record}, quotes join lines that each look like a whole row; if quotes \
+                 are plain text in this file, pass quotes=False"
+            ));
+        }
         if surveys.iter().any(Survey::has_decimal_commas) {
             for survey in &mut surveys {
                 survey.doubt_dots();
             }
         }
-        for (name, survey) in names.iter().zip(&surveys) {
+        for (column, (name, survey)) in names[..used].iter().zip(&surveys).enumerate() {
+            if column >= named {
+                index.optional.push(name.clone());
+            }
             if survey.kinds.long {
                 index.long_integers.push(name.clone());
             }
             let given = self.columns.dtype(name);
-            let dtype = given.or(survey.dtype());
+            // Spare columns are mostly empty, which a field of integers could not be.
+            let dtype = given.or(if column < required { survey.dtype() } else { Some(DType::Str) });
             index.schema.fields.push(Field::scalar(name, dtype.unwrap_or(DType::F64)));
             if dtype.is_none() {
                 index.untyped.push(name.clone());
@@ -317,23 +380,22 @@ impl Format for Csv {
         let commas =
             |&column: &usize| surveys[column].surely_decimal && surveys[column].kinds.floats == 0;
         let decimal_commas = surveyed.into_iter().filter(commas).collect();
-        Ok(index.with_details(&Details { dialect, decimal_commas, header: line }))
+        Ok(index.with_details(&Details { dialect, decimal_commas, header: line, names, required }))
     }
 
     fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
-        let columns = &wanted.index.schema.fields;
-        let (Details { dialect, header, .. }, readings): &(_, Vec<Reading>) =
+        let (Details { dialect, header, names, required, .. }, readings): &(_, Vec<Reading>) =
             wanted.index.prepared(|| {
                 let details: Details = wanted.index.details()?;
                 let reading = |name: &str| {
-                    let column = columns.iter().position(|field| field.name == name)?;
+                    let column = details.names.iter().position(|own| own == name);
                     let verbatim =
                         self.columns.dtype(name).is_some_and(|dtype| dtype.size().is_none());
-                    let decimal_comma = details.decimal_commas.contains(&column);
-                    Some(Reading { column, decimal_comma, verbatim })
+                    let decimal_comma =
+                        column.is_some_and(|column| details.decimal_commas.contains(&column));
+                    Reading { column, decimal_comma, verbatim }
                 };
-                let readings = wanted.fields.iter().map(|field| reading(&field.name));
-                let readings = readings.collect::<Option<_>>().ok_or_else(|| wanted.mismatch(0))?;
+                let readings = wanted.fields.iter().map(|field| reading(&field.name)).collect();
                 Ok((details, readings))
             })?;
         let (rows, mut skipped) = (wanted.rows(), wanted.skipped());
@@ -341,28 +403,30 @@ impl Format for Csv {
             wanted.fields.iter().map(|f| Builder::new(&f.field, rows)).collect();
         let (mut rest, mut row) = (&buffers[0][..], 0);
         let (mut cells, mut scratch, mut faults) =
-            (Vec::with_capacity(columns.len()), Vec::new(), Vec::new());
+            (Vec::with_capacity(names.len()), Vec::new(), Vec::new());
         while row < rows {
             let Split::Row(len) = dialect.split(rest, true, &mut cells) else {
                 return Err(wanted.mismatch(wanted.records.start + row as u64));
             };
             let bytes = &rest[..len];
             rest = &rest[len..];
-            if header.is(bytes) || !is_record(bytes, &cells, columns.len()) {
+            if header.is(bytes) || !is_record(bytes, &cells, *required) {
                 continue;
             } else if skipped > 0 {
                 skipped -= 1;
                 continue;
             }
-            let outcome = check_row(bytes, &cells, columns.len()).and_then(|text| {
+            let outcome = check_row(bytes, &cells, *required, names.len()).and_then(|text| {
                 for (reading, builder) in readings.iter().zip(&mut builders) {
-                    let (cell, dtype) = (&cells[reading.column], builder.values.dtype);
+                    let Some(column) = reading.column.filter(|&column| column < cells.len()) else {
+                        builder.push_missing();
+                        continue;
+                    };
+                    let (cell, dtype) = (&cells[column], builder.values.dtype);
                     reading.push(text, cell, &mut scratch, &mut builder.values).ok_or_else(
                         || {
-                            let (name, value) = (
-                                &columns[reading.column].name,
-                                excerpt(&bytes[cell.range.clone()]),
-                            );
+                            let (name, value) =
+                                (&names[column], excerpt(&bytes[cell.range.clone()]));
                             format!("field {name:?} holds {value}, which does not fit {dtype}")
                         },
                     )?;

@@ -1,13 +1,13 @@
 //! Plain files and image folders: a record for each file.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     ops::Range,
     sync::OnceLock,
 };
 
 use forebay_columns::{Buffer, Column, Dense, RowError, Strings, Views};
-use forebay_plan::{DType, Error, Field, Manifest, Result, Schema};
+use forebay_plan::{DType, Error, Field, Manifest, Result, Schema, sources::ImageFolderOptions};
 use forebay_storage::Cursor;
 
 use crate::{
@@ -23,21 +23,32 @@ const IMAGES: &[&str] = &[
     "heic", "heif", "avif", "jxl", "jp2",
 ];
 
+#[derive(Default)]
 struct Files {
     /// The name of the field for a file's bytes.
     content: &'static str,
     /// An image folder's paths.
     patterns: Option<Vec<String>>,
     roots: OnceLock<HashSet<String>>,
+    /// The classes by label, if the user has named them.
+    named_classes: Option<Vec<String>>,
+    /// The label of each of the manifest's classes.
+    labels: OnceLock<HashMap<String, usize>>,
 }
 
 pub(crate) fn plain() -> Box<dyn Format> {
-    Box::new(Files { content: "data", patterns: None, roots: OnceLock::new() })
+    Box::new(Files { content: "data", ..Files::default() })
 }
 
-pub(crate) fn images(paths: &[String]) -> Box<dyn Format> {
-    let patterns = Some(paths.to_vec());
-    Box::new(Files { content: "image", patterns, roots: OnceLock::new() })
+pub(crate) fn images(paths: &[String], options: &ImageFolderOptions) -> Result<Box<dyn Format>> {
+    let (patterns, named_classes) = (Some(paths.to_vec()), options.classes.clone());
+    let mut seen = HashSet::new();
+    if let Some(name) = named_classes.iter().flatten().find(|name| !seen.insert(*name)) {
+        return Err(Error::pipeline(format!("classes has {name:?} twice")));
+    } else if named_classes.as_ref().is_some_and(Vec::is_empty) {
+        return Err(Error::pipeline("classes is empty"));
+    }
+    Ok(Box::new(Files { content: "image", patterns, named_classes, ..Files::default() }))
 }
 
 impl Files {
@@ -60,6 +71,27 @@ impl Files {
             url.rmatch_indices('/').find(|(slash, _)| roots.contains(&url[..=*slash]))?;
         url[slash + 1..].split_once('/').map(|(class, _)| class)
     }
+
+    /// Fails unless the images lie in subfolders that are among the `named` classes.
+    fn check_classes(&self, named: &[String], manifest: &Manifest) -> Result<()> {
+        let named: HashSet<&str> = named.iter().map(String::as_str).collect();
+        let mut has_subfolders = false;
+        for shard in &manifest.shards {
+            let Some(class) = self.class(&shard.file.url) else { continue };
+            if !named.contains(class) {
+                let message = format!("its subfolder {class:?} is not in classes; add it there");
+                return Err(Error::pipeline(message).in_file(&shard.file.url));
+            }
+            has_subfolders = true;
+        }
+        if !has_subfolders {
+            return Err(Error::pipeline(
+                "read_image_folder: classes names subfolders, but no image is in one; give the \
+                 folder above them",
+            ));
+        }
+        Ok(())
+    }
 }
 
 impl Format for Files {
@@ -76,20 +108,24 @@ impl Format for Files {
     }
 
     fn has_classes(&self) -> bool {
-        self.patterns.is_some()
+        self.patterns.is_some() && self.named_classes.is_none()
     }
 
-    fn complete(&self, manifest: &mut Manifest, mut subfolders: Vec<String>) {
+    fn complete(&self, manifest: &mut Manifest, mut subfolders: Vec<String>) -> Result<()> {
         manifest.schema = self.fields();
+        if let Some(named) = &self.named_classes {
+            self.check_classes(named, manifest)?;
+        }
         let classes = manifest.shards.iter().filter_map(|shard| self.class(&shard.file.url));
         let mut classes = BTreeSet::from_iter(classes);
         if classes.is_empty() {
-            return;
+            return Ok(());
         }
         // Leaving a class out would shift the labels of those after it.
         subfolders.retain(|name| !classes.contains(name.as_str()));
         classes.extend(subfolders.iter().map(String::as_str));
-        manifest.classes = classes.into_iter().map(str::to_owned).collect();
+        let found = || classes.into_iter().map(str::to_owned).collect();
+        manifest.classes = self.named_classes.clone().unwrap_or_else(found);
         manifest.schema.fields.push(Field::scalar("label", DType::I64));
         if let Some(first) = subfolders.iter().min() {
             manifest.warnings.push(format!(
@@ -105,6 +141,7 @@ impl Format for Files {
                 format!("{count} images are left out, being in no subfolder; one is {first}");
             manifest.warnings.push(left);
         }
+        Ok(())
     }
 
     fn sizes(&self, wanted: &Wanted) -> Result<Sizes> {
@@ -128,9 +165,9 @@ impl Format for Files {
         let column = |Selected { name, field }: &Selected| -> Result<Column> {
             let buffer = match &**name {
                 "label" => {
-                    let classes = &wanted.manifest.classes;
-                    let find = |class| classes.binary_search_by_key(&class, String::as_str).ok();
-                    let label = self.class(url).and_then(find);
+                    let classes = wanted.manifest.classes.iter().cloned();
+                    let labels = self.labels.get_or_init(|| classes.zip(0..).collect());
+                    let label = self.class(url).and_then(|class| labels.get(class).copied());
                     let label = label.ok_or_else(|| Error::internal("the image has no class"))?;
                     return Ok(Dense::copy_of(&[label as i64]).into());
                 }

@@ -12,6 +12,7 @@ use crate::{
     Rows,
     index::Index,
     merge::Rules,
+    packing::Encoding,
     slices::{SliceReader, SpanReader},
 };
 
@@ -27,22 +28,24 @@ pub const COMPRESSED_EXTENSIONS: [&str; 8] =
 
 /// What reads a source's files.
 pub(crate) fn of(source: &Source) -> Result<Box<dyn Format>> {
+    let named = |error: Error| error.context(source.format.kind());
+    let encoding = source.format.encoding().map(Encoding::for_label).transpose().map_err(named)?;
     Ok(match &source.format {
         sources::Format::Arrow(options) => crate::arrow::new(options, &source.json_fields),
-        sources::Format::Csv(options) => {
-            crate::csv::new(options).map_err(|error| error.context(source.format.kind()))?
-        }
+        sources::Format::Csv(options) => crate::csv::new(options, encoding).map_err(named)?,
         sources::Format::Files(_) => crate::files::plain(),
-        sources::Format::ImageFolder(_) => crate::files::images(&source.paths),
-        sources::Format::Jsonl(options) => crate::jsonl::new(options, &source.json_fields),
+        sources::Format::ImageFolder(options) => {
+            crate::files::images(&source.paths, options).map_err(named)?
+        }
+        sources::Format::Jsonl(options) => {
+            crate::jsonl::new(options, &source.json_fields, encoding)
+        }
         sources::Format::Numpy(options) => crate::numpy::new(options),
         sources::Format::Packed(_) => crate::packed::new(),
         sources::Format::Parquet(options) => crate::parquet::new(options, &source.json_fields),
-        sources::Format::Text(_) => crate::lines::new(),
+        sources::Format::Text(_) => crate::lines::new(encoding),
         sources::Format::TfRecord(_) => crate::tfrecord::new(),
-        sources::Format::Tokens(options) => {
-            crate::tokens::new(options).map_err(|error| error.context(source.format.kind()))?
-        }
+        sources::Format::Tokens(options) => crate::tokens::new(options).map_err(named)?,
         sources::Format::WebDataset(_) => crate::webdataset::new(),
         sources::Format::Concat(_) | sources::Format::Mix(_) => {
             return Err(Error::internal("only the inputs of mix and concat have files"));
@@ -84,7 +87,9 @@ pub(crate) trait Format: Send + Sync {
     }
 
     /// Adds what only the whole listing tells.
-    fn complete(&self, _manifest: &mut Manifest, _subfolders: Vec<String>) {}
+    fn complete(&self, _manifest: &mut Manifest, _subfolders: Vec<String>) -> Result<()> {
+        Ok(())
+    }
 
     /// Adds the byte ranges that hold a block. In a compressed file they count decompressed bytes.
     fn locate(&self, wanted: &Wanted, ranges: &mut Vec<Range<u64>>) -> Result<()> {
@@ -162,14 +167,6 @@ impl Options {
         )
         .at_record(record))
     }
-}
-
-/// Fails if `head` begins the stand-in that a clone without Git LFS has for each large file.
-pub(crate) fn check_not_pointer(head: &[u8]) -> Result<()> {
-    if head.starts_with(b"version https://git-lfs.") {
-        return Err(Error::data("this is a Git LFS pointer; fetch the data with git lfs pull"));
-    }
-    Ok(())
 }
 
 /// A field to read.

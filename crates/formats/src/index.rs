@@ -18,7 +18,7 @@ use crate::packing::Packing;
 
 const MAGIC: &[u8; 4] = b"FBIX";
 /// Raise this whenever the stored form or its meaning changes. It is part of every index's key.
-pub(crate) const VERSION: u32 = 3;
+pub(crate) const VERSION: u32 = 4;
 
 /// What a scan learns about one shard.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -31,6 +31,12 @@ pub(crate) struct Index {
     /// The fields of a text file with integers that float64 would round.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub long_integers: Vec<String>,
+    /// The fields that other shards may lack, such as the members of a struct.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub optional: Vec<String>,
+    /// The fields of a table that can be read as JSON text, should the shards disagree on their form.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nested: Vec<String>,
     /// The units of fields that count time. All shards have to agree on them.
     pub units: BTreeMap<String, String>,
     /// What the user should know, each time that the shard is opened.
@@ -162,11 +168,12 @@ mod tests {
 
     #[test]
     fn the_stored_form_stays_and_any_damage_shows() {
-        let bytes = include_bytes!("../fixtures/index-v3");
+        let bytes = include_bytes!("../fixtures/index-v4");
         assert_eq!(sample().encode(), bytes[..], "raise VERSION along with any change");
         let index = Index::decode(bytes).unwrap();
         assert_eq!((index.offsets, index.details), (sample().offsets, sample().details));
         assert!(Index::decode(include_bytes!("../fixtures/index-v2")).is_err());
+        assert!(Index::decode(include_bytes!("../fixtures/index-v3")).is_err());
         for position in 0..bytes.len() {
             let mut damaged = bytes.to_vec();
             damaged[position] ^= 1;

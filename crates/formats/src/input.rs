@@ -6,9 +6,10 @@ use forebay_plan::{Result, Schema, Summary};
 use forebay_storage::{Cursor, from_io};
 
 use crate::{
-    format::{Options, check_block_records, check_block_size, check_not_pointer},
+    foreign::{check_is_data, check_no_other_format, check_not_pointer},
+    format::{Options, check_block_records, check_block_size},
     index::{Index, Offsets},
-    packing::{Codec, Packing, Utf16, damaged},
+    packing::{Codec, Encoding, Packing, damaged},
 };
 
 const BUFFER_BYTES: usize = 128 << 10;
@@ -64,29 +65,39 @@ impl Input {
     /// Recognises compression by the first bytes, unless `is_plain` holds for them: a format's own
     /// start may look like a compressor's.
     pub fn new(mut cursor: Cursor, is_plain: fn(&[u8]) -> bool) -> Result<Self> {
-        let head = cursor.fill_buf().map_err(from_io)?;
-        check_not_pointer(head)?;
-        let codec = if is_plain(head) { None } else { Codec::detect(head)? };
+        check_is_data(cursor.fill_buf().map_err(from_io)?)?;
+        Self::unpacking(cursor, is_plain)
+    }
+
+    fn unpacking(mut cursor: Cursor, is_plain: fn(&[u8]) -> bool) -> Result<Self> {
+        let (head, mut codec) = (cursor.fill_buf().map_err(from_io)?, None);
+        if !is_plain(head) {
+            check_no_other_format(head)?;
+            codec = Codec::detect(head)?;
+        }
         let reader = match codec {
             Some(codec) => Reader::packed(codec.decoder(cursor).map_err(damaged)?),
             None => Reader::Plain(cursor),
         };
-        Ok(Self { reader, packing: Packing { codec, utf16: None }, position: 0, cut: false })
+        Ok(Self { reader, packing: Packing { codec, encoding: None }, position: 0, cut: false })
     }
 
-    /// The same, and recognises UTF-16 as well.
-    pub fn text(cursor: Cursor) -> Result<Self> {
+    /// The same for text, which comes out as UTF-8. A web page passes, as it is text too.
+    pub fn text(cursor: Cursor, named: Option<Encoding>) -> Result<Self> {
         // `x^2,y` begins like one of zlib's headers.
         let is_plain = |head: &[u8]| {
             let start = &head[..head.len().min(16)];
             start.starts_with(b"x^") && start.iter().all(|&c| (9..127).contains(&c))
         };
-        let mut input = Self::new(cursor, is_plain)?;
-        input.packing.utf16 = Utf16::detect(input.fill()?)?;
-        if let Some(order) = input.packing.utf16 {
+        let mut input = Self::unpacking(cursor, is_plain)?;
+        let head = input.fill()?;
+        check_not_pointer(head)?;
+        check_no_other_format(head)?;
+        input.packing.encoding = Encoding::of_text(head, named)?;
+        if let Some(encoding) = input.packing.encoding {
             input.reader = Reader::packed(match input.reader {
-                Reader::Plain(cursor) => order.decoder(cursor),
-                Reader::Packed(stream) => order.decoder(stream),
+                Reader::Plain(cursor) => encoding.decoder(cursor),
+                Reader::Packed(stream) => encoding.decoder(stream),
             });
         }
         Ok(input)

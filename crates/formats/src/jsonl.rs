@@ -1,33 +1,47 @@
-//! JSON Lines: a record for each line that holds an object.
+//! JSON Lines: a record for each line that holds an object, or for each object of an array.
 
+mod framing;
+mod surrogates;
 mod survey;
 
 use std::collections::HashMap;
 
 use forebay_columns::{Buffer, RowError};
-use forebay_plan::{Error, Result, Schema, sources::TableOptions, strip_byte_order_mark};
+use forebay_plan::{Error, Result, Schema, sources::JsonlOptions};
 use forebay_storage::Cursor;
 use jiter::{Jiter, JiterError, Peek};
 
-use self::survey::Survey;
+use self::{
+    framing::{Framing, Next, Splitter},
+    survey::Survey,
+};
 use crate::{
     Rows,
     builder::{Builder, Scalars, assemble, blank_row},
+    foreign::check_is_data,
     format::{Format, Options, Selected, Wanted, has_extension, is_bare_shard},
     index::{Index, Offsets},
     merge::Rules,
     number::Number,
+    packing::Encoding,
     selection::{Selection, is_member},
-    text::{Text, excerpt},
+    text::{NAME_THE_ENCODING, Text, excerpt},
 };
 
 /// Objects are taken apart down to this depth, and kept as text below it.
 const MAX_DEPTH: usize = 16;
 
-struct Jsonl(Selection);
+struct Jsonl {
+    selection: Selection,
+    encoding: Option<Encoding>,
+}
 
-pub(crate) fn new(options: &TableOptions, json_fields: &[String]) -> Box<dyn Format> {
-    Box::new(Jsonl(Selection::new(&options.columns).with_json(json_fields)))
+pub(crate) fn new(
+    options: &JsonlOptions,
+    json_fields: &[String],
+    encoding: Option<Encoding>,
+) -> Box<dyn Format> {
+    Box::new(Jsonl { selection: Selection::new(&options.columns).with_json(json_fields), encoding })
 }
 
 /// What is wrong with a record.
@@ -69,33 +83,13 @@ impl Paths {
     }
 }
 
-/// The first line of `bytes` and its length with its end. `whole` says that their end ends a line.
-fn first_line(bytes: &[u8], whole: bool) -> Option<(&[u8], usize)> {
-    match memchr::memchr2(b'\n', b'\r', bytes) {
-        Some(end) => Some((&bytes[..end], end + 1)),
-        None if whole && !bytes.is_empty() => Some((bytes, bytes.len())),
-        None => None,
-    }
-}
-
-/// The JSON of a line, unless the line is no record: blank, a comment, a code fence, or a bracket
-/// of an array that has one object to a line.
-fn content(line: &[u8]) -> Option<&[u8]> {
-    // Joining files leaves their byte-order marks behind.
-    let line = strip_byte_order_mark(line).trim_ascii();
-    match line {
-        b"" | b"\x1a" | b"[" | b"]" | [b'/', b'/', ..] | [b'`', b'`', b'`', ..] => None,
-        _ => Some(line.strip_suffix(b",").unwrap_or(line)),
-    }
-}
-
 /// Runs `read` on the object that is all of `line`. Python writes NaN and Infinity, so they pass.
 fn with_object(
     line: &[u8],
     read: impl FnOnce(&mut Jiter) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
     if str::from_utf8(line).is_err() {
-        return Err(Failure("the line is not UTF-8; save the file as UTF-8".into()));
+        return Err(Failure(format!("the line is not UTF-8; {NAME_THE_ENCODING}")));
     }
     let mut json = Jiter::new(line).with_allow_inf_nan();
     if json.peek()? != Peek::Object {
@@ -142,6 +136,17 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
+    /// Reads one record into `row`. If it fails, it leaves nothing there.
+    fn record(&mut self, text: &[u8], row: usize) -> Result<(), Failure> {
+        (self.row, self.next) = (row, 0);
+        self.path.clear();
+        let outcome = with_object(text, |json| self.object(json, 0));
+        if outcome.is_err() {
+            self.builders.iter_mut().for_each(|builder| builder.truncate(row));
+        }
+        outcome
+    }
+
     fn object(&mut self, json: &mut Jiter, depth: usize) -> Result<(), Failure> {
         let (base, mut key) = (self.path.len(), json.known_object()?);
         while let Some(name) = key {
@@ -265,66 +270,92 @@ impl Format for Jsonl {
     }
 
     fn rules(&self) -> Rules<'_> {
-        Rules { selection: Some(&self.0), sparse: true, text: true }
+        Rules { selection: Some(&self.selection), sparse: true, text: true }
     }
 
     fn scan(&self, cursor: Cursor, options: Options) -> Result<Index> {
-        let (mut text, mut survey) = (Text::new(cursor)?, Survey::new(&self.0));
+        let mut text = Text::new(cursor, self.encoding)?;
+        check_is_data(text.window())?;
+        let (framing, mut survey) = (Framing::detect(&mut text)?, Survey::new(&self.selection));
         let (mut offsets, mut bad, mut first_failure) = (Offsets::default(), 0, None);
+        let (mut splitter, mut first_mended) = (Splitter::new(framing), None);
         loop {
-            let record = offsets.records();
-            let Some((line, len)) = first_line(text.window(), text.ends_row()) else {
-                if text.ended {
-                    break;
+            let (window, record) = (text.window(), offsets.records());
+            let next = splitter.next(window, text.ends_row());
+            let (json, len) = match next.map_err(|error| error.at_record(record))? {
+                Next::Record(json, len) => (json, len),
+                Next::Filler(len) => {
+                    text.consume(len);
+                    continue;
                 }
-                text.extend().map_err(|error| error.at_record(record))?;
-                continue;
+                Next::Short if text.ended => break,
+                Next::Short => {
+                    text.extend().map_err(|error| error.at_record(record))?;
+                    continue;
+                }
             };
-            if let Some(line) = content(line) {
-                offsets.push(text.position());
-                // Checking first keeps a damaged line from adding fields or changing their types.
-                match with_object(line, |json| Ok(json.next_skip()?)) {
-                    Ok(()) => survey.add(Jiter::new(line).with_allow_inf_nan(), record)?,
-                    Err(Failure(message)) => {
-                        bad += 1;
-                        if record == 0 {
-                            first_failure = Some(message);
-                        }
+            offsets.push(text.position());
+            let mended = surrogates::mend(json);
+            first_mended = first_mended.or(mended.is_some().then_some(record));
+            let json = mended.as_deref().unwrap_or(json);
+            // Checking first keeps a damaged line from adding fields or changing their types.
+            match with_object(json, |json| Ok(json.next_skip()?)) {
+                Ok(()) => survey.add(Jiter::new(json).with_allow_inf_nan(), record)?,
+                Err(Failure(message)) => {
+                    bad += 1;
+                    if record == 0 {
+                        first_failure = Some(message);
                     }
                 }
             }
             text.consume(len);
         }
-        if let Some(message) = first_failure.filter(|_| 2 * bad > offsets.records()) {
+        let records = offsets.records();
+        if let Some(message) = first_failure.filter(|_| 2 * bad > records) {
             return Err(Error::data(format!(
-                "{message}; JSON Lines has one object on each line, so convert an array or \
-                 indented JSON with jq -c '.[]' or jq -c ."
+                "{message}; a record is an object, on a line of its own or in one array, which \
+                 jq -c can make of other JSON"
             ))
             .at_record(0));
         }
         let mut index = text.input.index(offsets, text.position(), Schema::default(), options)?;
+        if splitter.is_inside_array() {
+            options.accept_cut(records)?;
+            index.summary.lost_bytes = index.summary.lost_bytes.max(1);
+        }
+        if framing == Framing::Indented && records == 1 {
+            index.warnings.push(
+                "the file holds one object, which is read as one record; if the records are a \
+                 list inside it, extract them with jq -c '.KEY[]'"
+                    .into(),
+            );
+        }
+        if let Some(record) = first_mended {
+            index.warnings.push(format!(
+                "record {record} holds half a surrogate pair, which is read as U+FFFD, like any \
+                 that follow; text was probably cut within an emoji"
+            ));
+        }
         survey.describe(&mut index);
-        Ok(index)
+        Ok(index.with_details(&framing))
     }
 
     fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
-        let (rows, targets) =
-            (wanted.rows(), wanted.index.prepared(|| Ok(Targets::new(wanted.fields)))?);
+        let prepare = || Ok((wanted.index.details()?, Targets::new(wanted.fields)));
+        let (framing, targets): &(Framing, _) = wanted.index.prepared(prepare)?;
+        let (rows, mut faults) = (wanted.rows(), Vec::new());
         let builders = wanted.fields.iter().map(|field| Builder::new(&field.field, rows)).collect();
         let mut reader = Reader { targets, builders, path: String::new(), next: 0, row: 0 };
-        let (mut rest, mut faults) = (&buffers[0][..], Vec::new());
-        let lines = std::iter::from_fn(|| {
-            let (line, len) = first_line(rest, true)?;
-            rest = &rest[len..];
-            Some(line)
-        });
-        let mut lines = lines.filter_map(content).skip(wanted.skipped() as usize);
+        let mut records = framing.records(&buffers[0]).skip(wanted.skipped() as usize);
         for (row, record) in wanted.records.clone().enumerate() {
-            let line = lines.next().ok_or_else(|| wanted.mismatch(record))?;
-            reader.row = row;
-            reader.next = 0;
-            reader.path.clear();
-            if let Err(Failure(message)) = with_object(line, |json| reader.object(json, 0)) {
+            let json = records.next().ok_or_else(|| wanted.mismatch(record))?;
+            let mut outcome = reader.record(json, row);
+            if outcome.is_err()
+                && let Some(mended) = surrogates::mend(json)
+            {
+                outcome = reader.record(&mended, row);
+            }
+            if let Err(Failure(message)) = outcome {
                 blank_row(&mut reader.builders, row);
                 faults.push(RowError::new(row, message));
             }

@@ -1,6 +1,8 @@
 //! From Arrow's nested types and arrays to flat fields and columns, for Parquet and for Arrow IPC.
 
 mod json;
+mod nested;
+mod survey;
 
 use std::{collections::HashSet, ops::Range};
 
@@ -13,9 +15,11 @@ use arrow_schema::{DataType, Fields};
 use forebay_columns::{Buffer, Column, Dense, Ragged, RowError, Strings, Views};
 use forebay_plan::{DType, Error, Field, Result, Shape, human_bytes};
 
+use self::nested::Nested;
+pub use self::survey::{InnerLists, survey_lists};
 use crate::{
     builder::missing,
-    format::{Wanted, check_record_size},
+    format::{Selected, Wanted, check_record_size},
     index::Index,
     number::{Number, convert, share_long_rows},
     selection::Selection,
@@ -38,11 +42,16 @@ pub struct Leaf {
     pub form: Result<(Option<DType>, Shape), String>,
     /// The unit, if it counts time.
     pub unit: Option<String>,
+    /// How it nests, if its type alone does not make it a tensor.
+    pub nested: Option<Nested>,
 }
 
 impl Leaf {
     pub fn name(&self) -> String {
-        self.path.join(".")
+        match &self.nested {
+            Some(Nested::MapEntry(key)) => format!("{}.{key}", self.path.join(".")),
+            _ => self.path.join("."),
+        }
     }
 
     /// The column for `field`, from the array of the leaf's top-level column.
@@ -52,10 +61,13 @@ impl Leaf {
         field: &Field,
         faults: &mut Vec<RowError>,
     ) -> Result<Column> {
-        if !self.is_json {
-            return column(top, &self.path[1..], field, faults);
+        let members = &self.path[1..];
+        if let Some(Nested::MapEntry(key)) = &self.nested {
+            return column(&nested::map_entries(top, members, key)?, &[], field, faults);
+        } else if !self.is_json {
+            return column(top, members, field, faults);
         }
-        let mut column = json::column(top, &self.path[1..], &field.name, faults)?;
+        let mut column = json::column(top, members, &field.name, faults)?;
         convert(&mut column, &field.name, field.dtype, faults);
         Ok(column)
     }
@@ -81,7 +93,15 @@ fn add_leaves(kind: &DataType, path: &[String], top: usize, is_json: IsJson, all
     if kind.is_nested() && is_json(&path.join("."), &primitives) {
         let form = json::refusal(kind).map_or(Ok((Some(DType::Str), Shape::SCALAR)), Err);
         let stored = first..first + primitives.len();
-        all.push(Leaf { top, stored, is_json: true, path: path.to_vec(), form, unit: None });
+        all.push(Leaf {
+            top,
+            stored,
+            is_json: true,
+            path: path.to_vec(),
+            form,
+            unit: None,
+            nested: None,
+        });
     } else if let DataType::Struct(members) = kind {
         for member in members {
             let path = [path, std::slice::from_ref(member.name())].concat();
@@ -114,7 +134,10 @@ pub fn describe(fields: &Fields, selection: &Selection, index: &mut Index) -> Ve
         selection.wants_json(name) || (wants_text && !has_only_string_members(name, members))
     };
     let (mut names, mut read) = (HashSet::new(), Vec::new());
-    for leaf in of_schema(fields, &is_json) {
+    let mut leaves = nested::make_readable(fields, of_schema(fields, &is_json), selection);
+    let asked = selection.columns.iter().map(|(name, _)| name.as_str());
+    leaves.extend(nested::map_entry_leaves(fields, &leaves, asked));
+    for leaf in leaves {
         let name = leaf.name();
         match leaf.form.clone() {
             _ if !names.insert(name.clone()) => {
@@ -124,6 +147,13 @@ pub fn describe(fields: &Fields, selection: &Selection, index: &mut Index) -> Ve
             Ok((dtype, shape)) => {
                 if dtype.is_none() {
                     index.untyped.push(name.clone());
+                }
+                // A struct that is null throughout a shard is a column of nulls there.
+                if leaf.path.len() > 1 || leaf.nested.is_some() || dtype.is_none() {
+                    index.optional.push(name.clone());
+                }
+                if leaf.nested.is_some() && leaf.is_json {
+                    index.nested.push(name.clone());
                 }
                 if let Some(unit) = &leaf.unit {
                     index.units.insert(name.clone(), unit.clone());
@@ -140,17 +170,38 @@ pub fn describe(fields: &Fields, selection: &Selection, index: &mut Index) -> Ve
     read
 }
 
-/// The leaf of each wanted field.
-pub fn of_wanted(fields: &Fields, wanted: &Wanted) -> Result<Vec<Leaf>> {
+/// The leaf of each wanted field, or `None` for one that is not in this shard.
+pub fn of_wanted(fields: &Fields, wanted: &Wanted) -> Result<Vec<Option<Leaf>>> {
     // A nested column makes a single string of its own name only as JSON text.
     let is_text = |field: &&Field| field.dtype == DType::Str && field.shape == Shape::SCALAR;
     let texts: HashSet<&str> =
         wanted.index.schema.fields.iter().filter(is_text).map(|field| &*field.name).collect();
     let leaves = of_schema(fields, &|name, _| texts.contains(name));
+    let mut leaves = nested::make_readable(fields, leaves, &Selection::default());
+    let plain =
+        nested::make_readable(fields, of_schema(fields, &|_, _| false), &Selection::default());
+    let wanted_names = wanted.fields.iter().map(|field| &*field.name);
+    leaves.extend(nested::map_entry_leaves(fields, &plain, wanted_names));
     let names: Vec<_> = leaves.iter().map(Leaf::name).collect();
-    let find = |name: &str| Some(leaves[names.iter().position(|leaf| leaf == name)?].clone());
-    let found: Option<_> = wanted.fields.iter().map(|field| find(&field.name)).collect();
-    found.ok_or_else(|| wanted.mismatch(0))
+    let stored: HashSet<&str> =
+        wanted.index.schema.fields.iter().map(|field| &*field.name).collect();
+    let mut found = Vec::with_capacity(wanted.fields.len());
+    for Selected { field, .. } in wanted.fields {
+        if !stored.contains(&*field.name) {
+            found.push(None);
+            continue;
+        }
+        let position = names.iter().position(|name| *name == field.name);
+        let mut leaf = leaves[position.ok_or_else(|| wanted.mismatch(0))?].clone();
+        // Whether lists are a tensor or text has been settled over all the shards.
+        if matches!(leaf.nested, Some(Nested::Lists { .. }))
+            || matches!(leaf.form, Ok((None, Shape::Ragged(_))))
+        {
+            leaf.is_json = field.dtype.size().is_none() && field.shape == Shape::SCALAR;
+        }
+        found.push(Some(leaf));
+    }
+    Ok(found)
 }
 
 fn dtype(kind: &DataType) -> Option<DType> {
@@ -239,6 +290,7 @@ fn collect(kind: &DataType, path: &[String], shape: Result<Shape, &str>, leaves:
                 path: path.to_vec(),
                 form,
                 unit,
+                nested: None,
             });
         }
     }
@@ -263,15 +315,14 @@ fn column(
 ) -> Result<Column> {
     let (mut array, mut members) = (top.clone(), members.iter());
     // `nulls` are for rows until a list is met, and from there on for its items.
-    let (mut nulls, mut list, mut dims) = (None, None, Vec::<usize>::new());
+    let (mut nulls, mut dims) = (None, Vec::<usize>::new());
+    let mut list: Option<(Vec<i64>, _)> = None;
     let unexpected =
         || Error::data(format!("field {:?} is not laid out as the file says", field.name));
     while array.data_type().is_nested() {
         note_nulls(&array, dims.iter().product(), &mut nulls);
-        let (offsets, items): (Vec<i64>, _) = if let Some(lists) = array.as_list_opt::<i32>() {
-            (lists.offsets().iter().map(|&offset| offset.into()).collect(), lists.values())
-        } else if let Some(lists) = array.as_list_opt::<i64>() {
-            (lists.offsets().to_vec(), lists.values())
+        let (offsets, items) = if let Some(lists) = nested::lists(&array) {
+            lists
         } else if let Some(lists) = array.as_fixed_size_list_opt() {
             dims.push(lists.value_length() as usize);
             array = lists.values().clone();
@@ -284,9 +335,23 @@ fn column(
                 .clone();
             continue;
         };
-        let (first, last) = (offsets[0], offsets[offsets.len() - 1]);
-        array = items.slice(first as usize, (last - first) as usize);
-        list = Some((offsets.into_iter().map(|offset| offset - first).collect(), nulls.take()));
+        let Some((outer_offsets, _)) = &list else {
+            array = items;
+            list = Some((offsets, nulls.take()));
+            continue;
+        };
+        let Shape::Ragged(item_dims) = &field.shape else { return Err(unexpected()) };
+        let len = *item_dims.get(dims.len()).ok_or_else(unexpected)?;
+        let per_item: usize = dims.iter().product();
+        array = nested::even_out(&offsets, items, len, |inner, own_len| {
+            let row = outer_offsets.partition_point(|&end| end as usize <= inner / per_item) - 1;
+            faults.push(RowError::new(row, format!(
+                "field {:?} holds a list of {own_len} where the others have {len}; to read lists \
+                 of any lengths, give it the dtype \"json\" in columns=",
+                field.name
+            )));
+        })?;
+        dims.push(len);
     }
     let per_unit: usize = dims.iter().product();
     let items = match (dtype(array.data_type()), &field.shape) {

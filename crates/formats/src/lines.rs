@@ -9,16 +9,18 @@ use forebay_storage::Cursor;
 use crate::{
     Rows,
     builder::assemble,
+    foreign::failed_download,
     format::{Format, Options, Wanted, has_extension, is_bare_shard},
     index::{Index, Offsets},
     merge::Rules,
-    text::Text,
+    packing::Encoding,
+    text::{NAME_THE_ENCODING, Text},
 };
 
-struct Lines;
+struct Lines(Option<Encoding>);
 
-pub(crate) fn new() -> Box<dyn Format> {
-    Box::new(Lines)
+pub(crate) fn new(encoding: Option<Encoding>) -> Box<dyn Format> {
+    Box::new(Lines(encoding))
 }
 
 fn schema() -> Schema {
@@ -63,7 +65,9 @@ impl Format for Lines {
     }
 
     fn scan(&self, cursor: Cursor, options: Options) -> Result<Index> {
-        let (mut text, mut offsets) = (Text::new(cursor)?, Offsets::default());
+        let (mut text, mut offsets) = (Text::new(cursor, self.0)?, Offsets::default());
+        let warning = failed_download(text.window())
+            .map(|kind| format!("this is {kind}; if a failed download left it, download it again"));
         loop {
             match first_line(text.window(), text.ends_row()) {
                 Some((_, with_end)) => {
@@ -74,7 +78,8 @@ impl Format for Lines {
                 None => text.extend().map_err(|error| error.at_record(offsets.records()))?,
             }
         }
-        text.input.index(offsets, text.position(), schema(), options)
+        let index = text.input.index(offsets, text.position(), schema(), options)?;
+        Ok(Index { warnings: Vec::from_iter(warning), ..index })
     }
 
     fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
@@ -85,8 +90,8 @@ impl Format for Lines {
             let mut line = lines.next().ok_or_else(|| wanted.mismatch(record))?;
             if let Err(error) = str::from_utf8(&bytes[line.clone()]) {
                 let message = format!(
-                    "the line is not UTF-8 at byte {}; convert the file, as with iconv -t UTF-8, \
-                     or leave such lines out with skip_errors",
+                    "the line is not UTF-8 at byte {}; {NAME_THE_ENCODING}, convert it, as with \
+                     iconv -t UTF-8, or leave such lines out with skip_errors",
                     error.valid_up_to()
                 );
                 faults.push(RowError::new(row, message));

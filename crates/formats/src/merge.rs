@@ -1,6 +1,6 @@
 //! Making one schema from those of the shards.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use forebay_plan::{DType, Error, Field, Result, Schema, Shape};
 
@@ -52,6 +52,8 @@ struct SeenField {
     index: usize,
     /// Whether any shard has had values for it.
     is_typed: bool,
+    /// Whether every shard that has had values for it could give them as JSON text.
+    is_nested: bool,
 }
 
 /// The schema of the shards seen so far.
@@ -61,6 +63,10 @@ pub(crate) struct Merger<'a> {
     schema: Schema,
     seen: HashMap<String, SeenField>,
     units: BTreeMap<String, String>,
+    /// The fields that a shard may lack, even if the rules are not `sparse`.
+    optional: HashSet<String>,
+    /// All fields of the first shard that lacks a member which `columns` names.
+    lacks_member: Option<Schema>,
     /// The first shard with records.
     first: Option<String>,
     /// The schema of an empty shard, in case all are empty.
@@ -82,11 +88,23 @@ impl<'a> Merger<'a> {
 
     /// The schema so far, once later shards can change only the types in it.
     pub fn settled_names(&self) -> Option<&Schema> {
-        (self.first.is_some() && !self.rules.sparse).then_some(&self.schema)
+        let may_grow =
+            self.rules.sparse || !self.optional.is_empty() || self.lacks_member.is_some();
+        (self.first.is_some() && !may_grow).then_some(&self.schema)
     }
 
     fn try_add(&mut self, url: &str, index: Index) -> Result<()> {
-        let Index { summary, mut schema, untyped, units, warnings, long_integers, .. } = index;
+        let Index {
+            summary,
+            mut schema,
+            untyped,
+            units,
+            warnings,
+            long_integers,
+            optional,
+            nested,
+            ..
+        } = index;
         self.long_integers.extend(long_integers);
         for warning in warnings {
             self.warn(url, warning);
@@ -98,7 +116,8 @@ impl<'a> Merger<'a> {
             return Ok(());
         }
         if !self.rules.sparse {
-            schema = self.select(schema)?;
+            self.optional.extend(optional);
+            schema = self.select_in_shard(schema)?;
             self.require_same_names(&schema)?;
         }
         self.first.get_or_insert_with(|| url.to_owned());
@@ -118,7 +137,8 @@ impl<'a> Merger<'a> {
         }
         for field in schema.fields {
             let typed = !untyped.contains(&field.name);
-            self.add_field(url, field, typed)?;
+            let is_nested = nested.contains(&field.name);
+            self.add_field(url, field, typed, is_nested)?;
         }
         if self.schema.fields.len() > MAX_FIELDS {
             return Err(Error::data(format!("the files have over {MAX_FIELDS} fields in all")));
@@ -126,11 +146,11 @@ impl<'a> Merger<'a> {
         Ok(())
     }
 
-    fn add_field(&mut self, url: &str, field: Field, typed: bool) -> Result<()> {
+    fn add_field(&mut self, url: &str, field: Field, typed: bool, is_nested: bool) -> Result<()> {
         let Some(seen) = self.seen.get_mut(&field.name) else {
             self.seen.insert(
                 field.name.clone(),
-                SeenField { index: self.schema.fields.len(), is_typed: typed },
+                SeenField { index: self.schema.fields.len(), is_typed: typed, is_nested },
             );
             self.schema.fields.push(field);
             return Ok(());
@@ -138,7 +158,7 @@ impl<'a> Merger<'a> {
         let known = &mut self.schema.fields[seen.index];
         if !seen.is_typed && (typed || field.shape != Shape::SCALAR) {
             *known = field;
-            seen.is_typed = typed;
+            (seen.is_typed, seen.is_nested) = (typed, is_nested);
         } else if !typed || *known == field {
             // This shard adds nothing to what is known.
         } else if let Some(wider) = widen(known, &field) {
@@ -154,7 +174,7 @@ impl<'a> Merger<'a> {
                 "field {name:?} holds {dtype}{shape} here, but {}{} in the files before",
                 known.dtype, known.shape
             );
-            if !self.rules.text {
+            if !(self.rules.text || (seen.is_nested && is_nested)) {
                 return Err(Error::data(format!("{conflict}; rewrite them with one type")));
             }
             *known = Field::scalar(name, DType::Str);
@@ -170,15 +190,32 @@ impl<'a> Merger<'a> {
                 "field {name:?} is {how} {first}; choose the fields that all files have with columns="
             )))
         };
-        if let Some(new) = schema.fields.iter().find(|field| !self.seen.contains_key(&field.name)) {
+        let is_required = |field: &&Field| !self.optional.contains(&field.name);
+        let mut required = schema.fields.iter().filter(is_required);
+        if let Some(new) = required.find(|field| !self.seen.contains_key(&field.name)) {
             return differs(&new.name, "here, but not in");
         }
-        if schema.fields.len() < self.schema.fields.len()
-            && let Some(gone) = self.schema.fields.iter().find(|f| schema.field(&f.name).is_err())
-        {
+        let names: HashSet<_> = schema.fields.iter().map(|field| &field.name).collect();
+        let mut required = self.schema.fields.iter().filter(is_required);
+        if let Some(gone) = required.find(|field| !names.contains(&field.name)) {
             return differs(&gone.name, "not here, though it is in");
         }
         Ok(())
+    }
+
+    /// A member of a struct that `columns` names need only be in some of the shards.
+    fn select_in_shard(&mut self, schema: Schema) -> Result<Schema> {
+        let Some(selection) = self.rules.selection.filter(|_| !self.rules.text) else {
+            return self.select(schema);
+        };
+        let present = selection.without_members_absent_from(&schema);
+        if present.columns.len() < selection.columns.len() {
+            self.lacks_member.get_or_insert_with(|| schema.clone());
+            if present.columns.is_empty() {
+                return Ok(Schema::default());
+            }
+        }
+        present.apply(schema, false)
     }
 
     fn select(&self, schema: Schema) -> Result<Schema> {
@@ -198,14 +235,25 @@ impl<'a> Merger<'a> {
         let mut schema = std::mem::take(&mut self.schema);
         if self.first.is_none() {
             schema = std::mem::take(&mut self.fallback);
-        } else if self.rules.sparse {
+        } else if self.rules.sparse || !self.optional.is_empty() {
             // An object that is null throughout one shard is no field of its own.
             let names: Vec<_> = self.seen.keys().collect();
-            let hollow =
-                |name: &str| !self.seen[name].is_typed && names.iter().any(|n| is_member(n, name));
+            let hollow = |name: &str| {
+                let may_lack = self.rules.sparse || self.optional.contains(name);
+                may_lack && !self.seen[name].is_typed && names.iter().any(|n| is_member(n, name))
+            };
             schema.fields.retain(|field| !hollow(&field.name));
         }
-        if (self.first.is_none() || self.rules.sparse) && !schema.fields.is_empty() {
+        if let (Some(unselected), Some(selection)) = (&self.lacks_member, self.rules.selection) {
+            let present = selection.without_members_absent_from(&schema);
+            if let Some((name, _)) =
+                selection.columns.iter().find(|own| !present.columns.contains(own))
+            {
+                unselected.field(name)?;
+            }
+            // Members that came late take their places in the order of `columns`.
+            schema = self.select(schema)?;
+        } else if (self.first.is_none() || self.rules.sparse) && !schema.fields.is_empty() {
             schema = self.select(schema)?;
         }
         if let (Some(first), [], [(name, reason), ..]) =

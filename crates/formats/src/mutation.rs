@@ -118,5 +118,7 @@ fn text() {
         &Vec::from_iter(csv::tests::CLEAN.encode_utf16().flat_map(u16::to_le_bytes)),
     );
     survive("read_jsonl", "", jsonl::tests::CLEAN.as_bytes());
+    survive("read_jsonl", "", jsonl::tests::indented_array().as_bytes());
+    survive("read_text", "encoding = 'shift_jis'", b"\x93\xfa\x96\x7b\nsome more\n");
     survive("read_text", "", "é\r\n\nsome more\rtext\n".as_bytes());
 }

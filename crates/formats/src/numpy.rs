@@ -121,7 +121,7 @@ impl Array {
 
 impl Numpy {
     fn scan_npy(&self, cursor: Cursor, options: Options) -> Result<Index> {
-        let mut input = Input::new(cursor, |_| false)?;
+        let mut input = Input::new(cursor, |head| head.starts_with(header::MAGIC))?;
         let mut head = vec![0; MAX_HEADER_BYTES as usize];
         let count = input.read(&mut head)?;
         let header = Header::parse(&head[..count])?;

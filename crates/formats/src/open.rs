@@ -15,10 +15,13 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::{
     IndexStore, ScanProgress, Scanner, arrow,
+    folder::{self, Folders, Splits},
     format::{self, Options},
     index::{self, Index},
     merge::Merger,
-    packed, tokens,
+    packed,
+    partitions::Partitions,
+    tokens,
 };
 
 const MAX_SCANS: usize = 256;
@@ -47,7 +50,9 @@ pub struct Listing {
     pub files: Vec<File>,
     /// The names of the folders right under the paths, if the source makes classes of them.
     subfolders: Vec<String>,
-    warning: Option<String>,
+    warnings: Vec<String>,
+    /// If the path holds several splits, a path for the training split alone.
+    pub one_split: Option<String>,
     /// For packed shards: what their ledger says of the records.
     contents: Option<packed::Contents>,
     /// From [`list_with_times`]: when each file was added, by its URL, as far as its store tells.
@@ -135,7 +140,7 @@ async fn list_with(
     let filter = adjust(Filter::new(format.wanted()));
     let lister = Lister { storage, allow, filter: &filter };
     let mut contents = None;
-    let files = match source.format {
+    let mut files = match source.format {
         sources::Format::Packed(_) => {
             let (files, found) = packed::list(lister, &source.paths).await?;
             contents = found;
@@ -145,6 +150,13 @@ async fn list_with(
         sources::Format::Tokens(_) => tokens::list(lister, &source.paths).await?,
         _ => storage.list(&source.paths, allow, &filter).await?,
     };
+    let (folders, mut warnings) = (Folders::of(source), Vec::from_iter(filter.warning()));
+    if matches!(source.format, sources::Format::Parquet(_)) {
+        folder::keep_live_files(storage, &folders, &mut files).await?;
+    }
+    warnings.extend(folder::drop_companions(source, &folders, &mut files));
+    let splits = Splits::find(source, &files);
+    warnings.extend(splits.as_ref().map(Splits::warning));
     let mut subfolders = Vec::new();
     // A long list names files.
     if format.has_classes() && source.paths.len() <= MAX_ROOTS {
@@ -165,7 +177,8 @@ async fn list_with(
         files,
         subfolders,
         contents,
-        warning: filter.warning(),
+        warnings,
+        one_split: splits.map(|splits| splits.first),
         times: filter.take_times(),
     })
 }
@@ -204,7 +217,10 @@ pub fn index_key(source: &Source, file: &File) -> String {
         sources::Format::Packed(options) => sources::Format::TfRecord(options.clone()).kind(),
         format => format.kind(),
     };
-    let args = source.normalized_args().to_string();
+    let mut args = source.normalized_args();
+    // Partitions come from the listing, and are in no index.
+    args.remove("partitioning");
+    let args = args.to_string();
     digest(&(index::VERSION, kind, args, source.accepts_truncated(), file.unpinned()))
 }
 
@@ -241,7 +257,7 @@ pub type ShardCheck<'a> = &'a mut (dyn FnMut(&Summary, Option<&Schema>) -> Resul
 /// are bad, the error is the first one's.
 pub async fn manifest(
     source: &Source,
-    Listing { files, subfolders, warning, contents, .. }: Listing,
+    Listing { files, subfolders, warnings, contents, .. }: Listing,
     store: &IndexStore,
     scanner: &dyn Scanner,
     progress: &ScanProgress,
@@ -250,7 +266,7 @@ pub async fn manifest(
     let format = format::of(source)?;
     let mut manifest = Manifest::default();
     progress.begin(&files);
-    manifest.warnings.extend(warning);
+    manifest.warnings.extend(warnings);
     if source.format.has_one_record_per_file() {
         for file in files {
             progress.finish_shard(&file, None);
@@ -275,7 +291,9 @@ pub async fn manifest(
         let mut opened = stream::iter(0..files.len()).map(open).buffered(max_scans());
         let has_own_schema = format.schema().is_some() || contents.is_some();
         let (mut merger, mut tail_tokens) = (Merger::new(format.rules()), 0);
-        while let Some((file, index)) = opened.try_next().await? {
+        let partitions = Partitions::of(source, files);
+        while let Some((file, mut index)) = opened.try_next().await? {
+            partitions.add_to(&mut index);
             tail_tokens += index.tail_tokens;
             let summary = index.summary.clone();
             let had_names = merger.settled_names().is_some();
@@ -292,7 +310,7 @@ pub async fn manifest(
     if let Some(packed::Contents { schema, classes }) = contents {
         (manifest.schema, manifest.classes) = (schema, classes);
     }
-    format.complete(&mut manifest, subfolders);
+    format.complete(&mut manifest, subfolders)?;
     Ok(manifest)
 }
 

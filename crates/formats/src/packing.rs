@@ -1,7 +1,7 @@
 //! Compression and text encodings that cover a whole file, which then has to be read from its start.
 
+mod encoding;
 mod head;
-mod utf16;
 
 use std::{
     io::{self, BufRead, BufReader, Read},
@@ -16,7 +16,7 @@ use forebay_storage::{OpenFile, RangeReader};
 use liblzma::{bufread::XzDecoder, stream as xz};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::{head::zstd_content_size, utf16::Utf16};
+pub(crate) use self::{encoding::Encoding, head::zstd_content_size};
 use crate::slices::READ_AHEAD_BYTES;
 
 /// The largest zstd window, which is what `zstd --long=30` writes.
@@ -40,32 +40,27 @@ pub(crate) enum Codec {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Packing {
     pub codec: Option<Codec>,
-    pub utf16: Option<Utf16>,
+    pub encoding: Option<Encoding>,
 }
 
 impl Codec {
     /// The compression of a file that begins with `head`.
     pub fn detect(head: &[u8]) -> Result<Option<Self>> {
-        let refusal = match head {
-            [0x1f, 0x8b, ..] => return Ok(Some(Self::Gzip)),
-            [0x78, 0x01 | 0x5e | 0x9c | 0xda, ..] => return Ok(Some(Self::Zlib)),
-            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-                return Ok(Some(Self::Zstd));
-            }
+        Ok(Some(match head {
+            [0x1f, 0x8b, ..] => Self::Gzip,
+            [0x78, 0x01 | 0x5e | 0x9c | 0xda, ..] => Self::Zlib,
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
             // The level is followed by the mark of a block, or of the end if the stream is empty.
             [b'B', b'Z', b'h', _, 0x31, 0x41, 0x59, ..]
-            | [b'B', b'Z', b'h', _, 0x17, 0x72, 0x45, 0x38, 0x50, 0x90, ..] => {
-                return Ok(Some(Self::Bzip2));
-            }
-            [0xfd, b'7', b'z', b'X', b'Z', ..] => return Ok(Some(Self::Xz)),
+            | [b'B', b'Z', b'h', _, 0x17, 0x72, 0x45, 0x38, 0x50, 0x90, ..] => Self::Bzip2,
+            [0xfd, b'7', b'z', b'X', b'Z', ..] => Self::Xz,
             [0x04, 0x22, 0x4d, 0x18, ..] => {
-                "lz4 is not supported; use gzip, zstd, bzip2, xz or no compression"
+                return Err(Error::data(
+                    "lz4 is not supported; use gzip, zstd, bzip2, xz or no compression",
+                ));
             }
-            [b'P', b'K', 3, 4, ..] => "this is a zip archive or a spreadsheet; unpack or export it",
-            [b'P', b'A', b'R', b'1', 0x15, ..] => "this is a Parquet file; use read_parquet",
             _ => return Ok(None),
-        };
-        Err(Error::data(refusal))
+        }))
     }
 
     /// It reads nothing until it is read from.
@@ -115,8 +110,8 @@ impl Packing {
             Some(codec) => codec.decoder(file).map_err(damaged)?,
             None => Box::new(file),
         };
-        if let Some(order) = self.utf16 {
-            stream = order.decoder(BufReader::new(stream));
+        if let Some(encoding) = self.encoding {
+            stream = encoding.decoder(BufReader::new(stream));
         }
         Ok(Unpacker::new(stream, 0))
     }

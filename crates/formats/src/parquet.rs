@@ -8,7 +8,7 @@ mod read;
 mod statistics;
 
 use std::{
-    io::{Read, Seek, SeekFrom},
+    io::{BufRead, Read, Seek, SeekFrom},
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
@@ -16,7 +16,7 @@ use std::{
 
 use arrow_schema::{DataType, FieldRef};
 use forebay_columns::{Buffer, Statistics};
-use forebay_plan::{DType, Error, Result, Shape, human_bytes, sources::TableOptions};
+use forebay_plan::{DType, Error, Result, Shape, human_bytes, sources::ParquetOptions};
 use forebay_storage::{Cursor, OpenFile, from_io};
 use parquet::{
     arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions},
@@ -26,13 +26,16 @@ use parquet::{
 use crate::{
     Rows,
     builder::assemble,
+    folder::is_table_log,
+    foreign::{check_is_data, check_no_other_format},
     format::{
         Format, Options, Selected, Sizes, Wanted, check_block_records, check_block_size,
-        check_not_pointer, has_extension,
+        has_extension,
     },
     index::Index,
     leaves::{self, Leaf},
     merge::Rules,
+    partitions,
     selection::Selection,
     slices::SliceReader,
 };
@@ -41,7 +44,7 @@ const MAX_FOOTER_BYTES: u64 = 256 << 20;
 
 struct Parquet(Selection);
 
-pub(crate) fn new(options: &TableOptions, json_fields: &[String]) -> Box<dyn Format> {
+pub(crate) fn new(options: &ParquetOptions, json_fields: &[String]) -> Box<dyn Format> {
     Box::new(Parquet(Selection::new(&options.columns).with_json(json_fields)))
 }
 
@@ -105,8 +108,8 @@ struct RowGroup {
 /// A shard that is ready to be read.
 struct Prepared {
     footer: Footer,
-    /// The leaf of each field.
-    leaves: Vec<Leaf>,
+    /// The leaf of each field that this shard has.
+    leaves: Vec<Option<Leaf>>,
     /// The row groups that hold records.
     groups: Vec<RowGroup>,
 }
@@ -130,7 +133,7 @@ impl Prepared {
 
     /// The primitive columns that are read.
     fn columns(&self) -> impl Iterator<Item = usize> {
-        self.leaves.iter().flat_map(|leaf| leaf.stored.clone())
+        self.leaves.iter().flatten().flat_map(|leaf| leaf.stored.clone())
     }
 
     /// The row groups that hold `records`.
@@ -148,7 +151,7 @@ impl Prepared {
             let mut decoded = 0u64;
             for (selected, leaf) in wanted.fields.iter().zip(&self.leaves) {
                 let (field, mut values) = (&selected.field, 0u64);
-                for chunk in &group.columns()[leaf.stored.clone()] {
+                for chunk in leaf.iter().flat_map(|leaf| &group.columns()[leaf.stored.clone()]) {
                     values = values.saturating_add(decoded_bytes(chunk, Some(field.dtype)));
                     sizes.scratch = sizes.scratch.saturating_add(scratch_bytes(chunk, field.dtype));
                 }
@@ -187,13 +190,18 @@ fn read_footer(cursor: &mut Cursor) -> Result<Vec<u8>> {
     };
     // One read usually brings the whole footer, which spares a store a second request.
     let tail = read(size.min(64 << 10), 0).map_err(from_io)?;
-    check_not_pointer(&tail)?;
     let len = match tail[..] {
         [.., a, b, c, d, b'P', b'A', b'R', b'1'] => u64::from(u32::from_le_bytes([a, b, c, d])),
         [.., b'P', b'A', b'R', b'E'] => {
             return Err(Error::data("encrypted Parquet is not supported"));
         }
         _ => {
+            cursor.rewind().map_err(from_io)?;
+            let head = cursor.fill_buf().map_err(from_io)?;
+            check_is_data(head)?;
+            if !head.starts_with(b"PAR1") {
+                check_no_other_format(head)?;
+            }
             return Err(Error::data(
                 "this is not a Parquet file, or it is cut short; copy it again",
             ));
@@ -234,11 +242,16 @@ fn scratch_bytes(chunk: &ColumnChunkMetaData, dtype: DType) -> u64 {
 }
 
 impl Parquet {
-    fn describe(&self, footer: &Footer, size: u64) -> Result<Index> {
+    fn describe(&self, footer: &Footer, file: &OpenFile) -> Result<Index> {
         let (mut index, mut read) = (Index::default(), Vec::new());
-        for leaf in leaves::describe(footer.metadata.schema().fields(), &self.0, &mut index) {
-            let dtype = leaf.form.ok().and_then(|(dtype, _)| dtype);
-            read.extend(leaf.stored.map(|column| (column, dtype)));
+        let leaves = leaves::describe(footer.metadata.schema().fields(), &self.0, &mut index);
+        // The count of bytes decides the default shuffle, which saved states depend on. Maps and
+        // lists of lists are no part of it, unless they are asked for by name or are all there is.
+        let has_plain = leaves.iter().any(|leaf| leaf.nested.is_none());
+        for leaf in &leaves {
+            let is_counted = leaf.nested.is_none() || !has_plain || self.0.names(&leaf.name());
+            let dtype = leaf.form.as_ref().ok().and_then(|(dtype, _)| *dtype);
+            read.extend(leaf.stored.clone().map(|column| (column, dtype, is_counted)));
         }
         let summary = &mut index.summary;
         for group in
@@ -247,14 +260,16 @@ impl Parquet {
             let (rows, mut bytes) = (u64::try_from(group.num_rows()).map_err(damaged_by)?, 0u64);
             check_block_records("a row group", rows)
                 .map_err(|error| error.at_record(summary.records))?;
-            for &(leaf, dtype) in &read {
+            for &(leaf, dtype, is_counted) in &read {
                 let (chunk, (start, len)) = (group.column(leaf), group.column(leaf).byte_range());
-                if start + len > size || chunk.num_values() < group.num_rows() {
+                if start + len > file.size() || chunk.num_values() < group.num_rows() {
                     return Err(
                         damaged("a column does not fit the file").at_record(summary.records)
                     );
                 }
-                bytes = bytes.saturating_add(decoded_bytes(chunk, dtype));
+                if is_counted {
+                    bytes = bytes.saturating_add(decoded_bytes(chunk, dtype));
+                }
             }
             check_block_size("a row group", bytes)
                 .map_err(|error| error.at_record(summary.records))?;
@@ -262,6 +277,8 @@ impl Parquet {
             summary.records += rows;
             summary.bytes += bytes;
         }
+        let survey = |leaf: &Leaf, seen: &mut _| read::survey(footer, file, leaf, seen);
+        leaves::survey_lists(&leaves, &self.0, &mut index, survey)?;
         Ok(index)
     }
 }
@@ -270,8 +287,8 @@ impl Format for Parquet {
     fn wanted(&self) -> fn(&str) -> bool {
         // Hive and Athena write their files with no extension.
         |name| {
-            !name.starts_with('_')
-                && (!name.contains('.') || has_extension(name, &["parquet", "parq", "pq", "pqt"]))
+            let is_named = has_extension(name, &["parquet", "parq", "pq", "pqt"]);
+            (!name.starts_with('_') && (is_named || !name.contains('.'))) || is_table_log(name)
         }
     }
 
@@ -281,7 +298,7 @@ impl Format for Parquet {
 
     fn scan(&self, mut cursor: Cursor, _: Options) -> Result<Index> {
         let details = read_footer(&mut cursor)?;
-        let index = guarded(|| self.describe(&Footer::parse(&details)?, cursor.size()))?;
+        let index = guarded(|| self.describe(&Footer::parse(&details)?, cursor.file()))?;
         Ok(Index { details, ..index })
     }
 
@@ -291,8 +308,11 @@ impl Format for Parquet {
     }
 
     fn decode(&self, wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
-        if wanted.fields.is_empty() {
-            return Ok(assemble(wanted.rows(), &[], [], Vec::new()));
+        if buffers.is_empty() {
+            let column =
+                |own: &Selected| partitions::column(&wanted.file.url, &own.field, wanted.rows());
+            let columns = wanted.fields.iter().map(column).collect::<Result<Vec<_>>>()?;
+            return Ok(assemble(wanted.rows(), wanted.fields, columns, Vec::new()));
         }
         read::whole(wanted, buffers)
     }
@@ -306,9 +326,10 @@ impl Format for Parquet {
         let [group] = prepared.groups(&wanted.records) else { return Ok(Vec::new()) };
         let mut known = Vec::new();
         for (Selected { field, .. }, leaf) in wanted.fields.iter().zip(&prepared.leaves) {
-            if leaf.is_json {
+            let Some(leaf) = leaf.as_ref().filter(|leaf| !leaf.is_json && leaf.nested.is_none())
+            else {
                 continue;
-            }
+            };
             let column = leaf.stored.start;
             let statistics = statistics::of_chunk(&prepared.footer, group.index, column, field);
             known.extend(statistics.map(|statistics| (field.name.clone(), statistics)));
@@ -317,7 +338,7 @@ impl Format for Parquet {
     }
 
     fn can_stream(&self, wanted: &Wanted) -> Result<bool> {
-        Ok(!wanted.fields.is_empty())
+        Ok(Prepared::of(wanted)?.columns().next().is_some())
     }
 
     fn slice_reader(&self, wanted: &Wanted, file: &OpenFile) -> Result<Box<dyn SliceReader>> {
@@ -338,13 +359,15 @@ pub(crate) mod tests {
         assert_eq!(data.job.manifest().shards[0].summary.blocks, [2, 1]);
         assert_eq!(
             data.schema(),
-            "n: int32, word: str, image.bytes: bytes, image.path: str, tokens: int64[ragged], \
-             point: float32[2], objects.box: int16[ragged, 2], price: float64, time: int64"
+            "n: int32, word: str, image.bytes: bytes, image.path: str, nested: str, \
+             tokens: int64[ragged], point: float32[2], objects.box: int16[ragged, 2], \
+             price: float64, time: int64"
         );
         for (name, expected) in [
             ("n", ["1", "-", "300"]),
             ("word", ["a", "é", "a"]),
             ("image.bytes", ["x", "-", "yz"]),
+            ("nested", ["[[1],[2,3]]", "[]", "-"]),
             ("tokens", ["[1, -]", "-", "[]"]),
             ("point", ["1.0 NaN", "3.0 4.0", "5.0 6.0"]),
             ("objects.box", ["[1 2, 3 4]", "[]", "[5 6]"]),
@@ -362,8 +385,8 @@ pub(crate) mod tests {
             .unwrap();
         assert_eq!(data.schema(), "image.bytes: str, image.path: str, n: uint8");
         assert_eq!(data.column("n"), ["1", "-", "!"]);
-        let error = Opened::error("read_parquet", "columns = ['nested']", &files);
-        assert!(error.contains("\"nested\" cannot be read: it holds lists of lists"), "{error}");
+        let numbers = Opened::new("read_parquet", "columns = { nested = 'int8' }", &files).unwrap();
+        assert_eq!(numbers.column("nested"), ["!", "[]", "-"]);
         assert!(
             Opened::error("read_parquet", "", &[("a.parquet", &FILE[..500])]).contains("cut short")
         );

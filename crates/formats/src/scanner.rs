@@ -16,7 +16,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use crate::{
     COMPRESSED_EXTENSIONS, decompress_head,
     format::{self, Options, has_extension},
-    packing::{Codec, Utf16, zstd_content_size},
+    packing::{Codec, Encoding, zstd_content_size},
 };
 
 /// From this size on, reading through a file takes longer than waiting for its first bytes.
@@ -149,8 +149,8 @@ fn least_block_bytes(source: &Source, cursor: &mut Cursor) -> Result<u64> {
         return Ok(0);
     }
     let sample = decompress_head(head, head.len() as u64);
-    // UTF-16 shrinks as it is read.
-    if Utf16::detect(&sample) != Ok(None) {
+    // Text in another encoding may shrink as it is read.
+    if source.format.encoding().is_some() || Encoding::of_text(&sample, None) != Ok(None) {
         return Ok(0);
     }
     // A file of many tiny streams is larger than its contents.

@@ -42,6 +42,11 @@ impl Selection {
         self
     }
 
+    /// Whether `columns` has this very name.
+    pub fn names(&self, name: &str) -> bool {
+        self.columns.iter().any(|(column, _)| column == name)
+    }
+
     /// Whether `columns` names a member of this struct or object.
     pub fn names_member_of(&self, outer: &str) -> bool {
         self.columns.iter().any(|(column, _)| is_member(column, outer))
@@ -61,6 +66,23 @@ impl Selection {
     /// The dtype given for this name.
     pub fn dtype(&self, name: &str) -> Option<DType> {
         self.columns.iter().find(|(column, _)| column == name)?.1
+    }
+
+    /// Whether a dtype is given for a struct around this field.
+    pub fn has_dtype_around(&self, name: &str) -> bool {
+        self.columns.iter().any(|(column, dtype)| dtype.is_some() && is_member(name, column))
+    }
+
+    /// The same without the members of structs that a shard lacks, and so another may have.
+    pub fn without_members_absent_from(&self, schema: &Schema) -> Self {
+        let is_there = |name: &str| {
+            let names = schema.fields.iter().map(|field| &field.name);
+            let mut names = names.chain(schema.left_out.iter().map(|(left, _)| left));
+            names.any(|own| own == name || is_member(own, name))
+        };
+        let mut columns = self.columns.clone();
+        columns.retain(|(name, _)| !name.contains('.') || is_there(name));
+        Self { columns, json: Vec::new() }
     }
 
     /// The fields asked for, in that order. Only `text` can turn into either numbers or strings.

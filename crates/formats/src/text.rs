@@ -6,11 +6,14 @@ use forebay_storage::Cursor;
 use crate::{
     input::{Input, Stream},
     number::Number,
+    packing::Encoding,
 };
 
 /// The longest row or line.
 const MAX_ROW_BYTES: usize = 256 << 20;
 const MIN_READ: usize = 256 << 10;
+/// What to do about text that is not UTF-8.
+pub(crate) const NAME_THE_ENCODING: &str = "name the file's encoding, as in encoding=\"cp1252\"";
 
 /// The UTF-8 text of a shard from some position on, as far as it has been read.
 pub(crate) struct Text {
@@ -22,9 +25,13 @@ pub(crate) struct Text {
 }
 
 impl Text {
-    pub fn new(cursor: Cursor) -> Result<Self> {
-        let mut text =
-            Self { input: Input::text(cursor)?, buffer: Vec::new(), start: 0, ended: false };
+    pub fn new(cursor: Cursor, encoding: Option<Encoding>) -> Result<Self> {
+        let mut text = Self {
+            input: Input::text(cursor, encoding)?,
+            buffer: Vec::new(),
+            start: 0,
+            ended: false,
+        };
         text.extend()?;
         let mark_len = text.window().len() - strip_byte_order_mark(text.window()).len();
         text.consume(mark_len);

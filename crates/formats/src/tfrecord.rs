@@ -31,7 +31,7 @@ pub(crate) fn checksum(bytes: &[u8]) -> [u8; 4] {
 
 /// The length of the payload, if `bytes` begin with a valid header.
 #[inline]
-fn payload_len(bytes: &[u8]) -> Option<u64> {
+pub(crate) fn payload_len(bytes: &[u8]) -> Option<u64> {
     let (len, rest) = bytes.split_first_chunk::<8>()?;
     (*rest.first_chunk()? == checksum(len)).then(|| u64::from_le_bytes(*len))
 }

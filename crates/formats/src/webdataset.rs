@@ -60,7 +60,11 @@ impl Samples {
             let is_litter = [&b"thumbs.db"[..], b"desktop.ini"]
                 .iter()
                 .any(|litter| litter.eq_ignore_ascii_case(&name[base..]));
-            if is_litter || extension.is_empty() || extension.eq_ignore_ascii_case(KEY.as_bytes()) {
+            if is_litter
+                || is_metadata(name, key)
+                || extension.is_empty()
+                || extension.eq_ignore_ascii_case(KEY.as_bytes())
+            {
                 continue;
             }
             self.is_first = self.key != key;
@@ -71,6 +75,15 @@ impl Samples {
             return Ok(step);
         }
     }
+}
+
+/// Whether a member describes the archive: it is in a folder like `__meta__`, which the webdataset
+/// library passes over too, or it is a note such as `README.md` at the top.
+fn is_metadata(name: &[u8], key: &[u8]) -> bool {
+    let [name, key] = [name, key].map(|path| path.strip_prefix(b"./").unwrap_or(path));
+    let top = name.split(|&byte| byte == b'/').next().unwrap_or_default();
+    matches!(top, [b'_', b'_', .., b'_', b'_'])
+        || matches!(key, b"README" | b"LICENSE" | b"LICENCE")
 }
 
 struct ShardField {

@@ -23,7 +23,9 @@ mod tests;
 mod timing;
 
 pub use adjust::Adjustment;
-pub use decode::{DecodeOptions, Mode, probe};
+pub use decode::{
+    Content, DecodeOptions, Mode, Sample, Unchanged, content, decode_unchanged, probe,
+};
 pub use error::ImageError;
 pub use geometry::{MAX_PIXELS, Size, Step};
 pub use renderer::{Input, Renderer};

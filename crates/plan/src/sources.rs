@@ -132,12 +132,12 @@ formats! {
     "read_arrow" => Arrow(TableOptions),
     "read_csv" => Csv(CsvOptions),
     "read_files" => Files(NoOptions),
-    "read_image_folder" => ImageFolder(NoOptions),
-    "read_jsonl" => Jsonl(TableOptions),
+    "read_image_folder" => ImageFolder(ImageFolderOptions),
+    "read_jsonl" => Jsonl(JsonlOptions),
     "read_numpy" => Numpy(TableOptions),
     "read_packed" => Packed(NoOptions),
-    "read_parquet" => Parquet(TableOptions),
-    "read_text" => Text(NoOptions),
+    "read_parquet" => Parquet(ParquetOptions),
+    "read_text" => Text(TextOptions),
     "read_tfrecord" => TfRecord(NoOptions),
     "read_tokens" => Tokens(TokenOptions),
     "read_webdataset" => WebDataset(NoOptions),
@@ -156,6 +156,16 @@ impl Format {
     /// Whether each file is one record. Such files are never scanned, and have no index.
     pub fn has_one_record_per_file(&self) -> bool {
         matches!(self, Self::Files(_) | Self::ImageFolder(_))
+    }
+
+    /// The encoding that is named for its text.
+    pub fn encoding(&self) -> Option<&str> {
+        match self {
+            Self::Csv(CsvOptions { encoding, .. })
+            | Self::Jsonl(JsonlOptions { encoding, .. })
+            | Self::Text(TextOptions { encoding }) => encoding.as_deref(),
+            _ => None,
+        }
     }
 
     /// Whether it stores tables in groups of rows, so that blocks are no sign of compression.
@@ -194,6 +204,56 @@ arguments! {
         header: Option<bool> = None,
         /// Whether double quotes enclose cells, or are plain text.
         quotes: bool = true,
+        /// The label of the text's encoding. With `None` it is UTF-8 or UTF-16.
+        encoding: Option<String> = None,
+    }
+}
+
+arguments! {
+    /// The arguments of `read_jsonl`.
+    #[derive(Default)]
+    pub struct JsonlOptions {
+        /// What to read. With `None`, everything.
+        columns: Option<Columns> = None,
+        /// The label of the text's encoding. With `None` it is UTF-8 or UTF-16.
+        encoding: Option<String> = None,
+    }
+}
+
+arguments! {
+    /// The arguments of `read_text`.
+    #[derive(Default)]
+    pub struct TextOptions {
+        /// The label of the text's encoding. With `None` it is UTF-8 or UTF-16.
+        encoding: Option<String> = None,
+    }
+}
+
+arguments! {
+    /// The arguments of `read_parquet`.
+    #[derive(Default)]
+    pub struct ParquetOptions {
+        /// What to read. With `None`, everything.
+        columns: Option<Columns> = None,
+        /// How the names of folders become fields. With `None` they do not.
+        partitioning: Option<Partitioning> = None,
+    }
+}
+
+/// How a table keeps values in the names of its folders.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Partitioning {
+    /// As in `year=2024/month=1/`.
+    Hive,
+}
+
+arguments! {
+    /// The arguments of `read_image_folder`.
+    #[derive(Default)]
+    pub struct ImageFolderOptions {
+        /// The names of the subfolders, by label. With `None`, those that are there, sorted.
+        classes: Option<Vec<String>> = None,
     }
 }
 

@@ -12,6 +12,10 @@ use crate::{
 const VERSION: u64 = 1;
 /// A longer description of the order is replaced by its hash, to keep the state small.
 const MAX_ORDER_TEXT: usize = 200;
+/// Why the same files may give other records than they gave in release 0.1.0.
+const CORRECTED_SINCE_RELEASE: &str = "release 0.1.0 saved it, which took for records what is now \
+    passed over, such as a Delta table's removed files, subfolders that begin with _, and notes \
+    beside the data or inside a tar; if the files are the same, see docs/upgrading.md";
 
 /// What gives a position its meaning. A state loads only where all of it is the same.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -223,6 +227,13 @@ impl State {
                 && !is_mix
             {
                 differences.push(saved_files.describe_change(own));
+            }
+            // Only states of release 0.1.0 say nothing of their files.
+            if saved.listing.is_none()
+                && identity.listing.is_some()
+                && saved.fingerprint != identity.fingerprint
+            {
+                differences.push(CORRECTED_SINCE_RELEASE.to_owned());
             }
             return Err(misfit(differences.join("; ")));
         }

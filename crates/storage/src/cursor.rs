@@ -64,6 +64,11 @@ impl Cursor {
         Self { progress, ..self }
     }
 
+    /// The file, for reads that do not move the cursor.
+    pub fn file(&self) -> &OpenFile {
+        &self.file
+    }
+
     /// The size of the file.
     pub fn size(&self) -> u64 {
         self.file.size()

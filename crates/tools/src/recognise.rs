@@ -147,7 +147,7 @@ fn by_name(url: &str) -> Option<Format> {
         "jsonl" | "ndjson" | "json" | "jl" | "jsonlines" => Format::Jsonl,
         "npy" | "npz" => Format::Numpy,
         "jpg" | "jpeg" | "jpe" | "jfif" | "png" | "apng" | "webp" | "gif" | "bmp" | "tif"
-        | "tiff" => Format::ImageFolder,
+        | "tiff" | "ppm" | "pgm" => Format::ImageFolder,
         _ => return None,
     })
 }
@@ -160,6 +160,9 @@ fn by_content(head: &[u8]) -> Option<Format> {
 fn by_signature(head: &[u8]) -> Option<Format> {
     let masked = |bytes| crc_fast::crc32_iscsi(bytes).rotate_right(15).wrapping_add(0xa282_ead8);
     let text = strip_byte_order_mark(head).trim_ascii_start();
+    let json = text.strip_prefix(b"[").unwrap_or(text).trim_ascii_start();
+    let is_object =
+        json.strip_prefix(b"{").is_some_and(|rest| rest.trim_ascii_start().starts_with(b"\""));
     Some(match head {
         _ if head.len() >= 12 && head[8..12] == masked(&head[..8]).to_le_bytes() => {
             Format::Tfrecord
@@ -169,7 +172,7 @@ fn by_signature(head: &[u8]) -> Option<Format> {
         _ if has_arrow_header(head) => Format::Arrow,
         _ if has_token_header(head) => Format::Tokens,
         _ if head.get(257..262) == Some(b"ustar") => Format::Webdataset,
-        _ if text.starts_with(b"{\"") => Format::Jsonl,
+        _ if is_object => Format::Jsonl,
         _ => return None,
     })
 }

@@ -2,14 +2,18 @@
 
 use std::ops::Range;
 
-use forebay_plan::{Error, Plan, Result, Schema, Stage, sources::DatasetOptions};
+use forebay_plan::{
+    Error, Plan, Result, Schema, Stage, sources::DatasetOptions, stages::ImageMode,
+};
 
 use crate::{
     Load, Map,
     batch::Batcher,
     op::{Op, StageRef},
     scope::{Scope, distinct},
-    stages::{self, causal_lm::LOSS_MASK, pack_sequences, sliding_window},
+    stages::{
+        self, causal_lm::LOSS_MASK, decode_image::DecodeUnchanged, pack_sequences, sliding_window,
+    },
 };
 
 /// Finds a plan's mistakes, with no IO.
@@ -61,6 +65,7 @@ pub(crate) struct Walked {
 pub(crate) enum End {
     Map(Map),
     Load(Load),
+    Decode(DecodeUnchanged),
     Cache,
     /// `sliding_window` or `pack_sequences` joins records.
     Join,
@@ -101,6 +106,7 @@ impl Checked {
             match &end {
                 End::Map(_) => scope = Scope::new(None),
                 End::Load(load) => load.check(&mut scope).map_err(in_stage)?,
+                End::Decode(decode) => decode.check(plan, &mut scope)?,
                 End::Collate => {
                     batcher.has_labels =
                         plan.stages()[..stop].iter().any(|own| matches!(own, Stage::CausalLm(_)));
@@ -149,6 +155,13 @@ fn section_ends(plan: &Plan) -> Vec<(usize, End)> {
                 ends.push((index, End::Map(Map::new(map, plan, index, batched))));
             }
             Stage::LoadFile(load) => ends.push((index, End::Load(Load::new(load, plan, index)))),
+            Stage::DecodeImage(decode) if decode.mode == ImageMode::Unchanged => {
+                // It runs ahead of the decoding next to it, which can then still fuse with a crop.
+                let is_decoding = |stage: &&Stage| matches!(stage, Stage::DecodeImage(_));
+                let neighbours = stages[..index].iter().rev().take_while(is_decoding).count();
+                let decode = DecodeUnchanged::new(decode, plan, index);
+                ends.push((index - neighbours, End::Decode(decode)));
+            }
             Stage::SlidingWindow(_) | Stage::PackSequences(_) => ends.push((index, End::Join)),
             Stage::Cache(_) => {
                 // After a map, types are read off the records, which do not show where their

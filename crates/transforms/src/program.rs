@@ -132,8 +132,9 @@ impl Program {
         let unjoined_sections = through(|end| matches!(end, End::Join));
         let cached_sections = through(|end| matches!(end, End::Cache));
         let record_sections = through(|end| matches!(end, End::Collate));
-        let known_sections = through(|end| matches!(end, End::Map(_) | End::Collate));
-        let has_map = known_sections < walked.len();
+        let known_sections =
+            through(|end| matches!(end, End::Map(_) | End::Decode(_) | End::Collate));
+        let is_deferred = known_sections < walked.len();
 
         let (mut sections, mut unused_stages, mut on_trainer) = (vec![], vec![], vec![]);
         let (mut live, mut part, mut unjoined) = (Live::new(), None, None);
@@ -167,7 +168,7 @@ impl Program {
             }
             let mut passes = planner::passes(nodes, optimize);
             if matches!(end, End::Collate) {
-                if rewrite == Rewrite::All && !has_map && !batcher.keeps_records {
+                if rewrite == Rewrite::All && !is_deferred && !batcher.keeps_records {
                     on_trainer = planner::defer(&mut passes, &batcher.pad);
                     before_conversions(&mut fields, &on_trainer);
                 }
@@ -197,7 +198,7 @@ impl Program {
             on_device: Vec::new(),
             part,
             unjoined,
-            schema: collated.schema().filter(|_| !has_map).unwrap_or_default(),
+            schema: collated.schema().filter(|_| !is_deferred).unwrap_or_default(),
             nanos: timings.counters(plan),
             timings,
         })
@@ -232,6 +233,16 @@ impl Program {
     /// The fields of one record of a finished batch. After a `map` none are known.
     pub fn schema(&self) -> &Schema {
         &self.schema
+    }
+
+    /// Whether only records tell its fields' types: after Python, or after an unchanged image.
+    pub fn learns_fields_from_records(&self) -> bool {
+        self.sections.iter().any(|section| section.planned().is_none())
+    }
+
+    /// What the user should know about the records that it has run on so far.
+    pub fn warnings(&self) -> Vec<String> {
+        self.sections.iter().flat_map(Section::warnings).collect()
     }
 
     /// Its calls of Python, in order.
@@ -320,6 +331,10 @@ impl Program {
                     part = map.run(part, context, functions)?;
                     stopwatch.lap(map.stage());
                 }
+                End::Decode(decode) => {
+                    decode.run(&mut part, context)?;
+                    stopwatch.lap(decode.origin.index);
+                }
                 End::Collate => self.batcher.settle(&mut part)?,
                 End::Join => Batcher::default().settle(&mut part)?,
                 End::Load(_) | End::Cache | End::Last => {}
@@ -388,6 +403,11 @@ impl Program {
                 ))));
             }
             passes.run(&mut batch, &Context { records: &records, ..*context }, &mut stopwatch)?;
+            if let End::Decode(decode) = &section.end {
+                decode.run(&mut batch, context)?;
+                stopwatch.lap(decode.origin.index);
+                continue;
+            }
             batch = Batcher::default().collate(vec![batch])?;
             if let End::Map(map) = &section.end {
                 batch = map.run(batch, context, functions)?;

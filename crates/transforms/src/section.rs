@@ -1,7 +1,7 @@
 //! The stages between two points that the planner cannot see across.
 //!
-//! Nothing is known of what a `map` returns, so the stages after one are checked and planned when
-//! its records arrive.
+//! Nothing is known of what a `map` returns, nor of the dtype of an unchanged image. So the stages
+//! after those are checked and planned when their records arrive.
 
 use std::{ops::Range, sync::Arc};
 
@@ -54,9 +54,27 @@ impl Passes {
         }
         Ok(())
     }
+
+    fn warnings(&self) -> impl Iterator<Item = String> {
+        let chains = self.passes.iter().filter_map(|pass| match pass {
+            Pass::Image(chain) => Some(chain),
+            _ => None,
+        });
+        chains.flat_map(|chain| chain.warnings())
+    }
 }
 
 impl Section {
+    /// What its passes have noticed about records.
+    pub fn warnings(&self) -> Vec<String> {
+        match &self.work {
+            Work::Planned(passes) => passes.warnings().collect(),
+            Work::Deferred(_, plans) => {
+                plans.lock().iter().flat_map(|(_, passes)| passes.warnings()).collect()
+            }
+        }
+    }
+
     /// The stage that ends it, if that has files to load.
     pub fn load(&self) -> Option<&Load> {
         match &self.end {
@@ -85,6 +103,12 @@ impl Section {
         }
         let mut scope = Scope::new(Some(&schema));
         (scope.pad, scope.mask) = (entry.pad.clone(), entry.mask.clone());
+        // Records do not show where their channels are.
+        for (name, known) in &mut scope.fields {
+            if let (Some(known), Ok(Some(before))) = (known, entry.get(name)) {
+                known.planar = before.planar;
+            }
+        }
         let mut nodes = checker::walk(plan, self.stages.clone(), &mut scope)?;
         if scope.open {
             return Err(Error::pipeline("parse_example: after map, name the features"));
@@ -97,6 +121,7 @@ impl Section {
             (End::Load(load), _) => {
                 load.check(&mut scope.clone()).map_err(|error| load.name_in(error))?;
             }
+            (End::Decode(decode), _) => decode.check(plan, &mut scope.clone())?,
             _ => {}
         }
         planner::prune(&mut nodes, &mut Live::from_iter(scope.names()));

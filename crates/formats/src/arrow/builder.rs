@@ -1,23 +1,24 @@
 //! Making an index from the metadata of a file's batches.
 
-use std::{collections::HashMap, ops::Range, vec};
+use std::{collections::HashMap, ops::Range, sync::Arc, vec};
 
 use arrow_ipc::{CompressionType, FieldNode, Message, MetadataVersion, RecordBatch};
 use arrow_schema::{DataType, Field, Fields, UnionMode};
 use forebay_columns::View;
 use forebay_plan::{Error, Result};
-use forebay_storage::Cursor;
+use forebay_storage::{Cursor, OpenFile};
 
 use super::{
-    buffers::{LENGTH_BYTES, unpacked_len},
-    damaged, damaged_by,
+    buffers::{LENGTH_BYTES, Origin, unpacked_len},
+    damaged, damaged_by, guarded,
     layout::{Batch, Compression, Dictionary, Layout, Node, StoredSchema, child_fields},
     messages::read_at,
+    read::ArrayReader,
 };
 use crate::{
     format::{check_block_records, check_block_size},
     index::Index,
-    leaves::{self, Leaf},
+    leaves::{self, InnerLists, Leaf},
     selection::Selection,
 };
 
@@ -88,8 +89,12 @@ impl LayoutBuilder {
         self.index.summary.records
     }
 
-    pub fn finish(self) -> Index {
-        self.index.with_details(&self.layout)
+    pub fn finish(self, file: &OpenFile, selection: &Selection) -> Result<Index> {
+        let Self { fields, leaves, layout, mut index, .. } = self;
+        let survey =
+            |leaf: &Leaf, seen: &mut _| guarded(|| survey(&layout, &fields, file, leaf, seen));
+        leaves::survey_lists(&leaves, selection, &mut index, survey)?;
+        Ok(index.with_details(&layout))
     }
 
     /// Takes in a record batch or a dictionary batch, whose buffers lie in `body`.
@@ -156,6 +161,35 @@ impl LayoutBuilder {
         self.layout.batches.push(batch);
         Ok(())
     }
+}
+
+/// Shows a leaf's rows to `seen`, from the first on, for as long as that wants more.
+fn survey(
+    layout: &Layout,
+    fields: &Fields,
+    file: &OpenFile,
+    leaf: &Leaf,
+    seen: &mut InnerLists,
+) -> Result<()> {
+    for batch in &layout.batches {
+        if !seen.wants_more() {
+            break;
+        }
+        let mut ranges = Vec::new();
+        layout.add_ranges(fields, batch, leaf, &mut ranges);
+        let origin = Arc::new(Origin::file(file.clone(), &ranges));
+        let (field, node) = batch.column(fields, leaf);
+        let mut reader =
+            ArrayReader::new(layout, field.data_type(), node, &leaf.path[1..], &origin)?;
+        // A number takes 8 bytes at most.
+        let step = InnerLists::rows_per_step(batch.rows(), batch.decoded_bytes(fields, leaf) / 8);
+        let mut start = 0;
+        while start < batch.rows() && seen.wants_more() {
+            seen.add(leaf, reader.read(start..batch.rows().min(start + step))?);
+            start += step;
+        }
+    }
+    Ok(())
 }
 
 /// The arrays of one message, which lists them and their buffers parent first.

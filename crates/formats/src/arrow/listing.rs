@@ -91,8 +91,8 @@ async fn read_json<T: DeserializeOwned>(lister: Lister<'_>, file: &File) -> Resu
     let bytes = lister.storage.read(file, 0..file.size.min(MAX_JSON_BYTES)).await?;
     serde_json::from_slice(&bytes).map_err(|error| {
         let message = format!(
-            "this is not as save_to_disk writes it ({error}); to read the folder's files anyway, \
-             end the path in *.arrow"
+            "this is not as save_to_disk writes it ({error}); to read the folder's Arrow files \
+             anyway, end the path in *.arrow"
         );
         Error::data(message).in_file(&file.url).caused_by(error)
     })

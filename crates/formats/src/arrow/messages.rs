@@ -11,7 +11,8 @@ use forebay_storage::{Cursor, from_io};
 
 use super::{bad_metadata, builder::LayoutBuilder, damaged, damaged_by, layout::StoredSchema};
 use crate::{
-    format::{Options, check_not_pointer},
+    foreign::{check_is_data, check_no_other_format},
+    format::Options,
     index::Index,
     packing::Codec,
     selection::Selection,
@@ -81,7 +82,10 @@ fn parse<'a>(metadata: &'a [u8], body: u64, size: u64) -> Result<Option<(Message
 
 pub fn scan(mut cursor: Cursor, selection: &Selection, options: Options) -> Result<Index> {
     let head = cursor.fill_buf().map_err(from_io)?;
-    check_not_pointer(head)?;
+    check_is_data(head)?;
+    if !has_arrow_header(head) {
+        check_no_other_format(head)?;
+    }
     if head.starts_with(b"FEA1") {
         return Err(Error::data("this is Feather version 1; write it again with pyarrow.feather"));
     } else if Codec::detect(head)?.is_some() {
@@ -122,7 +126,7 @@ fn scan_file(cursor: &mut Cursor, footer: Vec<u8>, selection: &Selection) -> Res
         let (message, end) = parse(&metadata, body, cursor.size())?.ok_or_else(misplaced)?;
         builder.add(cursor, message, body..end)?;
     }
-    Ok(builder.finish())
+    builder.finish(cursor.file(), selection)
 }
 
 /// Scans a stream, or from `start` on the stream inside a file that has lost its footer.
@@ -164,7 +168,7 @@ fn scan_stream(
             Next::Cut => break,
         }
     }
-    let mut index = builder.finish();
+    let mut index = builder.finish(cursor.file(), selection)?;
     index.summary.lost_bytes = (size - position).max(lacks_footer.into());
     if index.summary.lost_bytes > 0 {
         options.accept_cut(index.summary.records)?;

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     merge::MAX_FIELDS,
     number::Number,
-    text::{Text, excerpt},
+    text::{NAME_THE_ENCODING, Text, excerpt},
 };
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
@@ -31,8 +31,20 @@ struct Row {
 pub struct Header {
     pub dialect: Dialect,
     pub names: Vec<String>,
+    /// The columns up to the last one that the file names.
+    pub named: usize,
+    /// The columns that every row has. The header may end in spare ones, which few rows use.
+    pub required: usize,
     pub warning: Option<String>,
     pub line: Line,
+}
+
+impl Header {
+    /// That of a file that has `count` columns and names none.
+    fn absent(dialect: Dialect, count: usize) -> Self {
+        let names = (1..=count).map(|number| format!("column_{number}")).collect();
+        Self { dialect, names, named: count, required: count, warning: None, line: Line::default() }
+    }
 }
 
 /// The header as it is written, which comes again wherever files have been joined.
@@ -189,9 +201,9 @@ fn find(rows: &[Row], usual: usize, window: &[u8]) -> usize {
             return wide + 1;
         }
     }
-    // The last column may have no name.
+    // The last columns may have no names. A title has only one cell.
     let above = wide.checked_sub(1).map(|above| &rows[above]);
-    let is_full = |above: &Row| above.cells.len() >= usual && above.width + 1 == usual;
+    let is_full = |above: &Row| above.cells.len() >= usual && above.width >= 2.min(usual - 1);
     if above.is_some_and(is_full) && looks_like_data(row, next) { wide - 1 } else { wide }
 }
 
@@ -212,12 +224,11 @@ pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
     let dialect = Dialect { separator, quotes: csv.quotes };
     let rows = sample(text, dialect);
     let Some(first) = rows.first() else {
-        return Ok(Header { dialect, names: Vec::new(), warning: None, line: Line::default() });
+        return Ok(Header::absent(dialect, 0));
     };
     if csv.header == Some(false) {
         let count = commonest(rows.iter().map(|row| row.cells.len())).1.min(MAX_FIELDS);
-        let names = (1..=count).map(|number| format!("column_{number}")).collect();
-        return Ok(Header { dialect, names, warning: None, line: Line::default() });
+        return Ok(Header::absent(dialect, count));
     }
 
     let usual = commonest(rows.iter().map(|row| row.width)).1;
@@ -228,7 +239,7 @@ pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
     if row.width.max(usual) > MAX_FIELDS {
         return bad(&format!("has over {MAX_FIELDS} columns"));
     } else if str::from_utf8(&row.cells.concat()).is_err() || row.cells.concat().contains(&0) {
-        return bad("is not UTF-8 text; save the file as CSV in UTF-8");
+        return bad(&format!("is not UTF-8 text; {NAME_THE_ENCODING}"));
     } else if matches!(&row.cells[0][..], [b'{', b'"', ..]) {
         return bad("looks like JSON; use read_jsonl");
     } else if csv.header.is_none() && looks_like_data(row, rows.get(header_row + 1)) {
@@ -238,7 +249,7 @@ pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
         });
     }
     let (mut names, mut taken) = (Vec::new(), HashSet::new());
-    for (column, cell) in row.cells.iter().take(row.width.max(usual)).enumerate() {
+    for (column, cell) in row.cells.iter().take(MAX_FIELDS).enumerate() {
         let mut name = String::from_utf8_lossy(cell).trim().to_owned();
         if name.is_empty() {
             name = format!("column_{}", column + 1);
@@ -252,9 +263,10 @@ pub fn read(text: &mut Text, csv: &Csv) -> Result<Header> {
         let header = quote(row);
         format!("the header is taken to be {header}, and the lines from {first} up to it are passed over")
     });
+    let (named, required) = (row.width, row.width.max(usual).min(names.len()));
     // In a list of words, the header's own word is a value like any other.
-    let line = if names.len() > 1 { text.window()[row.start..row.end].trim_ascii() } else { b"" };
+    let line = if required > 1 { text.window()[row.start..row.end].trim_ascii() } else { b"" };
     let line = Line(String::from_utf8_lossy(line).into());
     text.consume(row.end);
-    Ok(Header { dialect, names, warning, line })
+    Ok(Header { dialect, names, named, required, warning, line })
 }

@@ -58,7 +58,7 @@ impl<'a> Survey<'a> {
         self.next = 0;
         self.record = record;
         self.path.clear();
-        // An error here, such as half a surrogate pair, is reported when the record is read.
+        // An error here is reported when the record is read.
         let _ = json.peek().map_err(Failure::from).and_then(|_| self.object(&mut json, 0));
         if self.nodes.len() <= MAX_KEYS {
             return Ok(());

@@ -70,7 +70,36 @@ fn a_bad_line_costs_only_itself() {
     assert_eq!(open("", &text).schema(), "n: int64");
     assert_eq!(open("", &text).column("n"), ["1", "!", "!", "!", "300"]);
     assert_eq!(open("columns = { n = 'uint8' }", &text).column("n")[4], "!");
-    for text in ["[{\"a\": 1}, {\"a\": 2}]", "{\n  \"a\": 1\n}"] {
+    for text in ["[1, 2]", "[{\"a\": 1}]\n[{\"a\": 2}]"] {
         assert!(Opened::error("read_jsonl", "", &[("a.json", text.as_bytes())]).contains("jq -c"));
+    }
+}
+
+/// The records of [`CLEAN`] as one indented array.
+pub fn indented_array() -> String {
+    format!("[{}]\n", CLEAN.trim_end().replace('\n', ", ").replace(", \"", ",\n  \""))
+}
+
+#[test]
+fn arrays_and_indented_objects_read_as_lines_do() {
+    let one_line = format!("[{}]", CLEAN.trim_end().replace('\n', ","));
+    for text in [one_line, indented_array(), CLEAN.replace(", \"", ",\r\n  \"")] {
+        let (data, lines) = (open("", &text), open("", CLEAN));
+        assert_eq!(data.schema(), lines.schema());
+        for name in ["id", "text", "box", "chat"] {
+            assert_eq!(data.column(name), lines.column(name));
+        }
+    }
+    let odd = r#"[{"s": "]}\"\\"}, null, {"s": 1,}, {"s": "\ud83d\ude00\ud83d \\ud83d"}]"#;
+    assert_eq!(open("", odd).column("s"), ["]}\"\\", "!", "!", "😀\u{fffd} \\ud83d"]);
+    assert_eq!(open("", " [ ] ").job.manifest().records(), 0);
+}
+
+#[test]
+fn an_array_that_is_not_closed_is_cut() {
+    for text in [r#"[{"n": 1}, {"n": 2}"#, r#"[{"n": 1}, {"n": 2}, {"n"#] {
+        let error = Opened::error("read_jsonl", "", &[("a.json", text.as_bytes())]);
+        assert!(error.contains("record 2: the file is cut short"), "{error}");
+        assert_eq!(open(crate::testing::KEEP_CUT, text).column("n"), ["1", "2"]);
     }
 }

@@ -26,24 +26,18 @@ pub fn refusal(kind: &DataType) -> Option<String> {
 }
 
 /// The column of JSON text for a top-level array, or for the member of it that `members` lead to.
+/// Within lists, that member stands for each of the structs.
 pub fn column(
     top: &ArrayRef,
     members: &[String],
     name: &str,
     faults: &mut Vec<RowError>,
 ) -> Result<Column> {
-    let unexpected = || Error::data(format!("field {name:?} is not laid out as the file says"));
-    let (mut array, mut outer) = (top, Vec::new());
-    for member in members {
-        outer.push(array);
-        let inner = array.as_struct_opt().and_then(|all| all.column_by_name(member));
-        array = inner.ok_or_else(unexpected)?;
-    }
-    let values = Values::new(array, false);
+    let values = Values::new(top, members, false);
     let (mut texts, mut text, mut total) = (Scalars::new(DType::Str, top.len()), Vec::new(), 0);
     for row in 0..top.len() {
         text.clear();
-        if values.is_null(row) || outer.iter().any(|array| array.is_null(row)) {
+        if values.is_null(row) {
             texts.push_missing();
         } else if let Err(problem) = values.write(row, &mut text) {
             faults.push(RowError::new(row, format!("field {name:?} {problem}")));
@@ -78,6 +72,8 @@ enum Kind<'a> {
         offsets: Vec<usize>,
         items: Box<Values<'a>>,
     },
+    /// Structs of which only one member is wanted.
+    Member(Box<Values<'a>>),
     Structs(Vec<(&'a str, Values<'a>)>),
     Maps {
         offsets: Vec<usize>,
@@ -94,22 +90,30 @@ enum Kind<'a> {
 type Problem = &'static str;
 
 impl<'a> Values<'a> {
-    fn of_field(array: &'a ArrayRef, field: &Field) -> Self {
-        Self::new(array, field.extension_type_name() == Some("arrow.json"))
+    fn of_field(array: &'a ArrayRef, field: &Field, path: &[String]) -> Self {
+        Self::new(array, path, field.extension_type_name() == Some("arrow.json"))
     }
 
-    fn new(array: &'a ArrayRef, is_json: bool) -> Self {
+    /// Of each struct it takes only the next member of `path`, until that runs out.
+    fn new(array: &'a ArrayRef, path: &[String], is_json: bool) -> Self {
         let kind = match array.data_type() {
-            DataType::List(item) => Self::lists(array.as_list::<i32>(), item),
-            DataType::LargeList(item) => Self::lists(array.as_list::<i64>(), item),
+            DataType::List(item) => Self::lists(array.as_list::<i32>(), item, path),
+            DataType::LargeList(item) => Self::lists(array.as_list::<i64>(), item, path),
             DataType::FixedSizeList(item, len) => Kind::Lists {
                 offsets: (0..=array.len()).map(|row| row * *len as usize).collect(),
-                items: Box::new(Self::of_field(array.as_fixed_size_list().values(), item)),
+                items: Box::new(Self::of_field(array.as_fixed_size_list().values(), item, path)),
+            },
+            DataType::Struct(fields) if let [name, rest @ ..] = path => match fields.find(name) {
+                Some((position, field)) => {
+                    let member = array.as_struct().column(position);
+                    Kind::Member(Box::new(Self::of_field(member, field, rest)))
+                }
+                None => Kind::Nulls,
             },
             DataType::Struct(fields) => {
                 let mut members = Vec::with_capacity(fields.len());
                 for (field, member) in fields.iter().zip(array.as_struct().columns()) {
-                    members.push((field.name().as_str(), Self::of_field(member, field)));
+                    members.push((field.name().as_str(), Self::of_field(member, field, &[])));
                 }
                 Kind::Structs(members)
             }
@@ -117,13 +121,13 @@ impl<'a> Values<'a> {
                 let maps = array.as_map();
                 Kind::Maps {
                     offsets: maps.offsets().iter().map(|&offset| offset as usize).collect(),
-                    keys: Box::new(Self::new(maps.keys(), false)),
-                    values: Box::new(Self::of_field(maps.values(), maps.entries_fields().1)),
+                    keys: Box::new(Self::new(maps.keys(), &[], false)),
+                    values: Box::new(Self::of_field(maps.values(), maps.entries_fields().1, &[])),
                 }
             }
             DataType::Dictionary(..) if !array.as_any_dictionary().values().is_empty() => {
                 let dictionary = array.as_any_dictionary();
-                let values = Box::new(Self::new(dictionary.values(), is_json));
+                let values = Box::new(Self::new(dictionary.values(), path, is_json));
                 Kind::Dictionary { keys: dictionary.normalized_keys(), values }
             }
             DataType::Dictionary(..) => Kind::Nulls,
@@ -137,15 +141,20 @@ impl<'a> Values<'a> {
         Self { array: array.as_ref(), kind }
     }
 
-    fn lists<O: OffsetSizeTrait>(lists: &'a GenericListArray<O>, item: &Field) -> Kind<'a> {
+    fn lists<O: OffsetSizeTrait>(
+        lists: &'a GenericListArray<O>,
+        item: &Field,
+        path: &[String],
+    ) -> Kind<'a> {
         let offsets = lists.offsets().iter().map(|offset| offset.as_usize()).collect();
-        Kind::Lists { offsets, items: Box::new(Self::of_field(lists.values(), item)) }
+        Kind::Lists { offsets, items: Box::new(Self::of_field(lists.values(), item, path)) }
     }
 
     fn is_null(&self, row: usize) -> bool {
         match &self.kind {
             _ if self.array.is_null(row) => true,
             Kind::Nulls => true,
+            Kind::Member(member) => member.is_null(row),
             Kind::Dictionary { keys, values } => values.is_null(keys[row]),
             _ => false,
         }
@@ -171,6 +180,7 @@ impl<'a> Values<'a> {
             Kind::Lists { offsets, items } => {
                 enclose(*b"[]", items_of(offsets), out, |item, out| items.write(item, out))?;
             }
+            Kind::Member(member) => member.write(row, out)?,
             Kind::Structs(members) => {
                 // A table gives every object the keys of all, so a null stands for an absent key.
                 let present = members.iter().filter(|(_, member)| !member.is_null(row));

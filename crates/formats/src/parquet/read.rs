@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use forebay_columns::{Buffer, RowError};
 use forebay_plan::{Error, Result};
-use forebay_storage::OpenFile;
+use forebay_storage::{OpenFile, RangeReader};
 use parquet::{
     arrow::{
         ProjectionMask,
@@ -14,7 +14,7 @@ use parquet::{
 };
 
 use super::{
-    Prepared,
+    Footer, Prepared,
     chunks::{FetchedChunks, StreamedChunks},
     damaged, damaged_by, guarded,
 };
@@ -22,6 +22,8 @@ use crate::{
     Rows,
     builder::{assemble, missing},
     format::{Selected, Wanted},
+    leaves::{InnerLists, Leaf},
+    partitions,
     slices::{
         OwnedBlock, SLICE_BYTES, Slice, SliceReader, range_readers, rows_per_slice, rows_per_step,
         value_bytes,
@@ -31,6 +33,8 @@ use crate::{
 /// The rows decoded at a time in a whole read. Most row groups are smaller, and then nothing is
 /// joined afterwards.
 const WHOLE_BATCH_ROWS: usize = 1 << 21;
+/// Small, as a survey may end at its first page, and many scans run at once.
+const SURVEY_READ_AHEAD_BYTES: u64 = 2 << 20;
 
 /// The rows of a block, a batch at a time.
 struct Batches {
@@ -74,6 +78,10 @@ impl Batches {
         let prepared = Prepared::of(wanted)?;
         let (mut columns, mut faults) = (Vec::with_capacity(wanted.fields.len()), Vec::new());
         for (Selected { field, .. }, leaf) in wanted.fields.iter().zip(&prepared.leaves) {
+            let Some(leaf) = leaf else {
+                columns.push(partitions::column(&wanted.file.url, field, batch.num_rows())?);
+                continue;
+            };
             let top = batch
                 .column_by_name(&leaf.path[0])
                 .ok_or_else(|| damaged("a column is missing"))?;
@@ -96,6 +104,42 @@ pub fn whole(wanted: &Wanted, buffers: &mut [Buffer]) -> Result<Rows> {
     guarded(|| Batches::new(wanted, chunks, WHOLE_BATCH_ROWS)?.read(wanted, u64::MAX)).or_else(
         |error| Ok(bad_records(wanted.fields, wanted.rows(), &accept_damage(wanted, error)?)),
     )
+}
+
+/// Shows a leaf's rows to `seen`, from the first on, for as long as that wants more.
+pub fn survey(footer: &Footer, file: &OpenFile, leaf: &Leaf, seen: &mut InnerLists) -> Result<()> {
+    let metadata = &footer.metadata;
+    for (index, group) in metadata.metadata().row_groups().iter().enumerate() {
+        if group.num_rows() == 0 || !seen.wants_more() {
+            continue;
+        }
+        let chunk = group.column(leaf.stored.start);
+        let (start, len) = chunk.byte_range();
+        let reader = RangeReader::new(file, start..start + len, SURVEY_READ_AHEAD_BYTES);
+        let chunks = StreamedChunks::new(vec![(start, reader)], file.size());
+        let storage_fault = Arc::clone(&chunks.storage_fault);
+        let step = InnerLists::rows_per_step(group.num_rows() as u64, chunk.num_values() as u64);
+        let outcome = guarded(|| {
+            let mut batches =
+                ParquetRecordBatchReaderBuilder::new_with_metadata(chunks, metadata.clone())
+                    .with_projection(ProjectionMask::leaves(
+                        metadata.parquet_schema(),
+                        leaf.stored.clone(),
+                    ))
+                    .with_row_groups(vec![index])
+                    .with_batch_size(step as usize)
+                    .build()
+                    .map_err(damaged_by)?;
+            while seen.wants_more()
+                && let Some(batch) = batches.next()
+            {
+                seen.add(leaf, Arc::clone(batch.map_err(damaged_by)?.column(0)));
+            }
+            Ok(())
+        });
+        outcome.map_err(|error| storage_fault.get().cloned().unwrap_or(error))?;
+    }
+    Ok(())
 }
 
 fn can_skip(wanted: &Wanted) -> bool {

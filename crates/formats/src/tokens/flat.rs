@@ -51,7 +51,7 @@ fn parse_header(head: &[u8]) -> Result<Option<(Layout, u64)>> {
 pub fn scan(cursor: Cursor, arguments: &TokenOptions, options: Options) -> Result<Index> {
     // Tokens can begin like any compressor's output, so here the name decides.
     let is_plain: fn(&[u8]) -> bool =
-        if options.is_named_compressed { |_| false } else { |_| true };
+        if options.is_named_compressed { |head| head.starts_with(header::MAGIC) } else { |_| true };
     let mut input = Input::new(cursor, is_plain)?;
     let mut head = vec![0; MAX_HEADER_BYTES as usize];
     let head_len = input.read(&mut head)?;

@@ -10,7 +10,8 @@ use forebay_storage::{Cursor, from_io};
 
 use super::{Layout, TOKEN_BYTES};
 use crate::{
-    format::{check_not_pointer, check_record_size},
+    foreign::check_is_data,
+    format::check_record_size,
     index::{Index, push_varint, varints},
 };
 
@@ -56,7 +57,7 @@ struct Header {
 impl Header {
     fn read(cursor: &mut Cursor) -> Result<Self> {
         let head = cursor.fill_buf().map_err(from_io)?;
-        check_not_pointer(head)?;
+        check_is_data(head)?;
         if !head.starts_with(MAGIC) {
             return Err(Error::data(
                 "this is not Megatron's index; to read the .bin file as bare tokens, move this away",

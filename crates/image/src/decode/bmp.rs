@@ -4,7 +4,8 @@
 //! colours differently, and refuse or misread other files that Pillow reads, so this is our own.
 
 use super::color::packed_sample;
-use super::{Header, Layout, Orientation};
+use super::unchanged::palette_content;
+use super::{Content, Header, Layout, Orientation, Sample, Unchanged};
 use crate::scratch::reuse;
 use crate::{ImageError, Size};
 
@@ -32,6 +33,8 @@ struct Bitmap<'a> {
     top_down: bool,
     bits: usize,
     compression: u32,
+    /// Whether to give each index as a grey, in place of its colour.
+    keeps_indices: bool,
 }
 
 fn truncated() -> ImageError {
@@ -58,7 +61,15 @@ impl<'a> Bitmap<'a> {
             _ => return Err(ImageError::unreadable("bmp", "its header is of an unknown kind")),
         };
         let size = Size { height: height.unsigned_abs() as usize, width: width as usize };
-        Ok(Self { bytes, header_len, size, top_down: height < 0, bits: bits as usize, compression })
+        Ok(Self {
+            bytes,
+            header_len,
+            size,
+            top_down: height < 0,
+            bits: bits as usize,
+            compression,
+            keeps_indices: false,
+        })
     }
 
     /// The palette, filled up with black, and the bytes from the first pixel on.
@@ -74,6 +85,9 @@ impl<'a> Bitmap<'a> {
         let entries = self.bytes.get(start..).ok_or_else(truncated)?.chunks_exact(entry_len);
         for (color, bgr) in palette.iter_mut().zip(entries.take(count)) {
             *color = [bgr[2], bgr[1], bgr[0], 255];
+        }
+        if self.keeps_indices {
+            palette = std::array::from_fn(|index| [index as u8; 4]);
         }
         // Some writers leave the offset at zero, or forget the palette in it.
         let offset = field(self.bytes, 10, 4)? as usize;
@@ -183,8 +197,30 @@ pub(super) fn header(bytes: &[u8]) -> Result<Header, ImageError> {
     Ok(Header { size: Bitmap::open(bytes)?.size, orientation: Orientation::UPRIGHT })
 }
 
+pub(super) fn content(bytes: &[u8]) -> Option<Content> {
+    // Two colours are black and white, which is how masks of one bit are stored.
+    let bitmap = Bitmap::open(bytes).ok().filter(|bitmap| (2..=8).contains(&bitmap.bits))?;
+    let (palette, _) = bitmap.contents().ok()?;
+    Some(palette_content(palette.into_iter().map(|[red, green, blue, _]| [red, green, blue])))
+}
+
 pub(super) fn decode(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageError> {
-    let bitmap = Bitmap::open(bytes)?;
+    read(&Bitmap::open(bytes)?, frame)
+}
+
+pub(super) fn decode_unchanged(bytes: &[u8]) -> Result<Unchanged, ImageError> {
+    let (bitmap, mut rgba) = (Bitmap { keeps_indices: true, ..Bitmap::open(bytes)? }, Vec::new());
+    read(&bitmap, &mut rgba)?;
+    let channels = match bitmap.bits {
+        ..=8 => 1,
+        16 | 32 if bitmap.masks()?[3] != 0 => 4,
+        _ => 3,
+    };
+    let data = rgba.chunks_exact(4).flat_map(|pixel| &pixel[..channels]).copied().collect();
+    Ok(Unchanged { size: bitmap.size, channels, sample: Sample::U8, data })
+}
+
+fn read(bitmap: &Bitmap, frame: &mut Vec<u8>) -> Result<Layout, ImageError> {
     match (bitmap.compression, bitmap.bits) {
         (PLAIN, 1 | 2 | 4 | 8) | (PLAIN | BIT_FIELDS, 16 | 24 | 32) => bitmap.read_rows(frame)?,
         (RUNS_OF_8_BITS, 8) | (RUNS_OF_4_BITS, 4) => bitmap.read_runs(frame)?,

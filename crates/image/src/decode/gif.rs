@@ -4,7 +4,8 @@ use std::io::ErrorKind;
 
 use gif::{ColorOutput, DecodingError, Frame};
 
-use super::{Header, Layout, Orientation};
+use super::unchanged::palette_content;
+use super::{Content, Header, Layout, Orientation, Sample, Unchanged};
 use crate::scratch::reuse;
 use crate::{ImageError, Size};
 
@@ -55,6 +56,23 @@ pub(super) fn decode(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageE
         }
     }
     Ok(Layout::Rgba)
+}
+
+pub(super) fn content(bytes: &[u8]) -> Option<Content> {
+    let (decoder, ..) = open(bytes).ok()?;
+    Some(palette_content(decoder.palette().ok()?.as_chunks().0.iter().copied()))
+}
+
+pub(super) fn decode_unchanged(bytes: &[u8]) -> Result<Unchanged, ImageError> {
+    let (mut decoder, first, size) = open(bytes)?;
+    let mut indices = vec![0; decoder.buffer_size()];
+    decoder.read_into_buffer(&mut indices).map_err(error)?;
+    let mut data = vec![first.transparent.unwrap_or(0); size.pixels()];
+    let rows = data.chunks_exact_mut(size.width).skip(first.top.into());
+    for (row, indices) in rows.zip(indices.chunks_exact(first.width.into())) {
+        row[first.left.into()..][..indices.len()].copy_from_slice(indices);
+    }
+    Ok(Unchanged { size, channels: 1, sample: Sample::U8, data })
 }
 
 fn error(error: DecodingError) -> ImageError {

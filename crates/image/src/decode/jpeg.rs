@@ -87,6 +87,12 @@ pub(super) fn header(bytes: &[u8]) -> Result<Header, ImageError> {
     Err(ImageError::truncated("jpeg"))
 }
 
+/// Whether the frame has one component.
+pub(super) fn is_gray(bytes: &[u8]) -> bool {
+    let frame = Segments(bytes).find(|(marker, _)| is_start_of_frame(*marker));
+    matches!(frame, Some((_, [_, _, _, _, _, 1, ..])))
+}
+
 /// Whether the compressed data is followed by its closing marker. Compressed data cannot contain
 /// that marker, and nearly every file ends with it.
 fn is_closed(bytes: &[u8]) -> bool {

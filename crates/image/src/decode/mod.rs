@@ -3,11 +3,14 @@
 mod bmp;
 mod color;
 mod directory;
+mod foreign;
 mod gif;
 mod jpeg;
 mod orientation;
 mod png;
+mod pnm;
 mod tiff;
+mod unchanged;
 mod webp;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -15,6 +18,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 pub(crate) use self::color::luma;
 use self::color::{Converter, Layout};
 use self::orientation::Orientation;
+pub use self::unchanged::{Content, Sample, Unchanged, content, decode_unchanged};
 use crate::geometry::Rect;
 use crate::scratch::trim;
 use crate::sink::{Sink, feed};
@@ -72,10 +76,44 @@ struct Header {
 /// Decodes a whole image into the start of the buffer.
 type DecodeFrame = fn(&[u8], &mut Vec<u8>) -> Result<Layout, ImageError>;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Format {
-    /// Decoded row by row, and only as far as needed.
     Jpeg,
-    Frame(DecodeFrame),
+    Png,
+    Webp,
+    Gif,
+    Bmp,
+    Tiff,
+    Pnm,
+}
+
+impl Format {
+    fn of(bytes: &[u8]) -> Option<Self> {
+        Some(match bytes {
+            [0xff, 0xd8, 0xff, ..] => Self::Jpeg,
+            [0x89, b'P', b'N', b'G', ..] => Self::Png,
+            [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Self::Webp,
+            [b'G', b'I', b'F', b'8', ..] => Self::Gif,
+            [b'B', b'M', ..] => Self::Bmp,
+            [b'I', b'I', 42 | 43, 0, ..] | [b'M', b'M', 0, 42 | 43, ..] => Self::Tiff,
+            [b'P', b'1'..=b'6' | b'f' | b'F', space, ..] if space.is_ascii_whitespace() => {
+                Self::Pnm
+            }
+            _ => return None,
+        })
+    }
+
+    fn header(self, bytes: &[u8]) -> Result<Header, ImageError> {
+        match self {
+            Self::Jpeg => jpeg::header(bytes),
+            Self::Png => png::header(bytes),
+            Self::Webp => contain_panic(|| webp::header(bytes)),
+            Self::Gif => gif::header(bytes),
+            Self::Bmp => bmp::header(bytes),
+            Self::Tiff => contain_panic(|| tiff::header(bytes)),
+            Self::Pnm => pnm::header(bytes),
+        }
+    }
 }
 
 /// An image file whose header has been read.
@@ -88,27 +126,10 @@ pub(crate) struct Encoded<'a> {
 
 impl<'a> Encoded<'a> {
     pub fn open(bytes: &'a [u8], options: DecodeOptions) -> Result<Self, ImageError> {
-        let is_tiff = matches!(bytes, [b'I', b'I', 42 | 43, 0, ..] | [b'M', b'M', 0, 42 | 43, ..]);
-        let (format, mut header) = match bytes {
-            [0xff, 0xd8, 0xff, ..] => (Format::Jpeg, jpeg::header(bytes)?),
-            [0x89, b'P', b'N', b'G', ..] => (Format::Frame(png::decode), png::header(bytes)?),
-            [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => {
-                (Format::Frame(webp::decode), contain_panic(|| webp::header(bytes))?)
-            }
-            [b'G', b'I', b'F', b'8', ..] => (Format::Frame(gif::decode), gif::header(bytes)?),
-            [b'B', b'M', ..] => (Format::Frame(bmp::decode), bmp::header(bytes)?),
-            _ if is_tiff => (Format::Frame(tiff::decode), contain_panic(|| tiff::header(bytes))?),
-            [] => return Err(ImageError::new("the image is empty (0 bytes)")),
-            _ => {
-                let start = bytes[..bytes.len().min(12)].escape_ascii();
-                let message = format!(
-                    "not a jpeg, png, webp, gif, bmp or tiff image: it starts with \"{start}\""
-                );
-                return Err(ImageError::new(message));
-            }
-        };
+        let format = Format::of(bytes).ok_or_else(|| foreign::refusal(bytes))?;
+        let mut header = format.header(bytes)?;
         header.size.checked()?;
-        if !options.apply_exif_orientation && !is_tiff {
+        if !options.apply_exif_orientation && format != Format::Tiff {
             header.orientation = Orientation::UPRIGHT;
         }
         Ok(Self { bytes, format, header, mode: options.mode })
@@ -155,17 +176,22 @@ impl Decoder {
     fn decode_stored(&mut self, image: &Encoded, sink: &mut dyn Sink) -> Result<(), ImageError> {
         let (size, region) = (image.header.size, sink.region());
         let mut converter = Converter::new(image.mode, &mut self.line, sink);
-        match image.format {
-            Format::Jpeg => self.jpeg.decode(image.bytes, size, &region, &mut converter),
-            Format::Frame(decode) => {
-                let layout = contain_panic(|| decode(image.bytes, &mut self.frame))?;
-                for y in 0..region.rows.len() {
-                    let start = (region.origin(size.width) + y * size.width) * layout.pixel_bytes();
-                    converter.push(y, &self.frame[start..], layout);
-                }
-                Ok(())
-            }
+        let decode: DecodeFrame = match image.format {
+            // It is decoded row by row, and only as far as needed.
+            Format::Jpeg => return self.jpeg.decode(image.bytes, size, &region, &mut converter),
+            Format::Png => png::decode,
+            Format::Webp => webp::decode,
+            Format::Gif => gif::decode,
+            Format::Bmp => bmp::decode,
+            Format::Tiff => tiff::decode,
+            Format::Pnm => pnm::decode,
+        };
+        let layout = contain_panic(|| decode(image.bytes, &mut self.frame))?;
+        for y in 0..region.rows.len() {
+            let start = (region.origin(size.width) + y * size.width) * layout.pixel_bytes();
+            converter.push(y, &self.frame[start..], layout);
         }
+        Ok(())
     }
 
     pub fn trim(&mut self) {

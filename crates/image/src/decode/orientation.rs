@@ -41,6 +41,25 @@ impl Orientation {
         if self.transpose { Size { height: stored.width, width: stored.height } } else { stored }
     }
 
+    /// Turns a whole image upright, whatever its pixels hold.
+    pub fn turn(self, pixels: Vec<u8>, stored: Size, pixel_bytes: usize) -> Vec<u8> {
+        if self == Self::UPRIGHT {
+            return pixels;
+        }
+        let upright = self.upright_size(stored);
+        let mut turned = Vec::with_capacity(pixels.len());
+        for y in 0..upright.height {
+            for x in 0..upright.width {
+                let (row, column) = if self.transpose { (x, y) } else { (y, x) };
+                let row = if self.reverse_rows { stored.height - 1 - row } else { row };
+                let column = if self.reverse_columns { stored.width - 1 - column } else { column };
+                let start = (row * stored.width + column) * pixel_bytes;
+                turned.extend_from_slice(&pixels[start..start + pixel_bytes]);
+            }
+        }
+        turned
+    }
+
     /// A sink for stored rows that gathers `region` of the upright image at the start of `buffer`.
     pub fn sink<'a>(
         self,

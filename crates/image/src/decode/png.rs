@@ -2,9 +2,11 @@
 
 use std::io::{Cursor, ErrorKind};
 
-use png::{ColorType, DecodingError, Transformations};
+use png::{BitDepth, ColorType, DecodingError, OutputInfo, Transformations};
 
-use super::{Header, Layout, Orientation};
+use super::color::packed_sample;
+use super::unchanged::palette_content;
+use super::{Content, Header, Layout, Orientation, Sample, Unchanged};
 use crate::scratch::reuse;
 use crate::{ImageError, Size};
 
@@ -20,9 +22,7 @@ fn decoder(bytes: &[u8]) -> png::Decoder<Cursor<&[u8]>> {
     options.set_ignore_adler32(false);
     options.set_ignore_text_chunk(true);
     options.set_ignore_iccp_chunk(true);
-    let mut decoder = png::Decoder::new_with_options(Cursor::new(bytes), options);
-    decoder.set_transformations(Transformations::EXPAND | Transformations::STRIP_16);
-    decoder
+    png::Decoder::new_with_options(Cursor::new(bytes), options)
 }
 
 pub(super) fn header(bytes: &[u8]) -> Result<Header, ImageError> {
@@ -47,32 +47,81 @@ fn chunks(bytes: &[u8]) -> impl Iterator<Item = (&[u8; 4], &[u8])> {
     })
 }
 
-pub(super) fn decode(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageError> {
-    if chunks(bytes).any(|(kind, _)| kind == b"IEND") {
-        return decode_closed(bytes, frame);
-    }
-    // Some writers leave out the closing chunk. The image is valid if the whole chunks hold all of
-    // its pixels.
-    let whole =
-        SIGNATURE_LEN + chunks(bytes).map(|(_, body)| body.len() + END_CHUNK.len()).sum::<usize>();
-    decode_closed(&[&bytes[..whole], END_CHUNK].concat(), frame)
-        .map_err(|error| ImageError::truncated("png").caused_by(error))
+pub(super) fn content(bytes: &[u8]) -> Option<Content> {
+    let body = |name: &[u8; 4]| chunks(bytes).find(|(kind, _)| *kind == name).map(|chunk| chunk.1);
+    let &[bits, color_type] = body(b"IHDR")?.get(8..)?.first_chunk()?;
+    Some(match (ColorType::from_u8(color_type)?, bits) {
+        (ColorType::Indexed, _) => palette_content(body(b"PLTE")?.as_chunks().0.iter().copied()),
+        (ColorType::Grayscale, 16) => Content::Measurements,
+        _ => Content::Colours,
+    })
 }
 
-fn decode_closed(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageError> {
-    let mut reader = decoder(bytes).read_info().map_err(error)?;
-    let len = reader.output_buffer_size().ok_or_else(|| error(DecodingError::LimitsExceeded))?;
-    let decoded = reader.next_frame(reuse(frame, len)).map_err(error)?;
-    if (decoded.width, decoded.height) != reader.info().size() {
-        return Err(ImageError::unreadable("png", "its first frame does not fill it"));
-    }
-    match decoded.color_type {
+pub(super) fn decode(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageError> {
+    match read(bytes, Transformations::EXPAND | Transformations::STRIP_16, frame)?.color_type {
         ColorType::Grayscale => Ok(Layout::Gray),
         ColorType::GrayscaleAlpha => Ok(Layout::GrayAlpha),
         ColorType::Rgb => Ok(Layout::Rgb),
         ColorType::Rgba => Ok(Layout::Rgba),
         ColorType::Indexed => Err(ImageError::unreadable("png", "its palette is missing")),
     }
+}
+
+pub(super) fn decode_unchanged(bytes: &[u8]) -> Result<Unchanged, ImageError> {
+    let mut data = Vec::new();
+    let info = read(bytes, Transformations::IDENTITY, &mut data)?;
+    let size = Size { height: info.height as usize, width: info.width as usize };
+    let mut sample = Sample::U8;
+    match info.bit_depth {
+        BitDepth::Eight => {}
+        BitDepth::Sixteen => {
+            sample = Sample::U16;
+            for big_endian in data.as_chunks_mut::<2>().0 {
+                big_endian.reverse();
+            }
+        }
+        bits => {
+            let mut samples = Vec::with_capacity(size.pixels());
+            for row in data.chunks_exact(info.line_size) {
+                samples.extend((0..size.width).map(|x| packed_sample(row, x, bits as usize)));
+            }
+            data = samples;
+        }
+    }
+    Ok(Unchanged { size, channels: info.color_type.samples(), sample, data })
+}
+
+/// Reads the pixels into the start of `frame`.
+fn read(
+    bytes: &[u8],
+    changes: Transformations,
+    frame: &mut Vec<u8>,
+) -> Result<OutputInfo, ImageError> {
+    if chunks(bytes).any(|(kind, _)| kind == b"IEND") {
+        return read_closed(bytes, changes, frame);
+    }
+    // Some writers leave out the closing chunk. The image is valid if the whole chunks hold all of
+    // its pixels.
+    let whole =
+        SIGNATURE_LEN + chunks(bytes).map(|(_, body)| body.len() + END_CHUNK.len()).sum::<usize>();
+    read_closed(&[&bytes[..whole], END_CHUNK].concat(), changes, frame)
+        .map_err(|error| ImageError::truncated("png").caused_by(error))
+}
+
+fn read_closed(
+    bytes: &[u8],
+    changes: Transformations,
+    frame: &mut Vec<u8>,
+) -> Result<OutputInfo, ImageError> {
+    let mut decoder = decoder(bytes);
+    decoder.set_transformations(changes);
+    let mut reader = decoder.read_info().map_err(error)?;
+    let len = reader.output_buffer_size().ok_or_else(|| error(DecodingError::LimitsExceeded))?;
+    let decoded = reader.next_frame(reuse(frame, len)).map_err(error)?;
+    if (decoded.width, decoded.height) != reader.info().size() {
+        return Err(ImageError::unreadable("png", "its first frame does not fill it"));
+    }
+    Ok(decoded)
 }
 
 fn error(error: DecodingError) -> ImageError {

@@ -8,7 +8,7 @@ use tiff::tags::{SampleFormat, Tag};
 use tiff::{ColorType, TiffError};
 
 use super::color::packed_sample;
-use super::{Header, Layout, Orientation, directory};
+use super::{Content, Header, Layout, Orientation, Sample, Unchanged, directory};
 use crate::scratch::reuse;
 use crate::{ImageError, Size};
 
@@ -16,6 +16,8 @@ const PHOTOMETRIC_GRAY: u8 = 1;
 const PHOTOMETRIC_PALETTE: u32 = 3;
 const LOWEST_BIT_FIRST: u32 = 2;
 const PREMULTIPLIED_ALPHA: u16 = 1;
+/// The most that an unchanged image may take. A header can claim thousands of channels.
+const MAX_UNCHANGED_BYTES: usize = 1 << 30;
 
 type Decoder<'a> = tiff::decoder::Decoder<Cursor<&'a [u8]>>;
 
@@ -180,15 +182,21 @@ fn is_whole(decoder: &mut Decoder, len: usize) -> bool {
         })
 }
 
-pub(super) fn decode(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageError> {
-    let bytes = palette_as_gray(bytes).map_or(Cow::Borrowed(bytes), Cow::Owned);
-    let (mut decoder, size) = open(&bytes)?;
+/// As [`open`], for an image whose pixels are to be read.
+fn open_whole(bytes: &[u8]) -> Result<(Decoder<'_>, Size), ImageError> {
+    let (mut decoder, size) = open(bytes)?;
     if !is_whole(&mut decoder, bytes.len()) {
         return Err(ImageError::truncated("tiff"));
     }
     if tag(&mut decoder, Tag::FillOrder) == Some(LOWEST_BIT_FIRST) {
         return Err(unsupported("reversed bit order"));
     }
+    Ok((decoder, size))
+}
+
+pub(super) fn decode(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageError> {
+    let bytes = palette_as_gray(bytes).map_or(Cow::Borrowed(bytes), Cow::Owned);
+    let (mut decoder, size) = open_whole(&bytes)?;
     let (model, samples, bits) = Model::of(&mut decoder, matches!(bytes, Cow::Owned(_)))?;
     let layout = decoder.image_buffer_layout().map_err(error)?;
     let read = sample_reader(layout.sample_format, bits)
@@ -229,6 +237,67 @@ pub(super) fn decode(bytes: &[u8], frame: &mut Vec<u8>) -> Result<Layout, ImageE
         }
     }
     Ok(Layout::Rgba)
+}
+
+pub(super) fn content(bytes: &[u8]) -> Option<Content> {
+    let (mut decoder, _) = open(bytes).ok()?;
+    if tag(&mut decoder, Tag::PhotometricInterpretation) == Some(PHOTOMETRIC_PALETTE) {
+        return Some(Content::Indices);
+    }
+    let is_unsigned = decoder.image_buffer_layout().ok()?.sample_format == SampleFormat::Uint;
+    let is_deep_gray = matches!(decoder.colortype().ok()?, ColorType::Gray(9..));
+    Some(if is_deep_gray || !is_unsigned { Content::Measurements } else { Content::Colours })
+}
+
+pub(super) fn decode_unchanged(bytes: &[u8]) -> Result<Unchanged, ImageError> {
+    let bytes = palette_as_gray(bytes).map_or(Cow::Borrowed(bytes), Cow::Owned);
+    let (mut decoder, size) = open_whole(&bytes)?;
+    let color = decoder.colortype().map_err(error)?;
+    let (channels, bits) = (usize::from(color.num_samples()), usize::from(color.bit_depth()));
+    let layout = decoder.image_buffer_layout().map_err(error)?;
+    let sample = match (layout.sample_format, bits) {
+        (SampleFormat::Uint, 1 | 2 | 4 | 8) => Sample::U8,
+        (SampleFormat::Uint, 16) => Sample::U16,
+        (SampleFormat::Uint, 32) => Sample::U32,
+        (SampleFormat::Int, 8) => Sample::I8,
+        (SampleFormat::Int, 16) => Sample::I16,
+        (SampleFormat::Int, 32) => Sample::I32,
+        (SampleFormat::IEEEFP, 16) => Sample::F16,
+        (SampleFormat::IEEEFP, 32) => Sample::F32,
+        (SampleFormat::IEEEFP, 64) => Sample::F64,
+        _ => return Err(unsupported("its sample format")),
+    };
+    let len = size.pixels() * channels * sample.bytes();
+    if len > MAX_UNCHANGED_BYTES {
+        return Err(ImageError::new("the image is over the limit of 1 GiB; cut it into tiles"));
+    }
+
+    let planar = layout.planes > 1;
+    let (planes, interleaved) = if planar { (channels, 1) } else { (1, channels) };
+    let stride = (size.width * interleaved * bits).div_ceil(8);
+    let plane_len = stride * size.height;
+    if layout.len != plane_len || layout.planes < planes {
+        return Err(unsupported("its sample layout"));
+    }
+    let mut stored = vec![0; plane_len * planes];
+    decoder.read_image_bytes(&mut stored).map_err(error)?;
+    if !planar && bits >= 8 {
+        return Ok(Unchanged { size, channels, sample, data: stored });
+    }
+    let mut data = Vec::with_capacity(len);
+    for y in 0..size.height {
+        for position in 0..size.width * channels {
+            let (plane, index) =
+                if planar { (position % channels, position / channels) } else { (0, position) };
+            let row = &stored[plane * plane_len + y * stride..];
+            if bits < 8 {
+                data.push(packed_sample(row, index, bits));
+            } else {
+                data.extend_from_slice(&row[index * sample.bytes()..][..sample.bytes()]);
+            }
+        }
+    }
+    Ok(Unchanged { size, channels, sample, data })
 }
 
 fn unsupported(what: impl std::fmt::Display) -> ImageError {

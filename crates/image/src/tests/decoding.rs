@@ -243,7 +243,7 @@ fn damaged_files_never_panic() {
 fn headers_are_checked_before_any_allocation() {
     let message = |bytes: &[u8]| probe(bytes, DecodeOptions::default()).unwrap_err().to_string();
     assert_eq!(message(b""), "the image is empty (0 bytes)");
-    assert!(message(b"<html>\n404").ends_with("it starts with \"<html>\\n404\""));
+    assert!(message(b"Gone\n404").ends_with("it starts with \"Gone\\n404\""));
     let mut file = jpeg(&gradient(size(8, 8), 3), ColorType::Rgb, |_| {});
     let frame = file.windows(2).position(|pair| pair == [0xff, 0xc0]).unwrap();
     file[frame + 5..frame + 9].fill(0xf0);

@@ -26,12 +26,14 @@ arguments! {
     pub struct Feature {
         /// The type of its values.
         dtype: String,
-        /// Its shape in every record. `None` is a single value, unless it is ragged.
+        /// Its shape in every record, or in every step of a sequence. `None` is a single value, unless it is ragged.
         shape: Option<Vec<usize>> = None,
         /// The value for records that lack it.
         default: Option<Value> = None,
         /// Whether it is a list of any length.
         ragged: bool = false,
+        /// Whether it is one of the feature lists of a `SequenceExample`.
+        sequence: bool = false,
     }
 }
 
@@ -104,6 +106,8 @@ pub enum ImageMode {
     Rgb,
     Gray,
     Rgba,
+    /// The file's own channels and type of number, and the indices of a palette.
+    Unchanged,
 }
 
 impl TryFrom<String> for ImageMode {
@@ -114,7 +118,8 @@ impl TryFrom<String> for ImageMode {
             "rgb" => Ok(Self::Rgb),
             "gray" => Ok(Self::Gray),
             "rgba" => Ok(Self::Rgba),
-            _ => Err(format!("unknown mode {name:?}; use rgb, gray or rgba")),
+            "unchanged" => Ok(Self::Unchanged),
+            _ => Err(format!("unknown mode {name:?}; use rgb, gray, rgba or unchanged")),
         }
     }
 }

@@ -67,6 +67,18 @@ arguments! {
 impl Declaration for Stack {}
 
 arguments! {
+    /// Replaces fields with one that has, in each record, the first of them that is present.
+    pub struct Coalesce {
+        /// The fields, in order of preference.
+        fields: Vec<String>,
+        /// The new field.
+        into: String,
+    }
+}
+
+impl Declaration for Coalesce {}
+
+arguments! {
     /// Replaces missing values.
     pub struct FillNull {
         /// The replacement for each field.

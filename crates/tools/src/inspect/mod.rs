@@ -1,5 +1,7 @@
 //! `forebay inspect`: what is in a data set.
 
+mod images;
+mod layout;
 mod packed;
 mod python;
 mod sample;
@@ -42,7 +44,10 @@ pub struct Arguments {
 }
 
 pub(crate) async fn run(arguments: Arguments, storage: &Storage) -> Result<()> {
-    let given = arguments.data.pipeline(storage).await?;
+    let mut given = arguments.data.pipeline(storage).await?;
+    if !arguments.data.is_pipeline_file() {
+        given = layout::follow(given, storage).await?;
+    }
     let (plan, index) = (Plan::new(given.clone())?, arguments.index.as_deref());
     let mut pipeline = given.clone();
     let is_bare_source =
@@ -83,6 +88,7 @@ pub(crate) async fn suggest(
     storage: &Storage,
     index: Option<&str>,
 ) -> Result<Pipeline> {
+    let given = layout::follow(given, storage).await?;
     let (job, sample) = open(Plan::new(given.clone())?.source(), storage, index).await?;
     starter::pipeline(given.source, job.manifest(), &sample)
 }

@@ -86,6 +86,9 @@ fn feature(spec: &Args) -> String {
         return format!("fb.VarLen({dtype})");
     }
     let shape = spec.get("shape").map_or("[]".into(), literal);
+    if spec.get("sequence") == Some(&true.into()) {
+        return format!("fb.FeatureList({dtype}, {shape})");
+    }
     let default = spec.get("default").map(|value| format!(", default={}", literal(value)));
     format!("fb.FixedLen({shape}, {dtype}{})", default.unwrap_or_default())
 }

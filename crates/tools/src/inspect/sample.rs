@@ -96,18 +96,6 @@ impl Sample {
     }
 }
 
-/// The size of each row's image, if the column holds image files and none is missing.
-pub(super) fn image_sizes(column: &Column) -> Option<Vec<Size>> {
-    let Values::Strings(strings) = &column.values else { return None };
-    let sizes: Vec<_> = strings
-        .views
-        .iter()
-        .filter_map(|file| probe(file, DecodeOptions::default()).ok())
-        .collect();
-    // A few bad files do not make it something else.
-    (column.nulls.is_none() && 2 * sizes.len() > column.rows()).then_some(sizes)
-}
-
 /// The first row's value, shortened.
 pub(super) fn describe_first(column: &Column) -> String {
     match Cell::of(column, 0) {

@@ -2,18 +2,14 @@
 
 use forebay_columns::{Column, Values};
 use forebay_compile::needed_interleave;
-use forebay_image::Size;
 use forebay_plan::{
     Args, DType, Manifest, Order, Pipeline, Plan, Result, Shape, SourceCall, StageCall, stages,
 };
 
-use super::sample::{Sample, image_sizes};
-use crate::source::{shape, stage};
+use super::{images, sample::Sample};
+use crate::source::stage;
 
 const BATCH_SIZE: i64 = 32;
-const SIDE: usize = 224;
-/// One image tells little about the sizes of the others.
-const MIN_SAME_SIZE: usize = 8;
 
 pub(super) fn pipeline(
     source: SourceCall,
@@ -22,10 +18,10 @@ pub(super) fn pipeline(
 ) -> Result<Pipeline> {
     let mut stages = vec![shuffle(&source, manifest)?];
     stages.extend(sample.parsing.iter().cloned());
+    stages.extend(images::stages(sample));
     let (mut fill, mut pad) = (Args::new(), Args::new());
     for field in &sample.schema.fields {
         let Some(column) = sample.table.get(&field.name) else { continue };
-        let name = || ("field", field.name.as_str().into());
         let zero = if field.dtype == DType::Bool { false.into() } else { toml::Value::from(0) };
         if field.dtype.size().is_some() {
             if !field.dtype.is_float() && has_nulls(column) {
@@ -33,21 +29,6 @@ pub(super) fn pipeline(
             }
             if !matches!(field.shape, Shape::Ragged(_)) && field.shape.dims().is_none() {
                 pad.insert(field.name.clone(), zero);
-            }
-        } else if let Some(sizes) = image_sizes(column).filter(|_| field.dtype == DType::Bytes) {
-            stages.push(stage(stages::DecodeImage::KIND, [name()]));
-            let Size { height, width } = sizes[0];
-            let is_uniform = sizes.iter().all(|size| *size == sizes[0])
-                && (sample.is_all || sizes.len() >= MIN_SAME_SIZE);
-            if is_uniform && height.max(width) <= SIDE {
-                stages
-                    .push(stage(stages::Resize::KIND, [name(), ("size", shape(&[height, width]))]));
-            } else {
-                let size = || ("size", (SIDE as i64).into());
-                stages.extend(
-                    [stages::Resize::KIND, stages::CenterCrop::KIND]
-                        .map(|kind| stage(kind, [name(), size()])),
-                );
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use forebay_plan::{
     Error, Pipeline, Plan, Result, Stage,
-    stages::{self, Role},
+    stages::{self, ImageMode, Role},
 };
 
 use crate::source::stage;
@@ -54,6 +54,8 @@ fn check_stages(plan: &Plan, on_service: bool) -> Result<()> {
     for (index, stage) in plan.stages().iter().enumerate() {
         let problem = if matches!(stage, Stage::Map(_)) && !on_service {
             "only workers pack what Python makes; pass --service, or map when reading"
+        } else if matches!(stage, Stage::DecodeImage(own) if own.mode == ImageMode::Unchanged) {
+            "only the files tell its dtype; pack those as they are, and decode when reading"
         } else if stage.is_random() {
             "packing would freeze its random draws; remove it, and augment when reading"
         } else {

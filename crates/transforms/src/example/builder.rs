@@ -159,6 +159,10 @@ fn read<'a>(
     }
     let count = list.for_each(take).map_err(malformed)?;
     match feature.count() {
+        Some(expected) if count != expected && feature.is_sequence => Err(Problem::Other(format!(
+            "its length is {count}, but the shape {:?} of a step takes {expected}",
+            feature.shape.as_deref().unwrap_or_default()
+        ))),
         Some(expected) if count != expected => Err(Problem::Other(format!(
             "its length is {count}, but its shape {:?} takes {expected}; use VarLen if lengths differ",
             feature.shape.as_deref().unwrap_or_default()

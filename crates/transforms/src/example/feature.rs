@@ -16,11 +16,13 @@ pub(crate) struct Feature {
     pub(super) shape: Option<Vec<usize>>,
     /// One value to repeat, or all of them.
     pub(super) default: Option<Vec<Vec<u8>>>,
+    /// Whether it is a feature list, in which case `shape` is that of each step.
+    pub is_sequence: bool,
 }
 
 impl Feature {
     pub fn new(name: &str, declared: stages::Feature) -> Result<Self> {
-        let stages::Feature { dtype, shape, default, ragged } = declared;
+        let stages::Feature { dtype, shape, default, ragged, sequence } = declared;
         let kinds = [Kind::Bytes, Kind::Float, Kind::Int];
         let Some(kind) = kinds.into_iter().find(|kind| kind.dtype().name() == dtype) else {
             return Err(Error::pipeline(format!(
@@ -33,6 +35,14 @@ impl Feature {
         )?;
         let shape = (!ragged).then(|| shape.unwrap_or_default());
         let dims = shape.as_deref().unwrap_or_default();
+        ensure(
+            !sequence || (!ragged && default.is_none()),
+            "a feature list has a shape for its steps, and no default",
+        )?;
+        ensure(
+            !sequence || kind != Kind::Bytes || dims.is_empty(),
+            "a feature list of bytes has one value in each step, so leave its shape out",
+        )?;
         ensure(
             dims.len() < 32 && !dims.contains(&0),
             "shape may have up to 31 dimensions, each at least 1",
@@ -47,11 +57,12 @@ impl Feature {
                 .is_none_or(|all| all.len() == 1 || all.len() == dims.iter().product::<usize>()),
             "default must be one value, or as many as the shape holds",
         )?;
-        Ok(Self { name: name.into(), kind, shape, default })
+        Ok(Self { name: name.into(), kind, shape, default, is_sequence: sequence })
     }
 
     pub fn field_type(&self) -> Type {
         let shape = match &self.shape {
+            Some(dims) if self.is_sequence => Shape::Ragged(dims.clone()),
             Some(dims) if dims.is_empty() || self.kind != Kind::Bytes => Shape::fixed(dims),
             _ => Shape::Ragged(Vec::new()),
         };

@@ -12,6 +12,7 @@ use super::{
     builder::{self, Builder, Problem},
     keys::{Keys, Pattern, Window, short_key},
     orders::{Guess, Orders},
+    sequence::check_is_no_list,
     wire::{self, MALFORMED, Malformed, Reader},
 };
 use crate::program::list;
@@ -90,7 +91,11 @@ impl Parser {
                     let message = match found {
                         Found::Number => continue,
                         Found::Message => scan.messages[slot],
-                        Found::Nothing => Reader::default(),
+                        Found::Nothing => {
+                            check_is_no_list(&self.features[slot], record)
+                                .map_err(|problem| RowError::new(row, problem))?;
+                            Reader::default()
+                        }
                     };
                     let feature = &self.features[slot];
                     let read = if is_number[slot] {

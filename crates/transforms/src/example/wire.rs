@@ -3,6 +3,8 @@
 //! An Example's field 1 is `Features`, as is a SequenceExample's. Its field 1 repeats map entries
 //! of a key (1) and a `Feature` (2). That has one list, of bytes (1), floats (2) or integers (3),
 //! whose field 1 holds the values, packed or not.
+//!
+//! A SequenceExample's field 2 is a map of the same form, whose values repeat `Feature` in field 1.
 
 use std::ops::Range;
 
@@ -256,6 +258,18 @@ pub(super) fn entries(mut record: Reader<'_>) -> Result<Vec<(&[u8], Reader<'_>)>
     let mut entries = Vec::new();
     while let Some(mut features) = record.message()? {
         while let Some(entry) = features.message()? {
+            entries.push(entry.entry()?);
+        }
+    }
+    Ok(entries)
+}
+
+/// Every key among the feature lists of a SequenceExample, with its `FeatureList`.
+pub(super) fn feature_lists(mut record: Reader<'_>) -> Result<Vec<(&[u8], Reader<'_>)>, Malformed> {
+    let mut entries = Vec::new();
+    while let Some(field) = record.field()? {
+        let (2, Wire::Delimited(mut lists)) = field else { continue };
+        while let Some(entry) = lists.message()? {
             entries.push(entry.entry()?);
         }
     }

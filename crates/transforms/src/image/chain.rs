@@ -3,11 +3,11 @@
 
 use std::{
     cell::Cell,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
 };
 
-use forebay_columns::{Column, RowError, Table, prefetch};
-use forebay_image::{DecodeOptions, Renderer, Step};
+use forebay_columns::{Column, RowError, Table, Values, prefetch};
+use forebay_image::{Content, DecodeOptions, Mode, Renderer, Step, content};
 
 use super::{
     Action, ImageOp,
@@ -42,6 +42,37 @@ struct Track {
     resized: bool,
     /// Whether every row comes out with the same shape.
     fixed: bool,
+    /// Whether a stage takes it for a mask.
+    is_mask: bool,
+    /// Set at the first image whose values decoding destroys.
+    warning: OnceLock<String>,
+}
+
+impl Track {
+    /// Notes an image that is no photo, if its values do not survive the mode.
+    fn check_values_survive(&self, input: &Column, row: usize) {
+        let (Some(options), Values::Strings(files), None) =
+            (self.decode, &input.values, self.warning.get())
+        else {
+            return;
+        };
+        let loss = match content(files.views.get(row)) {
+            Content::Measurements => "16-bit, 32-bit or float values, which are cut to 8 bits",
+            // A photo or a drawing with a palette is wanted for its colours.
+            Content::Indices if self.is_mask || options.mode == Mode::Gray => {
+                "the indices of a palette, which are replaced by colours"
+            }
+            Content::Indices | Content::Colours => return,
+        };
+        self.warning.get_or_init(|| {
+            format!(
+                "decode_image (stage {}): field {:?} has images that hold {loss}; to keep the \
+                 values of a mask or a depth map, pass mode=\"unchanged\"",
+                self.origin.number + 1,
+                self.field
+            )
+        });
+    }
 }
 
 struct Link {
@@ -58,10 +89,19 @@ impl Chain {
             let index = self.tracks.iter().take_while(|track| *track.field != **field).count();
             if index == self.tracks.len() {
                 let field = field.as_str().into();
-                self.tracks.push(Track { field, decode: None, origin, resized: false, fixed });
+                self.tracks.push(Track {
+                    field,
+                    decode: None,
+                    origin,
+                    resized: false,
+                    fixed,
+                    is_mask: false,
+                    warning: OnceLock::new(),
+                });
             }
             let track = &mut self.tracks[index];
             track.fixed = fixed;
+            track.is_mask |= *field != op.fields[0];
             match &op.action {
                 Action::Decode(options) => track.decode = Some(*options),
                 Action::Geometry(geometry) if geometry.resizes() => {
@@ -94,6 +134,10 @@ impl Chain {
 
     pub fn fields(&self) -> impl Iterator<Item = &str> {
         self.tracks.iter().map(|track| &*track.field)
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.tracks.iter().filter_map(|track| track.warning.get().cloned())
     }
 
     pub fn is_heavy(&self) -> bool {
@@ -166,6 +210,7 @@ impl Chain {
                 }
                 let loaded = canvases[index].load(input, row, track.decode);
                 loaded.map_err(|why| fail(track.origin, index, why))?;
+                track.check_values_survive(input, row);
             }
             for (link, Link { origin, op, tracks }) in self.links.iter().enumerate() {
                 let image = tracks[0];

@@ -1,6 +1,9 @@
 //! A program as text.
 
-use forebay_plan::{Field, Shape, stages::Role};
+use forebay_plan::{
+    Field, Shape, Stage,
+    stages::{ImageMode, Role},
+};
 
 use super::{Program, list};
 use crate::{checker::End, op::StageRef, planner::Pass, section::Section};
@@ -24,6 +27,9 @@ impl Program {
                     lines = vec![format!("read: {}, a few records in each call", map.function)];
                 }
                 End::Load(load) => lines.push(load.describe()),
+                End::Decode(decode) => {
+                    lines.push(format!("decode_image: {}, unchanged", decode.field));
+                }
                 End::Map(map) => {
                     let unit = if map.batched { "batch" } else { "record" };
                     lines.push(format!("map: {}, on each {unit}", map.function));
@@ -48,7 +54,14 @@ impl Program {
         let built_in =
             stages.filter(|stage| stage.role() == Role::Transform && stage.function().is_none());
         let built_in = built_in.filter(|stage| stage.root().is_none());
-        built_in.map(|stage| format!("{}: planned when Python has given the fields", stage.kind()))
+        let built_in = built_in.filter(
+            |stage| !matches!(stage, Stage::DecodeImage(own) if own.mode == ImageMode::Unchanged),
+        );
+        let when = match self.maps().next() {
+            Some(_) => "Python has given the fields",
+            None => "the images have shown their dtype",
+        };
+        built_in.map(move |stage| format!("{}: planned when {when}", stage.kind()))
     }
 
     fn explain_batch(&self, lines: &mut Vec<String>) {
@@ -64,6 +77,7 @@ impl Program {
             Some(part) => {
                 format!("batch: {}", list(&part.fields.iter().map(describe).collect::<Vec<_>>()))
             }
+            None if self.maps().next().is_none() => "batch: the fields of the records".into(),
             None => "batch: the fields that Python gives".into(),
         });
         lines.extend(self.on_trainer.iter().map(|c| format!("on the trainer, {}", c.describe())));

@@ -4,8 +4,9 @@ mod cast;
 pub(crate) mod causal_lm;
 mod center_crop;
 mod channels_first;
+mod coalesce;
 mod color_jitter;
-mod decode_image;
+pub(crate) mod decode_image;
 mod decode_raw;
 mod fill_null;
 pub(crate) mod load_file;
@@ -42,6 +43,7 @@ pub(crate) fn plan(plan: &Plan, index: usize, scope: &mut Scope) -> Result<Op> {
         Stage::CausalLm(stage) => causal_lm::plan(stage, scope),
         Stage::CenterCrop(stage) => center_crop::plan(stage, scope),
         Stage::ChannelsFirst(stage) => channels_first::plan(stage, scope),
+        Stage::Coalesce(stage) => coalesce::plan(stage, scope),
         Stage::ColorJitter(stage) => color_jitter::plan(stage, scope),
         Stage::DecodeImage(stage) => decode_image::plan(stage, scope),
         Stage::DecodeRaw(stage) => decode_raw::plan(stage, scope),

@@ -4,7 +4,7 @@ use forebay_columns::{RowError, Table};
 use forebay_plan::{Result, stages};
 
 use crate::{
-    example::{Feature, Parser, RECORD},
+    example::{Feature, Parser, RECORD, parse_list},
     op::{Context, Live, Op, TableOp, take_column},
     program::list,
     rows,
@@ -26,32 +26,45 @@ pub(super) fn plan(stage: stages::ParseExample, scope: &mut Scope) -> Result<Op>
         scope.add(&name, Some(feature.field_type()))?;
         parsed.push(feature);
     }
-    Ok(Op::table(ParseExample { parser: Parser::new(parsed), unused: 0 }))
+    Ok(Op::table(ParseExample::new(parsed, 0)))
 }
 
 struct ParseExample {
     parser: Parser,
+    /// The feature lists of a `SequenceExample`, which `parser` passes over.
+    sequences: Vec<Feature>,
     unused: usize,
+}
+
+impl ParseExample {
+    fn new(features: Vec<Feature>, unused: usize) -> Self {
+        let (sequences, others) = features.into_iter().partition(|feature| feature.is_sequence);
+        Self { parser: Parser::new(others), sequences, unused }
+    }
+
+    fn features(&self) -> impl Iterator<Item = &Feature> {
+        self.parser.features().iter().chain(&self.sequences)
+    }
 }
 
 impl TableOp for ParseExample {
     fn prune(&mut self, live: &mut Live) -> bool {
-        let all = self.parser.features();
-        let needed: Vec<_> = all.iter().filter(|f| live.remove(&*f.name)).cloned().collect();
+        let needed: Vec<_> = self.features().filter(|f| live.remove(&*f.name)).cloned().collect();
         if needed.is_empty() {
             return false;
         }
-        *self = Self { unused: all.len() - needed.len(), parser: Parser::new(needed) };
+        let unused = self.features().count() - needed.len();
+        *self = Self::new(needed, unused);
         live.insert(RECORD.to_owned());
         true
     }
 
     fn touches(&self, field: &str) -> bool {
-        field == RECORD || self.parser.features().iter().any(|feature| *feature.name == *field)
+        field == RECORD || self.features().any(|feature| *feature.name == *field)
     }
 
     fn describe(&self) -> String {
-        let names: Vec<_> = self.parser.features().iter().map(|feature| &*feature.name).collect();
+        let names: Vec<_> = self.features().map(|feature| &*feature.name).collect();
         match self.unused {
             0 => list(&names),
             unused => format!("{} ({unused} more never parsed)", list(&names)),
@@ -60,9 +73,12 @@ impl TableOp for ParseExample {
 
     fn run(&self, table: &mut Table, _: &Context) -> Result<(), RowError> {
         let records = rows::into_views(take_column(table, RECORD)?, RECORD)?;
-        let columns = self.parser.parse(&records)?;
+        let mut columns = self.parser.parse(&records)?;
+        for feature in &self.sequences {
+            columns.push(parse_list(feature, &records)?);
+        }
         table.columns.retain(|(name, _)| !self.touches(name));
-        let names = self.parser.features().iter().map(|feature| feature.name.clone());
+        let names = self.features().map(|feature| feature.name.clone());
         table.columns.extend(names.zip(columns));
         Ok(())
     }

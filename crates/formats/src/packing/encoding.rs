@@ -1,51 +1,75 @@
-//! Reading a UTF-16 shard as UTF-8.
+//! Reading a shard of text in another encoding as UTF-8.
 //!
 //! The offsets in stored indexes count the bytes that come out of here, so those may never change.
 
 use std::io::{self, BufRead, ErrorKind, Read};
 
-use encoding_rs::{Decoder, DecoderResult, UTF_16BE, UTF_16LE};
+use encoding_rs::{Decoder, DecoderResult, UTF_8, UTF_16BE, UTF_16LE};
 use forebay_plan::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 /// The most input that is decoded at a time.
 const CHUNK_BYTES: usize = 64 << 10;
-/// Stands for a lone surrogate. UTF-8 forbids this byte, so its record is reported as bad, where
-/// the usual U+FFFD would change the data in silence.
+/// Stands for what the encoding forbids, such as a lone surrogate. UTF-8 forbids this byte, so its
+/// record is reported as bad, where the usual U+FFFD would change the data in silence.
 const NOT_UTF8: u8 = 0xff;
 
-/// The byte order of UTF-16 text.
+/// How text is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Utf16 {
-    Little,
-    Big,
+#[serde(into = "String", try_from = "String")]
+pub(crate) struct Encoding(&'static encoding_rs::Encoding);
+
+impl From<Encoding> for String {
+    fn from(encoding: Encoding) -> Self {
+        encoding.0.name().to_owned()
+    }
 }
 
-impl Utf16 {
-    /// The byte order of text that begins with `head`, if it is UTF-16. With no byte-order mark,
-    /// the zero bytes of the first two characters tell.
-    pub fn detect(head: &[u8]) -> Result<Option<Self>> {
-        Ok(match head {
-            [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => {
+impl TryFrom<String> for Encoding {
+    type Error = Error;
+
+    fn try_from(label: String) -> Result<Self> {
+        Self::for_label(&label)
+    }
+}
+
+impl Encoding {
+    /// The encoding for a label of the Encoding Standard, which may be punctuated as in Python.
+    pub fn for_label(label: &str) -> Result<Self> {
+        let spellings = [label.to_owned(), label.replace('_', "-"), label.replace(['_', '-'], "")];
+        let find =
+            |label: &String| encoding_rs::Encoding::for_label_no_replacement(label.as_bytes());
+        spellings.iter().find_map(find).map(Self).ok_or_else(|| {
+            Error::pipeline(format!(
+                "unknown encoding {label:?}; use a label of the Encoding Standard, such as utf-8, \
+                 cp1252, latin1, shift_jis, gbk or euc-kr"
+            ))
+        })
+    }
+
+    /// What text that begins with `head` has to be decoded from, unless that is UTF-8. A byte-order
+    /// mark comes first, then what is `named`. With neither, zero bytes in the first two
+    /// characters show UTF-16.
+    pub fn of_text(head: &[u8], named: Option<Self>) -> Result<Option<Self>> {
+        let encoding = match (head, encoding_rs::Encoding::for_bom(head), named) {
+            ([0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..], ..) => {
                 return Err(Error::data("the text is UTF-32; save it as UTF-8"));
             }
-            [0xff, 0xfe, ..] | [1..=255, 0, 1..=255, 0, ..] => Some(Self::Little),
-            [0xfe, 0xff, ..] | [0, 1..=255, 0, 1..=255, ..] => Some(Self::Big),
-            _ => None,
-        })
+            (_, Some((marked, _)), _) => marked,
+            (_, _, Some(Self(named))) => named,
+            ([1..=255, 0, 1..=255, 0, ..], ..) => UTF_16LE,
+            ([0, 1..=255, 0, 1..=255, ..], ..) => UTF_16BE,
+            _ => UTF_8,
+        };
+        Ok((encoding != UTF_8).then_some(Self(encoding)))
     }
 
     /// Reads `input` as UTF-8, with its byte-order mark if it has one. Input that ends within a
     /// character gives [`ErrorKind::UnexpectedEof`], as a compressed stream that is cut does.
     pub fn decoder<'a>(self, input: impl BufRead + Send + 'a) -> Box<dyn Read + Send + 'a> {
-        let encoding = match self {
-            Self::Little => UTF_16LE,
-            Self::Big => UTF_16BE,
-        };
         Box::new(Utf8Reader {
             input,
-            decoder: encoding.new_decoder_without_bom_handling(),
+            decoder: self.0.new_decoder_without_bom_handling(),
             decoded: io::Cursor::default(),
             has_ended: false,
             is_cut: false,
@@ -141,8 +165,8 @@ mod tests {
         for number in 0..UNITS.len().pow(4) {
             let units = [0, 1, 2, 3].map(|n| UNITS[number / UNITS.len().pow(n) % UNITS.len()]);
             for (order, file) in [
-                (Utf16::Little, units.map(u16::to_le_bytes).concat()),
-                (Utf16::Big, units.map(u16::to_be_bytes).concat()),
+                (Encoding(UTF_16LE), units.map(u16::to_le_bytes).concat()),
+                (Encoding(UTF_16BE), units.map(u16::to_be_bytes).concat()),
             ] {
                 for len in [7, 8] {
                     let whole_units = &units[..len / 2];

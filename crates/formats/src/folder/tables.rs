@@ -1,0 +1,77 @@
+//! Delta, Iceberg and Hudi tables. Their folders keep the Parquet files of earlier versions, so
+//! reading them all would bring back deleted rows, and give changed ones twice.
+
+use std::collections::BTreeMap;
+
+use forebay_plan::{Error, File, Result};
+use forebay_storage::Storage;
+
+use super::{Folders, delta};
+
+/// Whether a file of this name may be part of a table's log. Listings of Parquet take these in.
+pub(crate) fn is_table_log(name: &str) -> bool {
+    delta::commit_number(name).is_some() || is_iceberg_metadata(name)
+}
+
+fn is_iceberg_metadata(name: &str) -> bool {
+    name.ends_with(".metadata.json") || name.ends_with(".metadata.json.gz")
+}
+
+/// Hudi names a file by its group, three numbers of the task that wrote it, and the commit's time.
+fn is_hudi_file(name: &str) -> bool {
+    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|c| c.is_ascii_digit());
+    let parts: Vec<_> = name.strip_suffix(".parquet").unwrap_or_default().split('_').collect();
+    let [group, task, time] = parts[..] else { return false };
+    let has_uuid = group.len() >= 36 && group.matches('-').count() >= 4;
+    has_uuid && task.split('-').map(is_number).eq([true; 3]) && is_number(time)
+}
+
+/// The error for a table whose live files cannot be told. `root` has its closing slash.
+pub(super) fn refusal(root: &str, table: &str) -> Error {
+    Error::data(format!(
+        "this is {table}, whose files may hold rows that have been deleted or replaced; export its \
+         current version as plain Parquet, or pass the list of its live files"
+    ))
+    .in_file(root.trim_end_matches('/'))
+}
+
+/// Takes the logs out of a listing of Parquet, along with the files that they say are removed.
+pub(crate) async fn keep_live_files(
+    storage: &Storage,
+    folders: &Folders,
+    files: &mut Vec<File>,
+) -> Result<()> {
+    let mut delta_logs = BTreeMap::<String, Vec<File>>::new();
+    for file in files.iter() {
+        let (folder, name) = file.url.rsplit_once('/').unwrap_or_default();
+        if let Some(root) = folder.strip_suffix("_delta_log").filter(|root| root.ends_with('/')) {
+            if delta::commit_number(name).is_some() {
+                delta_logs.entry(root.to_owned()).or_default().push(file.clone());
+            }
+        } else if is_iceberg_metadata(name) && folder.ends_with("/metadata") {
+            return Err(refusal(folder.trim_end_matches("metadata"), "an Iceberg table"));
+        } else if is_hudi_file(name)
+            && let Some(below) = folders.path_below(&file.url)
+        {
+            return Err(refusal(&file.url[..file.url.len() - below.len()], "a Hudi table"));
+        }
+    }
+    let first_url = files.first().map(|file| file.url.clone()).unwrap_or_default();
+    files.retain(|file| !is_table_log(file.url.rsplit('/').next().unwrap_or_default()));
+    for (root, commits) in delta_logs {
+        let mut live = delta::live_files(storage, &root, commits).await?;
+        files.retain(|file| file.url.strip_prefix(&root).is_none_or(|path| live.remove(path)));
+        if let Some(path) = live.first() {
+            let message = format!(
+                "the Delta table's log lists {path:?}, which is not among its files; copy the \
+                 table again"
+            );
+            return Err(Error::data(message).in_file(root.trim_end_matches('/')));
+        }
+    }
+    if files.is_empty() {
+        let message = "this is a table's log, and the table has no Parquet files; check the path";
+        return Err(Error::pipeline(message).in_file(first_url));
+    }
+    Ok(())
+}
