@@ -214,6 +214,12 @@ def test_an_unusable_google_file_is_named(text, words, server, setenv, tmp_path)
     assert f"{tmp_path}/key.json" in str(caught.value)
 
 
+def test_a_key_in_place_of_its_path_is_not_shown(server, setenv):
+    setenv(GOOGLE_APPLICATION_CREDENTIALS="c2VjcmV0" * 300)
+    with pytest.raises(fb.AccessError, match="cannot read the credentials file"):
+        read_ids("gs://b")
+
+
 # Faults
 
 

@@ -95,6 +95,14 @@ def test_a_delta_table_is_its_live_files(folder, make_loader):
     with make_loader(fb.read_parquet(table).batch(9)) as loader:
         assert [batch["id"].tolist() for batch in loader] == [[1, 3]]
     assert read_columns(fb.read_parquet(table / "*.parquet"))["id"] == [1, 2, 3, 1, 3]
+    assert read_columns(fb.read_parquet([table, table]))["id"] == [1, 3] * 2
+
+
+def test_so_is_a_partition_of_one(folder):
+    parts = {"y=1/a.parquet": ids(1, 2), "y=1/b.parquet": ids(1), "y=2/c.parquet": ids(3)}
+    table = folder(parts | commits([*map(add, parts)], [{"remove": {"path": "y=1/a.parquet"}}]))
+    assert read_columns(fb.read_parquet(table / "y=1"))["id"] == [1]
+    assert read_columns(fb.read_parquet(table / "y={1,2}"))["id"] == [1, 3]
 
 
 def test_a_released_state_of_a_corrected_source_is_refused_with_the_reason(folder):
@@ -143,6 +151,8 @@ def test_a_table_whose_rows_cannot_be_told_is_refused_by_name(folder, files, mes
         (fb.read_tfrecord, "a-0-of-1", framed(b"a"), ["LICENSE", "_committed_1"], False),
         (fb.read_jsonl, "a.jsonl", '{"n": 1}', ["metadata.json"], True),
         (fb.read_text, "a.txt", "a", ["README.txt", "sub/LICENSE.txt"], False),
+        (fb.read_text, "citation.train.txt", "a", ["readme.txt"], True),
+        (fb.read_text, "wiki/License.txt", "a", ["LICENSE.txt"], False),
         (fb.read_csv, "citation.csv", "word\na\n", ["_logs/run.csv"], False),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -151,6 +161,11 @@ def test_companions_are_no_data(folder, caplog, read, shard, content, companions
     root = folder({shard: content} | dict.fromkeys(companions, '{"about": "the data"}'))
     assert len(read(root).head()) == 1
     assert ("passed over" in caplog.text) == warns
+
+
+def test_braces_name_folders_as_a_list_does(folder):
+    root = folder(dict.fromkeys(["a/0.jsonl", "b/0.jsonl", "b/metadata.json"], '{"n": 1}'))
+    assert len(fb.read_jsonl(root / "{a,b}")) == 2
 
 
 def test_what_is_named_or_is_all_there_is_stays(folder):

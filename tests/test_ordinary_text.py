@@ -122,8 +122,9 @@ COLUMNS = {name: [row[name] for row in ROWS] for name in ("id", "text", "x", "bo
         json.dumps(ROWS, separators=(",", ":")),
         "".join(json.dumps(row, indent="\t") for row in ROWS),
         "[" + ",\n".join(map(json.dumps, ROWS)) + "]",
+        "[\n" + ",\n".join(map(json.dumps, ROWS)) + "]",
     ],
-    ids=["array", "indented", "indent-0", "compact", "objects", "row-by-row"],
+    ids=["array", "indented", "indent-0", "compact", "objects", "row-by-row", "closed-on-last-row"],
 )
 def test_whatever_json_dump_writes_is_read(write, caplog, text):
     expected = COLUMNS | {"meta.ok": [n > 1 for n in range(5)]}

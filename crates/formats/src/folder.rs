@@ -10,7 +10,7 @@ mod tables;
 use std::collections::HashSet;
 
 use forebay_plan::{File, Source, sources::Format};
-use forebay_storage::roots;
+use forebay_storage::{has_wildcard, roots};
 
 pub(crate) use self::{
     splits::Splits,
@@ -18,7 +18,7 @@ pub(crate) use self::{
 };
 use crate::format::has_extension;
 
-/// Files about a data set, by their names before any extension. No shard is called so.
+/// Files about a data set, by their names before any extension.
 const NOTES: [&str; 11] = [
     "readme",
     "license",
@@ -56,8 +56,13 @@ pub(crate) struct Folders(HashSet<String>);
 
 impl Folders {
     pub fn of(source: &Source) -> Self {
-        let as_folder = |path: &String| Some(roots(path).ok()?.swap_remove(0));
-        Self(source.paths.iter().filter_map(as_folder).collect())
+        let mut folders = HashSet::new();
+        for path in &source.paths {
+            // The path itself comes first, and then what its braces stand for.
+            let count = if has_wildcard(path) { 1 } else { usize::MAX };
+            folders.extend(roots(path).into_iter().flatten().take(count));
+        }
+        Self(folders)
     }
 
     /// A file's path below the nearest of these folders, unless it is in none.
@@ -110,16 +115,15 @@ fn why_aside(path: &str) -> Option<Aside> {
     if let Some(folder) = folders.split('/').find(is_private) {
         return Some(if LOG_FOLDERS.contains(&folder) { Aside::Known } else { Aside::Presumed });
     }
-    let name = name.to_ascii_lowercase();
-    // `citation.csv` may well be a table of citations.
-    let stem = if has_extension(&name, &["txt", "rst", "cff", "html", "pdf"]) {
-        name.split('.').next().unwrap_or_default()
-    } else {
-        &name
-    };
-    if NOTES.contains(&stem) || JOB_MARKS.iter().any(|mark| name.starts_with(mark)) {
+    // `citation.csv` may well be a table of citations, and `wiki/Citation.txt` an article.
+    let is_document = has_extension(name, &["txt", "rst", "cff", "html", "pdf"]);
+    let stem = name.rsplit_once('.').filter(|_| is_document).map_or(name, |(stem, _)| stem);
+    let is_note = NOTES.contains(&&*stem.to_ascii_lowercase());
+    let is_in_capitals = stem == stem.to_ascii_uppercase();
+    if (is_note && is_in_capitals) || JOB_MARKS.iter().any(|mark| name.starts_with(mark)) {
         return Some(Aside::Known);
     }
+    let describes = is_note || DESCRIPTIONS.contains(&&*name.to_ascii_lowercase());
     // Deeper down, such names may be records of their own, one in each subfolder.
-    (folders.is_empty() && DESCRIPTIONS.contains(&name.as_str())).then_some(Aside::Presumed)
+    (folders.is_empty() && describes).then_some(Aside::Presumed)
 }

@@ -152,7 +152,7 @@ async fn list_with(
     };
     let (folders, mut warnings) = (Folders::of(source), Vec::from_iter(filter.warning()));
     if matches!(source.format, sources::Format::Parquet(_)) {
-        folder::keep_live_files(storage, &folders, &mut files).await?;
+        folder::keep_live_files(lister, &folders, &mut files).await?;
     }
     warnings.extend(folder::drop_companions(source, &folders, &mut files));
     let splits = Splits::find(source, &files);

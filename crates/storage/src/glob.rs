@@ -20,7 +20,7 @@ pub(crate) fn check_count(files: usize) -> Result<()> {
 }
 
 /// A pattern that matches only `text`.
-pub(crate) fn escape(text: &str) -> String {
+pub fn escape(text: &str) -> String {
     text.chars().map(|c| if SPECIAL.contains(&c) { format!("[{c}]") } else { c.into() }).collect()
 }
 
@@ -44,7 +44,7 @@ fn escaped(text: &str) -> Option<char> {
 }
 
 /// Whether `pattern` can match anything but its own unescaped text.
-pub(crate) fn has_wildcard(mut pattern: &str) -> bool {
+pub fn has_wildcard(mut pattern: &str) -> bool {
     while let Some(position) = pattern.find(['*', '?', '[']) {
         if escaped(&pattern[position..]).is_none() {
             return true;

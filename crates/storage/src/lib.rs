@@ -33,7 +33,7 @@ pub use allow::Allow;
 pub use best_effort::BestEffort;
 pub use cursor::{Cursor, from_io};
 pub use filter::Filter;
-pub use glob::{MAX_FILES, roots, unescape};
+pub use glob::{MAX_FILES, escape, has_wildcard, roots, unescape};
 pub use local::{descriptor_limit, read_cached};
 pub use open_file::OpenFile;
 pub use range_reader::RangeReader;

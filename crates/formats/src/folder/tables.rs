@@ -1,12 +1,13 @@
 //! Delta, Iceberg and Hudi tables. Their folders keep the Parquet files of earlier versions, so
 //! reading them all would bring back deleted rows, and give changed ones twice.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use forebay_plan::{Error, File, Result};
-use forebay_storage::Storage;
+use forebay_plan::{Error, ErrorKind, File, Result};
+use forebay_storage::escape;
 
 use super::{Folders, delta};
+use crate::open::Lister;
 
 /// Whether a file of this name may be part of a table's log. Listings of Parquet take these in.
 pub(crate) fn is_table_log(name: &str) -> bool {
@@ -37,10 +38,11 @@ pub(super) fn refusal(root: &str, table: &str) -> Error {
 
 /// Takes the logs out of a listing of Parquet, along with the files that they say are removed.
 pub(crate) async fn keep_live_files(
-    storage: &Storage,
+    lister: Lister<'_>,
     folders: &Folders,
     files: &mut Vec<File>,
 ) -> Result<()> {
+    files.extend(logs_above_partitions(lister, folders, files).await?);
     let mut delta_logs = BTreeMap::<String, Vec<File>>::new();
     for file in files.iter() {
         let (folder, name) = file.url.rsplit_once('/').unwrap_or_default();
@@ -59,9 +61,14 @@ pub(crate) async fn keep_live_files(
     let first_url = files.first().map(|file| file.url.clone()).unwrap_or_default();
     files.retain(|file| !is_table_log(file.url.rsplit('/').next().unwrap_or_default()));
     for (root, commits) in delta_logs {
-        let mut live = delta::live_files(storage, &root, commits).await?;
-        files.retain(|file| file.url.strip_prefix(&root).is_none_or(|path| live.remove(path)));
-        if let Some(path) = live.first() {
+        let mut live = delta::live_files(lister.storage, &root, commits).await?;
+        files.retain(|file| file.url.strip_prefix(&root).is_none_or(|path| live.contains(path)));
+        for path in files.iter().filter_map(|file| file.url.strip_prefix(&root)) {
+            live.remove(path);
+        }
+        // Other partitions than those that were named are not missed.
+        let is_wanted = |path: &&String| folders.path_below(&format!("{root}{path}")).is_some();
+        if let Some(path) = live.iter().find(is_wanted) {
             let message = format!(
                 "the Delta table's log lists {path:?}, which is not among its files; copy the \
                  table again"
@@ -74,4 +81,35 @@ pub(crate) async fn keep_live_files(
         return Err(Error::pipeline(message).in_file(first_url));
     }
     Ok(())
+}
+
+/// The logs of the Delta tables of which a partition is named, as in `TABLE/day=1`.
+async fn logs_above_partitions(
+    lister: Lister<'_>,
+    folders: &Folders,
+    files: &[File],
+) -> Result<Vec<File>> {
+    let mut tables = BTreeSet::new();
+    for file in files {
+        let Some(below) = folders.path_below(&file.url) else { continue };
+        let mut folder = file.url[..file.url.len() - below.len()].trim_end_matches('/');
+        let named = folder;
+        while let Some((above, _)) = folder.rsplit_once('/').filter(|(_, name)| name.contains('='))
+        {
+            folder = above;
+        }
+        if folder != named {
+            tables.insert(folder);
+        }
+    }
+    let mut logs = Vec::new();
+    for table in tables {
+        match lister.list(escape(&format!("{table}/_delta_log"))).await {
+            Ok(found) => logs.extend(found.into_iter().filter(|file| file.url.ends_with(".json"))),
+            Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
+            // There is no log, or the job may read nothing but its partition.
+            Err(_) => {}
+        }
+    }
+    Ok(logs)
 }

@@ -169,6 +169,9 @@ fn next_line(bytes: &[u8], whole: bool) -> Next<'_> {
         b"" | b"\x1a" | b"[" | b"]" | [b'/', b'/', ..] | [b'`', b'`', b'`', ..] => {
             Next::Filler(len)
         }
+        [object @ .., b']'] if object.starts_with(b"{") && object.ends_with(b"}") => {
+            Next::Record(object, len)
+        }
         line => Next::Record(line.strip_suffix(b",").unwrap_or(line), len),
     }
 }

@@ -91,7 +91,10 @@ pub(super) fn is_metadata_address(host: &str) -> bool {
     match ip_address(host).map(|ip| ip.to_canonical()) {
         Some(IpAddr::V4(ip)) => ip.is_link_local(),
         Some(IpAddr::V6(ip)) => matches!(ip.segments(), [0xfd00, 0xec2, ..] | [0xfd20, 0xce, ..]),
-        None => matches!(host.trim_end_matches('.'), "metadata" | "metadata.google.internal"),
+        None => matches!(
+            host.trim_end_matches('.'),
+            "metadata" | "metadata.google.internal" | "metadata.goog" | "instance-data"
+        ),
     }
 }
 

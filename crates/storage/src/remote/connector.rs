@@ -89,7 +89,9 @@ impl Connector {
         answer: &mut Answer,
     ) -> Result<HttpResponse, HttpError> {
         let unsent = |error: Error| HttpError::new(HttpErrorKind::Unknown, error);
-        answer.host = request.uri().host().unwrap_or_default().to_ascii_lowercase();
+        // As the client will read it, so that no other spelling of an address gets past.
+        let url = reqwest::Url::parse(&request.uri().to_string()).ok();
+        answer.host = url.as_ref().and_then(|url| url.host_str()).unwrap_or_default().to_owned();
         // A proxy would see the tokens, and would answer with its own machine's identity.
         let mut direct = is_loopback(&answer.host);
         if let Peer::Issuer { may_be_metadata } = self.peer

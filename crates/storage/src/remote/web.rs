@@ -21,7 +21,7 @@ use reqwest::{RequestBuilder, Response, StatusCode, Url};
 
 use super::{
     Append, Env, Fault,
-    client::Clients,
+    client::{Clients, is_metadata_address},
     fault::{header, retry_after},
     rate_limit::{RateLimit, time_to_renewal},
     redirects::Redirects,
@@ -203,6 +203,10 @@ impl Web {
             match header(headers, "location") {
                 Some(to) if response.status().is_redirection() => {
                     url = url.join(to).map_err(invalid)?;
+                    if url.host_str().is_some_and(is_metadata_address) {
+                        let message = "the server redirects to a cloud's metadata address";
+                        return Err(Error::access(message).into());
+                    }
                     // --allow does not cover the query, which may be a secret.
                     follow(url.as_str().split(['?', '#']).next().unwrap_or_default())?;
                 }

@@ -56,7 +56,8 @@ fn credentials_file(env: &Env) -> Result<Option<(Value, String)>> {
         (text.into_bytes(), INLINE.to_owned())
     } else if let Some(path) = path.or(login.filter(|path| Path::new(path).exists())) {
         // A key that was put where its path belongs must not be repeated in an error.
-        let origin = if path.contains('{') { "the credentials file".into() } else { path.clone() };
+        let may_be_key = path.contains('{') || path.len() > 255;
+        let origin = if may_be_key { "the credentials file".into() } else { path.clone() };
         let bytes = std::fs::read(path).map_err(|error| {
             let remedy = "set GOOGLE_APPLICATION_CREDENTIALS to the path of a file";
             Error::access(format!("cannot read {origin} ({}); {remedy}", error.kind()))

@@ -50,7 +50,9 @@ impl Account {
         let owner = owner.or_else(|| field("BlobEndpoint").and(named.clone()));
         let own_field = |key: &str| field(key).filter(|_| owner.as_ref().is_none_or(is_own));
         let endpoint = env.get("AZURE_STORAGE_ENDPOINT");
-        let endpoint = endpoint.filter(|url| account_at(url).or(named).as_ref().is_none_or(is_own));
+        // Only a URL that names its account can name another than the endpoint's.
+        let endpoint = endpoint
+            .filter(|url| host.is_none() || account_at(url).or(named).as_ref().is_none_or(is_own));
         if endpoint.is_none() && owner.is_none() && field("BlobEndpoint").is_some() {
             return Err(Error::access(format!(
                 "AZURE_STORAGE_CONNECTION_STRING does not say whose its BlobEndpoint is; unset it, \
@@ -164,5 +166,7 @@ mod tests {
         assert!(find("prod", &unnamed).err().unwrap().message().contains("AccountName=prod"));
         let gateway = find("prod", &[("ENDPOINT", "http://gateway.test/")]).unwrap();
         assert_eq!(gateway.endpoint, "http://gateway.test");
+        let with_path = [("ENDPOINT", "http://gateway:8080/blob"), ("ACCOUNT_NAME", "prod")];
+        assert_eq!(find("", &with_path).unwrap().endpoint, "http://gateway:8080/blob");
     }
 }
