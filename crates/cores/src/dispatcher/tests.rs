@@ -302,7 +302,7 @@ fn errors_are_counted_bounded_and_newest_first() {
     let brief = |at: usize| (errors[at].event.as_str(), errors[at].count, errors[at].age_seconds);
     assert_eq!([brief(0), brief(1)], [("batch failed", 2, 0.0), ("worker lost", 1, 3.0)]);
     assert_eq!(errors.len(), 20);
-    assert!(errors[2].message.starts_with("99é") && errors[2].message.len() < 1100);
+    assert!(errors[2].message.contains(": 99é") && errors[2].message.len() < 1100);
     world.run(3601);
     assert_eq!(world.core.status().errors, []);
 }
