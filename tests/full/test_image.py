@@ -14,10 +14,10 @@ import pytest
 
 import forebay as fb
 from support import data
-from support.cluster import DEBUG_COMMAND, ROOT, eventually
+from support.cluster import DEBUG_BUILD, DEBUG_COMMAND, ROOT, eventually
 
 BINARY = Path(DEBUG_COMMAND[0])
-WHEELS = BINARY.parents[1] / "tests/wheels"
+WHEELS = DEBUG_BUILD.parent / "tests/wheels"
 
 
 class Images:

@@ -43,6 +43,12 @@ def features_of(records):
     return {name: fb.VarLen(KINDS[kind]) for name, kind in kinds if kind}
 
 
+def feature_list(record, name):
+    """The values of all its steps."""
+    steps = tf.train.SequenceExample.FromString(record).feature_lists.feature_list[name].feature
+    return [value for step in steps for value in getattr(step, step.WhichOneof("kind")).value]
+
+
 def write(path, records, compression=""):
     with tf.io.TFRecordWriter(str(path), compression) as writer:
         for record in records:
@@ -174,6 +180,9 @@ def test_samples():
             name: [value if isinstance(value, list) else [value] for value in values]
             for name, values in read_columns(rows.parse_example()).items()
         }
+        for name in inferred.keys() - given.keys():
+            found = [np.ravel(steps).tolist() for steps in inferred.pop(name)]
+            assert found == [feature_list(record, name) for record in records], path
         assert comparable(inferred) == comparable(parsed_by_tensorflow(records, given)), path
 
 
