@@ -127,8 +127,9 @@ def test_runs_are_shown_by_name(records, cluster, open_loaders, monkeypatch):
     runs = [(own["name"], own["readers"], own["world_size"]) for own in job["runs"]]
     assert runs == [("", 1, 4), ('a "b"\n', 1, 1), ("slurm-42", 1, 1)]
     text = run("status", "--service", cluster.address).stdout
-    assert 'run "a \\"b\\"\\n": 1 of 1 ranks' in text
-    assert "run with no name: 1 of 4 ranks" in text
+    host = job["runs"][0]["host"]
+    assert f'run "a \\"b\\"\\n" on {host}: 1 of 1 ranks' in text
+    assert f"run with no name on {host}: 1 of 4 ranks" in text
 
 
 @pytest.mark.parametrize(("name", "words"), [(3, "must be a name"), ("é" * 65, "128 bytes")])
