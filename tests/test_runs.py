@@ -94,29 +94,41 @@ def test_a_fatal_batch_fails_all_ranks_of_its_run_and_no_other(tmp_path, cluster
         eventually(lambda: not next(iter(other_rank)))
 
 
-def test_three_deaths_of_the_workers_that_hold_a_batch_fail_nothing(
-    tmp_path, cluster, in_background
-):
+@pytest.fixture
+def lose_workers(tmp_path, cluster, in_background):
+    """Reads one batch, and kills workers as they hold it. Any later worker can finish it."""
     rows = data.numbered(data.write_numbered(tmp_path / "rows", [10]))
     (gate := tmp_path / "gate").write_text("5")
     (notes := tmp_path / "notes").touch()
-    options = {"env": functions.ENV | {"NOTES": str(notes)}}
-    [worker] = cluster.start(1, *functions.FLAGS, **options).workers
-    pipeline = rows.map(functions.noted_record).batch(10)
-    reading = in_background(data.ids, fb.Loader(pipeline, service=cluster.address, timeout=30))
-    for _ in range(3):
-        eventually(lambda pid=worker.pid: f"{pid} 5" in notes.read_text(), "the batch to be held")
-        worker.end()
-        worker = cluster.start_worker(*functions.FLAGS, **options)
-    gate.unlink()
+
+    def start_worker():
+        return cluster.start_worker(*functions.FLAGS, env=functions.ENV | {"NOTES": str(notes)})
+
+    def lose(count, timeout):
+        cluster.start_dispatcher()
+        worker, pipeline = start_worker(), rows.map(functions.noted_record).batch(10)
+        loader = fb.Loader(pipeline, service=cluster.address, timeout=timeout)
+        reading = in_background(data.ids, loader)
+        for lost in range(count):
+            worker = start_worker() if lost else worker
+            eventually(lambda pid=worker.pid: f"{pid} 5" in notes.read_text(), "a held batch")
+            worker.end()
+        gate.unlink()
+        return reading, start_worker
+
+    return lose
+
+
+def test_three_deaths_of_the_workers_that_hold_a_batch_fail_nothing(lose_workers):
+    reading, start_worker = lose_workers(3, timeout=30)
+    start_worker()
     assert reading.result() == list(range(10))
 
 
-def test_a_fleet_that_is_gone_first_has_its_suspect_named(tmp_path, cluster):
-    pipeline = data.numbered(data.write_numbered(tmp_path, [100])).batch(20)
-    cluster.start(2, fault="abort=0")
-    with pytest.raises(fb.UnavailableError, match=r"2 workers died .* positions 0\.\.20 of"):
-        list(fb.Loader(pipeline, service=cluster.address, timeout=5))
+def test_a_fleet_that_is_gone_first_has_its_suspect_named(lose_workers):
+    reading, _ = lose_workers(2, timeout=10)
+    with pytest.raises(fb.UnavailableError, match=r"2 workers died .* positions 0\.\.10 of"):
+        reading.result()
 
 
 def test_runs_are_shown_by_name(records, cluster, open_loaders, monkeypatch):
