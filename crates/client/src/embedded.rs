@@ -146,7 +146,7 @@ impl Shared {
             false => JobPlan::new(job, layout.world_size)?,
         });
         let opened = Opened {
-            job_id: plan.job.id().to_string(),
+            job_id: None,
             identity: plan.identity(),
             classes: plan.classes().to_vec(),
             warnings: plan.warnings(),

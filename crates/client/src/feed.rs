@@ -11,7 +11,8 @@ use crate::Steps;
 /// What is known about a job once it is open.
 #[derive(Clone)]
 pub(crate) struct Opened {
-    pub job_id: String,
+    /// The service's name for the job. An embedded loader has no use for one.
+    pub job_id: Option<String>,
     pub identity: Identity,
     pub classes: Vec<String>,
     pub warnings: Vec<String>,

@@ -257,9 +257,9 @@ impl Loader {
         self.plan.mix().map(|mix| &mix.resumed).filter(|own| **own != Resumed::default())
     }
 
-    /// A name for the pipeline, the seed and this very version of the data.
-    pub fn job_id(&self) -> &str {
-        &self.opened.job_id
+    /// A service's name for the pipeline, the seed and this very version of the data.
+    pub fn job_id(&self) -> Option<&str> {
+        self.opened.job_id.as_deref()
     }
 
     /// The records that the pipeline's last ordering stages get.

@@ -454,7 +454,7 @@ impl Feed for Remote {
             signed_fingerprint,
         };
         let lookups = self.driver.program.get()?.lookups().to_vec();
-        Some(Opened { job_id, identity, classes, warnings, lookups })
+        Some(Opened { job_id: Some(job_id), identity, classes, warnings, lookups })
     }
 
     fn update(&self, change: &mut dyn FnMut(&mut Steps<BatchOutput>)) {
