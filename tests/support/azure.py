@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from urllib.parse import quote, urlencode
 
 from support.clouds import in_seconds
-from support.cluster import eventually, free_port
+from support.cluster import Emulator, free_port
 
 ACCOUNT, KEY = "testaccount", base64.b64encode(b"a key for tests").decode()
 
@@ -24,7 +24,7 @@ def shared_access_signature():
     return urlencode({name: value for name, value in fields.items() if value})
 
 
-class Azurite:
+class Azurite(Emulator):
     def __init__(self, folder, authority, certificate, key):
         self.port, self.tls = free_port(), ssl.create_default_context(cafile=authority)
         self.url = f"https://127.0.0.1:{self.port}/{ACCOUNT}"
@@ -34,18 +34,6 @@ class Azurite:
         env = {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{KEY}", "HOME": folder, "PATH": os.environ["PATH"]}
         with open(folder / "azurite.log", "wb") as log:
             self.process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
-
-    def __enter__(self):
-        try:
-            eventually(self.is_ready, "Azurite", timeout=90)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *exception):
-        self.process.kill()
-        self.process.wait()
 
     def is_ready(self):
         with suppress(OSError):

@@ -70,6 +70,22 @@ class Server(subprocess.Popen):
         self.wait()
 
 
+class Emulator:
+    """Waits for a subclass's `process` until `is_ready()`, and ends it on exit."""
+
+    def __enter__(self):
+        try:
+            eventually(self.is_ready, type(self).__name__, timeout=90)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+
+
 class Cluster:
     """Starts servers on loopback, logs them under `folder`, and ends them all on exit."""
 

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 
 import boto3
 
-from support.cluster import eventually, free_port
+from support.cluster import Emulator, free_port
 
 KEYS = {"AWS_ACCESS_KEY_ID": "testkey", "AWS_SECRET_ACCESS_KEY": "testsecret123"}
 
 
-class Minio:
+class Minio(Emulator):
     def __init__(self, folder, tls=None):
         """With `tls`, which is an authority's certificate and its own with the key, it is HTTPS."""
         self.port, (user, secret) = free_port(), KEYS.values()
@@ -45,18 +45,6 @@ class Minio:
             command = ["minio", "server", "--address", address, folder / "data"]
             env = settings | {"HOME": str(folder)}
             self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
-
-    def __enter__(self):
-        try:
-            eventually(self.is_ready, "MinIO", timeout=90)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *exception):
-        self.process.kill()
-        self.process.wait()
 
     def is_ready(self):
         link = http.client.HTTPConnection("127.0.0.1", self.port)
