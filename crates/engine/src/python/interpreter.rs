@@ -116,6 +116,8 @@ struct Function {
     callable: Arc<Callable>,
     calls: AtomicU64,
     witness: OnceLock<Witness>,
+    /// Why it cannot be used. Later calls are checked less often, so a retry might not find out again.
+    refusal: OnceLock<String>,
 }
 
 impl BranchPython {
@@ -125,6 +127,7 @@ impl BranchPython {
             map: map.clone(),
             callable: runner.callable(branch.number, map),
             calls: AtomicU64::new(0),
+            refusal: OnceLock::new(),
             witness: OnceLock::new(),
         };
         let functions: Vec<_> = branch.program.maps().map(function).collect();
@@ -221,6 +224,9 @@ impl Functions for Interpreter<'_> {
     fn call(&self, map: &Map, table: Table, seeds: &[u64]) -> Result<Table, Fault> {
         let function = self.python.functions.iter().find(|own| own.map.purpose == map.purpose);
         let function = function.ok_or_else(|| Error::internal("the function is unknown"))?;
+        if let Some(refusal) = function.refusal.get() {
+            return Err(Error::pipeline(refusal).into());
+        }
         let request = CallRequest {
             call: function.callable.key,
             batched: map.batched,
@@ -254,7 +260,9 @@ impl Functions for Interpreter<'_> {
                 self.failure.set(Some(CallFailure::Raised { frames }));
                 Err(RowError::new(row, message).into())
             }
-            Some((CallAnswer::Pipeline(message), _)) => Err(Error::pipeline(message).into()),
+            Some((CallAnswer::Pipeline(message), _)) => {
+                Err(Error::pipeline(function.refusal.get_or_init(|| message)).into())
+            }
             _ => Err(malformed().into()),
         }
     }
