@@ -28,9 +28,7 @@ impl Size {
         let mut size = self;
         for step in steps {
             match *step {
-                Step::Crop { size: new, .. } | Step::Resize(new) | Step::ResizeNearest(new) => {
-                    size = new
-                }
+                Step::Crop { size: new, .. } | Step::Resize(new, _) => size = new,
                 Step::Flip => {}
             }
         }
@@ -55,6 +53,19 @@ impl Size {
     }
 }
 
+/// How a resize computes its pixels. All but the first antialias.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filter {
+    /// Pixels are only moved, so wider types can pass as extra channels.
+    Nearest,
+    /// A triangle that reaches one pixel each way.
+    Bilinear,
+    /// Keys's cubic with a = -0.5, which reaches two.
+    Bicubic,
+    /// A windowed sinc that reaches three.
+    Lanczos,
+}
+
 /// One geometric operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -67,12 +78,8 @@ pub enum Step {
         /// The size of the result.
         size: Size,
     },
-    /// Resizes as Pillow's antialiased bilinear filter does. Every channel is filtered alone, alpha
-    /// included.
-    Resize(Size),
-    /// Resizes as Pillow's nearest neighbour does. Pixels are only moved, so wider types can pass
-    /// as extra channels.
-    ResizeNearest(Size),
+    /// Resizes as Pillow does. Every channel is filtered alone, alpha included.
+    Resize(Size, Filter),
     /// Mirrors left and right.
     Flip,
 }

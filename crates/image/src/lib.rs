@@ -22,12 +22,12 @@ mod sink;
 mod tests;
 mod timing;
 
-pub use adjust::Adjustment;
+pub use adjust::{Adjustment, Affine};
 pub use decode::{
     Content, DecodeOptions, Mode, Sample, Unchanged, content, decode_unchanged, probe,
 };
 pub use error::ImageError;
-pub use geometry::{MAX_PIXELS, Size, Step};
+pub use geometry::{Filter, MAX_PIXELS, Size, Step};
 pub use renderer::{Input, Renderer};
 
 /// Names the exact bytes that these kernels produce. It goes up whenever a golden hash in the tests

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use crate::{Size, Step};
+use crate::{Filter, Size, Step};
 
 /// Crops and flips along one axis, as a map from positions after them to positions before them.
 #[derive(Clone, Debug)]
@@ -70,12 +70,6 @@ pub(crate) struct Axis {
     pub after: View,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Filter {
-    Bilinear,
-    Nearest,
-}
-
 /// One trip over the pixels. Only columns are ever reversed, so rows can be taken in the order they
 /// are decoded.
 #[derive(Debug)]
@@ -89,10 +83,8 @@ impl Pass {
     #[inline]
     pub fn take(size: Size, steps: &mut &[Step]) -> Self {
         let (rows, columns) = take_views(size, steps);
-        let (filter, resized) = match steps.first() {
-            Some(Step::Resize(size)) => (Filter::Bilinear, *size),
-            Some(Step::ResizeNearest(size)) => (Filter::Nearest, *size),
-            _ => return Pass::Copy { rows, columns },
+        let Some(&Step::Resize(resized, filter)) = steps.first() else {
+            return Pass::Copy { rows, columns };
         };
         *steps = &steps[1..];
         let (rows_after, columns_after) = take_views(resized, steps);
@@ -125,7 +117,7 @@ fn take_views(size: Size, steps: &mut &[Step]) -> (View, View) {
                 columns.crop(left, size.width);
             }
             Step::Flip => columns.flip(),
-            Step::Resize(size) | Step::ResizeNearest(size) => {
+            Step::Resize(size, _) => {
                 if (size.height, size.width) != (rows.len, columns.len) {
                     break;
                 }

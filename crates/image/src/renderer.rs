@@ -3,12 +3,12 @@
 use crate::copy::CopySink;
 use crate::decode::{Decoder, Encoded};
 use crate::nearest::Nearest;
-use crate::pass::{Filter, Pass};
+use crate::pass::Pass;
 use crate::resize::Resizer;
 use crate::scratch::{reuse, trim};
 use crate::sink::{Sink, feed};
 use crate::timing::Timing;
-use crate::{Adjustment, DecodeOptions, ImageError, Size, Step};
+use crate::{Adjustment, Affine, DecodeOptions, Filter, ImageError, Size, Step};
 
 /// An image to render.
 #[derive(Clone, Copy, Debug)]
@@ -111,6 +111,17 @@ impl Renderer {
         trim(scratch);
     }
 
+    /// Moves the pixels of an image of any type in place. `fill` is one pixel, for where there is none.
+    ///
+    /// # Panics
+    ///
+    /// If `pixels` is not an image of `size` with pixels as long as `fill`.
+    pub fn warp(&mut self, pixels: &mut [u8], size: Size, map: Affine, fill: &[u8]) {
+        assert_eq!(size.pixels().checked_mul(fill.len()), Some(pixels.len()));
+        map.warp(pixels, size, fill, &mut self.between[0]);
+        trim(&mut self.between[0]);
+    }
+
     /// Runs `pass`, then the passes of `steps`.
     fn run(
         &mut self,
@@ -183,11 +194,11 @@ impl Kernels {
     ) -> Result<(), ImageError> {
         let sink: &mut dyn Sink = match pass {
             Pass::Copy { rows, columns } => &mut CopySink::new(rows, columns, channels, out),
-            Pass::Resize { filter: Filter::Bilinear, rows, columns } => {
-                &mut self.resizer.sink(rows, columns, channels, out)?
-            }
             Pass::Resize { filter: Filter::Nearest, rows, columns } => {
                 &mut self.nearest.sink(rows, columns, channels, out)
+            }
+            Pass::Resize { filter, rows, columns } => {
+                &mut self.resizer.sink(*filter, rows, columns, channels, out)?
             }
         };
         let mut fill = |sink: &mut dyn Sink| match source {
@@ -215,8 +226,8 @@ mod tests {
         let pixel = Size { height: 1, width: 1 };
         for (side, capacity) in [(100, 10_000), (3000, 0)] {
             let steps = [
-                Step::ResizeNearest(Size { height: side, width: side }),
-                Step::ResizeNearest(pixel),
+                Step::Resize(Size { height: side, width: side }, Filter::Nearest),
+                Step::Resize(pixel, Filter::Nearest),
             ];
             renderer
                 .render(Input::Pixels { data: &[7], size: pixel, channels: 1 }, &steps, &mut [0])

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::geometry::Rect;
-use crate::pass::{Filter, Pass};
+use crate::geometry::{Filter, Rect};
+use crate::pass::Pass;
 use crate::sink::Sink;
 
 /// The time of some passes, and of the resizes in them.

@@ -2,7 +2,7 @@
 
 use std::io::Cursor;
 
-use forebay_image::{DecodeOptions, Input, Mode, Renderer, Size, Step, probe};
+use forebay_image::{DecodeOptions, Filter, Input, Mode, Renderer, Size, Step, probe};
 
 const EXIF: &[u8] = b"Exif\0\0";
 
@@ -30,7 +30,7 @@ pub(crate) fn shrink(
     if is_mask && file.starts_with(b"\x89PNG") {
         return shrink_png_mask(file, size).map(Some);
     }
-    let step = if is_mask { Step::ResizeNearest(size) } else { Step::Resize(size) };
+    let step = Step::Resize(size, if is_mask { Filter::Nearest } else { Filter::Bilinear });
     let mut pixels = vec![0; size.pixels() * mode.channels()];
     renderer.render(Input::Encoded(file, options), &[step], &mut pixels).map_err(text)?;
 

@@ -1,6 +1,6 @@
 //! Small PNG files of images, for a notebook's tables.
 
-use forebay_image::{DecodeOptions, Input, Mode, Renderer, Size, Step, probe};
+use forebay_image::{DecodeOptions, Filter, Input, Mode, Renderer, Size, Step, probe};
 use pyo3::prelude::*;
 
 /// A thumbnail's longer side, at most.
@@ -40,7 +40,9 @@ fn shrink(image: Input, size: Size, channels: usize) -> Option<Vec<u8>> {
     let scaled = |length: usize| (length * MAX_SIDE / longest).max(1);
     let small = Size { height: scaled(size.height), width: scaled(size.width) };
     let mut pixels = vec![0; small.pixels() * channels];
-    Renderer::default().render(image, &[Step::Resize(small)], &mut pixels).ok()?;
+    Renderer::default()
+        .render(image, &[Step::Resize(small, Filter::Bilinear)], &mut pixels)
+        .ok()?;
 
     let mut file = Vec::new();
     let mut encoder = png::Encoder::new(&mut file, small.width as u32, small.height as u32);

@@ -55,6 +55,18 @@ pub(super) fn saturate(rgb: &mut [u8], factor: f32) {
     );
 }
 
+pub(super) fn grayscale(rgb: &mut [u8]) {
+    vectorized(
+        #[inline(always)]
+        move || {
+            for pixel in rgb.as_chunks_mut().0 {
+                let [r, g, b] = *pixel;
+                *pixel = [luma(r, g, b); 3];
+            }
+        },
+    );
+}
+
 /// The blur is Pillow's `SMOOTH`: 3 by 3, with the centre counted five times. Edge pixels stay as
 /// they are.
 pub(super) fn sharpen(

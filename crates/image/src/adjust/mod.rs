@@ -1,11 +1,12 @@
-//! The operations of colour jitter and RandAugment, as torchvision does them on Pillow images.
+//! The operations of colour jitter, RandAugment and the like, as torchvision does them on Pillow images.
 
 mod blend;
+mod blur;
 mod hue;
 mod tone;
 mod warp;
 
-use self::warp::Affine;
+pub use self::warp::Affine;
 use crate::Size;
 use crate::simd::vectorized;
 
@@ -24,6 +25,15 @@ pub enum Adjustment {
     Hue(f32),
     /// Scales the distance from a blurred copy: 0 blurs, 1 changes nothing and 2 sharpens.
     Sharpness(f32),
+    /// Gives every channel the pixel's grey.
+    Grayscale,
+    /// Blurs with a Gaussian, mirroring the image at its edges.
+    Blur {
+        /// The extent of the Gaussian, odd both ways.
+        kernel: Size,
+        /// Its standard deviation in pixels.
+        sigma: f32,
+    },
     /// Keeps this many of each value's highest bits.
     Posterize(u8),
     /// Inverts the values at or above this threshold.
@@ -45,15 +55,26 @@ pub enum Adjustment {
 }
 
 impl Adjustment {
+    /// How it moves the pixels of an image of this size, if it does.
+    pub fn affine(self, size: Size) -> Option<Affine> {
+        Some(match self {
+            Self::ShearX(factor) => Affine::shear(factor.into(), 0.0),
+            Self::ShearY(factor) => Affine::shear(0.0, factor.into()),
+            Self::TranslateX(distance) => Affine::translation(distance.into(), 0.0),
+            Self::TranslateY(distance) => Affine::translation(0.0, distance.into()),
+            Self::Rotate(degrees) => Affine::rotation(degrees.into(), size),
+            _ => return None,
+        })
+    }
+
     pub(crate) fn apply<const CHANNELS: usize>(
         self,
         pixels: &mut [u8],
         size: Size,
         scratch: &mut Vec<u8>,
     ) {
-        let mut warp = |pixels: &mut [u8], map: Affine| map.warp::<CHANNELS>(pixels, size, scratch);
         match self {
-            Self::Saturation(_) | Self::Hue(_) if CHANNELS == 1 => {}
+            Self::Saturation(_) | Self::Hue(_) | Self::Grayscale if CHANNELS == 1 => {}
             Self::Brightness(factor) => blend::scale_from(pixels, 0, factor),
             Self::Contrast(factor) => {
                 blend::scale_from(pixels, blend::mean_gray(pixels, CHANNELS), factor)
@@ -61,6 +82,10 @@ impl Adjustment {
             Self::Saturation(factor) => blend::saturate(pixels, factor),
             Self::Hue(turn) => hue::turn(pixels, turn),
             Self::Sharpness(factor) => blend::sharpen(pixels, size, CHANNELS, factor, scratch),
+            Self::Grayscale => blend::grayscale(pixels),
+            Self::Blur { kernel, sigma } => {
+                blur::blur(pixels, size, CHANNELS, kernel, sigma, scratch)
+            }
             Self::Posterize(bits) => {
                 let mask = (0xff00_u16 >> bits.min(8)) as u8;
                 map_values(pixels, move |value| value & mask);
@@ -72,20 +97,19 @@ impl Adjustment {
             }
             Self::AutoContrast => tone::auto_contrast::<CHANNELS>(pixels),
             Self::Equalize => tone::equalize::<CHANNELS>(pixels),
-            Self::ShearX(factor) => warp(pixels, Affine::shear(factor.into(), 0.0)),
-            Self::ShearY(factor) => warp(pixels, Affine::shear(0.0, factor.into())),
-            Self::TranslateX(distance) => warp(pixels, Affine::translation(distance.into(), 0.0)),
-            Self::TranslateY(distance) => warp(pixels, Affine::translation(0.0, distance.into())),
-            Self::Rotate(degrees) => warp(pixels, Affine::rotation(degrees.into(), size)),
+            _ => {
+                let map = self.affine(size).expect("the other adjustments move pixels");
+                map.warp(pixels, size, &[0; CHANNELS], scratch);
+            }
         }
     }
 }
 
-/// Converts a whole number from 0 to 255. Unlike a saturating cast, this vectorises.
+/// Rounds a number from 0 to 255. Unlike a saturating cast, this vectorises.
 #[inline(always)]
-fn byte(whole: f32) -> u8 {
+fn byte(value: f32) -> u8 {
     // Adding 2^23 leaves the number in the lowest bits.
-    (whole + 8_388_608.0).to_bits() as u8
+    (value + 8_388_608.0).to_bits() as u8
 }
 
 fn map_values(pixels: &mut [u8], map: impl Fn(u8) -> u8) {

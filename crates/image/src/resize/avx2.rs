@@ -1,4 +1,4 @@
-//! The bilinear filters in AVX2, for up to four channels.
+//! The filters in AVX2, for up to four channels.
 //!
 //! A vector holds two pixels, with a 32-bit lane for each channel. That is wide enough for Pillow's
 //! 22-bit weights, and the ring keeps the same form, so that nothing is packed or unpacked between
@@ -15,7 +15,7 @@ use crate::simd::Avx2;
 /// Two pixels, or a weight for each of their lanes.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(32))]
-struct Pair([[u32; 4]; 2]);
+struct Pair([[i32; 4]; 2]);
 
 impl Pair {
     #[inline]
@@ -27,7 +27,7 @@ impl Pair {
     #[inline]
     fn store(&mut self, vector: __m256i) {
         // SAFETY: both types are 32 plain bytes.
-        self.0 = unsafe { std::mem::transmute::<__m256i, [[u32; 4]; 2]>(vector) };
+        self.0 = unsafe { std::mem::transmute::<__m256i, [[i32; 4]; 2]>(vector) };
     }
 }
 
@@ -115,7 +115,8 @@ impl Kernel for Avx2Kernel {
         reuse(&mut workspace.line, pairs * 2 * channels + 16);
 
         // In a byte shuffle, an index with its top bit set gives zero.
-        let pick = |tap: usize, channel: usize| 0x8080_8000 | (tap * pixel_bytes + channel) as u32;
+        let pick =
+            |tap: usize, channel: usize| (0x8080_8000 | (tap * pixel_bytes + channel)) as i32;
         workspace.spread = std::array::from_fn(|mask| {
             Pair(
                 [std::array::from_fn(
@@ -125,12 +126,12 @@ impl Kernel for Avx2Kernel {
         });
         let source_byte = |byte: usize| (byte / channels * 4 + byte % channels) as u8;
         let compact = std::array::from_fn(|lane| {
-            u32::from_le_bytes(std::array::from_fn(|byte| source_byte(lane * 4 + byte)))
+            i32::from_le_bytes(std::array::from_fn(|byte| source_byte(lane * 4 + byte)))
         });
         workspace.compact = Pair([compact; 2]);
     }
 
-    fn horizontal(&mut self, _: &Weights, row: &[u8], slot: usize) {
+    fn horizontal(&mut self, columns: &Weights, row: &[u8], slot: usize) {
         let Workspace { taps, channels, pixel_bytes, pairs, reach, .. } = self.0;
         let row = if row.len() < reach {
             self.0.padded[..row.len()].copy_from_slice(row);
@@ -144,6 +145,7 @@ impl Kernel for Avx2Kernel {
             offsets: &self.0.offsets,
             weights: &self.0.weights,
             spread: &self.0.spread,
+            overshoots: columns.overshoots,
         };
         let out = &mut self.0.ring[slot * pairs..][..pairs];
         // SAFETY: `new` took proof that the CPU has AVX2, and `row` is at least `reach` long.
@@ -162,7 +164,7 @@ impl Kernel for Avx2Kernel {
         }
     }
 
-    fn vertical(&mut self, first_slot: usize, weights: &[u32], out: &mut [u8]) {
+    fn vertical(&mut self, first_slot: usize, weights: &[i32], out: &mut [u8]) {
         // SAFETY: `new` took proof that the CPU has AVX2.
         unsafe {
             match *weights {
@@ -185,6 +187,7 @@ struct Horizontal<'a> {
     offsets: &'a [[usize; 2]],
     weights: &'a [Pair],
     spread: &'a [Pair; 4],
+    overshoots: bool,
 }
 
 impl Horizontal<'_> {
@@ -210,7 +213,7 @@ impl Horizontal<'_> {
         for ((out, &offsets), weights) in
             out.iter_mut().zip(self.offsets).zip(self.weights.as_chunks::<TAPS>().0)
         {
-            let mut sum = _mm256_set1_epi32(HALF as i32);
+            let mut sum = _mm256_set1_epi32(HALF);
             for (tap, weight) in weights.iter().enumerate() {
                 // SAFETY: the tap is rounded down. The compiler merges the equal loads.
                 let values = _mm256_shuffle_epi8(
@@ -219,7 +222,8 @@ impl Horizontal<'_> {
                 );
                 sum = _mm256_add_epi32(sum, _mm256_mullo_epi32(values, weight.load()));
             }
-            out.store(_mm256_srli_epi32::<{ PRECISION as i32 }>(sum));
+            let values = _mm256_srai_epi32::<{ PRECISION as i32 }>(sum);
+            out.store(if self.overshoots { clamp(values) } else { values });
         }
     }
 
@@ -250,12 +254,12 @@ impl Horizontal<'_> {
                 _mm256_hadd_epi32(sums[0], sums[1]),
                 _mm256_hadd_epi32(sums[2], sums[3]),
             );
-            let values = _mm256_srli_epi32::<{ PRECISION as i32 }>(_mm256_add_epi32(
+            let values = _mm256_srai_epi32::<{ PRECISION as i32 }>(_mm256_add_epi32(
                 sum,
-                _mm256_set1_epi32(HALF as i32),
+                _mm256_set1_epi32(HALF),
             ));
             // Very many rounded weights can add up to enough over 1 to pass 255.
-            out.store(_mm256_min_epu32(values, _mm256_set1_epi32(255)));
+            out.store(clamp(values));
         }
     }
 }
@@ -263,16 +267,16 @@ impl Horizontal<'_> {
 impl Workspace {
     /// Keeps the weights in registers.
     #[target_feature(enable = "avx2")]
-    fn vertical_few<const TAPS: usize>(&mut self, first_slot: usize, weights: [u32; TAPS]) {
+    fn vertical_few<const TAPS: usize>(&mut self, first_slot: usize, weights: [i32; TAPS]) {
         let groups = self.pairs / GROUP;
         let rows: [&[[Pair; GROUP]]; TAPS] = std::array::from_fn(|tap| {
             let slot = wrap(first_slot + tap, self.slots);
             &self.ring.as_chunks().0[slot * groups..][..groups]
         });
-        let weights = weights.map(|weight| _mm256_set1_epi32(weight as i32));
+        let weights = weights.map(|weight| _mm256_set1_epi32(weight));
         let (line, channels, compact) = (&mut self.line[..], self.channels, self.compact.load());
         for group in 0..groups {
-            let mut sums = [_mm256_set1_epi32(HALF as i32); GROUP];
+            let mut sums = [_mm256_set1_epi32(HALF); GROUP];
             for (row, weight) in rows.iter().zip(weights) {
                 accumulate(&mut sums, &row[group], weight);
             }
@@ -281,21 +285,27 @@ impl Workspace {
     }
 
     #[target_feature(enable = "avx2")]
-    fn vertical_many(&mut self, first_slot: usize, weights: &[u32]) {
+    fn vertical_many(&mut self, first_slot: usize, weights: &[i32]) {
         let (ring, groups, slots) = (self.ring.as_chunks().0, self.pairs / GROUP, self.slots);
         let (line, channels, compact) = (&mut self.line[..], self.channels, self.compact.load());
         for group in 0..groups {
-            let mut sums = [_mm256_set1_epi32(HALF as i32); GROUP];
+            let mut sums = [_mm256_set1_epi32(HALF); GROUP];
             for (slot, &weight) in (first_slot..).zip(weights) {
                 accumulate(
                     &mut sums,
                     &ring[wrap(slot, slots) * groups + group],
-                    _mm256_set1_epi32(weight as i32),
+                    _mm256_set1_epi32(weight),
                 );
             }
             finish(sums, compact, channels, &mut line[group * 2 * GROUP * channels..]);
         }
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn clamp(values: __m256i) -> __m256i {
+    _mm256_min_epi32(_mm256_max_epi32(values, _mm256_setzero_si256()), _mm256_set1_epi32(255))
 }
 
 #[inline]
@@ -315,7 +325,7 @@ fn accumulate(sums: &mut [__m256i; GROUP], pairs: &[Pair; GROUP], weight: __m256
 #[inline]
 #[target_feature(enable = "avx2")]
 fn finish(sums: [__m256i; GROUP], compact: __m256i, channels: usize, out: &mut [u8]) {
-    let round = |index: usize| _mm256_srli_epi32::<{ PRECISION as i32 }>(sums[index]);
+    let round = |index: usize| _mm256_srai_epi32::<{ PRECISION as i32 }>(sums[index]);
     let bytes = _mm256_packus_epi16(
         _mm256_packus_epi32(round(0), round(1)),
         _mm256_packus_epi32(round(2), round(3)),

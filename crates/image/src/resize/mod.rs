@@ -1,4 +1,4 @@
-//! The antialiased bilinear pass, byte for byte as Pillow 13's.
+//! The antialiased resize, byte for byte as Pillow 13's.
 //!
 //! Each source row is filtered horizontally as it arrives, into a ring of the last few rows. An
 //! output row is filtered vertically from the ring as soon as its window is complete, so no whole
@@ -16,7 +16,7 @@ use self::weights::{PRECISION, Weights, most_taps};
 use crate::geometry::Rect;
 use crate::pass::Axis;
 use crate::sink::{Sink, Target};
-use crate::{ImageError, Size};
+use crate::{Filter, ImageError, Size};
 
 /// The most memory that the ring or the weights may take. Only absurd shapes, such as a column
 /// stretched into a row, come near it.
@@ -32,10 +32,10 @@ trait Kernel {
     fn horizontal(&mut self, columns: &Weights, row: &[u8], slot: usize);
 
     /// Blends one slot for each weight, from `first_slot` round the ring, into `out`.
-    fn vertical(&mut self, first_slot: usize, weights: &[u32], out: &mut [u8]);
+    fn vertical(&mut self, first_slot: usize, weights: &[i32], out: &mut [u8]);
 }
 
-/// The scratch of the bilinear pass.
+/// The scratch of the antialiased resize.
 #[derive(Default)]
 pub(crate) struct Resizer {
     rows: Weights,
@@ -49,6 +49,7 @@ pub(crate) struct Resizer {
 impl Resizer {
     pub fn sink<'a>(
         &'a mut self,
+        filter: Filter,
         rows: &Axis,
         columns: &Axis,
         channels: usize,
@@ -57,15 +58,16 @@ impl Resizer {
         let size = Size { height: rows.after.len, width: columns.after.len };
         let row_bytes =
             columns.after.shown.len().next_multiple_of(8).saturating_mul(4 * channels.max(4));
-        if row_bytes.saturating_mul(most_taps(rows).max(most_taps(columns))) > MAX_SCRATCH_BYTES {
+        let taps = most_taps(filter, rows).max(most_taps(filter, columns));
+        if row_bytes.saturating_mul(taps) > MAX_SCRATCH_BYTES {
             let (from, to) =
                 ((rows.before.len, columns.before.len), (rows.resized, columns.resized));
             return Err(ImageError::new(format_args!(
                 "resizing {from:?} to {to:?} needs too much memory; crop first"
             )));
         }
-        self.rows.plan(rows);
-        self.columns.plan(columns);
+        self.rows.plan(filter, rows);
+        self.columns.plan(filter, columns);
         let kernel: &mut dyn Kernel = match crate::simd::Avx2::detect() {
             #[cfg(target_arch = "x86_64")]
             Some(cpu) if channels <= 4 => {

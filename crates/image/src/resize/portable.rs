@@ -1,8 +1,8 @@
-//! The bilinear filters for any CPU and any number of channels.
+//! The filters for any CPU and any number of channels.
 
 use super::Kernel;
 use super::ring::ByteRing;
-use super::weights::{HALF, PRECISION, Weights};
+use super::weights::{HALF, Weights, to_byte};
 use crate::scratch::reuse;
 
 #[derive(Default)]
@@ -10,7 +10,7 @@ pub(super) struct Portable {
     channels: usize,
     pixel_bytes: usize,
     ring: ByteRing,
-    sums: Vec<u32>,
+    sums: Vec<i32>,
 }
 
 impl Portable {
@@ -39,22 +39,22 @@ impl Kernel for Portable {
         }
     }
 
-    fn vertical(&mut self, first_slot: usize, weights: &[u32], out: &mut [u8]) {
+    fn vertical(&mut self, first_slot: usize, weights: &[i32], out: &mut [u8]) {
         out.copy_from_slice(&self.ring.blend(first_slot, weights)[..out.len()]);
     }
 }
 
 /// `sums` is scratch with one item for each channel.
 #[inline(always)]
-fn filter_row(columns: &Weights, row: &[u8], pixel_bytes: usize, sums: &mut [u32], out: &mut [u8]) {
+fn filter_row(columns: &Weights, row: &[u8], pixel_bytes: usize, sums: &mut [i32], out: &mut [u8]) {
     for (x, (window, out)) in
         columns.windows.iter().zip(out.chunks_exact_mut(sums.len())).enumerate()
     {
         sums.fill(HALF);
         let pixels = &row[window.start * pixel_bytes..][..window.len * pixel_bytes];
         for (pixel, &weight) in pixels.chunks_exact(pixel_bytes).zip(columns.of(x)) {
-            sums.iter_mut().zip(pixel).for_each(|(sum, &value)| *sum += u32::from(value) * weight);
+            sums.iter_mut().zip(pixel).for_each(|(sum, &value)| *sum += i32::from(value) * weight);
         }
-        out.iter_mut().zip(&*sums).for_each(|(out, sum)| *out = (sum >> PRECISION).min(255) as u8);
+        out.iter_mut().zip(&*sums).for_each(|(out, sum)| *out = to_byte(*sum));
     }
 }

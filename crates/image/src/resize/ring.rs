@@ -1,6 +1,6 @@
 //! The vertical filter on rows of plain bytes.
 
-use super::weights::{HALF, PRECISION};
+use super::weights::{HALF, to_byte};
 use crate::scratch::{reuse, trim};
 use crate::simd::vectorized;
 
@@ -34,7 +34,7 @@ impl ByteRing {
 
     /// Blends one slot for each weight, from `first_slot` round the ring. The result runs on past
     /// the row.
-    pub fn blend(&mut self, first_slot: usize, weights: &[u32]) -> &[u8] {
+    pub fn blend(&mut self, first_slot: usize, weights: &[i32]) -> &[u8] {
         let (ring, blocks) = (&self.ring[..self.blocks * self.slots], self.blocks);
         let line = &mut self.line[..blocks];
         vectorized(
@@ -44,12 +44,12 @@ impl ByteRing {
                     let (mut sums, mut at) = ([HALF; BLOCK], first_slot * blocks + block);
                     for &weight in weights {
                         for (sum, value) in sums.iter_mut().zip(ring[at]) {
-                            *sum += u32::from(value) * weight;
+                            *sum += i32::from(value) * weight;
                         }
                         at = if at + blocks < ring.len() { at + blocks } else { block };
                     }
                     for (out, sum) in out.iter_mut().zip(sums) {
-                        *out = (sum >> PRECISION).min(255) as u8;
+                        *out = to_byte(sum);
                     }
                 }
             },

@@ -10,8 +10,9 @@ mod formats;
 mod geometry;
 mod samples;
 
-use crate::{DecodeOptions, ImageError, Input, Mode, Renderer, Size, Step, probe};
+use crate::{DecodeOptions, Filter, ImageError, Input, Mode, Renderer, Size, Step, probe};
 
+const FILTERS: [Filter; 4] = [Filter::Bilinear, Filter::Nearest, Filter::Bicubic, Filter::Lanczos];
 const MODES: [Mode; 3] = [Mode::Rgb, Mode::Gray, Mode::Rgba];
 
 fn size(height: usize, width: usize) -> Size {
@@ -62,14 +63,9 @@ impl Random {
             let mut offset = |len: usize| self.below(len + 6) as isize - 4;
             let (top, left) = (offset(current.height), offset(current.width));
             let size = if self.below(8) == 0 { current } else { self.size() };
-            let resize = Step::Resize(size);
-            let step = [
-                Step::Crop { top, left, size },
-                resize,
-                resize,
-                Step::ResizeNearest(size),
-                Step::Flip,
-            ][self.below(5)];
+            let resize = Step::Resize(size, FILTERS[self.below(6) % 4]);
+            let step =
+                [Step::Crop { top, left, size }, resize, resize, resize, Step::Flip][self.below(5)];
             current = current.after(&[step]);
             step
         };

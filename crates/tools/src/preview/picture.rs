@@ -1,6 +1,6 @@
 //! Turns a field's numbers back into colours.
 
-use forebay_image::{Input, Renderer, Size, Step};
+use forebay_image::{Filter, Input, Renderer, Size, Step};
 use forebay_plan::{Branch, DType, Plan, Stage};
 
 use forebay_columns::cell::{Number, Numbers};
@@ -146,7 +146,7 @@ impl Look {
         let scaled = |length: usize| (length * side / longest).max(1);
         let new = Size { height: scaled(size.height), width: scaled(size.width) };
         let smooth = side < longest && !self.mask;
-        let step = if smooth { Step::Resize(new) } else { Step::ResizeNearest(new) };
+        let step = Step::Resize(new, if smooth { Filter::Bilinear } else { Filter::Nearest });
         let (input, mut out) =
             (Input::Pixels { data: &pixels, size, channels: 3 }, vec![0; 3 * new.pixels()]);
         Renderer::default().render(input, &[step], &mut out).expect("both sizes are valid");

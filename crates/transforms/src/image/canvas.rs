@@ -1,7 +1,7 @@
 //! One record's image on its way through a chain.
 
 use forebay_columns::{Buffer, Column, Values};
-use forebay_image::{DecodeOptions, Input, Renderer, Size, Step, probe};
+use forebay_image::{DecodeOptions, Filter, Input, Renderer, Size, Step, probe};
 use forebay_plan::DType;
 
 use crate::rows::{RowWriter, reuse, value_bytes};
@@ -78,7 +78,7 @@ impl<'a> Canvas<'a> {
         for &step in steps {
             self.size = self.size.after(&[step]).checked().map_err(|error| error.to_string())?;
             self.steps.push(match step {
-                Step::Resize(size) if is_mask => Step::ResizeNearest(size),
+                Step::Resize(size, _) if is_mask => Step::Resize(size, Filter::Nearest),
                 step => step,
             });
         }

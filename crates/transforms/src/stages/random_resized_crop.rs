@@ -1,6 +1,6 @@
 //! `random_resized_crop`: cuts out a rectangle of random area and aspect ratio, and resizes it.
 
-use forebay_image::{Size, Step};
+use forebay_image::{Filter, Size, Step};
 use forebay_plan::{Draws, Result, stages};
 
 use crate::{
@@ -62,7 +62,7 @@ impl Geometry for RandomResizedCrop {
     fn draw(&self, size: Size, draws: &mut Draws, steps: &mut Vec<Step>) -> Result<(), String> {
         let (top, left, size) = self.crop(size, draws);
         steps.push(Step::Crop { top: top as isize, left: left as isize, size });
-        steps.push(Step::Resize(self.size));
+        steps.push(Step::Resize(self.size, Filter::Bilinear));
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! `resize`: scales an image, with antialiasing.
 
-use forebay_image::{Size, Step};
+use forebay_image::{Filter, Size, Step};
 use forebay_plan::{
     Draws, Result,
     stages::{self, Sides},
@@ -56,7 +56,7 @@ impl Geometry for Resize {
     }
 
     fn draw(&self, size: Size, _: &mut Draws, steps: &mut Vec<Step>) -> Result<(), String> {
-        steps.push(Step::Resize(self.target(size)));
+        steps.push(Step::Resize(self.target(size), Filter::Bilinear));
         Ok(())
     }
 }
