@@ -8,6 +8,7 @@ import pytest
 
 import forebay as fb
 from forebay import _native
+from forebay._foreign import ADVICE
 from support.cluster import ROOT
 
 DECLARED = _native.declarations()
@@ -39,7 +40,7 @@ def plain(value):
 
 
 def test_python_has_exactly_the_declared_stages_and_sources():
-    methods = {name for name in vars(fb.Pipeline) if not name.startswith("_")}
+    methods = {name for name in dir(fb.Pipeline) if not name.startswith("_")} - set(ADVICE)
     assert methods - OTHER_METHODS == set(STAGES)
     readers = {name for name in fb.__all__ if name.startswith(("read_", "from_"))}
     assert readers | COMBINERS == set(SOURCES)

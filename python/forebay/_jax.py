@@ -108,10 +108,10 @@ class Jax(Output):
 
 def _look_up(lookup: Lookup, pixels: Any, is_real: Any) -> Any:
     if lookup.moves_channels:
-        pixels = pixels[:, None] if pixels.ndim == 3 else jax.numpy.moveaxis(pixels, -1, 1)
+        pixels = pixels[:, None] if pixels.ndim == 3 else jax.numpy.moveaxis(pixels, -1, -3)
     is_planar = lookup.is_planar or lookup.moves_channels
     starts = np.arange(0, lookup.table.size, 256, dtype=np.int32)
-    places = pixels + starts.reshape(-1, *[1] * (pixels.ndim - 2 if is_planar else 0))
+    places = pixels + (starts.reshape(-1, 1, 1) if is_planar else starts)
     # Each channel's values lie together.
     values = jax.numpy.asarray(lookup.table.T.ravel())[places]
     if is_real is None:

@@ -29,9 +29,9 @@ class Lookup(NamedTuple):
     table: Any
     """The result for each of the 256 values, in each channel or in all: [256, channels]."""
     is_planar: bool
-    """Whether the channels arrive as a record's first dimension, rather than its last."""
+    """Whether the channels arrive in front of the height and width, rather than last."""
     moves_channels: bool
-    """Whether they have to be moved to the front. An image of two dimensions gains a third."""
+    """Whether they have to be moved there. An image of two dimensions gains a third."""
 
 
 class Output:

@@ -17,6 +17,7 @@ from forebay._foreign import ForeignMethods
 from forebay._functions import Function, Predicate, bind
 from forebay._functions import describe as describe_function
 from forebay._hosted import Hosted
+from forebay._image_stages import ImageStages
 from forebay._inputs import spell_inputs, weights_by_text
 from forebay._leaky_splits import notice_cut
 from forebay._look import Look, first_epoch
@@ -27,12 +28,6 @@ if TYPE_CHECKING:
     from forebay._arrays import Arrays
 
 T = TypeVar("T")
-Size = int | Sequence[int]
-"""One number, or `(height, width)`."""
-Bounds = Sequence[float]
-"""The lowest and the highest value."""
-Masks = Sequence[str] | None
-"""Fields that get the same draw as the image, resized by nearest neighbour."""
 
 atexit.register(_native.stop_calls)
 
@@ -40,7 +35,7 @@ FIELDLESS = {"shuffle", "take", "skip", "repeat", "batch", "skip_errors", "prefe
 """The stages that never look at a record's fields."""
 
 
-class Pipeline(ForeignMethods):
+class Pipeline(ImageStages, ForeignMethods):
     """A source and its stages, as immutable data. Get one from a source such as `read_tfrecord`.
 
     Each method returns a new pipeline, or raises `PipelineError` if the stage has a mistake.
@@ -365,6 +360,10 @@ class Pipeline(ForeignMethods):
         """Rename fields, from each old name to its new one."""
         return self._add("rename", names=names)
 
+    def copy(self, field: str, into: str) -> Pipeline:
+        """Add a field with the values of `field`, such as a second view of a decoded image."""
+        return self._add("copy", field=field, into=into)
+
     def stack(self, fields: Sequence[str], into: str) -> Pipeline:
         """Replace numeric fields with one that holds them side by side."""
         return self._add("stack", fields=fields, into=into)
@@ -411,14 +410,20 @@ class Pipeline(ForeignMethods):
         return self._with_stage(stage, function)
 
     def load_file(
-        self, field: str, *, root: str | os.PathLike[str] | None = None, into: str | None = None
+        self,
+        field: str,
+        *,
+        root: str | os.PathLike[str] | None = None,
+        into: str | None = None,
+        replace: Mapping[str, str] | None = None,
     ) -> Pipeline:
         """Read the file or URL that `field` names, as bytes that replace it or go `into` another.
 
         Relative paths begin at the folder or URL `root`, or else at the working folder. A missing
-        file is a bad record.
+        file is a bad record. `replace` changes the last occurrence of each of its keys in the path,
+        so that `{"/images/": "/masks/", ".jpg": ".png"}` leads from a photo to its mask.
         """
-        return self._add("load_file", field=field, root=root, into=into)
+        return self._add("load_file", field=field, root=root, into=into, replace=replace)
 
     def cache(
         self, path: str | os.PathLike[str] | None = None, *, version: str | int | None = None
@@ -445,83 +450,11 @@ class Pipeline(ForeignMethods):
     ) -> Pipeline:
         """Decode an image to uint8, height by width by channels: "rgb", "gray" or "rgba".
 
+        A list of image files becomes a clip: frames by height by width by channels.
         "unchanged" keeps palette indices, 16-bit and float values, and the file's own channels.
         """
         turn = apply_exif_orientation or None
         return self._add("decode_image", field=field, mode=mode, apply_exif_orientation=turn)
-
-    # Geometry
-
-    def resize(self, field: str, size: Size, *, masks: Masks = None) -> Pipeline:
-        """Resize with antialiasing. One number is the length of the shorter side."""
-        return self._add("resize", field=field, size=size, masks=masks)
-
-    def center_crop(self, field: str, size: Size, *, masks: Masks = None) -> Pipeline:
-        """Crop the middle, padding with zeros if the image is smaller."""
-        return self._add("center_crop", field=field, size=size, masks=masks)
-
-    def random_crop(
-        self,
-        field: str,
-        size: Size,
-        *,
-        padding: int | Sequence[int] = 0,
-        pad_if_needed: bool = False,
-        masks: Masks = None,
-    ) -> Pipeline:
-        """Pad each side with zeros, then crop at a random position."""
-        pads = {"padding": padding, "pad_if_needed": pad_if_needed or None}
-        return self._add("random_crop", field=field, size=size, **pads, masks=masks)
-
-    def random_resized_crop(
-        self,
-        field: str,
-        size: Size,
-        *,
-        scale: Bounds = (0.08, 1.0),
-        ratio: Bounds = (3 / 4, 4 / 3),
-        masks: Masks = None,
-    ) -> Pipeline:
-        """Crop a random share of the area at a random aspect ratio, and resize it."""
-        return self._add(
-            "random_resized_crop", field=field, size=size, scale=scale, ratio=ratio, masks=masks
-        )
-
-    def random_flip(self, field: str, p: float = 0.5, *, masks: Masks = None) -> Pipeline:
-        """Mirror left to right with probability `p`."""
-        return self._add("random_flip", field=field, p=p, masks=masks)
-
-    # Colour
-
-    def color_jitter(
-        self,
-        field: str,
-        brightness: float | Bounds = 0,
-        contrast: float | Bounds = 0,
-        saturation: float | Bounds = 0,
-        hue: float | Bounds = 0,
-    ) -> Pipeline:
-        """Change the colours at random, as torchvision's `ColorJitter` does."""
-        amounts = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
-        return self._add("color_jitter", field=field, **amounts, hue=hue)
-
-    def rand_augment(
-        self, field: str, num_ops: int = 2, magnitude: int = 9, num_magnitude_bins: int = 31
-    ) -> Pipeline:
-        """Apply `num_ops` random operations, as torchvision's `RandAugment` does."""
-        strength = {"magnitude": magnitude, "num_magnitude_bins": num_magnitude_bins}
-        return self._add("rand_augment", field=field, num_ops=num_ops, **strength)
-
-    def random_erasing(
-        self,
-        field: str,
-        p: float = 0.5,
-        scale: Bounds = (0.02, 0.33),
-        ratio: Bounds = (0.3, 3.3),
-        value: float | Sequence[float] | str = 0,
-    ) -> Pipeline:
-        """Fill a random rectangle with probability `p`, as torchvision's `RandomErasing` does."""
-        return self._add("random_erasing", field=field, p=p, scale=scale, ratio=ratio, value=value)
 
     # Numbers
 
@@ -543,6 +476,30 @@ class Pipeline(ForeignMethods):
     def channels_first(self, field: str) -> Pipeline:
         """Move the channels in front of the height and width."""
         return self._add("channels_first", field=field)
+
+    # Ids
+
+    def hash(self, field: str, buckets: int) -> Pipeline:
+        """Replace each string or integer, also in a list, with an int64 id below `buckets`.
+
+        The ids are those of TensorFlow's `to_hash_bucket_fast`, and an integer counts as its
+        decimal digits. A missing value stays missing.
+        """
+        return self._add("hash", field=field, buckets=buckets)
+
+    def lookup(
+        self,
+        field: str,
+        vocabulary: Sequence[str] | Sequence[int] | str | os.PathLike[str],
+        *,
+        default: int | None = None,
+    ) -> Pipeline:
+        """Replace each string or integer, also in a list, with its int64 position in `vocabulary`.
+
+        That is a list of up to 100,000 values, or the path or URL of a file with one on each line.
+        Any other value gets `default`, or else makes a bad record. A missing value stays missing.
+        """
+        return self._add("lookup", field=field, vocabulary=vocabulary, default=default)
 
     # tf.data's names for what is automatic here
 
@@ -571,7 +528,7 @@ class Pipeline(ForeignMethods):
 
     def _unstacked(self) -> Pipeline:
         """For a `collate_fn`: batches hold records of any shapes, unless they are filled out."""
-        if self._native.maps_batches:
+        if self._native.has_batch_stages:
             return self
         stages = list(self._stages)
         for index, (kind, arguments) in enumerate(stages):

@@ -120,11 +120,11 @@ class _DeviceLookup:
 
     def apply(self, pixels: Any, is_real: Any) -> Any:
         if self._lookup.moves_channels:
-            pixels = pixels.unsqueeze(1) if pixels.ndim == 3 else pixels.movedim(-1, 1)
+            pixels = pixels.unsqueeze(1) if pixels.ndim == 3 else pixels.movedim(-1, -3)
         places = pixels.to(torch.int32, memory_format=torch.contiguous_format)
         if len(self._starts) > 1:
             is_planar = self._lookup.is_planar or self._lookup.moves_channels
-            places += self._starts.view(-1, *[1] * (places.ndim - 2 if is_planar else 0))
+            places += self._starts.view(-1, 1, 1) if is_planar else self._starts
         values = self._table.index_select(0, places.flatten()).view(places.shape)
         if is_real is not None:
             values.masked_fill_(~is_real.view(-1, *[1] * (values.ndim - 1)), 0)

@@ -229,7 +229,7 @@ async fn first_items(session: Session, n: usize) -> Result<Vec<Batch>> {
 async fn schema_of_first_record(session: Session) -> Result<Schema> {
     let schedule = session.plan.schedule(ONLY_RANK);
     // A function of batches may count on getting a whole one.
-    let rows = if session.maps_batches() { schedule.batch_size() } else { 1 };
+    let rows = if session.has_batch_stages() { schedule.batch_size() } else { 1 };
     let reader = Reader::of_few_records(session, rows).await?;
     let mut skipped = reader.skipped_records();
     let mut cursor = Cursor::default();

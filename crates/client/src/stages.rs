@@ -240,6 +240,46 @@ impl Pipeline {
         self.on(stages::RandomErasing::KIND, field)
     }
 
+    /// Turns a tenth of the images grey.
+    pub fn random_grayscale(self, field: &str) -> Self {
+        self.on(stages::RandomGrayscale::KIND, field)
+    }
+
+    /// Blurs with a Gaussian of random width. `kernel_size` is odd.
+    pub fn gaussian_blur(self, field: &str, kernel_size: u32) -> Self {
+        self.on(stages::GaussianBlur::KIND, field).with("kernel_size", kernel_size)
+    }
+
+    /// Inverts the bright values in half of the images.
+    pub fn random_solarize(self, field: &str) -> Self {
+        self.on(stages::RandomSolarize::KIND, field)
+    }
+
+    /// After `batch`, mixes each record with the one before. `label` becomes `classes` probabilities.
+    pub fn mixup(self, field: &str, label: &str, classes: u32) -> Self {
+        self.on(stages::Mixup::KIND, field).with("label", label).with("classes", classes)
+    }
+
+    /// Drops the boxes that are under a pixel wide or high.
+    pub fn sanitize_boxes(self, field: &str) -> Self {
+        self.on(stages::SanitizeBoxes::KIND, field)
+    }
+
+    /// Adds a field with the values of another, such as a second view of an image.
+    pub fn copy(self, field: &str, into: &str) -> Self {
+        self.on(stages::Copy::KIND, field).with("into", into)
+    }
+
+    /// Replaces each string or integer with its bucket, as TensorFlow's `to_hash_bucket_fast` does.
+    pub fn hash(self, field: &str, buckets: u64) -> Self {
+        self.on(stages::Hash::KIND, field).with("buckets", count(buckets))
+    }
+
+    /// Replaces each string or integer with its position in a list, or among a file's lines.
+    pub fn lookup(self, field: &str, vocabulary: impl Into<Value>) -> Self {
+        self.on(stages::Lookup::KIND, field).with("vocabulary", vocabulary)
+    }
+
     /// Converts to another type of number.
     pub fn cast(self, field: &str, dtype: DType) -> Self {
         self.on(stages::Cast::KIND, field).with("dtype", dtype.name())

@@ -42,13 +42,13 @@ impl Collator {
             batch.records.extend(part.records);
             batch.skipped.extend(part.skipped);
         }
-        let maps_batches = self.plan.program.maps_batches();
+        let has_batch_stages = self.plan.program.has_batch_stages();
         let is_of_python = self.stages.python.is_some() && tables.len() > 1;
-        if maps_batches || is_of_python || !places.is_empty() || self.plan.branches.len() > 1 {
+        if has_batch_stages || is_of_python || !places.is_empty() || self.plan.branches.len() > 1 {
             self.plan.program.align(&mut tables);
             self.check_fields_agree(&tables, &batch.records)?;
         }
-        if maps_batches || !places.is_empty() {
+        if has_batch_stages || !places.is_empty() {
             for (_, column) in tables.iter_mut().flat_map(|table| &mut table.columns) {
                 share_long_rows(column);
             }
@@ -63,14 +63,14 @@ impl Collator {
             let placed = placed.into_iter().map(|(_, record)| *record);
             if places.is_empty() { batch.records.clone() } else { placed.collect() }
         };
-        if !maps_batches {
+        if !has_batch_stages {
             let table = self.plan.program.collate(tables);
             let table = table.map_err(|fault| self.row_error(&in_order(), &fault))?;
             return Ok(Part { table, records: Vec::new(), skipped: batch.skipped });
         }
         batch.records = in_order();
         batch.table = Table::concat(tables)?;
-        self.map_batch(batch, epoch, task).await
+        self.run_batch_stages(batch, epoch, task).await
     }
 
     /// What a `map` returns is known only now. `records` are those of all `tables`.
@@ -118,18 +118,18 @@ impl Collator {
         self.plan.program.collate(tables).map_err(|fault| self.row_error(records, &fault))
     }
 
-    /// Runs the stages from the first `map` of batches on.
+    /// Runs the stages from the first that takes whole batches on.
     ///
     /// A function that fails on a batch does not say which record is bad. That is taken to be the
     /// first record on which it fails alone, at the same lines of code.
-    async fn map_batch(&self, batch: Part, epoch: u64, task: &TaskContext) -> Result<Part> {
+    async fn run_batch_stages(&self, batch: Part, epoch: u64, task: &TaskContext) -> Result<Part> {
         let Part { table, records, mut skipped } = batch;
         let attempt = async |rows: Vec<u32>| {
             let ids: Vec<_> = rows.iter().map(|&row| records[row as usize]).collect();
             let rows: Vec<_> = rows.iter().map(|&row| (0, row)).collect();
             let batch = self.join(vec![Table::gather(&[&table], &rows)?], &ids)?;
             let run = |context: &Context, functions: &dyn Functions| {
-                self.plan.program.map_batch(batch, context, functions)
+                self.plan.program.run_batch_stages(batch, context, functions)
             };
             self.stages.attempt(self.stages.python.as_deref(), &ids, epoch, task, run).await
         };

@@ -44,7 +44,7 @@ impl FileLoader {
         let mut loads = Vec::new();
         for path in load.paths(&table) {
             loads.push(async {
-                self.storage.load(root, path?, &self.allow, MAX_RECORD_BYTES).await
+                self.storage.load(root, &path?, &self.allow, MAX_RECORD_BYTES).await
             });
         }
         let loading = join_all(loads);

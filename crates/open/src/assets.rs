@@ -1,8 +1,10 @@
-//! Reads the assets that a plan's stages name. Today those are tokenizers.
+//! Reads the assets that a plan's stages name: tokenizers and vocabularies.
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use forebay_plan::{Asset, DecodedText, Error, ErrorKind, Plan, Result, decode_text, human_bytes};
+use forebay_plan::{
+    Asset, DecodedText, Error, ErrorKind, Plan, Result, Stage, decode_text, human_bytes,
+};
 use forebay_storage::{Allow, Filter, Storage};
 use futures::future::try_join_all;
 
@@ -18,7 +20,10 @@ pub async fn read_assets(plan: &Plan, storage: &Storage, allow: &Allow) -> Resul
     for branch in plan.branches() {
         for (index, stage) in branch.plan.stages().iter().enumerate() {
             if let Some((_, path)) = stage.asset().filter(|(_, path)| !assets.contains_key(*path)) {
-                let read = read_tokenizer(path, storage, allow).await;
+                let read = match stage {
+                    Stage::Lookup(_) => read_vocabulary(path, storage, allow).await,
+                    _ => read_tokenizer(path, storage, allow).await,
+                };
                 let asset = read.map_err(|error| branch.plan.stage_error(index, error))?;
                 assets.insert(path.to_owned(), Arc::new(asset));
             }
@@ -58,6 +63,17 @@ pub async fn read_tokenizer(path: &str, storage: &Storage, allow: &Allow) -> Res
     Ok(Asset::new(files))
 }
 
+async fn read_vocabulary(path: &str, storage: &Storage, allow: &Allow) -> Result<Asset> {
+    let text = read_text(path, &storage.pinned(), allow).await?.ok_or_else(|| {
+        Error::pipeline(format!(
+            "there is no {path}; give a file with a value on each line, or a list"
+        ))
+    })?;
+    let asset = Asset::new(BTreeMap::from([("vocabulary".to_owned(), text)]));
+    let check = move || forebay_transforms::check_vocabulary(&asset).map(|()| asset);
+    storage.unblock(check).await?.map_err(|error| error.in_file(path))
+}
+
 /// A file's text, or `None` if there is no such file.
 async fn read_text(path: &str, storage: &Storage, allow: &Allow) -> Result<Option<String>> {
     let files = match storage.list(&[path.to_owned()], allow, &Filter::all()).await {
@@ -76,7 +92,7 @@ async fn read_text(path: &str, storage: &Storage, allow: &Allow) -> Result<Optio
     let refuse = |problem: String| Error::pipeline(problem).in_file(&file.url);
     if file.size > MAX_FILE_BYTES {
         let limit = human_bytes(MAX_FILE_BYTES);
-        return Err(refuse(format!("a tokenizer's file may have at most {limit}")));
+        return Err(refuse(format!("it may have at most {limit}")));
     }
     let bytes = storage.read(file, 0..file.size).await?;
     let DecodedText { text, is_valid } = decode_text(&bytes);

@@ -98,6 +98,43 @@ impl Draws {
         libm::exp(self.uniform(libm::log(low), libm::log(high)))
     }
 
+    /// Two values of the standard normal distribution, by Marsaglia's polar method.
+    pub fn normal_pair(&mut self) -> [f64; 2] {
+        loop {
+            let (x, y) = (self.uniform(-1.0, 1.0), self.uniform(-1.0, 1.0));
+            let square = x * x + y * y;
+            if square > 0.0 && square < 1.0 {
+                let factor = (-2.0 * libm::log(square) / square).sqrt();
+                return [x * factor, y * factor];
+            }
+        }
+    }
+
+    /// A value of the Beta distribution whose two parameters are `alpha`.
+    pub fn beta(&mut self, alpha: f64) -> f64 {
+        let (first, second) = (self.log_of_gamma(alpha), self.log_of_gamma(alpha));
+        1.0 / (1.0 + libm::exp(second - first))
+    }
+
+    /// The logarithm of a Gamma variate, as the variate itself underflows for a small `shape`.
+    /// Marsaglia and Tsang's method draws for `shape + 1`, and a uniform value takes that down.
+    fn log_of_gamma(&mut self, shape: f64) -> f64 {
+        let mode = shape + 2.0 / 3.0;
+        loop {
+            let [normal, _] = self.normal_pair();
+            let root = 1.0 + normal / (9.0 * mode).sqrt();
+            let cube = root * root * root;
+            let bound = normal * normal / 2.0 + mode * (1.0 - cube + libm::log(cube));
+            if cube > 0.0 && self.log_of_uniform() < bound {
+                return libm::log(mode * cube) + self.log_of_uniform() / shape;
+            }
+        }
+    }
+
+    fn log_of_uniform(&mut self) -> f64 {
+        libm::log(1.0 - self.uniform(0.0, 1.0))
+    }
+
     /// True with probability `p`.
     pub fn chance(&mut self, p: f64) -> bool {
         self.uniform(0.0, 1.0) < p
@@ -132,6 +169,17 @@ mod tests {
             format!("{items:?} {values:?}"),
             "[2, 0, 1, 4, 5, 3] (845, 1.149348589563726, 1.1324655829701542)"
         );
+    }
+
+    #[test]
+    fn beta_has_its_moments() {
+        let mut draws = Draws::new(1);
+        for alpha in [0.001, 0.2, 1.0, 8.0] {
+            let values: Vec<_> = (0..20_000).map(|_| draws.beta(alpha) - 0.5).collect();
+            let moment = |power| values.iter().map(|x| x.powi(power)).sum::<f64>() / 20_000.0;
+            assert!(moment(1).abs() < 0.01, "{alpha}");
+            assert!((moment(2) * 4.0 * (2.0 * alpha + 1.0) - 1.0).abs() < 0.03, "{alpha}");
+        }
     }
 
     #[test]

@@ -133,8 +133,13 @@ impl Plan {
                     "it cannot number packed rows through a concat; add it to each input",
                 ));
             }
-            Stage::LoadFile(_) if self.maps_batches() => {
+            Stage::LoadFile(_) if self.first_batch_stage().is_some() => {
                 return Err(Error::pipeline("it works on records; move it before batch"));
+            }
+            Stage::Mixup(_) if self.batch_index().is_none() => {
+                return Err(Error::pipeline(
+                    "it mixes the records of a batch; move it after batch",
+                ));
             }
             Stage::SlidingWindow(_) if self.cache().is_some() => {
                 return Err(Error::pipeline("a cache holds finished records; move cache after it"));
@@ -164,15 +169,7 @@ impl Plan {
 
     /// What the source calls a field that has this name after the stages so far.
     fn stored_name(&self, field: &str) -> String {
-        let mut name = field;
-        for stage in self.stages.iter().rev() {
-            if let Stage::Rename(rename) = stage
-                && let Some((old, _)) = rename.names.iter().find(|(_, new)| *new == name)
-            {
-                name = old;
-            }
-        }
-        name.to_owned()
+        self.stages.iter().rev().fold(field, |name, stage| stage.earlier_name(name)).to_owned()
     }
 
     fn check_no_draws(&self, reason: &str) -> Result<()> {
@@ -274,6 +271,12 @@ impl Plan {
         later.iter().any(|stage| matches!(stage, Stage::Map(_)))
     }
 
+    /// The index of its first stage that takes whole batches: `mixup`, or a `map` after `batch`.
+    pub fn first_batch_stage(&self) -> Option<usize> {
+        let mut later = self.batch_index()?..self.stages.len();
+        later.find(|&index| matches!(self.stages[index], Stage::Map(_) | Stage::Mixup(_)))
+    }
+
     /// Its `cache` stage, with its index.
     pub fn cache(&self) -> Option<(usize, &Cache)> {
         self.stages.iter().enumerate().find_map(|(index, stage)| match stage {
@@ -334,8 +337,8 @@ impl Plan {
     }
 
     /// The asset of one of its stages, once it has been read.
-    pub fn asset_of(&self, stage: &Stage) -> Option<&Asset> {
-        Some(self.assets.get(stage.asset()?.1)?)
+    pub fn asset_of(&self, stage: &Stage) -> Option<&Arc<Asset>> {
+        self.assets.get(stage.asset()?.1)
     }
 
     /// How many bad records `skip_errors` allows for each rank and epoch. Inputs' limits add up.

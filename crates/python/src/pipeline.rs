@@ -68,8 +68,8 @@ impl Pipeline {
     }
 
     #[getter]
-    fn maps_batches(&self) -> bool {
-        self.plan.maps_batches()
+    fn has_batch_stages(&self) -> bool {
+        self.plan.first_batch_stage().is_some()
     }
 
     /// The field that tells records from the filler of a short batch.

@@ -45,8 +45,17 @@ fn varying_axes_of_branch(plan: &Plan) -> HashMap<String, Vec<usize>> {
             Stage::CenterCrop(CenterCrop { field, masks, .. })
             | Stage::RandomCrop(RandomCrop { field, masks, .. })
             | Stage::RandomResizedCrop(RandomResizedCrop { field, masks, .. })
-            | Stage::Resize(Resize { field, masks, size: Sides::Both(_) }) => {
+            | Stage::Resize(Resize { field, masks, size: Sides::Both(_), .. }) => {
                 varying.retain(|name, _| name != field && !masks.contains(name));
+            }
+            Stage::Copy(copy) => {
+                let axes = varying.get(&copy.field).cloned();
+                varying.insert(copy.into.clone(), axes.unwrap_or_default());
+            }
+            Stage::SanitizeBoxes(stage) => {
+                for name in stage.labels.iter().chain([&stage.field]) {
+                    varying.entry(name.clone()).or_default().push(0);
+                }
             }
             Stage::ChannelsFirst(stage) => {
                 for axis in varying.get_mut(&stage.field).into_iter().flatten() {

@@ -47,7 +47,7 @@ pub fn fields_need_measuring(plan: &Plan, source: &Schema) -> Result<bool> {
 pub(crate) struct Checked {
     /// One of them ends in [`End::Collate`].
     pub sections: Vec<Walked>,
-    /// The fields of a batch, before any `map` gets it.
+    /// The fields of a finished batch, unless Python decides them.
     pub collated: Scope,
     pub batcher: Batcher,
 }
@@ -71,7 +71,7 @@ pub(crate) enum End {
     Join,
     /// Parts are joined into a batch.
     Collate,
-    /// Nothing, after a `map` of batches.
+    /// Nothing, after stages that take whole batches.
     Last,
 }
 
@@ -112,7 +112,8 @@ impl Checked {
                         plan.stages()[..stop].iter().any(|own| matches!(own, Stage::CausalLm(_)));
                     batcher.pad = std::mem::take(&mut scope.pad);
                     collated = batcher.check_in(plan, &scope)?;
-                    scope = Scope::new(None);
+                    scope = collated.clone();
+                    scope.fields.retain(|(name, _)| Some(name) != batcher.mask.as_ref());
                 }
                 End::Join => match &plan.stages()[stop] {
                     Stage::PackSequences(pack) => {
@@ -121,7 +122,15 @@ impl Checked {
                     stage => sliding_window::slide_fields(stage, &mut scope),
                 }
                 .map_err(in_stage)?,
-                End::Cache | End::Last => {}
+                End::Last => {
+                    let mask = Batcher {
+                        stage: batcher.stage,
+                        mask: scope.mask.clone(),
+                        ..Batcher::default()
+                    };
+                    collated = mask.check_in(plan, &scope)?;
+                }
+                End::Cache => {}
             }
             sections.push(Walked { stages: start..stop, entry, nodes, exit, end });
             start = stop;
@@ -143,15 +152,14 @@ fn section_ends(plan: &Plan) -> Vec<(usize, End)> {
     let stages = plan.stages();
     let look_up = plan.source().dataset().map(|dataset| Map::of_dataset(dataset, plan));
     let mut ends = Vec::from_iter(look_up.map(|look_up| (0, End::Map(look_up))));
-    let mut is_collated = false;
+    let first_batch_stage = plan.first_batch_stage();
     for (index, stage) in stages.iter().enumerate() {
+        if first_batch_stage == Some(index) {
+            ends.push((index, End::Collate));
+        }
         match stage {
             Stage::Map(map) => {
                 let batched = plan.batch_index().is_some_and(|batch| batch < index);
-                if batched && !is_collated {
-                    ends.push((index, End::Collate));
-                    is_collated = true;
-                }
                 ends.push((index, End::Map(Map::new(map, plan, index, batched))));
             }
             Stage::LoadFile(load) => ends.push((index, End::Load(Load::new(load, plan, index)))),
@@ -173,7 +181,7 @@ fn section_ends(plan: &Plan) -> Vec<(usize, End)> {
             _ => {}
         }
     }
-    ends.push((stages.len(), if is_collated { End::Last } else { End::Collate }));
+    ends.push((stages.len(), if first_batch_stage.is_some() { End::Last } else { End::Collate }));
     ends
 }
 
@@ -185,7 +193,7 @@ pub(crate) fn walk(plan: &Plan, range: Range<usize>, scope: &mut Scope) -> Resul
             stages::plan(plan, index, scope).map_err(|error| plan.stage_error(index, error))?;
         let is_fixed =
             |field: &String| matches!(scope.get(field), Ok(Some(known)) if known.bytes().is_some());
-        let fixed = matches!(&op, Op::Image(op) if op.fields.iter().all(is_fixed));
+        let fixed = matches!(&op, Op::Image(op) if op.pixel_fields().all(is_fixed));
         nodes.push(Node { origin: StageRef::new(plan, index), op, fixed });
     }
     Ok(nodes)

@@ -12,6 +12,8 @@ mod checker;
 mod convert;
 mod cost;
 mod example;
+mod flat;
+mod ids;
 mod image;
 mod literal;
 mod measurement;
@@ -38,6 +40,7 @@ pub use op::Context;
 pub use program::{Leg, Phase, Program};
 pub use stages::{
     load_file::Load,
+    lookup::check_vocabulary,
     map::{Fault, Functions, Map, Purpose},
     pack_sequences::{Cut, list_len},
     sliding_window::slide,

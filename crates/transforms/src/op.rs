@@ -15,6 +15,9 @@ use forebay_plan::{Draws, Plan, RecordId, StageKey};
 
 use crate::{convert::Convert, image::ImageOp};
 
+/// Stands for a row that `batch`'s mask added. As an index it reads -1.
+pub(crate) const FILLER: RecordId = RecordId::new(u64::MAX);
+
 /// Which records a table holds.
 #[derive(Clone, Copy, Debug)]
 pub struct Context<'a> {
@@ -58,6 +61,19 @@ impl Op {
 
 /// The fields that later stages, or the batch, need.
 pub(crate) type Live = HashSet<String>;
+
+/// [`TableOp::prune`], for a stage that makes the field `made` out of `inputs`.
+pub(crate) fn prune_made_field<'a>(
+    live: &mut Live,
+    made: &str,
+    inputs: impl IntoIterator<Item = &'a String>,
+) -> bool {
+    let needed = live.remove(made);
+    if needed {
+        live.extend(inputs.into_iter().cloned());
+    }
+    needed
+}
 
 /// A stage that works on whole columns. It may leave columns behind, and in any order.
 pub(crate) trait TableOp: Send + Sync {

@@ -1,7 +1,6 @@
 //! Rewrites checked stages into passes that give the same bytes for less work.
 
 use forebay_columns::{RowError, Table};
-use forebay_plan::Args;
 
 use crate::{
     checker::Node,
@@ -81,7 +80,7 @@ pub(crate) fn passes(nodes: Vec<Node>, fuse: bool) -> Vec<Pass> {
             Op::Table(op) => passes.push(Pass::Table(origin, op)),
             Op::Image(op) => {
                 let mut chain = Chain::default();
-                for field in &op.fields {
+                for field in op.fields() {
                     if fuse && let Some(earlier) = take_chain(&mut passes, field) {
                         chain.append(earlier);
                     }
@@ -127,11 +126,11 @@ fn add_convert(passes: &mut Vec<Pass>, field: &str, convert: (StageRef, Convert)
 
 /// Takes out the closing conversions that widen their fields, to be run on the trainer.
 /// Padding has to follow them, so padded fields keep theirs.
-pub(crate) fn defer(passes: &mut Vec<Pass>, pad: &Args) -> Vec<Conversion> {
+pub(crate) fn defer(passes: &mut Vec<Pass>, is_padded: impl Fn(&str) -> bool) -> Vec<Conversion> {
     let mut deferred = Vec::new();
     for index in 0..passes.len() {
         if let [Pass::Convert(conversion), later @ ..] = &mut passes[index..]
-            && !pad.contains_key(&*conversion.field)
+            && !is_padded(&conversion.field)
             && !later.iter().any(|pass| pass.touches(&conversion.field))
         {
             deferred.extend(conversion.split_off_widening());

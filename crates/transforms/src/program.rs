@@ -11,14 +11,14 @@ use std::{
 };
 
 use forebay_columns::{RowError, Table, unify_fields};
-use forebay_plan::{DType, Error, Field, Plan, RecordId, Result, Schema};
+use forebay_plan::{DType, Error, Field, Plan, Result, Schema};
 
 use crate::{
     Fault, Functions, Load, Map,
     batch::{self, Batcher},
     checker::{Checked, End, Walked},
     convert::{Conversion, Lookup},
-    op::{Context, Live, StageRef, Stopwatch},
+    op::{Context, FILLER, Live, StageRef, Stopwatch},
     planner::{self, Pass},
     rows,
     scope::Type,
@@ -27,9 +27,6 @@ use crate::{
     timings::Timings,
     token_rows,
 };
-
-/// Stands for a row that `batch`'s mask added. As an index it reads -1.
-const FILLER: RecordId = RecordId::new(u64::MAX);
 
 /// Which of the per-record stages to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,6 +67,8 @@ pub struct Program {
     on_device: Vec<Lookup>,
     /// A record as `run` returns it, unless a `map` decides that.
     part: Option<Schema>,
+    /// The same for a record as it crosses the wire.
+    sent: Option<Schema>,
     /// The same for a record that is yet to be joined with others.
     unjoined: Option<Schema>,
     schema: Schema,
@@ -132,12 +131,14 @@ impl Program {
         let unjoined_sections = through(|end| matches!(end, End::Join));
         let cached_sections = through(|end| matches!(end, End::Cache));
         let record_sections = through(|end| matches!(end, End::Collate));
-        let known_sections =
-            through(|end| matches!(end, End::Map(_) | End::Decode(_) | End::Collate));
-        let is_deferred = known_sections < walked.len();
+        let known_sections = match through(|end| matches!(end, End::Map(_) | End::Decode(_))) {
+            0 => walked.len(),
+            count => count,
+        };
+        let (is_deferred, last) = (known_sections < walked.len(), walked.len() - 1);
 
         let (mut sections, mut unused_stages, mut on_trainer) = (vec![], vec![], vec![]);
-        let (mut live, mut part, mut unjoined) = (Live::new(), None, None);
+        let (mut live, mut part, mut sent, mut unjoined) = (Live::new(), None, None, None);
         // Backwards, as what a section must make depends on what the next one needs.
         for (index, walked) in walked.into_iter().enumerate().rev() {
             let Walked { stages, entry, mut nodes, exit, mut end } = walked;
@@ -167,11 +168,17 @@ impl Program {
                 unused_stages.splice(..0, planner::prune(&mut nodes, &mut live));
             }
             let mut passes = planner::passes(nodes, optimize);
-            if matches!(end, End::Collate) {
-                if rewrite == Rewrite::All && !is_deferred && !batcher.keeps_records {
-                    on_trainer = planner::defer(&mut passes, &batcher.pad);
+            if index == last {
+                if rewrite == Rewrite::All && !batcher.keeps_records {
+                    let is_padded = |field: &str| {
+                        matches!(end, End::Collate) && batcher.pad.contains_key(field)
+                    };
+                    on_trainer = planner::defer(&mut passes, is_padded);
                     before_conversions(&mut fields, &on_trainer);
                 }
+                sent = Some(fields.clone());
+            }
+            if matches!(end, End::Collate) {
                 part = Some(fields.clone());
             }
             if matches!(end, End::Join) {
@@ -197,6 +204,7 @@ impl Program {
             on_trainer,
             on_device: Vec::new(),
             part,
+            sent,
             unjoined,
             schema: collated.schema().filter(|_| !is_deferred).unwrap_or_default(),
             nanos: timings.counters(plan),
@@ -347,7 +355,7 @@ impl Program {
     /// to a column, but may not be stacked yet. An error's row counts from the start of the batch.
     /// A batch with no rows takes the shapes of its first part.
     ///
-    /// If the program [maps batches](Self::maps_batches), [`Self::map_batch`] comes next.
+    /// If it [has batch stages](Self::has_batch_stages), [`Self::run_batch_stages`] comes next.
     pub fn collate(&self, mut parts: Vec<Table>) -> Result<Table, RowError> {
         let mut stopwatch = Stopwatch::start(&self.nanos);
         match &self.part {
@@ -376,23 +384,27 @@ impl Program {
         unify_fields(parts);
     }
 
-    /// Whether a `map` follows `batch`.
-    pub fn maps_batches(&self) -> bool {
+    /// Whether any stage takes whole batches: `mixup`, or a `map` after `batch`.
+    pub fn has_batch_stages(&self) -> bool {
         self.record_sections < self.sections.len()
     }
 
-    /// Runs the stages from the first `map` after `batch` on, on a collated batch.
-    pub fn map_batch(
+    /// Runs the stages from the first that takes whole batches on, on a collated batch.
+    pub fn run_batch_stages(
         &self,
         mut batch: Table,
         context: &Context,
         functions: &dyn Functions,
     ) -> Result<Table, Fault> {
+        if batch.rows == 0 && !self.plan.maps_batches() {
+            match &self.sent {
+                Some(sent) => return Ok(rows::empty_table(sent)),
+                None if batch.columns.is_empty() => return Ok(batch),
+                None => {}
+            }
+        }
         let mut stopwatch = Stopwatch::start(&self.nanos);
-        self.batcher.finish(&mut batch)?;
-        stopwatch.lap(self.batch_stage());
-        let mut records = context.records.to_vec();
-        records.resize(batch.rows, FILLER);
+        let (mut records, mut is_finished) = (context.records.to_vec(), false);
         for section in &self.sections[self.record_sections..] {
             let passes = section.passes(&batch, &self.plan, &self.batcher)?;
             if batch.rows != records.len() && !passes.passes.is_empty() {
@@ -410,6 +422,12 @@ impl Program {
             }
             batch = Batcher::default().collate(vec![batch])?;
             if let End::Map(map) = &section.end {
+                // The first function gets the batch as a training loop would.
+                if !std::mem::replace(&mut is_finished, true) {
+                    self.batcher.finish(&mut batch)?;
+                    records.resize(batch.rows, FILLER);
+                    stopwatch.lap(self.batch_stage());
+                }
                 batch = map.run(batch, context, functions)?;
                 stopwatch.lap(map.stage());
             }
@@ -422,7 +440,7 @@ impl Program {
         let mut stopwatch = Stopwatch::start(&self.nanos);
         let finished = (self.on_trainer.iter())
             .try_for_each(|conversion| conversion.run(&mut batch, &mut stopwatch))
-            .and_then(|()| match self.maps_batches() {
+            .and_then(|()| match self.plan.maps_batches() {
                 true => batch::stack(&mut batch),
                 false => self.batcher.finish(&mut batch),
             });
@@ -451,8 +469,7 @@ impl Program {
 
     /// The bytes in a record after [`Self::collate`] and after [`Self::finish`], if they are fixed.
     pub fn row_bytes(&self) -> Option<(usize, usize)> {
-        let part = self.part.as_ref().filter(|_| !self.maps_batches())?;
-        Some((fixed_bytes(part)?, fixed_bytes(&self.schema)?))
+        Some((fixed_bytes(self.sent.as_ref()?)?, fixed_bytes(&self.schema)?))
     }
 
     /// The bytes in a record after [`Phase::BeforeJoining`], if they are fixed.

@@ -41,9 +41,9 @@ impl Reader {
     }
 
     /// For a whole epoch, in [`Self::spans`]. Records come as the stages leave them: unpadded, of
-    /// any shapes, and with their missing values. Only a function of batches still gets batches.
+    /// any shapes, and with their missing values. Only stages that take whole batches still get batches.
     pub async fn of_all_records(mut session: Session) -> Result<Self> {
-        if !session.maps_batches() {
+        if !session.has_batch_stages() {
             session.plan = JobPlan::for_statistics(session.plan.job)?;
             let (program, profile) = (&session.plan.program, &mut session.plan.profile);
             let row_bytes = profile.input_row_bytes.max(profile.output_row_bytes.unwrap_or(1));
@@ -67,7 +67,7 @@ impl Reader {
         python::start(&pipeline, &plan.job.plan, &options, Arc::downgrade(&engine), &storage)
             .await?;
         let mut concurrency = 2 * threads;
-        if !plan.profile.is_local && !plan.program.maps_batches() {
+        if !plan.profile.is_local && !plan.program.has_batch_stages() {
             concurrency = concurrency.max(REMOTE_SPANS);
         }
         let executor = BatchExecutor::new(&engine, Arc::new(plan), data)?;

@@ -84,8 +84,8 @@ impl Session {
         Some(self.plan.program.schema()).filter(|schema| !schema.fields.is_empty())
     }
 
-    pub fn maps_batches(&self) -> bool {
-        self.plan.program.maps_batches()
+    pub fn has_batch_stages(&self) -> bool {
+        self.plan.program.has_batch_stages()
     }
 
     pub fn is_batched(&self) -> bool {

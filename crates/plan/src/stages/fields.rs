@@ -55,6 +55,18 @@ impl Rename {
 impl Declaration for Rename {}
 
 arguments! {
+    /// Adds a field with the values of another, such as a second view of an image.
+    pub struct Copy {
+        /// The field.
+        field: String,
+        /// The new field.
+        into: String,
+    }
+}
+
+impl Declaration for Copy {}
+
+arguments! {
     /// Replaces fields of one shape with one field that has a dimension more.
     pub struct Stack {
         /// The fields, in order.

@@ -1,5 +1,7 @@
 //! The stage that reads the files that records name.
 
+use std::collections::BTreeMap;
+
 use super::Declaration;
 use crate::arguments::arguments;
 
@@ -12,6 +14,8 @@ arguments! {
         root: Option<String> = None,
         /// The field for the bytes. With `None`, they replace the path.
         into: Option<String> = None,
+        /// Parts of the path, each with what to put in place of its last occurrence.
+        replace: BTreeMap<String, String> = BTreeMap::new(),
     }
 }
 

@@ -1,17 +1,30 @@
-//! The stages that move an image's pixels. Its masks get the same draw.
+//! The stages that move an image's pixels. Its masks and boxes get the same draw.
 
-use super::{Declaration, ImageSize, Padding, Sides};
+use serde::{Deserialize, Serialize};
+
+use super::{Annotations, Declaration, ImageSize, Padding, Sides, annotations::moving_stage};
 use crate::arguments::arguments;
 
-arguments! {
+/// How a resize computes its pixels, by the names of Pillow's filters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum Interpolation {
+    Bilinear,
+    Bicubic,
+    Lanczos,
+    Nearest,
+}
+
+moving_stage! {
     /// Scales an image, with antialiasing.
     pub struct Resize {
-        /// The image.
-        field: String,
         /// The size of the result.
         size: Sides,
-        /// The image's masks.
-        masks: Vec<String> = Vec::new(),
+        /// How the pixels are computed.
+        interpolation: Interpolation = Interpolation::Bilinear,
+        /// With one number as `size`, the most that the longer side may have.
+        max_size: Option<usize> = None,
     }
 }
 
@@ -20,8 +33,8 @@ impl Declaration for Resize {
         true
     }
 
-    fn masks(&self) -> &[String] {
-        &self.masks
+    fn annotations(&self) -> Option<Annotations<'_>> {
+        Some(self.moved())
     }
 
     fn resized_side(&self) -> Option<usize> {
@@ -29,15 +42,11 @@ impl Declaration for Resize {
     }
 }
 
-arguments! {
+moving_stage! {
     /// Cuts out the middle of an image, padding a smaller one with zeros.
     pub struct CenterCrop {
-        /// The image.
-        field: String,
         /// The size of the result.
         size: ImageSize,
-        /// The image's masks.
-        masks: Vec<String> = Vec::new(),
     }
 }
 
@@ -46,24 +55,20 @@ impl Declaration for CenterCrop {
         true
     }
 
-    fn masks(&self) -> &[String] {
-        &self.masks
+    fn annotations(&self) -> Option<Annotations<'_>> {
+        Some(self.moved())
     }
 }
 
-arguments! {
+moving_stage! {
     /// Pads an image with zeros, then cuts out a rectangle at a random position.
     pub struct RandomCrop {
-        /// The image.
-        field: String,
         /// The size of the result.
         size: ImageSize,
         /// What to add before cutting.
         padding: Padding = Padding([0; 4]),
         /// Whether to pad an image further if it is still too small.
         pad_if_needed: bool = false,
-        /// The image's masks.
-        masks: Vec<String> = Vec::new(),
     }
 }
 
@@ -72,24 +77,22 @@ impl Declaration for RandomCrop {
         true
     }
 
-    fn masks(&self) -> &[String] {
-        &self.masks
+    fn annotations(&self) -> Option<Annotations<'_>> {
+        Some(self.moved())
     }
 }
 
-arguments! {
+moving_stage! {
     /// Cuts out a rectangle of random area and aspect ratio, and resizes it.
     pub struct RandomResizedCrop {
-        /// The image.
-        field: String,
         /// The size of the result.
         size: ImageSize,
         /// The least and the greatest share of the image's area.
         scale: Vec<f64> = vec![0.08, 1.0],
         /// The least and the greatest ratio of width to height.
         ratio: Vec<f64> = vec![3.0 / 4.0, 4.0 / 3.0],
-        /// The image's masks.
-        masks: Vec<String> = Vec::new(),
+        /// How the pixels are computed.
+        interpolation: Interpolation = Interpolation::Bilinear,
     }
 }
 
@@ -98,8 +101,8 @@ impl Declaration for RandomResizedCrop {
         true
     }
 
-    fn masks(&self) -> &[String] {
-        &self.masks
+    fn annotations(&self) -> Option<Annotations<'_>> {
+        Some(self.moved())
     }
 
     fn resized_side(&self) -> Option<usize> {
@@ -107,15 +110,11 @@ impl Declaration for RandomResizedCrop {
     }
 }
 
-arguments! {
+moving_stage! {
     /// Mirrors some images left to right.
     pub struct RandomFlip {
-        /// The image.
-        field: String,
         /// The probability of a flip.
         p: f64 = 0.5,
-        /// The image's masks.
-        masks: Vec<String> = Vec::new(),
     }
 }
 
@@ -124,7 +123,7 @@ impl Declaration for RandomFlip {
         true
     }
 
-    fn masks(&self) -> &[String] {
-        &self.masks
+    fn annotations(&self) -> Option<Annotations<'_>> {
+        Some(self.moved())
     }
 }

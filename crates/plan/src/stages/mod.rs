@@ -3,12 +3,14 @@
 //! This is the only code that knows a stage by its name. Other code matches on [`Stage`], or asks
 //! for a property of its [`Declaration`]. The `transforms` crate holds what the stages do.
 
+mod annotations;
 mod augment;
 mod cache;
 mod decode;
 mod fields;
 mod files;
 mod geometry;
+mod ids;
 mod map;
 mod numbers;
 mod order;
@@ -18,12 +20,17 @@ mod values;
 mod views;
 
 pub use self::{
-    augment::{ColorJitter, RandAugment, RandomErasing},
+    annotations::{Annotations, BoxFormat, SanitizeBoxes},
+    augment::{
+        ColorJitter, GaussianBlur, Mixup, RandAugment, RandomErasing, RandomGrayscale,
+        RandomSolarize,
+    },
     cache::{Cache, Version},
     decode::{DecodeImage, DecodeRaw, Feature, Features, ImageMode, ParseExample},
-    fields::{Coalesce, FillNull, Rename, Select, SkipErrors, SourceField, Stack, WithIndex},
+    fields::{Coalesce, Copy, FillNull, Rename, Select, SkipErrors, SourceField, Stack, WithIndex},
     files::LoadFile,
-    geometry::{CenterCrop, RandomCrop, RandomFlip, RandomResizedCrop, Resize},
+    geometry::{CenterCrop, Interpolation, RandomCrop, RandomFlip, RandomResizedCrop, Resize},
+    ids::{Hash, Lookup, Vocabulary},
     map::{Function, Map},
     numbers::{Cast, ChannelsFirst, Normalize},
     order::{Balance, Batch, Bucket, Repeat, Shuffle, Skip, Take},
@@ -66,9 +73,9 @@ pub trait Declaration {
         false
     }
 
-    /// The fields that it treats as an image's masks.
-    fn masks(&self) -> &[String] {
-        &[]
+    /// The image whose pixels it moves, with its masks and boxes.
+    fn annotations(&self) -> Option<Annotations<'_>> {
+        None
     }
 
     /// The longest side that it resizes images to.
@@ -214,20 +221,28 @@ stages! {
     "channels_first" => ChannelsFirst,
     "coalesce" => Coalesce,
     "color_jitter" => ColorJitter,
+    "copy" => Copy,
     "decode_image" => DecodeImage,
     "decode_raw" => DecodeRaw,
     "fill_null" => FillNull,
+    "gaussian_blur" => GaussianBlur,
+    "hash" => Hash,
     "load_file" => LoadFile,
+    "lookup" => Lookup,
     "map" => Map,
+    "mixup" => Mixup,
     "normalize" => Normalize,
     "parse_example" => ParseExample,
     "rand_augment" => RandAugment,
     "random_crop" => RandomCrop,
     "random_erasing" => RandomErasing,
     "random_flip" => RandomFlip,
+    "random_grayscale" => RandomGrayscale,
     "random_resized_crop" => RandomResizedCrop,
+    "random_solarize" => RandomSolarize,
     "rename" => Rename,
     "resize" => Resize,
+    "sanitize_boxes" => SanitizeBoxes,
     "select" => Select,
     "skip_errors" => SkipErrors,
     "stack" => Stack,
@@ -251,6 +266,15 @@ impl Stage {
     /// Whether it only decides which records come together.
     pub fn is_ordering(&self) -> bool {
         matches!(self.role(), Role::Choose | Role::View | Role::Regroup)
+    }
+
+    /// The field whose values `field` has after this stage: another one, if it renames or copies.
+    pub fn earlier_name<'a>(&'a self, field: &'a str) -> &'a str {
+        match self {
+            Self::Rename(rename) => rename.old_name(field),
+            Self::Copy(copy) if copy.into == field => &copy.field,
+            _ => field,
+        }
     }
 
     /// Whether timings list it. Few of the ordering stages touch records.
@@ -302,4 +326,22 @@ fn unknown_stage(kind: &str) -> Error {
         }
         _ => format!("there is no such stage; the stages are {}", Stage::KINDS.join(", ")),
     })
+}
+
+/// The last stage among `stages` that moves the boxes which end up in `field`, as that stage's
+/// fields. Their `image` has the name that it ends up with.
+pub fn last_box_move<'a>(stages: &'a [Stage], mut field: &'a str) -> Option<Annotations<'a>> {
+    for (index, stage) in stages.iter().enumerate().rev() {
+        field = stage.earlier_name(field);
+        let Some(mut moved) = stage.annotations() else { continue };
+        if moved.boxes.iter().any(|name| name == field) {
+            for later in &stages[index..] {
+                if let Stage::Rename(rename) = later {
+                    moved.image = rename.names.get(moved.image).map_or(moved.image, String::as_str);
+                }
+            }
+            return Some(moved);
+        }
+    }
+    None
 }

@@ -42,7 +42,7 @@ pub(super) fn png(tiles: &[Tile]) -> Result<Vec<u8>> {
         let top = GAP + index / columns * (tile_height + GAP);
         let left = GAP + index % columns * (tile_width + GAP);
         let mut x = left;
-        for Picture { size, pixels } in pictures {
+        for Picture { size, pixels, .. } in pictures {
             for (row, y) in pixels.chunks(3 * size.width).zip(top..) {
                 paint(y, x, row);
             }

@@ -21,7 +21,8 @@ use crate::{
 };
 
 /// How many fields are shown unless some are named.
-const MAX_PICTURES: usize = 4;
+const MAX_PICTURES: usize = 10;
+const MAX_FRAMES: usize = 4;
 const MAX_LABELS: usize = 3;
 const MAX_LABEL_BYTES: usize = 1024;
 
@@ -131,7 +132,12 @@ fn tile(
         let column = batch.get(name).filter(|c| !matches!(c.values, Values::Ragged(_)))?;
         let Cell::Numbers(numbers) = Cell::of(column, row) else { return None };
         let look = Look::of(branches, name);
-        look.draw_window(&numbers, MAX_PICTURES).or_else(|| Some(vec![look.draw(&numbers)?]))
+        let mut pictures =
+            look.draw_frames(&numbers, MAX_FRAMES).or_else(|| Some(vec![look.draw(&numbers)?]))?;
+        for (number, edges) in boxes_on(name, branches, batch, row).into_iter().enumerate() {
+            pictures.iter_mut().for_each(|picture| picture.outline(number, edges));
+        }
+        Some(pictures)
     };
     let unfit = |what: &str| refuse(format!("{what} shaped like an image, so add decode_image"));
     let by_field = if fields.is_empty() {
@@ -161,6 +167,22 @@ fn tile(
         labels.iter().filter_map(|name| label(name, true)).collect()
     };
     Ok(Tile { pictures, captions })
+}
+
+/// The edges of the boxes that the pipeline moves with the field `image`.
+fn boxes_on(image: &str, branches: &[Branch], batch: &Table, row: usize) -> Vec<[f64; 4]> {
+    let mut all = Vec::new();
+    for (name, column) in &batch.columns {
+        let mut moves =
+            branches.iter().filter_map(|own| stages::last_box_move(own.plan.stages(), name));
+        if let Some(moved) = moves.find(|moved| moved.image == image)
+            && let Cell::Numbers(numbers) = Cell::of(column, row)
+        {
+            let values: Vec<_> = numbers.iter().map(Number::float).collect();
+            all.extend(values.as_chunks().0.iter().map(|&own| moved.box_format.to_edges(own)));
+        }
+    }
+    all
 }
 
 /// A value as text. Unless it is `chosen`, only a single number or string is shown.

@@ -13,6 +13,27 @@ const MAX_SIDE: usize = 512;
 pub(super) struct Picture {
     pub size: Size,
     pub pixels: Vec<u8>,
+    /// How many of its pixels stand for one of the image's, each way.
+    zoom: f64,
+}
+
+impl Picture {
+    /// Outlines the `number`th box of the image, given by its left, top, right and bottom.
+    pub fn outline(&mut self, number: usize, edges: [f64; 4]) {
+        const THICKNESS: usize = 2;
+        const COLOURS: [[u8; 3]; 6] =
+            [[255, 0, 0], [0, 255, 0], [0, 128, 255], [255, 255, 0], [255, 0, 255], [0, 255, 255]];
+        let [left, top, right, bottom] = edges.map(|edge| (edge * self.zoom).round() as usize);
+        let (right, bottom) = (right.min(self.size.width), bottom.min(self.size.height));
+        for y in top..bottom {
+            for x in left..right {
+                if (x - left).min(y - top).min(right - 1 - x).min(bottom - 1 - y) < THICKNESS {
+                    let pixel = y * self.size.width + x;
+                    self.pixels.as_chunks_mut().0[pixel] = COLOURS[number % COLOURS.len()];
+                }
+            }
+        }
+    }
 }
 
 /// What a pipeline has done to a field.
@@ -55,9 +76,9 @@ impl Look {
         // `normalize` divides uint8 by 255, and only the stage before it tells whether it had that.
         let (mut takes_uint8, mut mapped) = (false, false);
         for stage in plan.stages().iter().rev() {
-            look.mask |= stage.masks().contains(&name);
+            name = stage.earlier_name(&name).to_owned();
+            look.mask |= stage.annotations().is_some_and(|moved| moved.masks.contains(&name));
             match stage {
-                Stage::Rename(rename) => name = rename.old_name(&name).to_owned(),
                 Stage::SlidingWindow(_) => look.is_window = !mapped,
                 // A function may have changed the scale, so only the values can tell it.
                 Stage::Map(_) => mapped = true,
@@ -84,9 +105,10 @@ impl Look {
         Self { is_label: name == "label", ..look }
     }
 
-    /// The first images of a sliding window, if the numbers are one.
-    pub fn draw_window(&self, numbers: &Numbers, most: usize) -> Option<Vec<Picture>> {
-        let (&records, shape) = numbers.shape.split_first().filter(|_| self.is_window)?;
+    /// The first frames of a clip or a sliding window, if the numbers are one.
+    pub fn draw_frames(&self, numbers: &Numbers, most: usize) -> Option<Vec<Picture>> {
+        let has_frames = self.is_window || numbers.shape.len() == 4;
+        let (&records, shape) = numbers.shape.split_first().filter(|_| has_frames)?;
         if numbers.bytes.is_empty() {
             return None;
         }
@@ -124,7 +146,7 @@ impl Look {
             let alpha = if channels == 4 { level(3).clamp(0.0, 1.0) } else { 1.0 };
             [0, 1, 2].map(|c| (255.0 * (alpha * level(c) + (1.0 - alpha) * behind)).round() as u8)
         };
-        Some(self.fit(Picture { size, pixels: (0..size.pixels()).flat_map(colour).collect() }))
+        Some(self.fit(size, &(0..size.pixels()).flat_map(colour).collect::<Vec<_>>()))
     }
 
     /// The values that stand for black and white.
@@ -140,7 +162,7 @@ impl Look {
         }
     }
 
-    fn fit(&self, Picture { size, pixels }: Picture) -> Picture {
+    fn fit(&self, size: Size, pixels: &[u8]) -> Picture {
         let longest = size.height.max(size.width);
         let side = if longest > MAX_SIDE { MAX_SIDE } else { longest * MIN_SIDE.div_ceil(longest) };
         let scaled = |length: usize| (length * side / longest).max(1);
@@ -148,9 +170,9 @@ impl Look {
         let smooth = side < longest && !self.mask;
         let step = Step::Resize(new, if smooth { Filter::Bilinear } else { Filter::Nearest });
         let (input, mut out) =
-            (Input::Pixels { data: &pixels, size, channels: 3 }, vec![0; 3 * new.pixels()]);
+            (Input::Pixels { data: pixels, size, channels: 3 }, vec![0; 3 * new.pixels()]);
         Renderer::default().render(input, &[step], &mut out).expect("both sizes are valid");
-        Picture { size: new, pixels: out }
+        Picture { size: new, pixels: out, zoom: side as f64 / longest as f64 }
     }
 }
 

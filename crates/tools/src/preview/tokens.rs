@@ -48,7 +48,10 @@ impl Printer {
             };
         }
         let Some(field) = field.map(str::to_owned) else { return Ok(None) };
-        let own = plan.all_stages().into_iter().find_map(|stage| Some(stage.asset()?.1));
+        let stages = plan.all_stages().into_iter();
+        let own = stages
+            .filter(|stage| !matches!(stage, Stage::Lookup(_)))
+            .find_map(|stage| Some(stage.asset()?.1));
         let mut printer = Self { field, is_shifted, tokenizer: None };
         if let Some(path) = tokenizer.or(own) {
             let asset =

@@ -6,7 +6,7 @@
 use forebay_columns::{Column, Dense, RowError, Table};
 use forebay_plan::{DType, Draws};
 
-use super::number;
+use super::{number, planar_axis};
 use crate::{
     image::round,
     op::{Context, Live, StageRef, TableOp},
@@ -62,7 +62,8 @@ pub(crate) struct Eraser {
 impl Eraser {
     /// The number of channels in images of these dimensions.
     pub fn channels(&self, dims: &[Option<usize>]) -> Option<usize> {
-        dims.get(if self.planar { 0 } else { 2 }).copied().unwrap_or(Some(1))
+        let frames = planar_axis(dims.len());
+        dims.get(frames + if self.planar { 0 } else { 2 }).copied().unwrap_or(Some(1))
     }
 
     /// Whether it has values for every image of these dimensions.
@@ -96,6 +97,13 @@ impl Eraser {
             [height, width] => (height, width, 1),
             [channels, height, width] if planar => (height, width, channels),
             [height, width, channels] => (height, width, channels),
+            [_, ref frame @ ..] if frame.len() == 3 => {
+                // All frames of a clip get the same draws.
+                let len = frame.iter().product::<usize>() * dtype.size().unwrap_or(1);
+                let mut frames = image.chunks_mut(len.max(1));
+                return frames
+                    .try_for_each(|own| self.erase(own, dtype, frame, planar, draws.clone()));
+            }
             _ => return Err(format!("its shape {shape:?} is not that of an image")),
         };
         let values = self.values.as_deref().unwrap_or_default();
@@ -113,7 +121,7 @@ impl Eraser {
         for y in top..top + rows {
             if self.values.is_none() {
                 noise.resize((columns * channels).next_multiple_of(2), 0.0);
-                noise.as_chunks_mut().0.fill_with(|| normal_pair(&mut draws));
+                noise.as_chunks_mut().0.fill_with(|| draws.normal_pair());
             }
             for plane in 0..planes {
                 let line =
@@ -130,19 +138,6 @@ impl Eraser {
             }
         }
         Ok(())
-    }
-}
-
-/// Two values of the standard normal distribution, by Marsaglia's polar method.
-fn normal_pair(draws: &mut Draws) -> [f64; 2] {
-    loop {
-        let (x, y) = (draws.uniform(-1.0, 1.0), draws.uniform(-1.0, 1.0));
-        let square = x * x + y * y;
-        if square > 0.0 && square < 1.0 {
-            // The system's logarithm may differ between CPUs in the last bit; libm's does not.
-            let factor = (-2.0 * libm::log(square) / square).sqrt();
-            return [x * factor, y * factor];
-        }
     }
 }
 

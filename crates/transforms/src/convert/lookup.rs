@@ -3,7 +3,7 @@
 use forebay_columns::{Dense, Values};
 use forebay_plan::{DType, Shape};
 
-use super::Conversion;
+use super::{Conversion, planar_axis};
 
 /// The closing stages of one field, for whoever has the accelerator to carry out.
 #[derive(Clone, Debug)]
@@ -13,9 +13,9 @@ pub struct Lookup {
     /// The result for each of the 256 values, in each channel: `[256, channels]`. If there is one
     /// column, it serves all channels.
     pub table: Dense,
-    /// Whether the channels are a record's first dimension when it arrives, rather than its last.
+    /// Whether the channels arrive in front of the height and width, rather than last.
     pub is_planar: bool,
-    /// Whether they then have to be moved to the front. An image of two dimensions gains a third.
+    /// Whether they then have to be moved there. An image of two dimensions gains a third.
     pub moves_channels: bool,
 }
 
@@ -31,7 +31,7 @@ impl Conversion {
         let channels = self.numbers().map(|step| step.affine.channels()).max()?;
         let mut shape = vec![1; 1 + dims.len()];
         shape[0] = 256;
-        shape[if input.planar { 1 } else { dims.len() }] = channels;
+        shape[if input.planar { 1 + planar_axis(dims.len()) } else { dims.len() }] = channels;
         let mut ramp = Dense::stale(DType::U8, shape);
         for (value, row) in (0..=u8::MAX).zip(ramp.data.chunks_exact_mut(channels)) {
             row.fill(value);

@@ -1,5 +1,6 @@
 //! Changes of a field's dtype, layout and values that keep its size. These may run on the trainer.
 
+mod blend;
 mod erase;
 mod kernels;
 mod lookup;
@@ -14,9 +15,10 @@ use forebay_plan::{DType, Shape};
 pub use self::lookup::Lookup;
 use self::passes::{Numbers, Pass, Passes};
 pub(crate) use self::{
+    blend::blend,
     erase::{DrawKeys, Eraser},
     kernels::Affine,
-    passes::transpose_shape,
+    passes::{planar_axis, transpose_shape},
 };
 use crate::{
     op::{StageRef, Stopwatch, fault, take_column},
@@ -32,7 +34,7 @@ pub(crate) struct Convert {
 }
 
 pub(crate) enum Change {
-    /// `planar` says that channels are the first dimension rather than the last.
+    /// `planar` says that channels come before the height and width, rather than last.
     Numbers {
         dtype: DType,
         affine: Affine,
@@ -57,7 +59,7 @@ impl Convert {
             Change::ChannelsFirst => return true,
             Change::Erase(eraser) => return eraser.fits(dims),
         };
-        let channels = if *planar { dims.first() } else { dims.last() };
+        let channels = if *planar { dims.get(planar_axis(dims.len())) } else { dims.last() };
         let widens = || number::int_holds(*to, *from);
         // Scalars may be missing, and are too small to matter.
         channels.is_some_and(|&dim| affine.channels() == 1 || dim == Some(affine.channels()))
@@ -81,7 +83,7 @@ impl Conversion {
     pub fn can_take(&self, next: &Convert) -> bool {
         let shape = next.input.as_ref().map(|input| &input.shape);
         !matches!(next.change, Change::ChannelsFirst)
-            || matches!(shape, Some(Shape::Array(dims)) if dims.len() == 3)
+            || matches!(shape, Some(Shape::Array(dims)) if dims.len() >= 3)
             || self.numbers().all(|step| step.affine.channels() == 1)
     }
 

@@ -94,7 +94,13 @@ impl Pass<'_> {
     ) -> Result<(), String> {
         match self {
             Self::Copy => out.copy_from_slice(data),
-            Self::Planes => kernels::to_planes(data, shape[0], dtype.size().unwrap_or(1), out),
+            Self::Planes => {
+                let (frame, size) = (&shape[planar_axis(shape.len())..], dtype.size().unwrap_or(1));
+                let len = (frame.iter().product::<usize>() * size).max(1);
+                for (data, out) in data.chunks(len).zip(out.chunks_mut(len)) {
+                    kernels::to_planes(data, frame[0], size, out);
+                }
+            }
             Self::Numbers(numbers) => numbers.apply(shape, (data, dtype), out).map_err(|e| e.1)?,
             Self::Erase { eraser, keys, planar } => {
                 eraser.erase(out, dtype, shape, *planar, DrawKeys::draws(keys, row))?;
@@ -131,25 +137,31 @@ impl<'a> Numbers<'a> {
         if data.is_empty() {
             return Ok(());
         }
-        if channels > 1 && Some(&channels) != if self.planar { shape.first() } else { shape.last() }
-        {
+        let axis =
+            if self.planar { planar_axis(shape.len()) } else { shape.len().saturating_sub(1) };
+        if channels > 1 && shape.get(axis) != Some(&channels) {
             return Err((0, format!("its shape {shape:?} does not have {channels} channels")));
         }
-        let planes = if self.planar { channels } else { 1 };
+        let planes = if self.planar { shape[..=axis].iter().product() } else { 1 };
         let slots = out.chunks_exact_mut(out.len() / planes);
         for (plane, (data, out)) in data.chunks_exact(data.len() / planes).zip(slots).enumerate() {
-            (self.affine.apply(self.planar.then_some(plane), (data, from), (out, to)))
+            (self.affine.apply(self.planar.then_some(plane % channels), (data, from), (out, to)))
                 .map_err(|(at, value)| (at, format!("{value} does not fit {to}")))?;
         }
         Ok(())
     }
 }
 
-/// HWC becomes CHW, and HW gains a channel.
+/// Where the channels are in an array that has them in front of the height and width.
+pub(crate) fn planar_axis(rank: usize) -> usize {
+    rank.saturating_sub(3)
+}
+
+/// HWC becomes CHW, also in each frame of a clip, and HW gains a channel.
 pub(crate) fn transpose_shape<T: From<usize>>(shape: &mut Vec<T>) -> Option<()> {
     match shape.len() {
         2 => shape.insert(0, 1.into()),
-        3 => shape.rotate_right(1),
+        rank @ (3 | 4) => shape[planar_axis(rank)..].rotate_right(1),
         _ => return None,
     }
     Some(())

@@ -6,7 +6,7 @@ use forebay_plan::{
 };
 
 use super::{Program, list};
-use crate::{checker::End, op::StageRef, planner::Pass, section::Section};
+use crate::{checker::End, convert::Conversion, op::StageRef, planner::Pass, section::Section};
 
 impl Program {
     /// The plan, a line for each pass.
@@ -16,6 +16,9 @@ impl Program {
             read += &format!(" ({} more never read)", self.unread_fields);
         }
         let mut lines = vec![read];
+        let size = self.batcher.size;
+        let mut fill = (self.batcher.mask.as_ref())
+            .map(|mask| format!("batch: fill to {size} rows and add {mask}"));
         for section in &self.sections {
             match section.planned() {
                 Some(planned) => lines.extend(planned.passes.iter().map(Pass::describe)),
@@ -31,6 +34,7 @@ impl Program {
                     lines.push(format!("decode_image: {}, unchanged", decode.field));
                 }
                 End::Map(map) => {
+                    lines.extend(fill.take_if(|_| map.batched));
                     let unit = if map.batched { "batch" } else { "record" };
                     lines.push(format!("map: {}, on each {unit}", map.function));
                 }
@@ -46,6 +50,8 @@ impl Program {
                 End::Last => {}
             }
         }
+        let on_trainer = self.on_trainer.iter().map(Conversion::describe).chain(fill);
+        lines.extend(on_trainer.map(|line| format!("on the trainer, {line}")));
         lines
     }
 
@@ -80,11 +86,5 @@ impl Program {
             None if self.maps().next().is_none() => "batch: the fields of the records".into(),
             None => "batch: the fields that Python gives".into(),
         });
-        lines.extend(self.on_trainer.iter().map(|c| format!("on the trainer, {}", c.describe())));
-        let location = if self.maps_batches() { "" } else { "on the trainer, " };
-        if let Some(mask) = &self.batcher.mask {
-            let size = self.batcher.size;
-            lines.push(format!("{location}batch: fill to {size} rows and add {mask}"));
-        }
     }
 }

@@ -11,8 +11,7 @@ use crate::{
 };
 
 pub(super) fn plan(stage: stages::CenterCrop, scope: &mut Scope) -> Result<Op> {
-    let stages::CenterCrop { field, size, masks } = stage;
-    plan_geometry(scope, field, masks, CenterCrop(pixel_size(size)?))
+    plan_geometry(scope, stage.moved(), CenterCrop(pixel_size(stage.size)?))
 }
 
 struct CenterCrop(Size);

@@ -6,7 +6,7 @@ use forebay_plan::{Result, Shape, stages};
 use crate::{
     args::ensure,
     convert::number,
-    op::{Context, Live, Op, TableOp, fault, take_column},
+    op::{Context, Live, Op, TableOp, fault, prune_made_field, take_column},
     program::list,
     scope::{Scope, Type, distinct},
 };
@@ -54,11 +54,7 @@ struct Coalesce {
 
 impl TableOp for Coalesce {
     fn prune(&mut self, live: &mut Live) -> bool {
-        let needed = live.remove(&self.into);
-        if needed {
-            live.extend(self.fields.iter().cloned());
-        }
-        needed
+        prune_made_field(live, &self.into, &self.fields)
     }
 
     fn touches(&self, field: &str) -> bool {

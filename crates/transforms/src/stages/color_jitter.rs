@@ -20,14 +20,14 @@ const ADJUSTMENTS: [fn(f32) -> Adjustment; 4] =
     [Adjustment::Brightness, Adjustment::Contrast, Adjustment::Saturation, Adjustment::Hue];
 
 pub(super) fn plan(stage: stages::ColorJitter, scope: &mut Scope) -> Result<Op> {
-    let stages::ColorJitter { field, brightness, contrast, saturation, hue } = stage;
+    let stages::ColorJitter { field, brightness, contrast, saturation, hue, p } = stage;
     let ranges = [
         amounts("brightness", brightness, 1.0, FACTORS)?,
         amounts("contrast", contrast, 1.0, FACTORS)?,
         amounts("saturation", saturation, 1.0, FACTORS)?,
         amounts("hue", hue, 0.0, TURNS)?,
     ];
-    plan_paint(scope, field, ColorJitter(ranges))
+    plan_paint(scope, &field, p, ColorJitter(ranges)).map(Op::Image)
 }
 
 /// The range to draw from, unless it holds only the amount that changes nothing.

@@ -23,11 +23,16 @@ pub(super) fn plan(stage: stages::DecodeImage, scope: &mut Scope) -> Result<Op> 
         ImageMode::Rgba => Mode::Rgba,
         ImageMode::Unchanged => return Ok(Op::Nothing),
     };
-    scope.bytes(&field)?;
-    let shape = Shape::Array(vec![None, None, Some(mode.channels())]);
-    scope.set(&field, Some(Type::new(DType::U8, shape)))?;
+    let mut dims = vec![None, None, Some(mode.channels())];
+    if scope.get(&field)? == Some(Type::new(DType::Bytes, Shape::Ragged(Vec::new()))) {
+        // A list of files makes a clip.
+        dims.insert(0, None);
+    } else {
+        scope.bytes(&field)?;
+    }
+    scope.set(&field, Some(Type::new(DType::U8, Shape::Array(dims))))?;
     let action = Action::Decode(DecodeOptions { mode, apply_exif_orientation });
-    Ok(Op::Image(ImageOp { fields: vec![field], action, heavy: true }))
+    Ok(Op::Image(ImageOp::new(field, action, true)))
 }
 
 /// `decode_image(mode="unchanged")`. Only the files tell its dtype, so like a `map` it ends a

@@ -1,5 +1,7 @@
 //! `load_file`. The program pauses at it, and whoever runs the program reads the files.
 
+use std::borrow::Cow;
+
 use forebay_columns::{Column, RowError, Table, Values};
 use forebay_plan::{DType, Error, Plan, Result, Shape, stages::LoadFile};
 
@@ -54,7 +56,7 @@ impl Load {
     }
 
     /// The path or URL that each row names, or why it names none.
-    pub fn paths<'a>(&self, table: &'a Table) -> Vec<Result<&'a str>> {
+    pub fn paths<'a>(&self, table: &'a Table) -> Vec<Result<Cow<'a, str>>> {
         let field = &self.stage.field;
         let column = table.columns.iter().find(|(name, _)| **name == **field);
         let path = |row: usize| match column.map(|(_, column)| column) {
@@ -66,7 +68,22 @@ impl Load {
             }
             _ => Err(Error::data(format!("field {field:?} is empty, so it names no file"))),
         };
-        (0..table.rows).map(path).collect()
+        (0..table.rows).map(|row| self.replaced(path(row)?)).collect()
+    }
+
+    fn replaced<'a>(&self, original: &'a str) -> Result<Cow<'a, str>> {
+        let mut path = Cow::Borrowed(original);
+        for (part, replacement) in &self.stage.replace {
+            if let Some(start) = path.rfind(part) {
+                path.to_mut().replace_range(start..start + part.len(), replacement);
+            }
+        }
+        // Or a photo would be taken for its own mask.
+        if path == original && !self.stage.replace.is_empty() {
+            let shown = forebay_plan::shown_url(original);
+            return Err(Error::data(format!("replace changes nothing in {shown:?}")));
+        }
+        Ok(path)
     }
 
     /// Puts each row's bytes into the table.

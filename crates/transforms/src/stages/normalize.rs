@@ -4,7 +4,7 @@ use forebay_plan::{DType, Result, Shape, stages};
 
 use crate::{
     args::ensure,
-    convert::{Affine, Change, Convert},
+    convert::{Affine, Change, Convert, planar_axis},
     op::Op,
     scope::{Scope, Type},
 };
@@ -40,7 +40,12 @@ pub(super) fn plan(stage: stages::Normalize, scope: &mut Scope) -> Result<Op> {
     Ok(Op::Convert(field, Convert { input, change: Change::Numbers { dtype, affine, planar } }))
 }
 
-/// Whether the channels are the first dimension rather than the last.
+/// The dimension in front of the height and width of an image or a clip.
+fn planar_channels(dims: &[Option<usize>]) -> Option<&Option<usize>> {
+    dims.get(planar_axis(dims.len())).filter(|_| matches!(dims.len(), 3 | 4))
+}
+
+/// Whether the channels come before the height and width, rather than last.
 fn is_planar(input: &Type, field: &str, channels: usize) -> Result<bool> {
     let fits =
         |dim: Option<&Option<usize>>| dim.is_some_and(|dim| dim.is_none_or(|n| n == channels));
@@ -49,9 +54,9 @@ fn is_planar(input: &Type, field: &str, channels: usize) -> Result<bool> {
         Shape::Unknown => Ok(input.planar),
         Shape::Ragged(item) if item.last() == Some(&channels) => Ok(false),
         Shape::Array(dims) if !input.planar && fits(dims.last()) => Ok(false),
-        Shape::Array(dims) if input.planar && dims.len() == 3 && fits(dims.first()) => Ok(true),
+        Shape::Array(dims) if input.planar && fits(planar_channels(dims)) => Ok(true),
         // Some data sets store their images with channels first.
-        Shape::Array(dims) if dims.len() == 3 && dims[0] == Some(channels) => Ok(true),
+        Shape::Array(dims) if planar_channels(dims) == Some(&Some(channels)) => Ok(true),
         _ => Err(input.refuse(field, &format!("but mean and std are for {channels} channels"))),
     }
 }

@@ -11,12 +11,13 @@ use crate::{
 };
 
 pub(super) fn plan(stage: stages::RandAugment, scope: &mut Scope) -> Result<Op> {
-    let stages::RandAugment { field, num_ops: count, magnitude, num_magnitude_bins: bins } = stage;
+    let stages::RandAugment { num_ops: count, magnitude, num_magnitude_bins: bins, p, .. } = stage;
     ensure(count <= 64, "num_ops must be from 0 to 64")?;
     ensure(bins >= 2, "num_magnitude_bins must be at least 2")?;
     ensure(magnitude < bins, &format!("magnitude must be from 0 to {}", bins - 1))?;
     let strength = f64::from(magnitude) / f64::from(bins - 1);
-    plan_paint(scope, field, RandAugment { count, strength })
+    let op = plan_paint(scope, &stage.field, p, RandAugment { count, strength })?;
+    op.annotated(scope, stage.moved()).map(Op::Image)
 }
 
 struct RandAugment {

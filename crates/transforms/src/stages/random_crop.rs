@@ -11,9 +11,9 @@ use crate::{
 };
 
 pub(super) fn plan(stage: stages::RandomCrop, scope: &mut Scope) -> Result<Op> {
-    let stages::RandomCrop { field, size, padding, pad_if_needed, masks } = stage;
+    let stages::RandomCrop { size, padding, pad_if_needed, .. } = stage;
     let crop = RandomCrop { size: pixel_size(size)?, padding: padding.0, pad_if_needed };
-    plan_geometry(scope, field, masks, crop)
+    plan_geometry(scope, stage.moved(), crop)
 }
 
 struct RandomCrop {

@@ -11,8 +11,7 @@ use crate::{
 };
 
 pub(super) fn plan(stage: stages::RandomFlip, scope: &mut Scope) -> Result<Op> {
-    let stages::RandomFlip { field, p, masks } = stage;
-    plan_geometry(scope, field, masks, RandomFlip(probability(p)?))
+    plan_geometry(scope, stage.moved(), RandomFlip(probability(stage.p)?))
 }
 
 struct RandomFlip(f64);

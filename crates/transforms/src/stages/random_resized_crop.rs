@@ -5,25 +5,26 @@ use forebay_plan::{Draws, Result, stages};
 
 use crate::{
     args::{RATIOS, pixel_size, range},
-    image::{Geometry, plan_geometry, round},
+    image::{Geometry, filter, plan_geometry, round},
     op::Op,
     scope::Scope,
 };
 
 pub(super) fn plan(stage: stages::RandomResizedCrop, scope: &mut Scope) -> Result<Op> {
-    let stages::RandomResizedCrop { field, size, scale, ratio, masks } = stage;
     let crop = RandomResizedCrop {
-        size: pixel_size(size)?,
-        scale: range("scale", &scale, [0.0, 100.0])?,
-        ratio: range("ratio", &ratio, RATIOS)?,
+        size: pixel_size(stage.size)?,
+        scale: range("scale", &stage.scale, [0.0, 100.0])?,
+        ratio: range("ratio", &stage.ratio, RATIOS)?,
+        filter: filter(stage.interpolation),
     };
-    plan_geometry(scope, field, masks, crop)
+    plan_geometry(scope, stage.moved(), crop)
 }
 
 struct RandomResizedCrop {
     size: Size,
     scale: [f64; 2],
     ratio: [f64; 2],
+    filter: Filter,
 }
 
 impl RandomResizedCrop {
@@ -51,8 +52,8 @@ impl RandomResizedCrop {
 }
 
 impl Geometry for RandomResizedCrop {
-    fn resizes(&self) -> bool {
-        true
+    fn filter(&self) -> Option<Filter> {
+        Some(self.filter)
     }
 
     fn size(&self, _: Option<Size>) -> Option<Size> {
@@ -62,7 +63,7 @@ impl Geometry for RandomResizedCrop {
     fn draw(&self, size: Size, draws: &mut Draws, steps: &mut Vec<Step>) -> Result<(), String> {
         let (top, left, size) = self.crop(size, draws);
         steps.push(Step::Crop { top: top as isize, left: left as isize, size });
-        steps.push(Step::Resize(self.size, Filter::Bilinear));
+        steps.push(Step::Resize(self.size, self.filter));
         Ok(())
     }
 }
@@ -74,7 +75,12 @@ mod tests {
     #[test]
     fn crops_are_spread_as_torchvisions_are() {
         let size = Size { height: 375, width: 500 };
-        let stage = RandomResizedCrop { size, scale: [0.08, 1.0], ratio: [0.75, 4.0 / 3.0] };
+        let stage = RandomResizedCrop {
+            size,
+            scale: [0.08, 1.0],
+            ratio: [0.75, 4.0 / 3.0],
+            filter: Filter::Bilinear,
+        };
         let mut draws = Draws::new(1);
         let draw = || {
             let (top, left, crop) = stage.crop(size, &mut draws);

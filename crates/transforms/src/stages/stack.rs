@@ -6,7 +6,7 @@ use forebay_plan::{DType, Result, Shape, stages};
 use crate::{
     args::ensure,
     convert::{Affine, number},
-    op::{Context, Live, Op, TableOp, fault, take_column},
+    op::{Context, Live, Op, TableOp, fault, prune_made_field, take_column},
     program::list,
     rows::{self, RowWriter},
     scope::{Scope, Type, distinct},
@@ -69,11 +69,7 @@ struct Stack {
 
 impl TableOp for Stack {
     fn prune(&mut self, live: &mut Live) -> bool {
-        let needed = live.remove(&self.into);
-        if needed {
-            live.extend(self.fields.iter().cloned());
-        }
-        needed
+        prune_made_field(live, &self.into, &self.fields)
     }
 
     fn touches(&self, field: &str) -> bool {
