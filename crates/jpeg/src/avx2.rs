@@ -20,7 +20,8 @@ impl Avx2 {
         let found = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("bmi1")
             && is_x86_feature_detected!("bmi2")
-            && is_x86_feature_detected!("movbe");
+            && is_x86_feature_detected!("movbe")
+            && is_x86_feature_detected!("popcnt");
         found.then_some(Self(()))
     }
 }
@@ -57,7 +58,7 @@ impl Kernels for Avx2 {
     }
 }
 
-#[target_feature(enable = "avx2,bmi1,bmi2,movbe")]
+#[target_feature(enable = "avx2,bmi1,bmi2,movbe,popcnt")]
 fn run<T>(work: impl FnOnce() -> T) -> T {
     work()
 }

@@ -7,6 +7,11 @@ pub struct Block(pub [i16; 64]);
 
 impl Block {
     pub const ZERO: Self = Self([0; 64]);
+
+    pub fn set_dc(&mut self, dc: i32) {
+        // A value this clamps is far too large for the inverse DCT, which declines it.
+        self.0[0] = dc.clamp(-0x7fff, 0x7fff) as i16;
+    }
 }
 
 /// Where the coefficient at `row` and `column` lies.

@@ -18,6 +18,14 @@ impl<'a> Definition<'a> {
         require(space < 1 << 16 && symbols.len() <= 256)?;
         Ok(Self { counts, symbols })
     }
+
+    /// The length and the symbol of each code, from the lowest code up.
+    pub fn codes(self) -> impl Iterator<Item = (u8, u8)> {
+        let lengths = (1..)
+            .zip(self.counts)
+            .flat_map(|(length, &count)| std::iter::repeat_n(length, count.into()));
+        lengths.zip(self.symbols.iter().copied())
+    }
 }
 
 /// A code and the magnitude bits after it.
@@ -52,12 +60,7 @@ impl Code {
     pub fn new(ac: bool, definition: Definition) -> Self {
         let unknown = Symbol::special(1, if ac { BAD_AC } else { BAD_DC });
         let mut code = Self { symbols: [unknown; 256], count: definition.symbols.len(), unknown };
-        let lengths = (1..)
-            .zip(definition.counts)
-            .flat_map(|(length, &count)| std::iter::repeat_n(length, count.into()));
-        for ((symbol, byte), code_length) in
-            code.symbols.iter_mut().zip(definition.symbols).zip(lengths)
-        {
+        for (symbol, (code_length, byte)) in code.symbols.iter_mut().zip(definition.codes()) {
             let (advance, size) = match (ac, byte >> 4, byte & 15) {
                 (false, 0, size @ 0..=11) => (1, size),
                 (true, 0, 0) => (END, 0),

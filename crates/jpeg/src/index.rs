@@ -57,6 +57,11 @@ impl Index {
         self.first = window.first_mcu() * mcu_blocks;
     }
 
+    /// The memory that it holds.
+    pub fn bytes(&self) -> usize {
+        self.found.capacity() * size_of::<Found>()
+    }
+
     /// Moves to the start of a restart interval.
     pub fn restart(&mut self, block: usize, position: usize) {
         self.block = block;
@@ -124,9 +129,9 @@ impl Index {
             (self.block + ends.len(), position, predictions);
     }
 
-    /// Reads a run of the window's MCUs, all in one row and one restart interval, into the start of
-    /// `blocks`, which must be all zero. Those after the run stay so.
-    pub fn read(
+    /// Reads the AC coefficients of a run of the window's MCUs, all in one row and one restart
+    /// interval, into the start of `blocks`, which must be all zero. Those after the run stay so.
+    pub fn read_ac(
         &self,
         kernels: impl Kernels,
         tables: &Tables,
@@ -134,8 +139,7 @@ impl Index {
         mcus: Range<usize>,
         blocks: &mut Blocks,
     ) {
-        let mcu_blocks = self.layout.len();
-        let found = &self.found[mcus.start * mcu_blocks..mcus.end * mcu_blocks];
+        let (mcu_blocks, found) = (self.layout.len(), self.found(mcus));
         let (start, last) = (found[0].position, found[found.len() - 1].position);
         // The lanes get equal shares of the bits.
         let firsts: [_; LANES] = from_fn(|lane| {
@@ -171,9 +175,16 @@ impl Index {
             }
         }
         blocks[found.len()..=reached].fill(Block::ZERO);
-        for (block, found) in blocks.iter_mut().zip(found) {
-            // A value this clamps is far too large for the inverse DCT, which declines it.
-            block.0[0] = found.dc.clamp(-0x7fff, 0x7fff) as i16;
+    }
+
+    /// Sets the DC coefficients of a run of the window's MCUs.
+    pub fn read_dc(&self, mcus: Range<usize>, blocks: &mut Blocks) {
+        for (block, found) in blocks.iter_mut().zip(self.found(mcus)) {
+            block.set_dc(found.dc);
         }
+    }
+
+    fn found(&self, mcus: Range<usize>) -> &[Found] {
+        &self.found[mcus.start * self.layout.len()..mcus.end * self.layout.len()]
     }
 }

@@ -23,8 +23,9 @@ impl Window {
             require(start < size && (1..=size - start).contains(&length))?;
             // Upsampling blends in the chroma of the neighbouring pixel.
             let reach = blocks - 1;
-            Ok(start.saturating_sub(reach) / (8 * blocks)
-                ..size.min(start + length + reach).div_ceil(8 * blocks))
+            let pixels = header.side * blocks;
+            Ok(start.saturating_sub(reach) / pixels
+                ..size.min(start + length + reach).div_ceil(pixels))
         };
         let columns = mcus(region.left, region.width, header.width, header.across)?;
         let rows = mcus(region.top, region.height, header.height, header.down)?;
@@ -82,10 +83,10 @@ pub struct Planes {
 impl Planes {
     pub fn reset(&mut self, header: &Header, window: &Window) {
         for (index, plane) in self.planes.iter_mut().enumerate() {
-            let (across, down) = if index == 0 { (header.across, header.down) } else { (1, 1) };
-            plane.stride = 8 * across * window.columns.len();
+            let (across, down) = header.sampling(index);
+            plane.stride = header.side * across * window.columns.len();
             // Vertical upsampling looks back into the previous row of MCUs.
-            plane.rows = 8 * down * header.down;
+            plane.rows = header.side * down * header.down;
             plane.samples.resize(plane.stride * plane.rows + 2 * PIXELS, 0);
         }
         let width = self.planes[0].stride + 4 * PIXELS;
@@ -105,12 +106,27 @@ impl Planes {
         first: usize,
         blocks: &mut [Block],
     ) -> Result<(), Declined> {
+        match header.side {
+            1 => self.fill_at::<1>(kernels, header, mcu_row, first, blocks),
+            2 => self.fill_at::<2>(kernels, header, mcu_row, first, blocks),
+            4 => self.fill_at::<4>(kernels, header, mcu_row, first, blocks),
+            _ => self.fill_at::<8>(kernels, header, mcu_row, first, blocks),
+        }
+    }
+
+    fn fill_at<const SIDE: usize>(
+        &mut self,
+        kernels: impl Kernels,
+        header: &Header,
+        mcu_row: usize,
+        first: usize,
+        blocks: &mut [Block],
+    ) -> Result<(), Declined> {
         let mcu_blocks = header.mcu_blocks();
         let mut exact = true;
         for index in 0..mcu_blocks {
             let component = header.component_of(index);
-            let (plane, quantizer) =
-                (&mut self.planes[component], &header.components()[component].quantizer);
+            let (plane, quantizer) = (&mut self.planes[component], &header.quantizers[component]);
             let (row, column, step) = match component {
                 0 => (
                     mcu_row * header.down + index / header.across,
@@ -120,20 +136,20 @@ impl Planes {
                 _ => (mcu_row, 0, 1),
             };
             let (start, stride) =
-                (plane.offset(8 * row) + 8 * (column + first * step), plane.stride);
+                (plane.offset(SIDE * row) + SIDE * (column + first * step), plane.stride);
             let (samples, blocks) = (&mut plane.samples[start..], &mut blocks[index..]);
             exact &= kernels.run(
                 #[inline(always)]
                 move || {
                     let (mut exact, count) = (true, (blocks.len() - 1) / mcu_blocks * step + 1);
                     let mut rows = samples.chunks_mut(stride);
-                    let mut rows: [_; 8] = std::array::from_fn(|_| {
-                        &mut rows.next().expect("8 rows").as_chunks_mut().0[..count]
+                    let mut rows: [_; SIDE] = std::array::from_fn(|_| {
+                        &mut rows.next().expect("a row of blocks").as_chunks_mut().0[..count]
                     });
                     let (mut block, mut column) = (0, 0);
                     while column < count {
-                        let (samples, fits) = kernels.idct(&blocks[block], quantizer);
-                        blocks[block] = Block::ZERO;
+                        let (samples, fits) =
+                            take_samples::<SIDE>(kernels, &mut blocks[block], quantizer);
                         for (row, samples) in rows.iter_mut().zip(samples) {
                             row[column] = samples;
                         }
@@ -157,8 +173,9 @@ impl Planes {
     ) {
         let Region { top, width, height, .. } = window.region;
         // With vertical upsampling, the last row of an MCU waits for the chroma below it.
-        let first_row =
-            |mcu_row: usize| (8 * header.down * mcu_row).saturating_sub(header.down - 1).max(top);
+        let first_row = |mcu_row: usize| {
+            (header.side * header.down * mcu_row).saturating_sub(header.down - 1).max(top)
+        };
         let end =
             if mcu_row + 1 == window.rows.end { top + height } else { first_row(mcu_row + 1) };
         for y in first_row(mcu_row)..end {
@@ -173,10 +190,10 @@ impl Planes {
     /// Leaves row `y` of the image, within the region, in `rgbx`.
     #[inline(always)]
     fn convert(&mut self, kernels: impl Kernels, header: &Header, window: &Window, y: usize) {
-        let origin = 8 * header.across * window.columns.start;
+        let origin = header.side * header.across * window.columns.start;
         let left = window.region.left - origin;
         let luma = &self.planes[0].row(y)[left..];
-        if header.components().len() == 1 {
+        if header.components == 1 {
             for (pixel, &grey) in self.rgbx.as_chunks_mut().0.iter_mut().zip(luma) {
                 *pixel = ((u32::from(grey) * 0x01_0101) | 0xff00_0000).to_le_bytes();
             }
@@ -210,6 +227,42 @@ impl Planes {
             kernels.to_rgbx(y, cb, cr, rgbx);
         }
     }
+}
+
+/// The samples of `block`, which it leaves zero, and the flag of [`Kernels::idct`]. At reduced
+/// scale each sample is the mean of those that it stands for.
+#[inline(always)]
+fn take_samples<const SIDE: usize>(
+    kernels: impl Kernels,
+    block: &mut Block,
+    quantizer: &Block,
+) -> ([[u8; SIDE]; SIDE], bool) {
+    if SIDE == 1 {
+        // The DC coefficient is eight times the mean, and no other has been read.
+        let dc = i32::from(std::mem::take(&mut block.0[0])) * i32::from(quantizer.0[0]);
+        return ([[(((dc + 4) >> 3) + 128).clamp(0, 255) as u8; SIDE]; SIDE], true);
+    }
+    let (samples, fits) = kernels.idct(block, quantizer);
+    *block = Block::ZERO;
+    let (mut means, reduction) = ([[0; SIDE]; SIDE], 8 / SIDE);
+    for (means, rows) in means.iter_mut().zip(samples.chunks_exact(reduction)) {
+        if SIDE == 8 {
+            means.copy_from_slice(&rows[0]);
+            continue;
+        }
+        // Four sums of neighbouring columns, 16 bits each.
+        const EVEN_BYTES: u64 = 0x00ff_00ff_00ff_00ff;
+        let words = rows.iter().map(|&row| u64::from_le_bytes(row));
+        let mut sums: u64 = words.map(|row| (row & EVEN_BYTES) + (row >> 8 & EVEN_BYTES)).sum();
+        if SIDE == 2 {
+            sums += sums >> 16;
+        }
+        let count = (reduction * reduction) as u16;
+        for (column, mean) in means.iter_mut().enumerate() {
+            *mean = (((sums >> (64 / SIDE * column)) as u16 + count / 2) / count) as u8;
+        }
+    }
+    (means, fits)
 }
 
 /// Three parts of `near` to one of `far`.

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use crate::header::Header;
+use crate::header::Scan;
 use crate::kernels::{CHUNK, Kernels};
 use crate::lanes::LOOKAHEAD;
 use crate::{Declined, require};
@@ -22,17 +22,22 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// Copies the whole scan. Declines unless each restart marker is there, in order, and the end
-    /// marker follows.
-    pub fn load(&mut self, kernels: impl Kernels, header: &Header) -> Result<(), Declined> {
-        let data = header.data;
+    /// Copies a whole scan of so many `mcus`, and returns the file from the marker after it on.
+    /// Declines unless each restart marker is there, in order.
+    pub fn load<'a>(
+        &mut self,
+        kernels: impl Kernels,
+        scan: &Scan<'a>,
+        mcus: usize,
+    ) -> Result<&'a [u8], Declined> {
+        let data = scan.data;
         require(data.len() <= MAX_BYTES)?;
         if self.bytes.len() < data.len() + PADDING {
             self.bytes.resize(data.len() + PADDING, 0);
         }
         self.bounds.clear();
         self.bounds.push(0);
-        let intervals = header.mcus().div_ceil(header.interval);
+        let intervals = mcus.div_ceil(scan.interval);
         let (bytes, bounds) = (&mut self.bytes[..], &mut self.bounds);
         kernels.run(
             #[inline(always)]
@@ -56,7 +61,7 @@ impl Stream {
                             let finished = bounds.len();
                             bounds.push(8 * to as u32);
                             if finished == intervals {
-                                return require(marker == 0xd9);
+                                return Ok(&data[from..]);
                             }
                             require(usize::from(marker) == 0xd0 + (finished - 1) % 8)?;
                             from += 2;

@@ -2,7 +2,7 @@
 //! the tables must also be quick to build.
 
 use crate::entries::{Entry, Pair, Stride, Values};
-use crate::header::Header;
+use crate::header::{Header, Scan};
 use crate::huffman::{Code, Symbol};
 use crate::kernels::Kernels;
 use crate::states::{BlockTables, ENTRIES, LONG, States, Table};
@@ -151,14 +151,18 @@ impl Default for Tables {
 }
 
 impl Tables {
-    pub fn load(&mut self, kernels: impl Kernels, header: &Header) -> Result<(), Declined> {
-        let components = header.components();
+    pub fn load(
+        &mut self,
+        kernels: impl Kernels,
+        header: &Header,
+        scan: &Scan,
+    ) -> Result<(), Declined> {
         let set_of = |component: usize| {
-            let codes = |index: usize| (components[index].dc, components[index].ac);
+            let codes = |index: usize| (scan.dc[index], scan.ac[index]);
             (0..component).find(|&other| codes(other) == codes(component)).unwrap_or(component)
         };
-        for (set, component) in components.iter().enumerate() {
-            let (dc, ac) = (component.dc, component.ac);
+        for set in 0..header.components {
+            let (dc, ac) = scan.dc[set].zip(scan.ac[set]).ok_or(Declined)?;
             let source = [dc.counts, dc.symbols, ac.counts, ac.symbols];
             // The counts give the length of what follows them, so a matching start is a match.
             let matched = source

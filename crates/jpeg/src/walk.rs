@@ -8,7 +8,7 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use crate::header::Header;
+use crate::header::{Header, Scan};
 use crate::index::Index;
 use crate::kernels::Kernels;
 use crate::lanes::{self, CAPACITY, Ends, Lane, Tally, WALK_STEPS};
@@ -60,21 +60,22 @@ impl<K: Kernels> Walker<'_, K> {
     pub fn run(
         &mut self,
         header: &Header,
+        scan: &Scan,
         window: &Window,
         ends: &mut [Ends; LANES],
     ) -> Result<(), Declined> {
         let (stream, mcu_blocks) = (self.stream, header.mcu_blocks());
         let intervals =
-            window.first_mcu() / header.interval..window.end_mcu().div_ceil(header.interval);
+            window.first_mcu() / scan.interval..window.end_mcu().div_ceil(scan.interval);
         let mut tasks = intervals.filter_map(|interval| {
-            let start = interval * header.interval;
-            let end = header.mcus().min(start + header.interval);
+            let start = interval * scan.interval;
+            let end = header.mcus().min(start + scan.interval);
             let needed = window.end_mcu_before(end).checked_sub(start).filter(|&mcus| mcus > 0)?;
             let [first_block, needed, blocks] =
                 [start, needed, end - start].map(|mcus| mcus * mcu_blocks);
             Some(Task { bits: stream.interval(interval), first_block, needed, blocks })
         });
-        if header.interval >= header.mcus() || header.interval * mcu_blocks > FULL {
+        if scan.interval >= header.mcus() || scan.interval * mcu_blocks > FULL {
             return tasks.try_for_each(|task| self.walk_long(&task, ends));
         }
         while let Some(first) = tasks.next() {

@@ -1,4 +1,6 @@
 mod oracle;
+mod progressive;
+mod reduced;
 mod writer;
 
 use std::array::from_fn;
@@ -53,6 +55,21 @@ fn encode(
     jpeg
 }
 
+/// Removes, inserts or changes a few bytes.
+fn mutate(rng: &mut Rng, original: &[u8]) -> Vec<u8> {
+    let mut jpeg = original.to_vec();
+    for _ in 0..rng.usize(1..4) {
+        let at = rng.usize(..jpeg.len());
+        match rng.u8(..8) {
+            0 => _ = jpeg.remove(at),
+            1 => jpeg.insert(at, [0, 0xff][rng.usize(..2)]),
+            2..5 => jpeg[at] = rng.u8(..),
+            _ => jpeg[at] ^= 1 << rng.u8(..8),
+        }
+    }
+    jpeg
+}
+
 fn choice(rng: &mut Rng) -> [usize; 4] {
     from_fn(|_| rng.usize(..))
 }
@@ -71,7 +88,7 @@ fn assert_matches(decoder: &mut Decoder, rng: &mut Rng, jpeg: &[u8], crops: usiz
         );
         let mut portable = Vec::new();
         decoder
-            .decode_with(Portable, jpeg, region, &mut |row| portable.extend_from_slice(row))
+            .decode_with(Portable, jpeg, 1, region, &mut |row| portable.extend_from_slice(row))
             .expect(name);
         assert!(portable == expected, "{name}: {region:?} differs on the portable kernels");
     }
@@ -172,7 +189,13 @@ fn matches_the_library_on_files_from_other_software() {
     let taken: Vec<_> = files
         .filter(|path| check(&mut decoder, &std::fs::read(path).unwrap(), choice(&mut rng)))
         .collect();
-    for name in ["flower.png.im_q85_440", "grayscale_16x24_sampling2x2", "restarts", "testorig"] {
+    for name in [
+        "flower.png.im_q85_440",
+        "grayscale_16x24_sampling2x2",
+        "progressive-cat",
+        "restarts",
+        "testorig",
+    ] {
         assert!(
             taken.iter().any(|path| path.ends_with(format!("{name}.jpg"))),
             "{name} was declined"
@@ -217,7 +240,6 @@ fn bytes_after_the_end_marker_are_ignored() {
 fn other_kinds_of_jpeg_are_declined() {
     let mut rng = Rng::with_seed(7);
     let files = [
-        encode(&mut rng, (32, 32), SAMPLINGS[1], |encoder| encoder.set_progressive(true)),
         encode(&mut rng, (32, 32), SAMPLINGS[1], |encoder| {
             encoder.set_optimized_huffman_tables(true)
         }),
@@ -252,16 +274,7 @@ fn a_mutated_file_is_declined_or_matches() {
             encoder.set_restart_interval(interval)
         });
         for _ in 0..100 {
-            let mut jpeg = original.clone();
-            for _ in 0..rng.usize(1..4) {
-                let at = rng.usize(..jpeg.len());
-                match rng.u8(..8) {
-                    0 => _ = jpeg.remove(at),
-                    1 => jpeg.insert(at, [0, 0xff][rng.usize(..2)]),
-                    2..5 => jpeg[at] = rng.u8(..),
-                    _ => jpeg[at] ^= 1 << rng.u8(..8),
-                }
-            }
+            let jpeg = mutate(&mut rng, &original);
             taken += usize::from(check(&mut decoder, &jpeg, choice(&mut rng)));
         }
     }

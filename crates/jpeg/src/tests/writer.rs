@@ -4,13 +4,13 @@
 use fastrand::Rng;
 
 /// A Huffman code: its DHT bytes, and the bits and length for each symbol.
-struct Code {
-    definition: Vec<u8>,
-    words: [(u32, u8); 256],
+pub struct Code {
+    pub definition: Vec<u8>,
+    pub words: [(u32, u8); 256],
 }
 
 impl Code {
-    fn random(rng: &mut Rng, mut symbols: Vec<u8>) -> Self {
+    pub fn random(rng: &mut Rng, mut symbols: Vec<u8>) -> Self {
         // Grows a tree with one spare leaf, favouring deep leaves as real codes do.
         let mut lengths = vec![1, 1];
         let bias = rng.usize(1..6);
@@ -42,21 +42,21 @@ impl Code {
 }
 
 #[derive(Default)]
-struct Output {
-    bytes: Vec<u8>,
+pub struct Output {
+    pub bytes: Vec<u8>,
     pending: u64,
     count: u8,
 }
 
 impl Output {
-    fn segment(&mut self, marker: u8, parts: &[&[u8]]) {
+    pub fn segment(&mut self, marker: u8, parts: &[&[u8]]) {
         let body = parts.concat();
         self.bytes.extend([0xff, marker]);
         self.bytes.extend((body.len() as u16 + 2).to_be_bytes());
         self.bytes.extend(body);
     }
 
-    fn bits(&mut self, (bits, length): (u32, u8)) {
+    pub fn bits(&mut self, (bits, length): (u32, u8)) {
         self.pending = self.pending << length | u64::from(bits & ((1 << length) - 1));
         self.count += length;
         while self.count >= 8 {
@@ -68,14 +68,18 @@ impl Output {
         }
     }
 
-    fn coefficient(&mut self, code: &Code, run: usize, value: i32) {
+    pub fn coefficient(&mut self, code: &Code, run: usize, value: i32) {
         let size = (32 - value.unsigned_abs().leading_zeros()) as u8;
         self.bits(code.words[16 * run + usize::from(size)]);
         self.bits(((value - i32::from(value < 0)) as u32, size));
     }
 
-    fn marker(&mut self, marker: u8) {
+    pub fn pad(&mut self) {
         self.bits((0xff, (8 - self.count) % 8));
+    }
+
+    pub fn marker(&mut self, marker: u8) {
+        self.pad();
         self.bytes.extend([0xff, marker]);
     }
 }
