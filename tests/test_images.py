@@ -220,3 +220,41 @@ def test_resizing_and_cropping(tmp_path, kind, mode):
     assert_same(ours(path, crop_then_resize, mode=mode), pixels(expected))
     padded = ours(path, lambda rows: rows.center_crop("data", (220, 101)), mode=mode)
     assert_same(padded, pixels(image.crop((100, -10, 201, 210))))
+
+
+@pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
+@pytest.mark.parametrize("options", [{}, {"restart_marker_rows": 1}, {"quality": 100}])
+def test_crops_of_a_progressive_jpeg(tmp_path, subsampling, options):
+    file = saved(photo(size=(203, 150)), "JPEG", progressive=True, subsampling=subsampling, **options)
+    (path := tmp_path / "image").write_bytes(file)
+    assert_same(ours(path), pillows(path))
+    cropped = ours(path, lambda rows: rows.center_crop("data", (50, 61)))
+    assert_same(cropped, pillows(path)[50:100, 71:132])
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_draft_changes_pixels_slightly_and_no_draw_or_mask(make_loader, progressive):
+    large = photo().resize((1001, 750), Image.BICUBIC)
+    file = saved(large, "JPEG", quality=90, progressive=progressive)
+    mask = saved(large.convert("L"), "PNG")
+
+    def augmented(**options):
+        rows = fb.from_arrays({"image": [file] * 12, "mask": [mask] * 12})
+        rows = rows.decode_image("image", **options).decode_image("mask", mode="gray")
+        rows = rows.random_resized_crop("image", 96, masks=["mask"])
+        with make_loader(rows.random_flip("image", masks=["mask"]).batch(12), seed=3) as loader:
+            (batch,) = loader
+        return batch
+
+    full, draft = augmented(), augmented(draft=True)
+    assert_same(augmented(draft=False)["image"], full["image"])
+    assert_same(augmented(draft=True)["image"], draft["image"])
+    assert_same(draft["mask"], full["mask"])
+    errors = np.abs(draft["image"].astype(int) - full["image"]).mean(axis=(1, 2, 3))
+    assert errors.min() > 0
+    assert errors.max() < 4
+
+
+def test_a_draft_with_no_resize_is_the_full_image(tmp_path):
+    (path := tmp_path / "image").write_bytes(saved(photo(size=(400, 300)), "JPEG"))
+    assert_same(ours(path, draft=True), pillows(path))

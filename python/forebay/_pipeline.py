@@ -446,15 +446,22 @@ class Pipeline(ImageStages, ForeignMethods):
         return self._add("decode_raw", field=field, dtype=dtype_name(dtype), shape=shape)
 
     def decode_image(
-        self, field: str, *, mode: str = "rgb", apply_exif_orientation: bool = False
+        self,
+        field: str,
+        *,
+        mode: str = "rgb",
+        apply_exif_orientation: bool = False,
+        draft: bool = False,
     ) -> Pipeline:
         """Decode an image to uint8, height by width by channels: "rgb", "gray" or "rgba".
 
         A list of image files becomes a clip: frames by height by width by channels.
         "unchanged" keeps palette indices, 16-bit and float values, and the file's own channels.
+        With `draft`, a large JPEG may be decoded at reduced scale when a resize follows. That is
+        faster, and the pixels differ slightly.
         """
-        turn = apply_exif_orientation or None
-        return self._add("decode_image", field=field, mode=mode, apply_exif_orientation=turn)
+        flags = {"apply_exif_orientation": apply_exif_orientation or None, "draft": draft or None}
+        return self._add("decode_image", field=field, mode=mode, **flags)
 
     # Numbers
 

@@ -187,7 +187,8 @@ impl Pipeline {
     }
 
     /// Decodes an image to uint8, height by width by channels. For a mask or a depth map, follow it
-    /// with `.with("mode", "unchanged")`.
+    /// with `.with("mode", "unchanged")`. For large photos that are then resized, `.with("draft", true)`
+    /// saves time and changes the pixels slightly.
     pub fn decode_image(self, field: &str) -> Self {
         self.on(stages::DecodeImage::KIND, field)
     }

@@ -9,6 +9,7 @@
 mod adjust;
 mod copy;
 mod decode;
+mod draft;
 mod error;
 mod geometry;
 mod nearest;

@@ -66,8 +66,16 @@ impl View {
 #[derive(Debug)]
 pub(crate) struct Axis {
     pub before: View,
+    /// The part of `before` that is resized. It is all of it, except in a [draft](crate::draft).
+    pub span: Range<f64>,
     pub resized: usize,
     pub after: View,
+}
+
+impl Axis {
+    fn new(before: View, resized: usize, after: View) -> Self {
+        Self { span: 0.0..before.len as f64, before, resized, after }
+    }
 }
 
 /// One trip over the pixels. Only columns are ever reversed, so rows can be taken in the order they
@@ -90,8 +98,8 @@ impl Pass {
         let (rows_after, columns_after) = take_views(resized, steps);
         Pass::Resize {
             filter,
-            rows: Axis { before: rows, resized: resized.height, after: rows_after },
-            columns: Axis { before: columns, resized: resized.width, after: columns_after },
+            rows: Axis::new(rows, resized.height, rows_after),
+            columns: Axis::new(columns, resized.width, columns_after),
         }
     }
 

@@ -8,7 +8,7 @@ use crate::resize::Resizer;
 use crate::scratch::{reuse, trim};
 use crate::sink::{Sink, feed};
 use crate::timing::Timing;
-use crate::{Adjustment, Affine, DecodeOptions, Filter, ImageError, Size, Step};
+use crate::{Adjustment, Affine, DecodeOptions, Filter, ImageError, Size, Step, draft};
 
 /// An image to render.
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +39,7 @@ impl Renderer {
     /// exactly the length of the result.
     ///
     /// Only the pixels that reach the result are computed, yet the bytes are those of applying each
-    /// step in a call of its own. A truncated image is an error whichever part is needed. After an
+    /// step in a call of its own, unless [`DecodeOptions::draft`] is set. A truncated image is an error whichever part is needed. After an
     /// error, `out` holds no meaning.
     pub fn render(
         &mut self,
@@ -186,6 +186,22 @@ struct Kernels {
 
 impl Kernels {
     fn run(
+        &mut self,
+        source: Source,
+        pass: &Pass,
+        channels: usize,
+        out: &mut [u8],
+    ) -> Result<(), ImageError> {
+        if let Source::Encoded(image) = source
+            && let Some((small, pass)) = draft::reduce(image, pass)
+            && self.run_as_given(Source::Encoded(&small), &pass, channels, out).is_ok()
+        {
+            return Ok(());
+        }
+        self.run_as_given(source, pass, channels, out)
+    }
+
+    fn run_as_given(
         &mut self,
         source: Source,
         pass: &Pass,

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use crate::ImageError;
 use crate::geometry::{Filter, Rect};
 use crate::pass::Pass;
 use crate::sink::Sink;
@@ -15,22 +16,24 @@ pub(crate) struct Timing {
 
 impl Timing {
     /// Times `feed` as it fills the sink of `pass`.
-    pub fn pass<T>(
+    pub fn pass(
         &mut self,
         pass: &Pass,
         sink: &mut dyn Sink,
-        feed: impl FnOnce(&mut dyn Sink) -> T,
-    ) -> T {
+        feed: impl FnOnce(&mut dyn Sink) -> Result<(), ImageError>,
+    ) -> Result<(), ImageError> {
         let (start, mut timed) = (Instant::now(), Timed { sink, time: Duration::ZERO });
         let result = feed(&mut timed);
         self.total += start.elapsed();
+        // A draft that fails is followed by the same resize at full scale.
+        result?;
         match (pass, self.resizes.last_mut()) {
             (Pass::Copy { .. }, _) => {}
             // A mask follows its image.
             (Pass::Resize { filter: Filter::Nearest, .. }, Some(last)) => *last += timed.time,
             (Pass::Resize { .. }, _) => self.resizes.push(timed.time),
         }
-        result
+        Ok(())
     }
 
     pub fn shares(self) -> Vec<f64> {

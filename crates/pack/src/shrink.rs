@@ -19,7 +19,7 @@ pub(crate) fn shrink(
     let is_jpeg = file.starts_with(&[0xff, 0xd8]);
     let lossy = !is_mask && (is_jpeg || file.get(8..16) == Some(b"WEBPVP8 "));
     let mode = if lossy { Mode::Rgb } else { Mode::Rgba };
-    let options = DecodeOptions { mode, apply_exif_orientation: false };
+    let options = DecodeOptions { mode, ..DecodeOptions::default() };
     let Ok(Size { height, width }) = probe(file, options) else { return Ok(None) };
     let longest = height.max(width);
     if longest <= max_side {

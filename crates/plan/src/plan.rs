@@ -491,7 +491,7 @@ mod tests {
     #[test]
     fn equal_stages_have_one_spelling() {
         for (kind, one, other) in [
-            ("decode_image", "field = 'x'", "mode = 'rgb', field = 'x'"),
+            ("decode_image", "field = 'x'", "mode = 'rgb', field = 'x', draft = false"),
             ("center_crop", "field = 'x', size = 8", "field = 'x', size = [8, 8], masks = []"),
             ("random_flip", "field = 'x', p = 1", "field = 'x', p = 1.0"),
             ("normalize", "field = 'x', mean = 0, std = 1", "field = 'x', mean = [0.0], std = [1]"),

@@ -22,7 +22,7 @@ pub(crate) fn thumbnail(
         }
         None => {
             // As `decode_image` would give it by default.
-            let options = DecodeOptions { mode: Mode::Rgb, apply_exif_orientation: false };
+            let options = DecodeOptions { mode: Mode::Rgb, ..DecodeOptions::default() };
             let size = probe(data, options).ok()?;
             shrink(Input::Encoded(data, options), size, options.mode.channels())
         }

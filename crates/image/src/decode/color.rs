@@ -1,6 +1,7 @@
 //! Converts decoded rows to the requested mode.
 
 use super::Mode;
+use crate::geometry::Rect;
 use crate::scratch::reuse;
 use crate::simd::vectorized;
 use crate::sink::Sink;
@@ -44,6 +45,15 @@ pub(super) struct Converter<'a> {
 impl<'a> Converter<'a> {
     pub fn new(mode: Mode, line: &'a mut Vec<u8>, sink: &'a mut dyn Sink) -> Self {
         Self { mode, line: reuse(line, sink.region().columns.len() * mode.channels()), sink }
+    }
+
+    /// Pushes the rows of `region` from `pixels`, which hold `part` of the image.
+    pub fn push_region(&mut self, pixels: &[u8], layout: Layout, part: &Rect, region: &Rect) {
+        let left = region.columns.start - part.columns.start;
+        for (y, row) in region.rows.clone().enumerate() {
+            let start = (row - part.rows.start) * part.columns.len() + left;
+            self.push(y, &pixels[start * layout.pixel_bytes()..], layout);
+        }
     }
 
     /// As [`Sink::push`].

@@ -1,10 +1,11 @@
 //! JPEG, decoded row by row and no further than the last row needed.
 //!
-//! `forebay-jpeg` takes the common baseline files and skips what lies outside the region. The
+//! `forebay-jpeg` takes the common kinds of file and skips what lies outside the region. The
 //! library takes the rest.
 
 use std::hash::{DefaultHasher, Hasher};
 
+use forebay_jpeg::{Declined, Region};
 use zune_jpeg::errors::DecodeErrors;
 use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::options::DecoderOptions;
@@ -104,7 +105,7 @@ fn is_closed(bytes: &[u8]) -> bool {
 
 #[derive(Default)]
 pub(super) struct Decoder {
-    baseline: forebay_jpeg::Decoder,
+    common: forebay_jpeg::Decoder,
     stripe: Vec<u8>,
 }
 
@@ -117,24 +118,7 @@ impl Decoder {
         out: &mut Converter,
     ) -> Result<(), ImageError> {
         let closed = is_closed(bytes);
-        let Size { height, width } = region.size();
-        let wanted = forebay_jpeg::Region {
-            left: region.columns.start,
-            top: region.rows.start,
-            width,
-            height,
-        };
-        let mut y = 0;
-        let mut push = |row: &[u8]| {
-            out.push(y, row, Layout::Rgbx);
-            y += 1;
-        };
-        let done = closed && self.baseline.decode_rows(bytes, wanted, &mut push).is_ok();
-        if bytes.len() > MAX_SCRATCH_BYTES {
-            // Its scratch holds a copy of the compressed data.
-            self.baseline = forebay_jpeg::Decoder::default();
-        }
-        if done {
+        if closed && self.decode_common(bytes, 1, region, out).is_ok() {
             return Ok(());
         }
         contain_panic(|| {
@@ -147,6 +131,24 @@ impl Decoder {
                 region,
                 &mut push,
             )
+        })
+    }
+
+    /// Decodes `region` of an image that is `reduction` times smaller than the file's, if the file
+    /// is of a common kind.
+    pub fn decode_common(
+        &mut self,
+        bytes: &[u8],
+        reduction: usize,
+        region: &Rect,
+        out: &mut Converter,
+    ) -> Result<(), Declined> {
+        let Size { height, width } = region.size();
+        let region = Region { left: region.columns.start, top: region.rows.start, width, height };
+        let mut y = 0;
+        self.common.decode_reduced(bytes, reduction, region, &mut |row| {
+            out.push(y, row, Layout::Rgbx);
+            y += 1;
         })
     }
 
@@ -214,6 +216,7 @@ impl Decoder {
     }
 
     pub fn trim(&mut self) {
+        self.common.trim(MAX_SCRATCH_BYTES);
         trim(&mut self.stripe);
     }
 }

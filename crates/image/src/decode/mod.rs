@@ -58,6 +58,9 @@ pub struct DecodeOptions {
     /// Whether to turn the image upright as its EXIF orientation says. As in Pillow, a TIFF always
     /// is.
     pub apply_exif_orientation: bool,
+    /// Whether a JPEG may be decoded at reduced scale when the steps shrink it to half or less. The
+    /// pixels then differ slightly, in the same way on every CPU. No size or coordinate changes.
+    pub draft: bool,
 }
 
 /// The size that `encoded` decodes to, from its header alone. Refuses images over
@@ -122,6 +125,9 @@ pub(crate) struct Encoded<'a> {
     format: Format,
     header: Header,
     mode: Mode,
+    may_reduce: bool,
+    /// How many times smaller than in the file the image is decoded. `header` has that size.
+    reduction: usize,
 }
 
 impl<'a> Encoded<'a> {
@@ -132,7 +138,25 @@ impl<'a> Encoded<'a> {
         if !options.apply_exif_orientation && format != Format::Tiff {
             header.orientation = Orientation::UPRIGHT;
         }
-        Ok(Self { bytes, format, header, mode: options.mode })
+        let may_reduce = options.draft && format == Format::Jpeg;
+        Ok(Self { bytes, format, header, mode: options.mode, may_reduce, reduction: 1 })
+    }
+
+    /// The image at 1/2, 1/4 or 1/8 scale, if that is allowed. Decoding it fails for the rarer kinds
+    /// of JPEG. Its size is rounded up, so it may also start some full-size pixels earlier.
+    pub fn reduced(&self, reduction: usize) -> Option<(Self, Size)> {
+        if !self.may_reduce {
+            return None;
+        }
+        let Header { size: Size { height, width }, orientation } = self.header;
+        let size = Size { height: height.div_ceil(reduction), width: width.div_ceil(reduction) };
+        let margin = Size {
+            height: size.height * reduction - height,
+            width: size.width * reduction - width,
+        };
+        let small =
+            Self { header: Header { size, orientation }, may_reduce: false, reduction, ..*self };
+        Some((small, orientation.leading_margin(margin)))
     }
 
     /// The size after orientation.
@@ -177,20 +201,33 @@ impl Decoder {
         let (size, region) = (image.header.size, sink.region());
         let mut converter = Converter::new(image.mode, &mut self.line, sink);
         let decode: DecodeFrame = match image.format {
+            Format::Jpeg if image.reduction > 1 => {
+                let result =
+                    self.jpeg.decode_common(image.bytes, image.reduction, &region, &mut converter);
+                return result.map_err(|_| ImageError::new("this jpeg has no reduced scale"));
+            }
             // It is decoded row by row, and only as far as needed.
             Format::Jpeg => return self.jpeg.decode(image.bytes, size, &region, &mut converter),
             Format::Png => png::decode,
-            Format::Webp => webp::decode,
+            Format::Webp => match webp::decode_lossy(image.bytes, size, &region, &mut self.frame) {
+                Some(part) => {
+                    converter.push_region(&self.frame, Layout::Rgba, &part, &region);
+                    return Ok(());
+                }
+                None => webp::decode,
+            },
             Format::Gif => gif::decode,
             Format::Bmp => bmp::decode,
             Format::Tiff => tiff::decode,
             Format::Pnm => pnm::decode,
         };
         let layout = contain_panic(|| decode(image.bytes, &mut self.frame))?;
-        for y in 0..region.rows.len() {
-            let start = (region.origin(size.width) + y * size.width) * layout.pixel_bytes();
-            converter.push(y, &self.frame[start..], layout);
-        }
+        converter.push_region(
+            &self.frame,
+            layout,
+            &Rect { rows: 0..size.height, columns: 0..size.width },
+            &region,
+        );
         Ok(())
     }
 

@@ -41,6 +41,15 @@ impl Orientation {
         if self.transpose { Size { height: stored.width, width: stored.height } } else { stored }
     }
 
+    /// How much of a margin below and to the right of the stored image ends up above and to the
+    /// left of the upright one.
+    pub fn leading_margin(self, margin: Size) -> Size {
+        self.upright_size(Size {
+            height: if self.reverse_rows { margin.height } else { 0 },
+            width: if self.reverse_columns { margin.width } else { 0 },
+        })
+    }
+
     /// Turns a whole image upright, whatever its pixels hold.
     pub fn turn(self, pixels: Vec<u8>, stored: Size, pixel_bytes: usize) -> Vec<u8> {
         if self == Self::UPRIGHT {

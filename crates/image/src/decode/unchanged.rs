@@ -103,7 +103,7 @@ pub fn decode_unchanged(
 /// A JPEG holds a photo, so all that it can keep is whether that is grey.
 fn decode_jpeg(encoded: &[u8], size: Size) -> Result<Unchanged, ImageError> {
     let mode = if jpeg::is_gray(encoded) { Mode::Gray } else { Mode::Rgb };
-    let input = Input::Encoded(encoded, DecodeOptions { mode, apply_exif_orientation: false });
+    let input = Input::Encoded(encoded, DecodeOptions { mode, ..DecodeOptions::default() });
     let mut data = vec![0; size.pixels() * mode.channels()];
     Renderer::default().render(input, &[], &mut data)?;
     Ok(Unchanged { size, channels: mode.channels(), sample: Sample::U8, data })

@@ -91,8 +91,8 @@ impl Weights {
     /// The order of the floating-point operations is Pillow's, and so are the results, to the last
     /// bit.
     fn plan_with(&mut self, filter: Filter, axis: &Axis, curve: impl Fn(f64) -> f64) {
-        let Axis { before, after, .. } = axis;
-        let scale = before.len as f64 / axis.resized as f64;
+        let Axis { before, span, after, .. } = axis;
+        let scale = (span.end - span.start) / axis.resized as f64;
         let support = radius(filter) as f64 * scale.max(1.0);
         let inverse_scale = 1.0 / scale.max(1.0);
 
@@ -104,7 +104,7 @@ impl Weights {
         let (mut lowest, mut highest, mut end) = (usize::MAX, 0, 0);
         for position in after.shown.clone() {
             // Positions fit in 32 bits, which convert to and from floats faster.
-            let center = (f64::from(after.source_of(position) as i32) + 0.5) * scale;
+            let center = span.start + (f64::from(after.source_of(position) as i32) + 0.5) * scale;
             let weight = |x: usize| curve((f64::from(x as i32) - center + 0.5) * inverse_scale);
             let first = ((center - support + 0.5) as i32).max(0) as usize;
             let last = ((center + support + 0.5) as i32 as usize).min(before.len);

@@ -13,7 +13,7 @@ fn gradient(size: Size, channels: usize) -> Image {
     Image { data: (0..size.pixels() * channels).map(value).collect(), size, channels }
 }
 
-fn jpeg(
+pub(super) fn jpeg(
     image: &Image,
     color: ColorType,
     configure: impl FnOnce(&mut jpeg_encoder::Encoder<&mut Vec<u8>>),
@@ -37,7 +37,7 @@ fn png(
     file
 }
 
-fn exif(orientation: u8) -> Vec<u8> {
+pub(super) fn exif(orientation: u8) -> Vec<u8> {
     [b"Exif\0\0MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0".as_slice(), &[orientation], &[0; 6]]
         .concat()
 }
@@ -53,7 +53,7 @@ fn rgb_jpegs(image: &Image) -> Vec<Vec<u8>> {
 }
 
 /// Noise in every kind of file, so that any misplaced pixel shows.
-fn noisy_files() -> Vec<Vec<u8>> {
+pub(super) fn noisy_files() -> Vec<Vec<u8>> {
     let mut random = Random(2);
     let [gray, rgb, four] = [1, 3, 4].map(|channels| random.image(size(53, 61), channels));
     let mut files = rgb_jpegs(&rgb);

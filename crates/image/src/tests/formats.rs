@@ -17,6 +17,40 @@ fn webp(image: &Image) -> Vec<u8> {
     file
 }
 
+/// A lossy file as libwebp writes it, with the loop filter and the segments chosen at random.
+#[allow(unsafe_code)]
+fn lossy_webp(image: &Image, random: &mut Random) -> Vec<u8> {
+    use libwebp_sys::*;
+    let mut config = WebPConfig::new().unwrap();
+    config.quality = random.below(101) as f32;
+    config.method = random.below(5) as i32;
+    config.filter_type = random.below(2) as i32;
+    config.filter_strength = random.below(101) as i32;
+    config.filter_sharpness = random.below(8) as i32;
+    config.segments = 1 + random.below(4) as i32;
+    config.partitions = random.below(4) as i32;
+    config.alpha_filtering = random.below(3) as i32;
+    let mut picture = WebPPicture::new().unwrap();
+    (picture.height, picture.width) = (image.size.height as i32, image.size.width as i32);
+    let stride = picture.width * image.channels as i32;
+    let import = if image.channels == 4 { WebPPictureImportRGBA } else { WebPPictureImportRGB };
+    // SAFETY: the image has the picture's size, and the writer outlives the encoding.
+    unsafe {
+        let mut writer = std::mem::zeroed();
+        WebPMemoryWriterInit(&mut writer);
+        picture.writer = Some(WebPMemoryWrite);
+        picture.custom_ptr = (&raw mut writer).cast();
+        assert!(
+            import(&mut picture, image.data.as_ptr(), stride) == 1
+                && WebPEncode(&config, &mut picture) == 1
+        );
+        let file = std::slice::from_raw_parts(writer.mem, writer.size).to_vec();
+        WebPPictureFree(&mut picture);
+        WebPMemoryWriterClear(&mut writer);
+        file
+    }
+}
+
 fn gif(canvas: Size, palette: &[u8], frames: &[gif::Frame]) -> Vec<u8> {
     let mut encoder =
         gif::Encoder::new(Vec::new(), canvas.width as u16, canvas.height as u16, palette).unwrap();
@@ -80,6 +114,8 @@ pub(super) fn noisy_files() -> Vec<Vec<u8>> {
         .collect();
     vec![
         webp(&rgba),
+        lossy_webp(&rgb, &mut random),
+        lossy_webp(&rgba, &mut random),
         gif(
             gray.size,
             &rgb.data[..768],
@@ -100,6 +136,37 @@ fn pixels(file: &[u8], mode: Mode) -> Vec<u8> {
 fn lossless_webp_round_trips() {
     let image = Random(13).image(size(9, 14), 4);
     assert_eq!(decode(&webp(&image), Mode::Rgba).unwrap(), image);
+}
+
+#[test]
+fn any_crop_of_a_lossy_webp_equals_what_image_webp_decodes() {
+    let (mut renderer, mut random) = (Renderer::default(), Random(14));
+    for case in 0..200 {
+        // Enlarged noise has the soft edges that the loop filter acts on.
+        let (coarse, full) = (random.size(), random.size());
+        let noise = random.image(coarse, 3 + case % 2);
+        let image = render(&mut renderer, noise.input(), &[Step::Resize(full, Filter::Bicubic)]);
+        let file = lossy_webp(&image.unwrap(), &mut random);
+
+        let mut library = image_webp::WebPDecoder::new(Cursor::new(&file)).unwrap();
+        let mode = if library.has_alpha() { Mode::Rgba } else { Mode::Rgb };
+        let mut data = vec![0; full.pixels() * mode.channels()];
+        library.read_image(&mut data).unwrap();
+        let expected = Image { data, size: full, channels: mode.channels() };
+        assert!(decode(&file, mode).unwrap() == expected, "case {case}");
+        for _ in 0..8 {
+            let (top, left) = (random.below(full.height), random.below(full.width));
+            let (height, width) =
+                (1 + random.below(full.height - top), 1 + random.below(full.width - left));
+            let steps = [crop(top as isize, left as isize, height, width)];
+            let actual =
+                render(&mut renderer, Input::Encoded(&file, options(mode)), &steps).unwrap();
+            assert!(
+                actual == render(&mut renderer, expected.input(), &steps).unwrap(),
+                "case {case}: {steps:?}"
+            );
+        }
+    }
 }
 
 #[test]
@@ -168,7 +235,7 @@ fn tiffs_convert_as_pillow_does() {
     assert_eq!(pixels(&palette, Mode::Rgb), [10, 11, 12]);
 
     let turned = tiff::<colortype::Gray8>(two, &[1, 2], &[(Tag::Orientation, &[8])]);
-    let unasked = DecodeOptions { mode: Mode::Gray, apply_exif_orientation: false };
+    let unasked = DecodeOptions { mode: Mode::Gray, ..DecodeOptions::default() };
     let upright = render(&mut Renderer::default(), Input::Encoded(&turned, unasked), &[]).unwrap();
     assert_eq!((upright.size, upright.data), (size(2, 1), vec![2, 1]));
 }

@@ -6,6 +6,7 @@
 
 mod adjustments;
 mod decoding;
+mod drafts;
 mod formats;
 mod geometry;
 mod samples;
@@ -24,7 +25,7 @@ fn crop(top: isize, left: isize, height: usize, width: usize) -> Step {
 }
 
 fn options(mode: Mode) -> DecodeOptions {
-    DecodeOptions { mode, apply_exif_orientation: true }
+    DecodeOptions { mode, apply_exif_orientation: true, draft: false }
 }
 
 /// 64-bit FNV-1a.

@@ -93,6 +93,8 @@ arguments! {
         mode: ImageMode = ImageMode::Rgb,
         /// Whether to turn the image as its EXIF data says.
         apply_exif_orientation: bool = false,
+        /// Whether a large JPEG may be decoded at reduced scale when a resize follows.
+        draft: bool = false,
     }
 }
 

@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub(super) fn plan(stage: stages::DecodeImage, scope: &mut Scope) -> Result<Op> {
-    let stages::DecodeImage { field, mode, apply_exif_orientation } = stage;
+    let stages::DecodeImage { field, mode, apply_exif_orientation, draft } = stage;
     let mode = match mode {
         ImageMode::Rgb => Mode::Rgb,
         ImageMode::Gray => Mode::Gray,
@@ -31,7 +31,7 @@ pub(super) fn plan(stage: stages::DecodeImage, scope: &mut Scope) -> Result<Op> 
         scope.bytes(&field)?;
     }
     scope.set(&field, Some(Type::new(DType::U8, Shape::Array(dims))))?;
-    let action = Action::Decode(DecodeOptions { mode, apply_exif_orientation });
+    let action = Action::Decode(DecodeOptions { mode, apply_exif_orientation, draft });
     Ok(Op::Image(ImageOp::new(field, action, true)))
 }
 
