@@ -7,6 +7,7 @@ import argparse
 from pathlib import Path
 
 from compare import COLUMNS, Figures, compare
+from photos import compare_photos
 
 # Each row is a workload, Forebay's mode, and the peers whose best it is held against.
 ROWS = [
@@ -71,6 +72,7 @@ def main() -> None:
         bars.append((title, NAMES[best], own["cpu_s_per_1k"] * 1000, cost * 1000))
     if bars:
         args.chart.write_text(draw(bars))
+        compare_photos(args.data, args.rounds)
 
 
 if __name__ == "__main__":
