@@ -34,9 +34,11 @@ impl Kernels for Avx2 {
     }
 
     #[inline(always)]
-    fn find_ff(self, chunk: &[u8; CHUNK]) -> Option<usize> {
+    fn unstuff(self, [chunk @ .., _]: &[u8; CHUNK + 1], out: &mut [u8; CHUNK]) -> (usize, usize) {
+        *out = *chunk;
         // SAFETY: `self` exists only if the CPU has the features.
-        unsafe { find_ff(chunk) }
+        let plain = unsafe { find_ff(chunk) }.unwrap_or(CHUNK);
+        (plain, plain)
     }
 
     #[inline(always)]
@@ -76,7 +78,7 @@ fn find_ff(chunk: &[u8; CHUNK]) -> Option<usize> {
 
 /// The weights of the frequencies (0, 4), (2, 6), (1, 3) and (5, 7), each pair in 32 bits, for the
 /// first four samples.
-const PAIRED: [[i32; 4]; 4] = {
+pub const PAIRED: [[i32; 4]; 4] = {
     const fn pair(sample: usize, low: usize, high: usize) -> i32 {
         WEIGHTS[sample][low] as u16 as i32 | (WEIGHTS[sample][high] as i32) << 16
     }

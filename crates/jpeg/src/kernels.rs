@@ -4,7 +4,7 @@
 
 use crate::block::{Block, slot};
 
-/// Bytes that [`Kernels::find_ff`] looks at.
+/// Bytes that [`Kernels::unstuff`] takes at a time.
 pub const CHUNK: usize = 64;
 
 /// Pixels that [`Kernels::to_rgbx`] converts.
@@ -34,8 +34,9 @@ pub trait Kernels: Copy {
     /// Calls `work`. Whatever is inlined into it is compiled for this instruction set.
     fn run<T>(self, work: impl FnOnce() -> T) -> T;
 
-    /// The index of the first 0xff.
-    fn find_ff(self, chunk: &[u8; CHUNK]) -> Option<usize>;
+    /// Copies the start of `chunk` without the zero that follows each 0xff, and returns the bytes
+    /// read and written. It stops before a marker, and may stop before any other 0xff.
+    fn unstuff(self, chunk: &[u8; CHUNK + 1], out: &mut [u8; CHUNK]) -> (usize, usize);
 
     /// Dequantizes and transforms `block`. The flag is false, and the samples are unspecified, if a
     /// column exceeds [`COLUMN_LIMIT`].
@@ -60,10 +61,13 @@ impl Kernels for Portable {
     }
 
     #[inline]
-    fn find_ff(self, chunk: &[u8; CHUNK]) -> Option<usize> {
+    fn unstuff(self, [chunk @ .., _]: &[u8; CHUNK + 1], out: &mut [u8; CHUNK]) -> (usize, usize) {
+        *out = *chunk;
         // The fold has no early exit, so it becomes vector code.
         let any = chunk.iter().fold(false, |any, &byte| any | (byte == 0xff));
-        if any { chunk.iter().position(|&byte| byte == 0xff) } else { None }
+        let plain =
+            if any { chunk.iter().take_while(|&&byte| byte != 0xff).count() } else { CHUNK };
+        (plain, plain)
     }
 
     fn idct(self, block: &Block, quantizer: &Block) -> (Samples, bool) {

@@ -17,6 +17,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod block;
 mod entries;
 mod header;
@@ -94,7 +96,7 @@ impl Default for Decoder {
 
 impl Decoder {
     /// Calls `row` once for each row of `region`, top to bottom, with `region.width` RGBX pixels (4
-    /// bytes each, X = 255; grey is replicated).
+    /// bytes each, X = 255; grey is replicated). Some bytes of no meaning follow, for vector loads.
     ///
     /// A region that is empty or reaches outside the image is declined. On `Err` some rows may
     /// already have been delivered.
@@ -117,7 +119,9 @@ impl Decoder {
         row: &mut dyn FnMut(&[u8]),
     ) -> Result<(), Declined> {
         #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = avx2::Avx2::detect() {
+        if let Some(avx512) = avx512::Avx512::detect() {
+            return self.decode_with(avx512, jpeg, reduction, region, row);
+        } else if let Some(avx2) = avx2::Avx2::detect() {
             return self.decode_with(avx2, jpeg, reduction, region, row);
         }
         self.decode_with(Portable, jpeg, reduction, region, row)

@@ -8,6 +8,9 @@ use crate::header::Header;
 use crate::kernels::{Kernels, PIXELS};
 use crate::{Declined, Region, require};
 
+/// After a delivered row, so that a resize can load whole vectors from it without a padded copy.
+const SPARE_BYTES: usize = 192;
+
 /// A region and the MCUs its pixels depend on.
 pub struct Window {
     region: Region,
@@ -94,7 +97,7 @@ impl Planes {
             row.resize(width, 0);
         }
         self.blended.resize(width, 0);
-        self.rgbx.resize(4 * window.region.width.next_multiple_of(PIXELS), 0);
+        self.rgbx.resize(4 * window.region.width.next_multiple_of(PIXELS) + SPARE_BYTES, 0);
     }
 
     /// Turns MCUs into samples, from the `first` of the window's row on, and zeroes their blocks.
@@ -171,7 +174,7 @@ impl Planes {
         mcu_row: usize,
         row: &mut dyn FnMut(&[u8]),
     ) {
-        let Region { top, width, height, .. } = window.region;
+        let Region { top, height, .. } = window.region;
         // With vertical upsampling, the last row of an MCU waits for the chroma below it.
         let first_row = |mcu_row: usize| {
             (header.side * header.down * mcu_row).saturating_sub(header.down - 1).max(top)
@@ -183,7 +186,7 @@ impl Planes {
                 #[inline(always)]
                 || self.convert(kernels, header, window, y),
             );
-            row(&self.rgbx[..4 * width]);
+            row(&self.rgbx);
         }
     }
 
@@ -193,8 +196,9 @@ impl Planes {
         let origin = header.side * header.across * window.columns.start;
         let left = window.region.left - origin;
         let luma = &self.planes[0].row(y)[left..];
+        let rgbx = &mut self.rgbx[..4 * window.region.width.next_multiple_of(PIXELS)];
         if header.components == 1 {
-            for (pixel, &grey) in self.rgbx.as_chunks_mut().0.iter_mut().zip(luma) {
+            for (pixel, &grey) in rgbx.as_chunks_mut().0.iter_mut().zip(luma) {
                 *pixel = ((u32::from(grey) * 0x01_0101) | 0xff00_0000).to_le_bytes();
             }
             return;
@@ -222,7 +226,7 @@ impl Planes {
         };
         let chroma = cb[left..].as_chunks().0.iter().zip(cr[left..].as_chunks().0);
         for ((rgbx, y), (cb, cr)) in
-            self.rgbx.as_chunks_mut().0.iter_mut().zip(luma.as_chunks().0).zip(chroma)
+            rgbx.as_chunks_mut().0.iter_mut().zip(luma.as_chunks().0).zip(chroma)
         {
             kernels.to_rgbx(y, cb, cr, rgbx);
         }

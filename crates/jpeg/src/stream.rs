@@ -45,12 +45,14 @@ impl Stream {
                 let (mut from, mut to) = (0, 0);
                 loop {
                     while let Some(chunk) = data[from..].first_chunk() {
-                        bytes[to..to + CHUNK].copy_from_slice(chunk);
-                        if let Some(plain) = kernels.find_ff(chunk) {
-                            (from, to) = (from + plain, to + plain);
+                        let out = bytes[to..].first_chunk_mut().expect("padding follows");
+                        let (read, written) = kernels.unstuff(chunk, out);
+                        to += written;
+                        if read < CHUNK {
+                            from += read;
                             break;
                         }
-                        (from, to) = (from + CHUNK, to + CHUNK);
+                        from += CHUNK;
                     }
                     match data[from..] {
                         [0xff, 0, ..] => {

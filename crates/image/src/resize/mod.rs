@@ -7,6 +7,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod portable;
 mod ring;
 mod weights;
@@ -44,6 +46,8 @@ pub(crate) struct Resizer {
     portable: portable::Portable,
     #[cfg(target_arch = "x86_64")]
     avx2: Option<avx2::Avx2Kernel>,
+    #[cfg(target_arch = "x86_64")]
+    avx512: Option<avx512::Avx512Kernel>,
 }
 
 impl Resizer {
@@ -70,6 +74,13 @@ impl Resizer {
         self.columns.plan(filter, columns);
         let kernel: &mut dyn Kernel = match crate::simd::Avx2::detect() {
             #[cfg(target_arch = "x86_64")]
+            Some(_)
+                if let Some(cpu) = crate::simd::Avx512::detect()
+                    && avx512::Avx512Kernel::takes(&self.rows, &self.columns, channels) =>
+            {
+                self.avx512.get_or_insert_with(|| avx512::Avx512Kernel::new(cpu))
+            }
+            #[cfg(target_arch = "x86_64")]
             Some(cpu) if channels <= 4 => {
                 self.avx2.get_or_insert_with(|| avx2::Avx2Kernel::new(cpu))
             }
@@ -95,6 +106,10 @@ impl Resizer {
         self.portable.trim();
         #[cfg(target_arch = "x86_64")]
         if let Some(kernel) = &mut self.avx2 {
+            kernel.trim();
+        }
+        #[cfg(target_arch = "x86_64")]
+        if let Some(kernel) = &mut self.avx512 {
             kernel.trim();
         }
     }

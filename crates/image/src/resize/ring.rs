@@ -25,7 +25,7 @@ impl ByteRing {
         self.blocks = row_len.div_ceil(BLOCK);
         reuse(&mut self.ring, self.blocks * slots);
         // The spare blocks save the horizontal filter a padded copy.
-        reuse(&mut self.line, self.blocks + 2);
+        reuse(&mut self.line, self.blocks + 6);
     }
 
     pub fn slot(&mut self, slot: usize) -> &mut [u8] {

@@ -139,6 +139,12 @@ impl Weights {
         self.target = end - self.windows.len()..end;
     }
 
+    /// The greatest magnitude of any weight.
+    #[cfg(target_arch = "x86_64")]
+    pub fn largest(&self) -> i32 {
+        self.values.iter().map(|weight| weight.abs()).max().unwrap_or(0)
+    }
+
     /// The weights of window `index`.
     #[inline]
     pub fn of(&self, index: usize) -> &[i32] {

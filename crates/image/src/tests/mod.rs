@@ -107,7 +107,7 @@ fn decode(bytes: &[u8], mode: Mode) -> Result<Image, ImageError> {
     render(&mut Renderer::default(), Input::Encoded(bytes, options(mode)), &[])
 }
 
-/// Checks that random steps give the same bytes in one call, one by one, and on a CPU without AVX2.
+/// Checks that random steps give the same bytes in one call, one by one, and on older CPUs.
 fn assert_fusion_is_exact(renderer: &mut Renderer, random: &mut Random, input: Input) {
     let whole = render(renderer, input, &[]).unwrap();
     let steps = random.steps(whole.size);
@@ -115,8 +115,8 @@ fn assert_fusion_is_exact(renderer: &mut Renderer, random: &mut Random, input: I
     let expected =
         steps.iter().fold(whole, |image, step| render(renderer, image.input(), &[*step]).unwrap());
     assert!(render(renderer, input, &steps).unwrap() == expected, "fused: {context}");
-    assert!(
-        crate::simd::portably(|| render(renderer, input, &steps)).unwrap() == expected,
-        "portable: {context}"
-    );
+    for bits in [128, 256] {
+        let narrower = crate::simd::with_vectors(bits, || render(renderer, input, &steps));
+        assert!(narrower.unwrap() == expected, "{bits}-bit vectors: {context}");
+    }
 }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use fastrand::Rng;
 use jpeg_encoder::{ColorType, Encoder, SamplingFactor};
 
-use crate::kernels::Portable;
+use crate::kernels::{Kernels, Portable};
 use crate::{Decoder, Region};
 use oracle::{Reference, check, decode, region_in};
 
@@ -74,8 +74,7 @@ fn choice(rng: &mut Rng) -> [usize; 4] {
     from_fn(|_| rng.usize(..))
 }
 
-/// Compares the whole image and `crops` random regions with zune-jpeg, on the fastest kernels and
-/// the portable ones.
+/// Compares the whole image and `crops` random regions with zune-jpeg.
 fn assert_matches(decoder: &mut Decoder, rng: &mut Rng, jpeg: &[u8], crops: usize, name: &str) {
     let reference = Reference::new(jpeg);
     for index in 0..=crops {
@@ -83,15 +82,45 @@ fn assert_matches(decoder: &mut Decoder, rng: &mut Rng, jpeg: &[u8], crops: usiz
             if index == 0 { reference.whole } else { region_in(reference.whole, choice(rng)) };
         let expected = reference.crop(region);
         assert!(
-            decode(decoder, jpeg, region).expect(name) == expected,
+            decode_on_all(decoder, jpeg, 1, region).expect(name) == expected,
             "{name}: {region:?} differs"
         );
-        let mut portable = Vec::new();
-        decoder
-            .decode_with(Portable, jpeg, 1, region, &mut |row| portable.extend_from_slice(row))
-            .expect(name);
-        assert!(portable == expected, "{name}: {region:?} differs on the portable kernels");
     }
+}
+
+fn decode_on(
+    kernels: impl Kernels,
+    decoder: &mut Decoder,
+    jpeg: &[u8],
+    reduction: usize,
+    region: Region,
+) -> Option<Vec<u8>> {
+    let mut rgbx = Vec::new();
+    let mut keep = |row: &[u8]| rgbx.extend_from_slice(&row[..4 * region.width]);
+    decoder.decode_with(kernels, jpeg, reduction, region, &mut keep).ok().map(|()| rgbx)
+}
+
+/// Decodes with every set of kernels that this CPU can run. They must agree.
+fn decode_on_all(
+    decoder: &mut Decoder,
+    jpeg: &[u8],
+    reduction: usize,
+    region: Region,
+) -> Option<Vec<u8>> {
+    let portable = decode_on(Portable, decoder, jpeg, reduction, region);
+    #[cfg(target_arch = "x86_64")]
+    {
+        if let Some(avx2) = crate::avx2::Avx2::detect() {
+            assert!(decode_on(avx2, decoder, jpeg, reduction, region) == portable, "AVX2 differs");
+        }
+        if let Some(avx512) = crate::avx512::Avx512::detect() {
+            assert!(
+                decode_on(avx512, decoder, jpeg, reduction, region) == portable,
+                "AVX-512 differs"
+            );
+        }
+    }
+    portable
 }
 
 #[test]
@@ -282,15 +311,20 @@ fn a_mutated_file_is_declined_or_matches() {
 }
 
 #[cfg(target_arch = "x86_64")]
-mod avx2 {
+mod x86 {
     use super::*;
     use crate::avx2::Avx2;
+    use crate::avx512::Avx512;
     use crate::block::Block;
-    use crate::kernels::{Kernels, PIXELS};
+    use crate::kernels::PIXELS;
 
     #[test]
     fn the_inverse_dct_equals_the_portable_one_up_to_and_past_its_limit() {
-        let Some(avx2) = Avx2::detect() else { return };
+        Avx2::detect().into_iter().for_each(check_inverse_dct);
+        Avx512::detect().into_iter().for_each(check_inverse_dct);
+    }
+
+    fn check_inverse_dct(kernels: impl Kernels) {
         let mut rng = Rng::with_seed(10);
         let mut exact = 0;
         for _ in 0..50_000 {
@@ -301,7 +335,7 @@ mod avx2 {
             }));
             let quantizer = Block(from_fn(|_| rng.i16(0..=coarsest)));
             let (expected, fits) = Portable.idct(&block, &quantizer);
-            let (samples, also_fits) = avx2.idct(&block, &quantizer);
+            let (samples, also_fits) = kernels.idct(&block, &quantizer);
             assert!(fits == also_fits && (!fits || samples == expected), "{block:?} {quantizer:?}");
             exact += usize::from(fits);
         }
@@ -310,13 +344,17 @@ mod avx2 {
 
     #[test]
     fn colours_equal_the_portable_ones_for_all_chroma() {
-        let Some(avx2) = Avx2::detect() else { return };
+        Avx2::detect().into_iter().for_each(check_colours);
+        Avx512::detect().into_iter().for_each(check_colours);
+    }
+
+    fn check_colours(kernels: impl Kernels) {
         // Between them, these leave every offset unclamped once.
         let y = from_fn(|index| [0, 128, 255][index % 3]);
         for [cb, cr] in (0..=u16::MAX).map(u16::to_le_bytes) {
             let mut rgbx = [[0; 4 * PIXELS]; 2];
             Portable.to_rgbx(&y, &[cb; PIXELS], &[cr; PIXELS], &mut rgbx[0]);
-            avx2.to_rgbx(&y, &[cb; PIXELS], &[cr; PIXELS], &mut rgbx[1]);
+            kernels.to_rgbx(&y, &[cb; PIXELS], &[cr; PIXELS], &mut rgbx[1]);
             assert_eq!(rgbx[0], rgbx[1], "cb {cb}, cr {cr}");
         }
     }

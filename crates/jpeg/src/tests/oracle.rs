@@ -39,8 +39,7 @@ impl Reference {
 pub fn decode(decoder: &mut Decoder, jpeg: &[u8], region: Region) -> Option<Vec<u8>> {
     let mut rgbx = Vec::new();
     let result = decoder.decode_rows(jpeg, region, &mut |row| {
-        assert_eq!(row.len(), 4 * region.width);
-        rgbx.extend_from_slice(row);
+        rgbx.extend_from_slice(&row[..4 * region.width]);
     });
     result.ok().map(|()| rgbx)
 }

@@ -3,13 +3,7 @@
 use super::*;
 
 fn decode_reduced(jpeg: &[u8], reduction: usize, region: Region) -> Vec<u8> {
-    let (mut decoder, mut fastest, mut portable) = (Decoder::default(), Vec::new(), Vec::new());
-    decoder.decode_reduced(jpeg, reduction, region, &mut |row| fastest.extend(row)).unwrap();
-    decoder
-        .decode_with(Portable, jpeg, reduction, region, &mut |row| portable.extend(row))
-        .unwrap();
-    assert!(fastest == portable, "{region:?} differs on the portable kernels");
-    fastest
+    decode_on_all(&mut Decoder::default(), jpeg, reduction, region).unwrap()
 }
 
 fn whole(width: usize, height: usize, reduction: usize) -> Region {
