@@ -38,6 +38,14 @@ impl Column {
         Ok(Self { values, nulls: gather_nulls(sources, picks) })
     }
 
+    /// As [`Self::gather`], but no string is copied.
+    pub fn point_to(sources: &[&Self], picks: &[(u32, u32)]) -> Result<Self> {
+        let Some(views) = views_of_plain_strings(sources) else {
+            return Self::gather(sources, picks);
+        };
+        Ok(Strings { dtype: sources[0].dtype(), views: Views::point_to(&views, picks) }.into())
+    }
+
     /// Joins columns end to end. `sources` is not empty.
     pub fn concat(sources: &[&Self]) -> Result<Self> {
         let dense = sources.iter().map(|source| match &source.values {
@@ -55,15 +63,8 @@ impl Column {
             shape[0] = dense.iter().map(|part| part.shape[0]).sum();
             return Ok(Dense { dtype: dense[0].dtype, shape, data }.into());
         }
-        let dtype = sources[0].dtype();
-        let strings = sources.iter().map(|source| match &source.values {
-            Values::Strings(strings) if source.nulls.is_none() && strings.dtype == dtype => {
-                Some(&strings.views)
-            }
-            _ => None,
-        });
-        if let Some(views) = strings.collect::<Option<Vec<_>>>() {
-            return Ok(Strings { dtype, views: Views::concat(&views) }.into());
+        if let Some(views) = views_of_plain_strings(sources) {
+            return Ok(Strings { dtype: sources[0].dtype(), views: Views::concat(&views) }.into());
         }
         let mut picks = Vec::new();
         for (index, source) in sources.iter().enumerate() {
@@ -71,6 +72,18 @@ impl Column {
         }
         Self::gather(sources, &picks)
     }
+}
+
+/// The values of all `sources`, if they are strings of one type and none is missing.
+fn views_of_plain_strings<'a>(sources: &[&'a Column]) -> Option<Vec<&'a Views>> {
+    let dtype = sources[0].dtype();
+    let strings = sources.iter().map(|source| match &source.values {
+        Values::Strings(strings) if source.nulls.is_none() && strings.dtype == dtype => {
+            Some(&strings.views)
+        }
+        _ => None,
+    });
+    strings.collect()
 }
 
 fn have_one_row_type(sources: &[&Dense]) -> bool {
@@ -171,6 +184,19 @@ mod tests {
             panic!("not strings");
         };
         assert_eq!(from.views.get(1).as_ptr(), to.views.get(1).as_ptr());
+    }
+
+    #[test]
+    fn pointing_copies_nothing_and_holds_only_the_buffers_in_use() {
+        let a = Column::concat(&[&strings(&[b"a"]), &strings(&[b"bb", b"c"])]).unwrap();
+        let b = strings(&[b"d"]);
+        let picked = Column::point_to(&[&a, &b], &[(0, 2), (1, 0), (0, 1)]).unwrap();
+        assert_eq!(picked, strings(&[b"c", b"d", b"bb"]));
+        let (Values::Strings(from), Values::Strings(to)) = (&a.values, &picked.values) else {
+            panic!("not strings");
+        };
+        assert_eq!(from.views.get(1).as_ptr(), to.views.get(2).as_ptr());
+        assert_eq!(to.views.buffers.len(), 2);
     }
 
     #[test]

@@ -93,6 +93,11 @@ impl Table {
         Self::combine(sources, picks.len(), |columns| Column::gather(columns, picks))
     }
 
+    /// As [`Self::gather`], but no string is copied.
+    pub fn point_to(sources: &[&Self], picks: &[(u32, u32)]) -> Result<Self> {
+        Self::combine(sources, picks.len(), |columns| Column::point_to(columns, picks))
+    }
+
     /// Joins tables that have the same fields in the same order. `parts` is not empty.
     pub fn concat(mut parts: Vec<Self>) -> Result<Self> {
         // A part with no rows may not know its shapes.

@@ -126,6 +126,37 @@ impl Views {
         all
     }
 
+    /// Asks the CPU to start loading a row, if there is one and it is short.
+    #[inline]
+    pub fn prefetch(&self, row: usize) {
+        if self.views.get(row).is_some_and(|view| (view.len as usize) < MIN_SHARED) {
+            prefetch(self.get(row));
+        }
+    }
+
+    /// As [`Self::gather`], but even short values stay where they are.
+    pub(crate) fn point_to(sources: &[&Self], picks: &[(u32, u32)]) -> Self {
+        // Each buffer of each source has an entry, for its index in the result once it has one.
+        let mut first_entries = Vec::with_capacity(sources.len());
+        let mut entries = Vec::new();
+        for source in sources {
+            first_entries.push(entries.len());
+            entries.resize(entries.len() + source.buffers.len(), None);
+        }
+        // On their own, these loads from memory overlap. Counting a reference would hold them up.
+        let view = |&(source, row): &(u32, u32)| sources[source as usize].views[row as usize];
+        let mut views: Vec<View> = picks.iter().map(view).collect();
+        let mut buffers = Vec::new();
+        for (view, &(source, _)) in views.iter_mut().zip(picks) {
+            let (source, buffer) = (source as usize, view.buffer as usize);
+            view.buffer = *entries[first_entries[source] + buffer].get_or_insert_with(|| {
+                buffers.push(&sources[source].buffers[buffer]);
+                buffers.len() as u32 - 1
+            });
+        }
+        Self { buffers: buffers.into_iter().cloned().collect(), views }
+    }
+
     /// Picks rows, each given as an index into `sources` and a row there.
     pub(crate) fn gather(sources: &[&Self], picks: &[(u32, u32)]) -> Self {
         let picked = picks.iter().map(|&(source, row)| {

@@ -148,7 +148,7 @@ impl InputPlan {
 
     /// The most records to take through its stages at once.
     pub fn part_rows(&self) -> u64 {
-        part_rows(self.read.row_bytes, self.branch.program.is_heavy())
+        part_rows(&self.read, self.branch.program.is_heavy())
     }
 
     /// What gives the positions of `order`, which is over its records, their meaning.

@@ -23,6 +23,8 @@ const MIN_SHARED_BYTES: u64 = 4 << 20;
 const CHEAP_ROWS: f64 = 1.25;
 /// A part's records should still be in the CPU's cache when its stages reach them.
 const PART_BYTES: u64 = 512 << 10;
+/// A part whose records stay in their window grows to this many, which still take milliseconds.
+const UNCOPIED_PART_ROWS: u64 = 8192;
 /// Heavy stages take milliseconds a part, so every thread can help with the batch needed next.
 const HEAVY_PART_ROWS: u64 = 8;
 /// The records to have in flight beyond the threads' needs, to cover an object store's latency.
@@ -95,6 +97,9 @@ pub struct ReadProfile {
     pub reading: Reading,
     /// Whether imposed blocks are unpacked before a batch needs them.
     pub reads_ahead: bool,
+    /// Whether the first stage takes short records from where they lie in their window. It then
+    /// works while the CPU loads the next ones, whereas a copy of them would only wait for memory.
+    pub leaves_rows_in_window: bool,
     /// The mean size of a record as read.
     pub row_bytes: u64,
     /// The size of all records as read.
@@ -174,6 +179,9 @@ impl ReadProfile {
         Self {
             reading: if is_direct { Reading::Direct } else { Reading::Windows },
             reads_ahead: true,
+            leaves_rows_in_window: !is_direct
+                && !has_imposed_blocks
+                && program.reads_scattered_records(),
             row_bytes,
             total_bytes,
             window_rows,
@@ -265,12 +273,14 @@ impl Profile {
     }
 }
 
-/// The most records of this size in a part.
-pub(crate) fn part_rows(row_bytes: u64, is_heavy: bool) -> u64 {
-    match PART_BYTES / row_bytes {
+/// The most records in a part.
+pub(crate) fn part_rows(read: &ReadProfile, is_heavy: bool) -> u64 {
+    match PART_BYTES / read.row_bytes {
         _ if is_heavy => HEAVY_PART_ROWS,
         // A part has costs of its own, which a few large records have to share.
         few @ ..16 => (4 * few).clamp(1, 16),
+        // Such records need no room in the cache, and a batch of one part is not copied again.
+        rows if read.leaves_rows_in_window => (8 * rows).min(UNCOPIED_PART_ROWS).max(rows),
         rows => rows,
     }
 }

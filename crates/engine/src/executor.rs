@@ -192,6 +192,15 @@ impl BatchExecutor {
         request: BatchRequest,
         done: impl FnOnce(Result<BatchOutput>) + Send + 'static,
     ) -> BatchTask {
+        self.start_boxed(request, Box::new(done))
+    }
+
+    /// It is not generic, so that all the code that makes a batch is compiled once.
+    fn start_boxed(
+        self: &Arc<Self>,
+        request: BatchRequest,
+        done: Box<dyn FnOnce(Result<BatchOutput>) + Send>,
+    ) -> BatchTask {
         let started = Instant::now();
         // A batch ends with its result or with a stuck task, whichever comes first.
         let done = Mutex::new(Some(done));

@@ -84,6 +84,11 @@ pub(crate) trait TableOp: Send + Sync {
     /// Whether it reads or writes this field.
     fn touches(&self, field: &str) -> bool;
 
+    /// Whether it has the CPU load each record ahead of need, and its result points into none.
+    fn reads_scattered_records(&self) -> bool {
+        false
+    }
+
     /// What it does after pruning, for `explain`.
     fn describe(&self) -> String;
 

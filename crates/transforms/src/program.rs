@@ -248,6 +248,14 @@ impl Program {
         self.sections.iter().any(|section| section.planned().is_none())
     }
 
+    /// Whether its first stage is as quick on records that lie anywhere in memory as on a copy of
+    /// them, and is the last to need them.
+    pub fn reads_scattered_records(&self) -> bool {
+        let first = self.sections.first().and_then(|section| section.planned()?.passes.first());
+        self.unjoined_sections == 0
+            && matches!(first, Some(Pass::Table(_, op)) if op.reads_scattered_records())
+    }
+
     /// What the user should know about the records that it has run on so far.
     pub fn warnings(&self) -> Vec<String> {
         self.sections.iter().flat_map(Section::warnings).collect()

@@ -207,12 +207,14 @@ impl Chunked {
                 unloaded.push(RecordId::new(first + u64::from(slot.row)));
             }
         }
+        let pick =
+            if self.input.read.leaves_rows_in_window { Rows::point_to } else { Rows::gather };
         if unloaded.is_empty() {
-            return Rows::gather(&sources, &rows);
+            return pick(&sources, &rows);
         }
         let read_directly = self.direct.read(&unloaded, task).await?;
         sources.push(&read_directly);
-        Rows::gather(&sources, &rows)
+        pick(&sources, &rows)
     }
 }
 

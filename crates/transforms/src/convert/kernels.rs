@@ -7,6 +7,9 @@ use super::number;
 
 /// Values in a block. It is a multiple of every SIMD width, and of 1 to 4 channels.
 const BLOCK: usize = 192;
+/// A larger result leaves the CPU's cache before anyone reads it.
+#[cfg(target_arch = "x86_64")]
+const MIN_STREAMED_BYTES: usize = 16 << 20;
 
 /// `value * scale + shift`, with a pair of constants for each channel.
 #[derive(Clone, Debug)]
@@ -99,6 +102,57 @@ impl Affine {
             }
             return;
         }
+        #[cfg(target_arch = "x86_64")]
+        if (from, to) == (DType::U8, DType::F32)
+            && out.len() >= MIN_STREAMED_BYTES
+            && (channel.is_none() || self.channels() == 1)
+        {
+            let done = self.stream(data, out);
+            let (data, out) = (&data[done..], &mut out[4 * done..]);
+            return self.in_cache(channel, (data, from), (out, to));
+        }
+        self.in_cache(channel, (data, from), (out, to));
+    }
+
+    /// Converts whole blocks of interleaved bytes to float32, and returns how many values that was.
+    /// Its stores bypass the cache, which spares the CPU reading the memory that they overwrite.
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unsafe_code)]
+    fn stream(&self, data: &[u8], out: &mut [u8]) -> usize {
+        use std::arch::x86_64::*;
+        #[target_feature(enable = "avx2")]
+        fn blocks(affine: &Affine, data: &[[u8; BLOCK]], out: &mut [[__m256; BLOCK / 8]]) {
+            let (scales, shifts) =
+                (affine.scales.as_chunks::<8>().0, affine.shifts.as_chunks::<8>().0);
+            for (slots, bytes) in out.iter_mut().zip(data) {
+                let values = slots.iter_mut().zip(bytes.as_chunks::<8>().0);
+                for ((slot, bytes), (scale, shift)) in values.zip(scales.iter().zip(shifts)) {
+                    let bytes = _mm_cvtsi64_si128(i64::from_le_bytes(*bytes));
+                    let floats = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes));
+                    let scaled = _mm256_mul_ps(floats, bytemuck::cast(*scale));
+                    let result = _mm256_add_ps(scaled, bytemuck::cast(*shift));
+                    // SAFETY: a slot is an aligned vector, and is next touched after the fence.
+                    unsafe { _mm256_stream_ps(std::ptr::from_mut(slot).cast(), result) };
+                }
+            }
+            _mm_sfence();
+        }
+        let done = data.len() / BLOCK * BLOCK;
+        let Ok(out) = bytemuck::try_cast_slice_mut(&mut out[..4 * done]) else { return 0 };
+        if self.scales.len() != BLOCK || !is_x86_feature_detected!("avx2") {
+            return 0;
+        }
+        // SAFETY: the CPU has AVX2.
+        unsafe { blocks(self, data.as_chunks().0, out) };
+        done
+    }
+
+    fn in_cache(
+        &self,
+        channel: Option<usize>,
+        (data, from): (&[u8], DType),
+        (out, to): (&mut [u8], DType),
+    ) {
         let (byte, float) = (|[value]: [u8; 1]| f32::from(value), f32::from_le_bytes);
         vectorized(
             #[inline(always)]
@@ -214,6 +268,25 @@ fn vectorized(work: impl FnOnce()) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn a_result_that_bypasses_the_cache_has_the_same_bits() {
+        // Both sizes are multiples of the channels, but only the first is of a block.
+        let (period, len) = (251 * BLOCK, MIN_STREAMED_BYTES / 4 / BLOCK * BLOCK + BLOCK + 3);
+        let row: Vec<u8> = (0..period).map(|index| (index % 251) as u8).collect();
+        let data = &row.repeat(len.div_ceil(period))[..len];
+        for pairs in [vec![(0.017, -2.1), (0.3, 0.7), (-1.1, 0.0)], vec![(-1.0 / 255.0, -0.0)]] {
+            let affine = Affine::new(pairs);
+            let convert = |data: &[u8]| {
+                let mut out = forebay_columns::Buffer::stale(4 * data.len());
+                affine.apply(None, (data, DType::U8), (&mut out, DType::F32)).unwrap();
+                out
+            };
+            let expected = convert(&row);
+            assert!(convert(data).chunks(expected.len()).all(|found| expected.starts_with(found)));
+        }
+    }
 
     #[test]
     fn float16_rounds_as_portable_code_does() {

@@ -13,13 +13,15 @@ use super::{
     keys::{Keys, Pattern, Window, short_key},
     orders::{Guess, Orders},
     sequence::check_is_no_list,
-    wire::{self, MALFORMED, Malformed, Reader},
+    wire::{self, Kind, MALFORMED, Malformed, Reader},
 };
 use crate::program::list;
 
 /// Rows of single numbers are gathered this many at a time, then copied to their columns. Writing
 /// to dozens of columns in turn would make them evict each other from the CPU's cache.
 const TILE_ROWS: usize = 32;
+/// Shuffled records lie anywhere in memory, so the CPU is asked for each this many rows ahead.
+const PREFETCH_ROWS: usize = 4;
 
 /// A parser of some features.
 pub(crate) struct Parser {
@@ -57,6 +59,10 @@ impl Parser {
         &self.features
     }
 
+    pub fn gives_only_numbers(&self) -> bool {
+        self.features.iter().all(|feature| feature.kind != Kind::Bytes)
+    }
+
     /// A column for each feature. Byte strings point into `records`.
     pub fn parse(&self, records: &Views) -> Result<Vec<Column>, RowError> {
         // Predictions only save time, so they are never worth waiting for.
@@ -80,6 +86,7 @@ impl Parser {
         for (tile, views) in records.views.chunks(TILE_ROWS).enumerate() {
             for (cell, view) in views.iter().enumerate() {
                 let row = tile * TILE_ROWS + cell;
+                records.prefetch(row + PREFETCH_ROWS);
                 let record = Reader::new(&records.buffers[view.buffer as usize], view.range());
                 scan.found.fill(Found::Nothing);
                 self.scan(record, cell, orders, &mut scan)
@@ -126,6 +133,10 @@ impl Parser {
             let (way, mut index) = (Orders::way(entries), 0);
             loop {
                 index += self.predicted(&mut entries, orders.from(way, index), cell, scan);
+                if !entries.is_empty() && entries.buffer.len() - entries.at <= size_of::<Window>() {
+                    index +=
+                        self.predicted_at_end(&mut entries, orders.from(way, index), cell, scan);
+                }
                 if entries.at > entries.end {
                     return Err(Malformed);
                 }
@@ -176,6 +187,23 @@ impl Parser {
             count += 1;
         }
         entries.at = at;
+        count
+    }
+
+    /// As [`Self::predicted`], for entries so near the end of their buffer that no window fits.
+    fn predicted_at_end(
+        &self,
+        entries: &mut Reader,
+        order: &[Guess],
+        cell: usize,
+        scan: &mut Scan,
+    ) -> usize {
+        let mut padded = [0; 2 * size_of::<Window>()];
+        let len = entries.bytes().len();
+        padded[..len].copy_from_slice(entries.bytes());
+        let mut copy = Reader::new(&padded, 0..len);
+        let count = self.predicted(&mut copy, order, cell, scan);
+        entries.at += copy.at;
         count
     }
 

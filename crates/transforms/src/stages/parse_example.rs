@@ -63,6 +63,10 @@ impl TableOp for ParseExample {
         field == RECORD || self.features().any(|feature| *feature.name == *field)
     }
 
+    fn reads_scattered_records(&self) -> bool {
+        self.sequences.is_empty() && self.parser.gives_only_numbers()
+    }
+
     fn describe(&self) -> String {
         let names: Vec<_> = self.features().map(|feature| &*feature.name).collect();
         match self.unused {
