@@ -19,7 +19,7 @@ use tonic::{Code, Status, body::Body, server::NamedService};
 use tower::{Service, ServiceExt};
 
 use crate::{
-    batch::{Incoming, malformed},
+    batch::{HeaderReader, Incoming, malformed},
     framing::{Deframer, Piece, frame},
     from_status,
     socket::Watermark,
@@ -142,13 +142,14 @@ pub enum Response {
     Message(fetch_response::Kind),
     /// More of a batch has arrived.
     Progress,
-    /// A whole batch.
+    /// A whole batch. The table stands for the header's columns.
     Batch(v1::BatchHeader, Table),
 }
 
 /// The reader's end of a call.
 pub struct Responses {
     pieces: Pieces,
+    headers: HeaderReader,
     /// The batch that is arriving.
     batch: Option<Incoming>,
     watermark: Arc<OnceLock<Watermark>>,
@@ -170,47 +171,78 @@ impl Responses {
         let response =
             channel.oneshot(request).await.map_err(|error| broken(&error).caused_by(error))?;
         check_status(response.headers())?;
-        let deframer = Deframer::new(MAX_RESPONSE, true);
-        Ok(Self { pieces: Pieces { body: response.into_body(), deframer }, batch: None, watermark })
+        Ok(Self::new(response.into_body(), watermark))
+    }
+
+    fn new(body: Body, watermark: Arc<OnceLock<Watermark>>) -> Self {
+        let pieces = Pieces { body, deframer: Deframer::new(MAX_RESPONSE, true) };
+        Self { pieces, headers: HeaderReader::default(), batch: None, watermark }
     }
 
     /// The next response. The end of the call is an error, since only readers end calls.
     pub async fn next(&mut self) -> Result<Response> {
-        use fetch_response::Kind;
-        let piece = self.pieces.next().await?;
         let stopped =
             || Error::unavailable("the worker has stopped").with_origin(ErrorOrigin::Network);
-        let kind = match piece.ok_or_else(stopped)? {
-            Piece::Payload(bytes) => Some(Kind::Chunk(bytes)),
-            Piece::Message(bytes) => {
-                v1::FetchResponse::decode(bytes).map_err(|_| malformed())?.kind
+        let mut piece = self.pieces.next().await?.ok_or_else(stopped)?;
+        let response = loop {
+            if let Some(response) = self.handle_piece(piece)? {
+                break response;
+            }
+            match self.pieces.deframer.pop()? {
+                Some(next) => piece = next,
+                None => break Response::Progress,
             }
         };
-        match (kind, &mut self.batch) {
-            (Some(Kind::Chunk(bytes)), Some(batch)) => batch.write(&bytes)?,
-            (Some(Kind::Batch(header)), None) => self.batch = Some(Incoming::new(header)?),
-            (Some(Kind::Chunk(_) | Kind::Batch(_)), _) => return Err(malformed()),
-            (Some(kind), _) => return Ok(Response::Message(kind)),
-            // A kind from a later release decodes as none, and is ignored.
-            (None, _) => {}
-        }
         if let Some(watermark) = self.watermark.get() {
             watermark.expect(self.batch.as_ref().map_or(0, Incoming::missing));
         }
-        match self.batch.take_if(|batch| batch.missing() == 0) {
-            Some(batch) => batch.finish().map(|(header, table)| Response::Batch(header, table)),
-            None => Ok(Response::Progress),
-        }
+        Ok(response)
     }
+
+    /// Returns the response that the piece completes, if any.
+    fn handle_piece(&mut self, piece: Piece) -> Result<Option<Response>> {
+        let part = match piece {
+            Piece::Payload(bytes) => BatchPart { header: None, chunk: Some(bytes) },
+            Piece::Message(bytes) => {
+                let part = BatchPart::decode(bytes.clone()).map_err(|_| malformed())?;
+                if part.header.is_none() && part.chunk.is_none() {
+                    let response = v1::FetchResponse::decode(bytes).map_err(|_| malformed())?;
+                    // A kind from a later release decodes as none, and is ignored.
+                    return Ok(response.kind.map(Response::Message));
+                }
+                part
+            }
+        };
+        match (part.header, part.chunk, &mut self.batch) {
+            (Some(header), None, None) => self.batch = Some(self.headers.begin(&header)?),
+            (None, Some(chunk), Some(batch)) => batch.write(&chunk)?,
+            _ => return Err(malformed()),
+        }
+        let Some(batch) = self.batch.take_if(|batch| batch.missing() == 0) else { return Ok(None) };
+        batch.finish().map(|(header, table)| Some(Response::Batch(header, table)))
+    }
+}
+
+/// The two kinds of `FetchResponse` that carry batches, with the header left encoded.
+#[derive(Message)]
+struct BatchPart {
+    #[prost(bytes = "bytes", optional, tag = "2")]
+    header: Option<Bytes>,
+    #[prost(bytes = "bytes", optional, tag = "3")]
+    chunk: Option<Bytes>,
 }
 
 #[cfg(test)]
 mod tests {
+    use bytes::BytesMut;
     use forebay_columns::{Column, Dense, Ragged, Strings, Views};
     use forebay_plan::{DType, Draws};
 
     use super::*;
-    use crate::{batch::Outgoing, framing::batch_frames};
+    use crate::{
+        batch::Outgoing,
+        framing::{batch_frames, put_small_batch},
+    };
 
     fn table(draws: &mut Draws) -> Table {
         let mut table = Table::new(3);
@@ -230,39 +262,48 @@ mod tests {
         table
     }
 
-    async fn receive(wire: Vec<u8>, draws: &mut Draws) -> Result<Table> {
+    /// The tables in `wire`, which arrives cut at random.
+    async fn receive(wire: Vec<u8>, count: usize, draws: &mut Draws) -> Result<Vec<Table>> {
         let (mut wire, mut frames) = (Bytes::from(wire), Vec::new());
         while !wire.is_empty() {
             let most = 1 << draws.below(20);
             frames.push(Frame::data(wire.split_to(wire.len().min(1 + draws.below(most) as usize))));
         }
-        let deframer = Deframer::new(MAX_RESPONSE, true);
-        let pieces = Pieces { body: body(futures::stream::iter(frames)), deframer };
-        let mut responses = Responses { pieces, batch: None, watermark: Arc::default() };
-        loop {
+        let mut responses = Responses::new(body(futures::stream::iter(frames)), Arc::default());
+        let mut tables = Vec::new();
+        while tables.len() < count {
             if let Response::Batch(_, table) = responses.next().await? {
-                return Ok(table);
+                tables.push(table);
             }
         }
+        Ok(tables)
     }
 
     #[tokio::test]
-    async fn a_batch_survives_being_cut_anywhere() {
-        for seed in 0..40 {
+    async fn batches_survive_being_cut_anywhere() {
+        for seed in 0..20 {
             let mut draws = Draws::new(seed);
-            let table = table(&mut draws);
-            let wire =
-                batch_frames(Outgoing::new(table.clone()).unwrap()).collect::<Vec<_>>().concat();
-            assert_eq!(receive(wire, &mut draws).await.unwrap(), table, "seed {seed}");
+            let tables = [table(&mut draws), Table::new(3), table(&mut draws), table(&mut draws)];
+            let mut wire = BytesMut::new();
+            for batch in tables.iter().cloned().map(Outgoing::new) {
+                if batch.buffer_bytes() < 1000 {
+                    put_small_batch(&mut wire, &batch);
+                } else {
+                    wire.extend(batch_frames(batch));
+                }
+            }
+            assert_eq!(receive(wire.into(), 4, &mut draws).await.unwrap(), tables, "seed {seed}");
         }
     }
 
     #[tokio::test]
     async fn a_header_that_misstates_a_shape_is_refused() {
         let mut draws = Draws::new(0);
-        let mut batch = Outgoing::new(table(&mut draws)).unwrap();
-        batch.header.columns[0].shape[1] += 1;
+        let mut batch = Outgoing::new(table(&mut draws));
+        let mut header = v1::BatchHeader::decode(batch.columns).unwrap();
+        header.columns[0].shape[1] += 1;
+        batch.columns = header.encode_to_vec().into();
         let wire = batch_frames(batch).collect::<Vec<_>>().concat();
-        assert_eq!(receive(wire, &mut draws).await, Err(malformed()));
+        assert_eq!(receive(wire, 1, &mut draws).await, Err(malformed()));
     }
 }

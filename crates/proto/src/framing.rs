@@ -7,10 +7,12 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use forebay_plan::{Error, Result};
 use prost::{Message, encoding};
 
-use crate::{CHUNK_BYTES, batch::Outgoing, batch::malformed, v1};
+use crate::{CHUNK_BYTES, batch::Outgoing, batch::malformed};
 
 /// A compression flag and a big-endian length.
 const PREFIX: usize = 5;
+/// The key of `FetchResponse.batch`: field 2, length-delimited.
+const HEADER_KEY: u8 = 2 << 3 | 2;
 /// The key of `FetchResponse.chunk`: field 3, length-delimited.
 const CHUNK_KEY: u8 = 3 << 3 | 2;
 /// The most bytes that a chunk's key and length take.
@@ -18,21 +20,47 @@ const CHUNK_HEAD: usize = 5;
 
 /// One message with its prefix.
 pub fn frame(message: &impl Message) -> Bytes {
-    let mut bytes = prefix(message.encoded_len(), message.encoded_len());
+    let len = message.encoded_len();
+    let mut bytes = BytesMut::with_capacity(PREFIX + len);
+    put_prefix(&mut bytes, len);
     message.encode(&mut bytes).expect("a BytesMut grows as needed");
     bytes.freeze()
 }
 
-fn prefix(len: usize, capacity: usize) -> BytesMut {
-    let mut bytes = BytesMut::with_capacity(PREFIX + capacity);
-    bytes.put_u8(0);
-    bytes.put_u32(len as u32);
-    bytes
+fn put_prefix(out: &mut BytesMut, len: usize) {
+    out.put_u8(0);
+    out.put_u32(len as u32);
+}
+
+/// Starts a message whose one field has this key, and `len` bytes that the caller adds.
+fn put_head(out: &mut BytesMut, key: u8, len: usize) {
+    put_prefix(out, 1 + encoding::encoded_len_varint(len as u64) + len);
+    out.put_u8(key);
+    encoding::encode_varint(len as u64, out);
+}
+
+fn put_header(out: &mut BytesMut, batch: &Outgoing) {
+    put_head(out, HEADER_KEY, batch.header.encoded_len() + batch.columns.len());
+    batch.header.encode(out).expect("a BytesMut grows as needed");
+    out.extend_from_slice(&batch.columns);
+}
+
+/// Appends a copy of the messages of a batch that fits one chunk.
+pub fn put_small_batch(out: &mut BytesMut, batch: &Outgoing) {
+    put_header(out, batch);
+    if let len @ 1.. = batch.buffer_bytes() {
+        assert!(len <= CHUNK_BYTES, "a batch of {len} bytes is not small");
+        put_head(out, CHUNK_KEY, len);
+        for segment in &batch.segments {
+            out.extend_from_slice(segment);
+        }
+    }
 }
 
 /// A batch's messages, with each chunk's payload left where it is.
 pub fn batch_frames(batch: Outgoing) -> impl Iterator<Item = Bytes> + Send {
-    let header = frame(&v1::FetchResponse::from(v1::fetch_response::Kind::Batch(batch.header)));
+    let mut header = BytesMut::new();
+    put_header(&mut header, &batch);
     // Several segments share a chunk, so that each costs one HTTP/2 frame and not two.
     let mut pieces = batch.segments.into_iter().flat_map(crate::chunks).peekable();
     let chunks = std::iter::from_fn(move || {
@@ -46,13 +74,12 @@ pub fn batch_frames(batch: Outgoing) -> impl Iterator<Item = Bytes> + Send {
         if len == 0 {
             return None;
         }
-        let mut head = prefix(1 + encoding::encoded_len_varint(len as u64) + len, CHUNK_HEAD);
-        head.put_u8(CHUNK_KEY);
-        encoding::encode_varint(len as u64, &mut head);
+        let mut head = BytesMut::with_capacity(PREFIX + CHUNK_HEAD);
+        put_head(&mut head, CHUNK_KEY, len);
         frames[0] = head.freeze();
         Some(frames)
     });
-    std::iter::once(header).chain(chunks.flatten())
+    std::iter::once(header.freeze()).chain(chunks.flatten())
 }
 
 /// What a [`Deframer`] finds next.
@@ -77,7 +104,7 @@ pub struct Deframer {
 }
 
 impl Deframer {
-    /// With `streams_chunks`, a `FetchResponse` that is a chunk comes out as its payload.
+    /// With `streams_chunks`, a `FetchResponse` that is a chunk and arrives cut comes out as its payload.
     pub fn new(max_message: usize, streams_chunks: bool) -> Self {
         Self {
             max_message,
@@ -101,6 +128,9 @@ impl Deframer {
             self.payload_left -= payload.len();
             return Ok((!payload.is_empty()).then_some(Piece::Payload(payload)));
         }
+        if let Some(message) = self.take_whole_message() {
+            return Ok(Some(Piece::Message(message)));
+        }
         let Some(len) = self.message_len()? else { return Ok(None) };
         if self.streams_chunks && len > CHUNK_HEAD {
             if !self.fill(PREFIX + CHUNK_HEAD) {
@@ -116,6 +146,17 @@ impl Deframer {
             return Ok(None);
         }
         Ok(Some(Piece::Message(self.partial.split().freeze().slice(PREFIX..))))
+    }
+
+    /// The next message, if it is valid and can be had in one piece without a copy.
+    fn take_whole_message(&mut self) -> Option<Bytes> {
+        let (&[0, a, b, c, d], rest) = self.input.split_first_chunk()? else { return None };
+        let len = u32::from_be_bytes([a, b, c, d]) as usize;
+        if !self.partial.is_empty() || len > rest.len().min(self.max_message) {
+            return None;
+        }
+        self.input.advance(PREFIX);
+        Some(self.input.split_to(len))
     }
 
     /// The length of the current message, once its prefix has arrived.

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, os::fd::AsFd, sync::Arc, time::Duration};
 
 use forebay_plan::{Error, ErrorOrigin, Result};
-use futures::{FutureExt, StreamExt, channel::mpsc};
+use futures::{FutureExt, StreamExt, channel::mpsc, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -94,82 +94,85 @@ impl Server {
 
     /// Serves `routes`, which hold the service called `name`, until dropped. gRPC health follows
     /// `ready`, and the files of the credentials are read again as they change.
-    pub async fn serve(
+    pub fn serve(
         self,
         name: &str,
         routes: Routes,
         mut ready: watch::Receiver<bool>,
         auditor: Auditor,
-    ) -> Result<()> {
-        let (reporter, health) = tonic_health::server::health_reporter();
-        let reflection = || {
-            tonic_reflection::server::Builder::configure()
-                .register_encoded_file_descriptor_set(DESCRIPTORS)
-                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-                .with_service_name(name)
-                .with_service_name("grpc.health.v1.Health")
-        };
-        let routes = routes
-            .add_service(health)
-            .add_service(reflection().build_v1().map_err(cannot_reflect)?)
-            .add_service(reflection().build_v1alpha().map_err(cannot_reflect)?);
-        let gate = Gate { access: Arc::new(self.access.clone()), auditor, inner: routes.prepare() };
-        let start = |server: transport::Server| {
-            let (sender, streams) = mpsc::unbounded::<TcpStream>();
-            (sender, server.serve_with_incoming(gate.clone(), streams.map(std::io::Result::Ok)))
-        };
-        // A TLS server takes plain connections too, but only to tell them that they need TLS.
-        let (plain, serve_plain) = start(builder());
-        let tls = Mutex::new(None);
-        let follow_credentials = async {
-            let (mut timer, mut files) = (self.access.reload_timer(), TlsFiles::default());
-            loop {
-                let latest = self.access.credentials.tls();
-                if latest != files
-                    && let Ok(Some(server)) = tls_builder(&latest, self.access.client_certs)
-                {
-                    let (sender, serving) = start(server);
-                    tokio::spawn(serving);
-                    // The server before keeps its connections, and finishes its handshakes.
-                    let earlier = tls.lock().replace(sender);
-                    tokio::spawn(tokio::time::sleep(GREETING_TIMEOUT).map(|()| drop(earlier)));
-                }
-                files = latest;
-                timer.tick().await;
-                let credentials = self.access.credentials.clone();
-                let _ = tokio::task::spawn_blocking(move || credentials.reload()).await;
-            }
-        };
-        let accept = async {
-            loop {
-                match self.listener.accept().await {
-                    Ok((stream, _)) => {
-                        drop(tokio::spawn(greet(stream, plain.clone(), tls.lock().clone())))
+    ) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let (reporter, health) = tonic_health::server::health_reporter();
+            let reflection = || {
+                tonic_reflection::server::Builder::configure()
+                    .register_encoded_file_descriptor_set(DESCRIPTORS)
+                    .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+                    .with_service_name(name)
+                    .with_service_name("grpc.health.v1.Health")
+            };
+            let routes = routes
+                .add_service(health)
+                .add_service(reflection().build_v1().map_err(cannot_reflect)?)
+                .add_service(reflection().build_v1alpha().map_err(cannot_reflect)?);
+            let gate =
+                Gate { access: Arc::new(self.access.clone()), auditor, inner: routes.prepare() };
+            let start = |server: transport::Server| {
+                let (sender, streams) = mpsc::unbounded::<TcpStream>();
+                (sender, server.serve_with_incoming(gate.clone(), streams.map(std::io::Result::Ok)))
+            };
+            // A TLS server takes plain connections too, but only to tell them that they need TLS.
+            let (plain, serve_plain) = start(builder());
+            let tls = Mutex::new(None);
+            let follow_credentials = async {
+                let (mut timer, mut files) = (self.access.reload_timer(), TlsFiles::default());
+                loop {
+                    let latest = self.access.credentials.tls();
+                    if latest != files
+                        && let Ok(Some(server)) = tls_builder(&latest, self.access.client_certs)
+                    {
+                        let (sender, serving) = start(server);
+                        tokio::spawn(serving);
+                        // The server before keeps its connections, and finishes its handshakes.
+                        let earlier = tls.lock().replace(sender);
+                        tokio::spawn(tokio::time::sleep(GREETING_TIMEOUT).map(|()| drop(earlier)));
                     }
-                    Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
+                    files = latest;
+                    timer.tick().await;
+                    let credentials = self.access.credentials.clone();
+                    let _ = tokio::task::spawn_blocking(move || credentials.reload()).await;
                 }
-            }
-        };
-        let report = async {
-            loop {
-                let is_ready = *ready.borrow_and_update();
-                let status =
-                    if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing };
-                reporter.set_service_status("", status).await;
-                reporter.set_service_status(name, status).await;
-                if ready.changed().await.is_err() {
-                    return;
+            };
+            let accept = async {
+                loop {
+                    match self.listener.accept().await {
+                        Ok((stream, _)) => {
+                            drop(tokio::spawn(greet(stream, plain.clone(), tls.lock().clone())))
+                        }
+                        Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
+                    }
                 }
-            }
-        };
-        let result = tokio::select! {
-            biased;
-            never = async { report.await; std::future::pending().await } => never,
-            never = follow_credentials => never,
-            never = accept => never,
-            result = serve_plain => result,
-        };
-        result.map_err(|error| broken(&error).caused_by(error))
+            };
+            let report = async {
+                loop {
+                    let is_ready = *ready.borrow_and_update();
+                    let status =
+                        if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing };
+                    reporter.set_service_status("", status).await;
+                    reporter.set_service_status(name, status).await;
+                    if ready.changed().await.is_err() {
+                        return;
+                    }
+                }
+            };
+            let result = tokio::select! {
+                biased;
+                never = async { report.await; std::future::pending().await } => never,
+                never = follow_credentials => never,
+                never = accept => never,
+                result = serve_plain => result,
+            };
+            result.map_err(|error| broken(&error).caused_by(error))
+        })
     }
 }
 

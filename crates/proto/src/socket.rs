@@ -3,10 +3,15 @@
 use std::{
     io,
     os::fd::{AsFd, AsRawFd, OwnedFd},
+    pin::Pin,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    task::{Context, Poll},
 };
 
-use tokio::net::TcpStream;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
 
 use crate::transport::MAX_FRAME;
 
@@ -14,6 +19,9 @@ use crate::transport::MAX_FRAME;
 const STEP: usize = 256 << 10;
 /// HTTP/2 may have read most of a frame, and TLS most of a record, that the caller has yet to see.
 const UNSEEN: usize = MAX_FRAME as usize + (64 << 10);
+
+/// A reader gives way after this many bytes, which fit any CPU's second-level cache.
+const BURST: usize = 128 << 10;
 
 /// How many bytes have to arrive before a socket wakes its reader.
 ///
@@ -36,6 +44,63 @@ impl Watermark {
         if cfg!(target_os = "linux") && self.bytes.swap(bytes, Relaxed) != bytes {
             set_receive_watermark(&self.socket, bytes as libc::c_int);
         }
+    }
+}
+
+/// A socket whose reader gives way to other tasks after each [`BURST`] of bytes.
+///
+/// HTTP/2 would otherwise read megabytes ahead of the task that copies them into a batch, and they
+/// would leave the CPU's cache in between.
+pub(crate) struct YieldingStream {
+    stream: TcpStream,
+    read_since_yield: usize,
+}
+
+impl YieldingStream {
+    pub fn new(stream: TcpStream) -> Self {
+        Self { stream, read_since_yield: 0 }
+    }
+}
+
+impl AsyncRead for YieldingStream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.read_since_yield >= burst() {
+            self.read_since_yield = 0;
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let before = buffer.filled().len();
+        let poll = Pin::new(&mut self.stream).poll_read(context, buffer);
+        self.read_since_yield += buffer.filled().len() - before;
+        poll
+    }
+}
+
+fn burst() -> usize {
+    static B: std::sync::LazyLock<usize> =
+        std::sync::LazyLock::new(|| std::env::var("X_BURST").map_or(BURST, |v| v.parse().unwrap()));
+    *B
+}
+
+impl AsyncWrite for YieldingStream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }
 

@@ -8,7 +8,10 @@ use std::{
 };
 
 use forebay_plan::{Error, ErrorKind, ErrorOrigin, Result, causes};
-use futures::{TryFutureExt, future::MapOk};
+use futures::{
+    TryFutureExt,
+    future::{BoxFuture, MapOk},
+};
 use http::{HeaderMap, HeaderValue, header};
 use hyper_util::{client::legacy::connect::HttpConnector, rt::TokioIo};
 use rustls::{AlertDescription, InvalidMessage};
@@ -20,7 +23,10 @@ use tonic::{
 };
 use tower::{Service, ServiceExt};
 
-use crate::{access::Credentials, socket::Watermark};
+use crate::{
+    access::Credentials,
+    socket::{Watermark, YieldingStream},
+};
 
 /// Credits bound what is in flight, so HTTP/2's own windows only have to stay out of the way.
 const RECEIVE_WINDOW: u32 = 32 << 20;
@@ -122,44 +128,50 @@ pub fn host(address: &str) -> Result<String> {
     Ok(endpoint(address)?.uri().host().unwrap_or_default().trim_matches(['[', ']']).into())
 }
 
-async fn connect_as(address: &str, name: &str, credentials: &Credentials) -> Result<Channel> {
-    credentials.reload();
-    let endpoint = match credentials.tls().client_config() {
-        None => endpoint(address)?,
-        Some(tls) => endpoint_for("https", address)?
-            .tls_config(tls.domain_name(name).timeout(CONNECT_TIMEOUT))
-            .map_err(|error| {
-                Error::access(format!(
-                    "cannot use the TLS files for {name}: {}",
-                    root_cause(&error)
-                ))
-                .caused_by(error)
-            })?,
-    };
-    let (mut tcp, watermark) = (HttpConnector::new(), Arc::new(OnceLock::new()));
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    let slot = Arc::downgrade(&watermark);
-    let tcp = tcp.map_response(move |stream: TokioIo<TcpStream>| {
-        if let (Some(slot), Ok(watermark)) = (slot.upgrade(), Watermark::new(stream.inner())) {
-            let _ = slot.set(watermark);
+fn connect_as<'a>(
+    address: &'a str,
+    name: &'a str,
+    credentials: &'a Credentials,
+) -> BoxFuture<'a, Result<Channel>> {
+    Box::pin(async move {
+        credentials.reload();
+        let endpoint = match credentials.tls().client_config() {
+            None => endpoint(address)?,
+            Some(tls) => endpoint_for("https", address)?
+                .tls_config(tls.domain_name(name).timeout(CONNECT_TIMEOUT))
+                .map_err(|error| {
+                    Error::access(format!(
+                        "cannot use the TLS files for {name}: {}",
+                        root_cause(&error)
+                    ))
+                    .caused_by(error)
+                })?,
+        };
+        let (mut tcp, watermark) = (HttpConnector::new(), Arc::new(OnceLock::new()));
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        let slot = Arc::downgrade(&watermark);
+        let tcp = tcp.map_response(move |stream: TokioIo<TcpStream>| {
+            if let (Some(slot), Ok(watermark)) = (slot.upgrade(), Watermark::new(stream.inner())) {
+                let _ = slot.set(watermark);
+            }
+            TokioIo::new(YieldingStream::new(stream.into_inner()))
+        });
+        let inner = endpoint.connect_with_connector(tcp).await.map_err(|error| {
+            match broken(&error).caused_by(error) {
+                error if error.kind() == ErrorKind::Access => error.context(address),
+                error => error,
+            }
+        })?;
+        let mut headers = HeaderMap::new();
+        // OpenTelemetry's way for a launcher to hand its trace to a process.
+        let parent = std::env::var("TRACEPARENT").ok().filter(|parent| parent.len() < 256);
+        if let Some(parent) = parent.and_then(|parent| HeaderValue::try_from(parent).ok()) {
+            headers.insert("traceparent", parent);
         }
-        stream
-    });
-    let inner = endpoint.connect_with_connector(tcp).await.map_err(|error| {
-        match broken(&error).caused_by(error) {
-            error if error.kind() == ErrorKind::Access => error.context(address),
-            error => error,
-        }
-    })?;
-    let mut headers = HeaderMap::new();
-    // OpenTelemetry's way for a launcher to hand its trace to a process.
-    let parent = std::env::var("TRACEPARENT").ok().filter(|parent| parent.len() < 256);
-    if let Some(parent) = parent.and_then(|parent| HeaderValue::try_from(parent).ok()) {
-        headers.insert("traceparent", parent);
-    }
-    Ok(Channel { inner, credentials: credentials.clone(), headers, watermark })
+        Ok(Channel { inner, credentials: credentials.clone(), headers, watermark })
+    })
 }
 
 /// Describes a failed connection. One that TLS refused would be refused again, so it is no outage.

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use forebay_cores::worker::{Action, ReaderId, Scheduler, Ticket, Want};
 use forebay_engine::{BatchOutput, BatchRequest, BatchTask, Resources};
 use forebay_memory::Reservation;
@@ -15,10 +16,20 @@ use forebay_telemetry::{metrics::Durations, traces::Parent};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use crate::{jobs::LoadedJob, traces::BatchTrace};
+use crate::{
+    bundle::{self, Bundle},
+    jobs::LoadedJob,
+    traces::BatchTrace,
+};
 
-/// A batch or its failure, with the reader's id for it. A reader has at most one outstanding.
-pub(crate) type Delivery = (u64, Result<Outgoing>);
+/// What a reader's call has to send.
+#[allow(clippy::large_enum_variant, reason = "it is unpacked at once, and a box costs each batch")]
+pub(crate) enum Delivery {
+    /// A batch or its failure, with the reader's id for it. A reader has at most one outstanding.
+    Batch(u64, Result<Outgoing>),
+    /// The reader's bundle, after waiting this long for more batches.
+    Bundle(Duration),
+}
 
 /// A batch or its failure, waiting to be sent to any number of readers.
 struct ReadyBatch {
@@ -45,6 +56,8 @@ struct Reader {
     wants: BTreeMap<u64, WantInfo>,
     /// The batch that is on its way, whose memory stays reserved.
     sending: Option<Arc<ReadyBatch>>,
+    /// To the scheduler, these batches have been sent, except for one that has filled it.
+    bundle: Bundle,
 }
 
 #[derive(Default)]
@@ -137,7 +150,15 @@ impl Batches {
             let wants = BTreeMap::new();
             driver.readers.insert(
                 reader,
-                Reader { job, finish, advice, deliveries: sender, wants, sending: None },
+                Reader {
+                    job,
+                    finish,
+                    advice,
+                    deliveries: sender,
+                    wants,
+                    sending: None,
+                    bundle: Bundle::default(),
+                },
             );
             reader
         });
@@ -195,7 +216,7 @@ impl Batches {
         let duration = start.elapsed();
         let reservation = output.as_mut().ok().and_then(|output| output.reservation.take());
         let bytes = reservation.as_ref().map_or(0, Reservation::bytes);
-        let outgoing = output.and_then(|output| to_outgoing(output, duration));
+        let outgoing = output.map(|output| to_outgoing(output, duration));
         batches.update(|driver| {
             driver.count_made(ticket, span, duration, &outgoing);
             driver.tasks.remove(&ticket);
@@ -215,9 +236,9 @@ fn count_input(totals: &mut BTreeMap<String, u64>, name: &str, records: u64) {
     *totals.entry(label.to_owned()).or_default() += records;
 }
 
-fn to_outgoing(output: BatchOutput, duration: Duration) -> Result<Outgoing> {
+fn to_outgoing(output: BatchOutput, duration: Duration) -> Outgoing {
     let BatchOutput { table, skipped, warnings, input_records, cost, .. } = output;
-    let mut batch = Outgoing::new(table)?;
+    let mut batch = Outgoing::new(table);
     batch.header.skipped = skipped.iter().map(Into::into).collect();
     batch.header.warnings = warnings;
     batch.header.input_records = input_records.into_iter().collect();
@@ -228,13 +249,32 @@ fn to_outgoing(output: BatchOutput, duration: Duration) -> Result<Outgoing> {
         stalled_nanos: cost.stalled.as_nanos() as u64,
         threads: cost.threads as u32,
     });
-    Ok(batch)
+    batch
+}
+
+impl Reader {
+    fn add_to_bundle(&mut self, batch: &Outgoing) {
+        let was_empty = self.bundle.is_empty();
+        self.bundle.push(batch);
+        let has_credit = self.wants.first_key_value().is_some_and(|(_, want)| want.credit);
+        let is_quick = batch.header.make_seconds < bundle::MAX_WAIT.as_secs_f64();
+        if self.bundle.is_full() || !has_credit || !is_quick {
+            self.deliver(Delivery::Bundle(Duration::ZERO));
+        } else if was_empty {
+            self.deliver(Delivery::Bundle(bundle::MAX_WAIT));
+        }
+    }
+
+    fn deliver(&self, delivery: Delivery) {
+        // If the call has just ended, its subscription is about to be dropped.
+        let _ = self.deliveries.send(delivery);
+    }
 }
 
 impl Driver {
     /// Hands a batch to its reader's call.
-    fn send(&mut self, reader: ReaderId, id: u64, ready: Arc<ReadyBatch>, is_shared: bool) {
-        let Some(reader) = self.readers.get_mut(&reader) else { return };
+    fn send(&mut self, reader_id: ReaderId, id: u64, ready: Arc<ReadyBatch>, is_shared: bool) {
+        let Some(reader) = self.readers.get_mut(&reader_id) else { return };
         let mut outgoing = ready.outgoing.clone();
         if let Ok(batch) = &mut outgoing {
             batch.header.id = id;
@@ -242,8 +282,7 @@ impl Driver {
                 self.counts.shared_records += batch.header.rows;
                 reader.job.shared_records.fetch_add(ready.records, Relaxed);
             }
-            let lens = batch.segments.iter().map(|segment| segment.len() as u64);
-            self.counts.sent_bytes += lens.sum::<u64>();
+            self.counts.sent_bytes += batch.buffer_bytes() as u64;
             batch.header.advice = std::mem::take(&mut reader.advice);
             let inputs = reader.job.executor.plan().job.plan.inputs();
             for (&place, &records) in &batch.header.input_records {
@@ -251,9 +290,18 @@ impl Driver {
             }
         }
         reader.wants.remove(&id);
-        reader.sending = Some(ready);
-        // If the call has just ended, its subscription is about to be dropped.
-        let _ = reader.deliveries.send((id, outgoing));
+        match outgoing {
+            Ok(batch) if Bundle::suits(&batch) => {
+                reader.add_to_bundle(&batch);
+                if !reader.bundle.is_full() {
+                    self.scheduler.handle_sent(reader_id);
+                }
+            }
+            outgoing => {
+                reader.sending = Some(ready);
+                reader.deliver(Delivery::Batch(id, outgoing));
+            }
+        }
     }
 
     /// Adds a batch to the metrics, the traces and the next heartbeat.
@@ -323,6 +371,17 @@ impl Subscription {
                 }
             }
         });
+    }
+
+    /// The messages of the small batches that have been made since the last call, if any.
+    pub fn take_bundle(&self) -> Option<Bytes> {
+        self.batches.update(|driver| {
+            let bundle = &mut driver.readers.get_mut(&self.reader)?.bundle;
+            if bundle.is_full() {
+                driver.scheduler.handle_sent(self.reader);
+            }
+            (!bundle.is_empty()).then(|| bundle.take())
+        })
     }
 
     /// The batch that was being sent has left.

@@ -5,6 +5,7 @@
 
 mod advertise;
 mod batches;
+mod bundle;
 mod jobs;
 mod measurers;
 mod metrics;
@@ -16,7 +17,6 @@ mod tasks;
 mod traces;
 
 use std::{
-    future::Future,
     hash::{BuildHasher, RandomState},
     sync::Arc,
     time::Duration,
@@ -37,6 +37,7 @@ use forebay_telemetry::{
     http::{self, Http, Router},
     metrics::{count_old_token, note_refusal},
 };
+use futures::future::LocalBoxFuture;
 use tokio::{runtime::Handle, sync::watch};
 use tonic::service::{LayerExt, Routes};
 
@@ -102,78 +103,85 @@ impl Shared {
 }
 
 /// Runs a worker until `stop` resolves and its readers have moved on.
-pub async fn run(
+pub fn run(
     server: Server,
     http: Option<Http>,
     config: Config,
-    stop: impl Future<Output = ()>,
-) -> Result<()> {
-    let Config { resources, drain_timeout, .. } = config;
-    let local = server.address();
-    let address = advertise::fixed(config.advertise.as_deref(), local)?;
-    let usable = Resources { memory: resources.memory - config.allocator_bytes, ..resources };
-    let engine = Engine::new(usable, resources.memory, config.spill, &Handle::current());
-    let mut registration = v1::Register {
-        protocol_version: PROTOCOL_VERSION,
-        worker_id: RandomState::new().hash_one(std::process::id()),
-        address: address.unwrap_or_default(),
-        threads: resources.threads as u32,
-        memory_bytes: resources.memory,
-        kernel_version: KERNEL_VERSION,
-        python_modules: config.python.modules.clone(),
-        task_kinds: tasks::TASK_KINDS.map(Into::into).to_vec(),
-        serves_peers: true,
-        spill_bytes: engine.spill_budget(),
-        python_code: Default::default(),
-    };
-    forebay_columns::limit_pool(usable.memory as usize);
-    let (storage, dispatcher) = (
-        Storage::new(Handle::current()),
-        Dispatcher::new(config.dispatcher, server.credentials().clone())?,
-    );
-    let peers = PeerLinks::new(registration.worker_id, Arc::clone(&dispatcher));
-    if !config.python.modules.is_empty() {
-        tracing::info!("importing {}", config.python.modules.join(", "));
-        let runner = Runner::spawn(config.python, config.processes)?;
-        let code = runner.code().into_iter();
-        registration.python_code =
-            code.map(|(module, digests)| (module, v1::PythonCode { digests })).collect();
-        engine.set_python(runner);
-    }
-    let (drain, draining) = watch::channel(false);
-    let shared = Arc::new(Shared {
-        access: server.access().clone(),
-        scanner: LocalScanner::new(storage.clone(), resources.threads, Arc::clone(engine.memory())),
-        jobs: Jobs::new(engine, storage.clone(), Arc::clone(&dispatcher), Arc::clone(&peers)),
-        batches: Batches::new(usable),
-        peers,
-        draining,
-        readers: watch::Sender::new(0),
-        max_streams: config.max_streams,
-        max_batch_bytes: resources.memory.max(OVERSIZE_BATCH),
-        ready: watch::Sender::new(false),
-    });
-    metrics::observe(&shared, storage.clone(), resources);
-    let serving = Arc::clone(&shared);
-    let service = FetchServer(move |requests| reader::serve(&serving, requests));
-    let routes = Routes::new(forebay_telemetry::traces::layer().named_layer(service)).add_service(
-        PeerServiceServer::new(Owner(Arc::clone(&shared)))
-            .max_decoding_message_size(MAX_PEER_REQUEST),
-    );
-    let auditor = Auditor { refused: note_refusal, old_token: count_old_token };
-    let drained = async {
-        stop.await;
-        tracing::info!("draining");
-        drain.send_replace(true);
-        shared.ready.send_replace(false);
-        tokio::time::sleep(MIN_DRAIN).await;
-        let mut readers = shared.readers.subscribe();
-        let _ = tokio::time::timeout(drain_timeout, readers.wait_for(|&open| open == 0)).await;
-    };
-    tokio::select! {
-        result = server.serve(SERVICE_NAME, routes, shared.ready.subscribe(), auditor) => result,
-        never = http::serve(http, shared.ready.subscribe(), Router::new()) => match never {},
-        error = dispatcher.stay_registered(registration, local, &shared, &storage) => Err(error),
-        () = drained => Ok(()),
-    }
+    stop: LocalBoxFuture<'_, ()>,
+) -> LocalBoxFuture<'_, Result<()>> {
+    Box::pin(async move {
+        let Config { resources, drain_timeout, .. } = config;
+        let local = server.address();
+        let address = advertise::fixed(config.advertise.as_deref(), local)?;
+        let usable = Resources { memory: resources.memory - config.allocator_bytes, ..resources };
+        let engine = Engine::new(usable, resources.memory, config.spill, &Handle::current());
+        let mut registration = v1::Register {
+            protocol_version: PROTOCOL_VERSION,
+            worker_id: RandomState::new().hash_one(std::process::id()),
+            address: address.unwrap_or_default(),
+            threads: resources.threads as u32,
+            memory_bytes: resources.memory,
+            kernel_version: KERNEL_VERSION,
+            python_modules: config.python.modules.clone(),
+            task_kinds: tasks::TASK_KINDS.map(Into::into).to_vec(),
+            serves_peers: true,
+            spill_bytes: engine.spill_budget(),
+            python_code: Default::default(),
+        };
+        forebay_columns::limit_pool(usable.memory as usize);
+        let (storage, dispatcher) = (
+            Storage::new(Handle::current()),
+            Dispatcher::new(config.dispatcher, server.credentials().clone())?,
+        );
+        let peers = PeerLinks::new(registration.worker_id, Arc::clone(&dispatcher));
+        if !config.python.modules.is_empty() {
+            tracing::info!("importing {}", config.python.modules.join(", "));
+            let runner = Runner::spawn(config.python, config.processes)?;
+            let code = runner.code().into_iter();
+            registration.python_code =
+                code.map(|(module, digests)| (module, v1::PythonCode { digests })).collect();
+            engine.set_python(runner);
+        }
+        let (drain, draining) = watch::channel(false);
+        let shared = Arc::new(Shared {
+            access: server.access().clone(),
+            scanner: LocalScanner::new(
+                storage.clone(),
+                resources.threads,
+                Arc::clone(engine.memory()),
+            ),
+            jobs: Jobs::new(engine, storage.clone(), Arc::clone(&dispatcher), Arc::clone(&peers)),
+            batches: Batches::new(usable),
+            peers,
+            draining,
+            readers: watch::Sender::new(0),
+            max_streams: config.max_streams,
+            max_batch_bytes: resources.memory.max(OVERSIZE_BATCH),
+            ready: watch::Sender::new(false),
+        });
+        metrics::observe(&shared, storage.clone(), resources);
+        let serving = Arc::clone(&shared);
+        let service = FetchServer(move |requests| reader::serve(&serving, requests));
+        let routes = Routes::new(forebay_telemetry::traces::layer().named_layer(service))
+            .add_service(
+                PeerServiceServer::new(Owner(Arc::clone(&shared)))
+                    .max_decoding_message_size(MAX_PEER_REQUEST),
+            );
+        let auditor = Auditor { refused: note_refusal, old_token: count_old_token };
+        let drained = async {
+            stop.await;
+            tracing::info!("draining");
+            drain.send_replace(true);
+            shared.ready.send_replace(false);
+            tokio::time::sleep(MIN_DRAIN).await;
+            let mut readers = shared.readers.subscribe();
+            let _ = tokio::time::timeout(drain_timeout, readers.wait_for(|&open| open == 0)).await;
+        };
+        tokio::select! {
+            result = server.serve(SERVICE_NAME, routes, shared.ready.subscribe(), auditor) => result,
+            never = http::serve(http, shared.ready.subscribe(), Router::new()) => match never {},
+            error = dispatcher.stay_registered(registration, local, &shared, &storage) => Err(error),
+            () = drained => Ok(()),
+        }
+    })
 }

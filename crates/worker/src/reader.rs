@@ -5,6 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use bytes::Bytes;
 use forebay_plan::{Error, Result};
 use forebay_proto::{
+    batch::Outgoing,
     fetch::Requests,
     framing::{batch_frames, frame},
     server::Principal,
@@ -14,7 +15,11 @@ use forebay_telemetry::traces::{Attribute, Parent, Span};
 use futures::{StreamExt, stream, stream::BoxStream};
 use tokio::{sync::mpsc, time::Instant};
 
-use crate::{Shared, batches::Subscription, jobs::LoadedJob};
+use crate::{
+    Shared,
+    batches::{Delivery, Subscription},
+    jobs::LoadedJob,
+};
 
 /// A reader that has granted credit and then takes nothing for this long is dropped, which frees
 /// its batch. One that was only suspended calls again.
@@ -72,6 +77,25 @@ impl FrameQueue {
         }
         self.frames.push_back(frame);
     }
+
+    fn push_batch(&mut self, id: u64, batch: Result<Outgoing>) {
+        match batch {
+            Ok(batch) => self.frames.extend(batch_frames(batch)),
+            Err(error) => {
+                self.push(Kind::Failure(v1::BatchFailure { id, failure: Some((&error).into()) }))
+            }
+        }
+        self.frames_left_in_batch = Some(self.frames.len());
+    }
+}
+
+/// Without a time, it never ends. One that has passed needs no timer, which would take a millisecond.
+async fn sleep_until(time: Option<Instant>) {
+    match time {
+        Some(time) if time <= Instant::now() => {}
+        Some(time) => tokio::time::sleep_until(time).await,
+        None => std::future::pending().await,
+    }
 }
 
 async fn run_call(
@@ -112,6 +136,7 @@ async fn run_call(
     let mut has_sent_draining = false;
     outbox.push(Kind::Ready(v1::Ready {}));
     let mut last_written = Instant::now();
+    let mut bundle_due: Option<Instant> = None;
     let mut stall_check = tokio::time::interval(STALL_TIMEOUT / 4);
     // Requests are read even while writing is held up: h2 closes a connection that buffers too
     // many small unread frames.
@@ -133,12 +158,23 @@ async fn run_call(
                     }
                 }
             }
-            Some((id, batch)) = subscription.deliveries.recv() => {
-                match batch {
-                    Ok(batch) => outbox.frames.extend(batch_frames(batch)),
-                    Err(error) => outbox.push(Kind::Failure(v1::BatchFailure { id, failure: Some((&error).into()) })),
+            Some(delivery) = subscription.deliveries.recv() => match delivery {
+                Delivery::Batch(id, batch) => {
+                    // Otherwise a run of large batches could hold an earlier small one back.
+                    if bundle_due.take().is_some() {
+                        outbox.frames.extend(subscription.take_bundle());
+                    }
+                    outbox.push_batch(id, batch);
                 }
-                outbox.frames_left_in_batch = Some(outbox.frames.len());
+                Delivery::Bundle(wait) => {
+                    let due = Instant::now() + wait;
+                    bundle_due = Some(bundle_due.map_or(due, |earlier| earlier.min(due)));
+                }
+            },
+            // A bundle stays where it is while the link is busy, and holds later batches back once full.
+            () = sleep_until(bundle_due), if outbox.frames.is_empty() => {
+                bundle_due = None;
+                outbox.frames.extend(subscription.take_bundle());
             }
             request = requests.next() => match request? {
                 Some(request) => handle_request(request, shared, &job, &subscription, &mut outbox)?,

@@ -19,9 +19,9 @@ impl<B> ReaderCore<B> {
         }
         self.drop_needless_local_batches();
         // The workers get as much credit and as much work ahead as if there were no local batches.
-        let mut credited = self.steps.credited(self.steps.depth());
+        let mut credited = self.steps.credited_in_lots(self.steps.depth());
         if let claimed @ 1.. = self.local.claimed_among(credited.clone()) {
-            credited = self.steps.credited(self.steps.depth() + claimed);
+            credited = self.steps.credited_in_lots(self.steps.depth() + claimed);
         }
         let lookahead = self.session.fleet.lookahead as usize
             + self.local.claimed_among(credited.end..self.next_new_id.max(credited.end));
@@ -64,7 +64,10 @@ impl<B> ReaderCore<B> {
 
     /// Gives credit to the batches among `credited` that were assigned without it.
     fn grant_credit(&mut self, now: Instant, credited: Range<u64>) {
-        for (&id, batch) in self.pending.range(credited) {
+        // The earlier ones got their credit here, or get it when they are assigned.
+        let start = self.credit_end.clamp(credited.start, credited.end);
+        self.credit_end = credited.end;
+        for (&id, batch) in self.pending.range(start..credited.end) {
             if let Some(span) = self.steps.pending(id)
                 && let Some(&worker_id) = batch.workers.first()
                 && let Some(worker) = self.workers.get_mut(worker_id)

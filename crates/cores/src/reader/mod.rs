@@ -65,7 +65,8 @@ use self::{outbox::Outbox, session::DispatcherSession, workers::KnownWorkers};
 ///    worker for a range of positions.
 /// 3. The reader *assigns* the batch by sending that worker a `Want`. A want with *credit* lets the
 ///    worker send the batch, and one without only lets it work ahead. Just the next few steps, as
-///    many as the prefetch depth, have credit. That bounds the reader's memory.
+///    many as the prefetch depth, have credit. That bounds the reader's memory. Small batches
+///    get theirs a quarter of the depth at a time.
 /// 4. When the batch arrives it stops being pending, and waits in the steps for the training loop.
 ///
 /// # How a lost batch is made again
@@ -132,6 +133,8 @@ pub struct ReaderCore<B> {
     finishing: BTreeSet<u64>,
     /// Steps with this id or a higher one have never been made pending.
     next_new_id: u64,
+    /// A batch with a lower id has credit at its worker, if it has one.
+    credit_end: u64,
     head_of_line: Option<HeadOfLine>,
     /// The workers lost with batches since the last time that no batch was a suspect. This count is
     /// the reader's, and pauses newer batches. Each batch has its own too, which limits its tries.
@@ -205,6 +208,7 @@ impl<B> ReaderCore<B> {
             movable: BTreeSet::new(),
             finishing: BTreeSet::new(),
             next_new_id: 0,
+            credit_end: 0,
             head_of_line: None,
             recent_losses: 0,
             opened: None,

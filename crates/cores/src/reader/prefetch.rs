@@ -34,6 +34,12 @@ impl Prefetch {
         self.tuned_depth.max(depth_for_min_bytes).min(depth_for_max_bytes).max(MIN_DEPTH)
     }
 
+    /// How many credits are granted at once. A message for each would cost more than a small batch.
+    pub fn credit_lot(&self) -> usize {
+        let is_small = self.batch_bytes.is_some_and(|bytes| bytes <= MIN_BYTES / MAX_DEPTH);
+        if is_small && !self.is_fixed() { MAX_DEPTH / 4 } else { 1 }
+    }
+
     pub fn is_fixed(&self) -> bool {
         self.fixed_depth.is_some()
     }

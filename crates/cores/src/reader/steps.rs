@@ -246,6 +246,15 @@ impl<B> Steps<B> {
         self.first_id..self.first_id + len as u64
     }
 
+    /// As [`Self::credited`], but for small batches its end moves many steps at a time.
+    pub(super) fn credited_in_lots(&mut self, depth: usize) -> Range<u64> {
+        let Range { start, end } = self.credited(depth);
+        // Otherwise the schedule has ended, and the last lot would never fill.
+        let has_all_steps = end - start >= depth as u64;
+        let lot = if has_all_steps { self.prefetch.credit_lot() as u64 } else { 1 };
+        start..end / lot * lot
+    }
+
     /// Queues `lookahead` steps past the id `credit_end`, and returns the ids of all queued steps.
     pub(super) fn wanted(&mut self, credit_end: u64, lookahead: usize) -> Range<u64> {
         if self.is_started {
@@ -326,6 +335,29 @@ mod tests {
     use forebay_plan::{Layout, Plan};
 
     use super::*;
+
+    #[test]
+    fn small_batches_get_credit_in_lots_unless_the_depth_is_fixed() {
+        let plan = Plan::from_toml("source = { kind = 'read_files', paths = 'a' }").unwrap();
+        let credit_ends = |prefetch, bytes| {
+            let schedule = Schedule::new(plan.sequence(), 1000, Layout::new(0, 1).unwrap());
+            let mut steps = Steps::<()>::new(schedule, true, prefetch);
+            assert!(steps.take(Instant::now()).is_none());
+            let mut ends = Vec::new();
+            for id in 0..40 {
+                let credited = steps.credited_in_lots(steps.depth());
+                assert!(credited.start == id && credited.end <= id + steps.depth() as u64);
+                ends.push(credited.end);
+                steps.arrive(id, Ok(()), bytes);
+                assert!(steps.take(Instant::now()).is_some());
+            }
+            ends.dedup();
+            ends
+        };
+        assert_eq!(credit_ends(None, 100), [2, 64, 80, 96]);
+        assert_eq!(credit_ends(None, 1 << 20).len(), 40);
+        assert_eq!(credit_ends(Some(64), 100).len(), 40);
+    }
 
     #[test]
     fn the_queue_reaches_only_a_fifth_into_an_epoch_that_has_not_begun() {
