@@ -349,6 +349,20 @@ def grain_dataset(workload: str, data: Path) -> Batches:
         yield from ds.to_iter_dataset(grain.ReadOptions(CORES, CORES))
 
 
+def turboloader_tar(workload: str, data: Path) -> Batches:
+    import turboloader
+
+    loader = turboloader.DataLoader(
+        str(data / "tar/photos.tar"), batch_size=64, num_workers=CORES, image_size=SIZE,
+        output_format="numpy", transform=turboloader.ImageNetNormalize(), train_aug=True,
+        shuffle=True, drop_last=True,
+    )  # fmt: skip
+    for epoch in itertools.count():
+        loader.set_epoch(epoch)
+        for images, meta in loader:
+            yield images, np.asarray(meta["indices"])
+
+
 # Forebay
 
 
@@ -416,6 +430,7 @@ LOADERS: dict[str, tuple[Callable[[str, Path], Batches], tuple[str, ...]]] = {
     "dali-antialias": (partial(dali, antialias=True), PHOTOS),
     "spdl": (spdl_pipeline, PHOTOS),
     "grain": (grain_dataset, (*PHOTOS, "cifar")),
+    "turboloader": (turboloader_tar, ("imagenet-f32",)),
 }
 
 

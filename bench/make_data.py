@@ -13,6 +13,7 @@ inputs are independent of any loader under test.
 
 import argparse
 import shutil
+import tarfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -64,6 +65,12 @@ def files(out: Path, photos: list[Path]) -> None:
         shutil.copyfile(photo, folder / f"{photo.stem}.jpg")
 
 
+def tar(out: Path, photos: list[Path]) -> None:
+    with tarfile.open(out / "photos.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
+        for label, photo in enumerate(photos):
+            archive.add(photo.resolve(), f"{label:04}.jpg")
+
+
 def cifar(out: Path, photos: list[Path]) -> None:
     rng = np.random.default_rng(SEED)
     np.save(out / "images.npy", rng.integers(0, 256, (50_000, 32, 32, 3), dtype=np.uint8))
@@ -98,7 +105,7 @@ def main() -> None:
     if not photos:
         parser.error(f"no JPEG files in {args.photos}")
     photos *= -(-1000 // len(photos))  # at least 1,000 records
-    for build in (imagenet, files, cifar, tabular, transport):
+    for build in (imagenet, files, tar, cifar, tabular, transport):
         final = args.data / build.__name__
         if not final.exists():
             partial = final.with_suffix(".partial")

@@ -13,6 +13,7 @@ from photos import compare_photos
 ROWS = [
     ("imagenet", "forebay", ["tf", "grain", "spdl", "dali"]),
     ("imagenet", "forebay-service", ["tf-service-uncompressed"]),
+    ("imagenet-f32", "forebay", ["turboloader"]),
     ("imagenet-f32", "forebay-service", ["tf-service-uncompressed"]),
     ("tabular", "forebay-service", ["tf-service-uncompressed"]),
     ("transport", "forebay-service", ["tf-service-uncompressed"]),
@@ -25,6 +26,7 @@ NAMES = {
     "grain": "Grain",
     "spdl": "SPDL",
     "dali": "DALI",
+    "turboloader": "TurboLoader",
 }
 Bar = tuple[str, str, float, float]  # title, peer, and each side's CPU microseconds a record
 
