@@ -85,5 +85,5 @@ pub(crate) async fn run(
 ) -> Result<()> {
     let mut stop = Stop::new()?;
     let (server, http, config) = arguments.bind(telemetry, log_format).await?;
-    forebay_dispatcher::run(server, http, config, stop.requested()).await
+    forebay_dispatcher::run(server, http, config, Box::pin(stop.requested())).await
 }

@@ -91,7 +91,7 @@ pub(crate) async fn run(
             () = stop.requested() => {}
         }
     };
-    let served = forebay_dispatcher::run(server, http, config, workers_ended).await;
+    let served = forebay_dispatcher::run(server, http, config, Box::pin(workers_ended)).await;
     workers.shutdown().await;
     served.and(outcome)
 }

@@ -163,7 +163,7 @@ pub(crate) async fn run(
         stop.requested().await;
     };
     tokio::select! {
-        result = forebay_worker::run(server, http, config, async { drop(draining.await) }) => result,
+        result = forebay_worker::run(server, http, config, Box::pin(async { drop(draining.await) })) => result,
         () = signals => Ok(()),
     }
 }

@@ -41,6 +41,7 @@ use forebay_telemetry::{
     http::{self, Http},
     metrics::{count_old_token, note_refusal},
 };
+use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
@@ -98,52 +99,54 @@ struct Dispatcher {
 }
 
 /// Runs a dispatcher until `stop` resolves. There is nothing to drain: its peers call again.
-pub async fn run(
+pub fn run(
     server: Server,
     http: Option<Http>,
     config: Config,
-    stop: impl Future<Output = ()>,
-) -> Result<()> {
-    let storage = Storage::new(Handle::current());
-    let indexes = IndexStore::new(storage.clone(), config.index.as_deref())?.with_own_locks();
-    let tasks = Arc::new(TaskQueue::default());
-    let grants = Grants { read: config.allow, write: config.allow_write, is_team: false };
-    let credentials = server.credentials().clone();
-    let teams_file =
-        config.teams.map(|path| TeamsFile { path, grants: grants.clone(), credentials });
-    let opener = Arc::new(Opener::new(storage, grants, indexes.clone(), Arc::clone(&tasks)));
-    let dispatcher = Arc::new(Dispatcher {
-        core: Mutex::default(),
-        access: server.access().clone(),
-        teams: Mutex::default(),
-        clients: Clients::default(),
-        index_keys: IndexKeys::default(),
-        opener,
-        tasks,
-        indexes,
-        traces: SplitTraces::default(),
-        max_jobs: config.max_jobs,
-        max_readers: config.max_readers,
-        starts_workers: config.starts_workers,
-        reader_permits: Semaphore::new(config.max_readers),
-    });
-    if let Some(file) = &teams_file {
-        dispatcher.set_teams(file.read()?);
-    }
-    metrics::observe(&dispatcher);
-    let service = DispatcherServiceServer::new(Service(Arc::clone(&dispatcher)))
-        .max_decoding_message_size(MAX_REQUEST_BYTES);
-    let routes = Routes::new(forebay_telemetry::traces::layer().named_layer(service));
-    let page = page::routes(Arc::clone(&dispatcher));
-    let auditor = Auditor { refused: note_refusal, old_token: count_old_token };
-    let ready = watch::Sender::new(true);
-    tokio::select! {
-        result = server.serve(SERVICE_NAME, routes, ready.subscribe(), auditor) => result,
-        never = http::serve(http, ready.subscribe(), page) => match never {},
-        never = tick_forever(&dispatcher) => match never {},
-        never = dispatcher.follow_teams(teams_file) => match never {},
-        () = stop => Ok(()),
-    }
+    stop: LocalBoxFuture<'_, ()>,
+) -> LocalBoxFuture<'_, Result<()>> {
+    Box::pin(async move {
+        let storage = Storage::new(Handle::current());
+        let indexes = IndexStore::new(storage.clone(), config.index.as_deref())?.with_own_locks();
+        let tasks = Arc::new(TaskQueue::default());
+        let grants = Grants { read: config.allow, write: config.allow_write, is_team: false };
+        let credentials = server.credentials().clone();
+        let teams_file =
+            config.teams.map(|path| TeamsFile { path, grants: grants.clone(), credentials });
+        let opener = Arc::new(Opener::new(storage, grants, indexes.clone(), Arc::clone(&tasks)));
+        let dispatcher = Arc::new(Dispatcher {
+            core: Mutex::default(),
+            access: server.access().clone(),
+            teams: Mutex::default(),
+            clients: Clients::default(),
+            index_keys: IndexKeys::default(),
+            opener,
+            tasks,
+            indexes,
+            traces: SplitTraces::default(),
+            max_jobs: config.max_jobs,
+            max_readers: config.max_readers,
+            starts_workers: config.starts_workers,
+            reader_permits: Semaphore::new(config.max_readers),
+        });
+        if let Some(file) = &teams_file {
+            dispatcher.set_teams(file.read()?);
+        }
+        metrics::observe(&dispatcher);
+        let service = DispatcherServiceServer::new(Service(Arc::clone(&dispatcher)))
+            .max_decoding_message_size(MAX_REQUEST_BYTES);
+        let routes = Routes::new(forebay_telemetry::traces::layer().named_layer(service));
+        let page = page::routes(Arc::clone(&dispatcher));
+        let auditor = Auditor { refused: note_refusal, old_token: count_old_token };
+        let ready = watch::Sender::new(true);
+        tokio::select! {
+            result = server.serve(SERVICE_NAME, routes, ready.subscribe(), auditor) => result,
+            never = http::serve(http, ready.subscribe(), page) => match never {},
+            never = tick_forever(&dispatcher) => match never {},
+            never = dispatcher.follow_teams(teams_file) => match never {},
+            () = stop => Ok(()),
+        }
+    })
 }
 
 async fn tick_forever(dispatcher: &Dispatcher) -> Infallible {

@@ -6,7 +6,7 @@ use forebay_columns::{Buffer, Statistics, Table};
 use forebay_memory::MemoryPool;
 use forebay_plan::{Block, Error, Job, Manifest, Result, Shard, Source};
 use forebay_storage::{Request, Storage};
-use futures::{StreamExt, stream};
+use futures::{StreamExt, future::BoxFuture, stream};
 
 use crate::{
     IndexSource, Rows, Slices,
@@ -246,52 +246,56 @@ impl Dataset {
     ///
     /// The future runs on any executor. It checks and decodes on the thread that polls it, except
     /// for a part of a large imposed block, which it streams on one of the storage's threads.
-    pub async fn read(&self, blocks: &[Block]) -> Result<Vec<Rows>> {
-        self.check_in_manifest(blocks)?;
-        let mut results = vec![Rows::default(); blocks.len()];
-        let mut order = Vec::with_capacity(blocks.len());
-        for (result, block) in blocks.iter().enumerate() {
-            if block.records.is_empty() {
-                results[result].table = self.no_rows();
-            } else {
-                order.push(result);
-            }
-        }
-        order.sort_unstable_by_key(|&result| (blocks[result].shard, blocks[result].records.start));
-        let by_shard: Vec<_> =
-            order.chunk_by(|&a, &b| blocks[a].shard == blocks[b].shard).collect();
-        let indexes = by_shard.iter().map(|own| blocks[own[0]].shard).collect();
-        let indexes = self.indexes_of(indexes).await?;
-
-        let mut plan = ReadPlan::default();
-        for (&own, index) in by_shard.iter().zip(&indexes) {
-            let first = plan.blocks.len();
-            for &result in own {
-                let wanted = self.wanted(&blocks[result], index);
-                let start = plan.ranges.len();
-                let located = self.format.locate(&wanted, &mut plan.ranges);
-                located.map_err(|error| error.in_file(&wanted.file.url))?;
-                let ranges = start..plan.ranges.len();
-                if ranges.is_empty() {
-                    results[result] = self.decode(&wanted, &mut [])?;
-                } else if self.is_better_streamed(&wanted, &plan.ranges[ranges.clone()])? {
-                    plan.ranges.truncate(start);
-                    let block = self.owned(&blocks[result], index);
-                    let join = move |file| Slices::open(block, &file)?.join();
-                    results[result] = self.storage.with_file(wanted.file, join).await?;
+    pub fn read<'a>(&'a self, blocks: &'a [Block]) -> BoxFuture<'a, Result<Vec<Rows>>> {
+        Box::pin(async move {
+            self.check_in_manifest(blocks)?;
+            let mut results = vec![Rows::default(); blocks.len()];
+            let mut order = Vec::with_capacity(blocks.len());
+            for (result, block) in blocks.iter().enumerate() {
+                if block.records.is_empty() {
+                    results[result].table = self.no_rows();
                 } else {
-                    plan.blocks.push(PendingBlock {
-                        wanted,
-                        result,
-                        awaited: ranges.len(),
-                        ranges,
-                    });
+                    order.push(result);
                 }
             }
-            plan.request_from(first);
-        }
-        self.fetch_and_decode(plan, &mut results).await?;
-        Ok(results)
+            order.sort_unstable_by_key(|&result| {
+                (blocks[result].shard, blocks[result].records.start)
+            });
+            let by_shard: Vec<_> =
+                order.chunk_by(|&a, &b| blocks[a].shard == blocks[b].shard).collect();
+            let indexes = by_shard.iter().map(|own| blocks[own[0]].shard).collect();
+            let indexes = self.indexes_of(indexes).await?;
+
+            let mut plan = ReadPlan::default();
+            for (&own, index) in by_shard.iter().zip(&indexes) {
+                let first = plan.blocks.len();
+                for &result in own {
+                    let wanted = self.wanted(&blocks[result], index);
+                    let start = plan.ranges.len();
+                    let located = self.format.locate(&wanted, &mut plan.ranges);
+                    located.map_err(|error| error.in_file(&wanted.file.url))?;
+                    let ranges = start..plan.ranges.len();
+                    if ranges.is_empty() {
+                        results[result] = self.decode(&wanted, &mut [])?;
+                    } else if self.is_better_streamed(&wanted, &plan.ranges[ranges.clone()])? {
+                        plan.ranges.truncate(start);
+                        let block = self.owned(&blocks[result], index);
+                        let join = move |file| Slices::open(block, &file)?.join();
+                        results[result] = self.storage.with_file(wanted.file, join).await?;
+                    } else {
+                        plan.blocks.push(PendingBlock {
+                            wanted,
+                            result,
+                            awaited: ranges.len(),
+                            ranges,
+                        });
+                    }
+                }
+                plan.request_from(first);
+            }
+            self.fetch_and_decode(plan, &mut results).await?;
+            Ok(results)
+        })
     }
 
     /// Whether a block is part of a row group or of deflated arrays whose `ranges` hold more than a

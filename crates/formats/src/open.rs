@@ -11,7 +11,7 @@ use forebay_plan::{
     Error, ErrorKind, File, Manifest, Result, Schema, Shard, Source, Summary, digest, sources,
 };
 use forebay_storage::{Allow, Cursor, Filter, Storage, absolute, is_local, roots, unescape};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, future::BoxFuture, stream};
 
 use crate::{
     IndexStore, ScanProgress, Scanner, arrow,
@@ -129,57 +129,60 @@ pub async fn list_with_times(storage: &Storage, source: &Source, allow: &Allow) 
     list_with(storage, source, allow, Filter::noting_times).await
 }
 
-async fn list_with(
-    storage: &Storage,
-    source: &Source,
-    allow: &Allow,
+fn list_with<'a>(
+    storage: &'a Storage,
+    source: &'a Source,
+    allow: &'a Allow,
     adjust: fn(Filter) -> Filter,
-) -> Result<Listing> {
-    check(source)?;
-    let format = format::of(source)?;
-    let filter = adjust(Filter::new(format.wanted()));
-    let lister = Lister { storage, allow, filter: &filter };
-    let mut contents = None;
-    let mut files = match source.format {
-        sources::Format::Packed(_) => {
-            let (files, found) = packed::list(lister, &source.paths).await?;
-            contents = found;
-            files
+) -> BoxFuture<'a, Result<Listing>> {
+    Box::pin(async move {
+        check(source)?;
+        let format = format::of(source)?;
+        let filter = adjust(Filter::new(format.wanted()));
+        let lister = Lister { storage, allow, filter: &filter };
+        let mut contents = None;
+        let mut files = match source.format {
+            sources::Format::Packed(_) => {
+                let (files, found) = packed::list(lister, &source.paths).await?;
+                contents = found;
+                files
+            }
+            sources::Format::Arrow(_) => arrow::list(lister, &source.paths).await?,
+            sources::Format::Tokens(_) => tokens::list(lister, &source.paths).await?,
+            _ => storage.list(&source.paths, allow, &filter).await?,
+        };
+        let (folders, mut warnings) = (Folders::of(source), Vec::from_iter(filter.warning()));
+        if matches!(source.format, sources::Format::Parquet(_)) {
+            folder::keep_live_files(lister, &folders, &mut files).await?;
         }
-        sources::Format::Arrow(_) => arrow::list(lister, &source.paths).await?,
-        sources::Format::Tokens(_) => tokens::list(lister, &source.paths).await?,
-        _ => storage.list(&source.paths, allow, &filter).await?,
-    };
-    let (folders, mut warnings) = (Folders::of(source), Vec::from_iter(filter.warning()));
-    if matches!(source.format, sources::Format::Parquet(_)) {
-        folder::keep_live_files(lister, &folders, &mut files).await?;
-    }
-    warnings.extend(folder::drop_companions(source, &folders, &mut files));
-    let splits = Splits::find(source, &files);
-    warnings.extend(splits.as_ref().map(Splits::warning));
-    let mut subfolders = Vec::new();
-    // A long list names files.
-    if format.has_classes() && source.paths.len() <= MAX_ROOTS {
-        for path in &source.paths {
-            let root = roots(path)?.swap_remove(0);
-            let below =
-                files.iter().filter_map(|file| file.url.strip_prefix(&root)?.split_once('/'));
-            let used: HashSet<_> = below.map(|(name, _)| name).collect();
-            for name in storage.subfolders(path, allow).await? {
-                // A cache among the classes must not shift their labels.
-                if used.contains(&*name) || !storage.holds_own(&format!("{root}{name}")).await? {
-                    subfolders.push(name);
+        warnings.extend(folder::drop_companions(source, &folders, &mut files));
+        let splits = Splits::find(source, &files);
+        warnings.extend(splits.as_ref().map(Splits::warning));
+        let mut subfolders = Vec::new();
+        // A long list names files.
+        if format.has_classes() && source.paths.len() <= MAX_ROOTS {
+            for path in &source.paths {
+                let root = roots(path)?.swap_remove(0);
+                let below =
+                    files.iter().filter_map(|file| file.url.strip_prefix(&root)?.split_once('/'));
+                let used: HashSet<_> = below.map(|(name, _)| name).collect();
+                for name in storage.subfolders(path, allow).await? {
+                    // A cache among the classes must not shift their labels.
+                    if used.contains(&*name) || !storage.holds_own(&format!("{root}{name}")).await?
+                    {
+                        subfolders.push(name);
+                    }
                 }
             }
         }
-    }
-    Ok(Listing {
-        files,
-        subfolders,
-        contents,
-        warnings,
-        one_split: splits.map(|splits| splits.first),
-        times: filter.take_times(),
+        Ok(Listing {
+            files,
+            subfolders,
+            contents,
+            warnings,
+            one_split: splits.map(|splits| splits.first),
+            times: filter.take_times(),
+        })
     })
 }
 
@@ -255,63 +258,65 @@ pub type ShardCheck<'a> = &'a mut (dyn FnMut(&Summary, Option<&Schema>) -> Resul
 
 /// Counts the records of the files, scanning those that `store` has no index for. If several shards
 /// are bad, the error is the first one's.
-pub async fn manifest(
-    source: &Source,
+pub fn manifest<'a>(
+    source: &'a Source,
     Listing { files, subfolders, warnings, contents, .. }: Listing,
-    store: &IndexStore,
-    scanner: &dyn Scanner,
-    progress: &ScanProgress,
-    check_shard: ShardCheck<'_>,
-) -> Result<Manifest> {
-    let format = format::of(source)?;
-    let mut manifest = Manifest::default();
-    progress.begin(&files);
-    manifest.warnings.extend(warnings);
-    if source.format.has_one_record_per_file() {
-        for file in files {
-            progress.finish_shard(&file, None);
-            let summary = Summary { records: 1, bytes: file.size, ..Summary::default() };
-            manifest.shards.push(Shard { file: file.into(), summary });
-        }
-    } else {
-        let files = &files;
-        let open = |number: usize| async move {
-            let (file, before) = (&files[number], files[..number].last());
-            if tokens::is_index_file(source, file) {
-                return Ok((file.clone(), Index::default()));
+    store: &'a IndexStore,
+    scanner: &'a dyn Scanner,
+    progress: &'a ScanProgress,
+    check_shard: ShardCheck<'a>,
+) -> BoxFuture<'a, Result<Manifest>> {
+    Box::pin(async move {
+        let format = format::of(source)?;
+        let mut manifest = Manifest::default();
+        progress.begin(&files);
+        manifest.warnings.extend(warnings);
+        if source.format.has_one_record_per_file() {
+            for file in files {
+                progress.finish_shard(&file, None);
+                let summary = Summary { records: 1, bytes: file.size, ..Summary::default() };
+                manifest.shards.push(Shard { file: file.into(), summary });
             }
-            let scanned = tokens::file_to_scan(source, before, file);
-            let index = index_of(source, scanned, store, scanner, progress).await?;
-            if scanned != file {
-                tokens::check_size(&index, file)?;
-                progress.finish_shard(file, None);
+        } else {
+            let files = &files;
+            let open = |number: usize| async move {
+                let (file, before) = (&files[number], files[..number].last());
+                if tokens::is_index_file(source, file) {
+                    return Ok((file.clone(), Index::default()));
+                }
+                let scanned = tokens::file_to_scan(source, before, file);
+                let index = index_of(source, scanned, store, scanner, progress).await?;
+                if scanned != file {
+                    tokens::check_size(&index, file)?;
+                    progress.finish_shard(file, None);
+                }
+                Ok::<_, Error>((file.clone(), index))
+            };
+            let mut opened = stream::iter(0..files.len()).map(open).buffered(max_scans());
+            let has_own_schema = format.schema().is_some() || contents.is_some();
+            let (mut merger, mut tail_tokens) = (Merger::new(format.rules()), 0);
+            let partitions = Partitions::of(source, files);
+            while let Some((file, mut index)) = opened.try_next().await? {
+                partitions.add_to(&mut index);
+                tail_tokens += index.tail_tokens;
+                let summary = index.summary.clone();
+                let had_names = merger.settled_names().is_some();
+                merger.add(&file.url, index)?;
+                // The format's own schema has been checked already.
+                let names = merger.settled_names().filter(|_| !had_names && !has_own_schema);
+                check_shard(&summary, names)?;
+                manifest.shards.push(Shard { file: file.into(), summary });
             }
-            Ok::<_, Error>((file.clone(), index))
-        };
-        let mut opened = stream::iter(0..files.len()).map(open).buffered(max_scans());
-        let has_own_schema = format.schema().is_some() || contents.is_some();
-        let (mut merger, mut tail_tokens) = (Merger::new(format.rules()), 0);
-        let partitions = Partitions::of(source, files);
-        while let Some((file, mut index)) = opened.try_next().await? {
-            partitions.add_to(&mut index);
-            tail_tokens += index.tail_tokens;
-            let summary = index.summary.clone();
-            let had_names = merger.settled_names().is_some();
-            merger.add(&file.url, index)?;
-            // The format's own schema has been checked already.
-            let names = merger.settled_names().filter(|_| !had_names && !has_own_schema);
-            check_shard(&summary, names)?;
-            manifest.shards.push(Shard { file: file.into(), summary });
+            let merged = merger.finish(&mut manifest.warnings)?;
+            manifest.warnings.extend(tokens::tail_warning(source, tail_tokens));
+            manifest.schema = format.schema().unwrap_or(merged);
         }
-        let merged = merger.finish(&mut manifest.warnings)?;
-        manifest.warnings.extend(tokens::tail_warning(source, tail_tokens));
-        manifest.schema = format.schema().unwrap_or(merged);
-    }
-    if let Some(packed::Contents { schema, classes }) = contents {
-        (manifest.schema, manifest.classes) = (schema, classes);
-    }
-    format.complete(&mut manifest, subfolders)?;
-    Ok(manifest)
+        if let Some(packed::Contents { schema, classes }) = contents {
+            (manifest.schema, manifest.classes) = (schema, classes);
+        }
+        format.complete(&mut manifest, subfolders)?;
+        Ok(manifest)
+    })
 }
 
 async fn index_of(

@@ -33,6 +33,19 @@ impl Rows {
 
     /// Picks rows, each given as an index into `sources` and a row there. `sources` is not empty.
     pub fn gather(sources: &[&Self], picks: &[(u32, u32)]) -> Result<Self> {
+        Self::pick(sources, picks, Table::gather)
+    }
+
+    /// As [`Self::gather`], but no string is copied.
+    pub fn point_to(sources: &[&Self], picks: &[(u32, u32)]) -> Result<Self> {
+        Self::pick(sources, picks, Table::point_to)
+    }
+
+    fn pick(
+        sources: &[&Self],
+        picks: &[(u32, u32)],
+        pick_table: impl FnOnce(&[&Table], &[(u32, u32)]) -> Result<Table>,
+    ) -> Result<Self> {
         let mut faults = Vec::new();
         if sources.iter().any(|source| !source.faults.is_empty()) {
             for (new_row, &(source, row)) in picks.iter().enumerate() {
@@ -42,7 +55,7 @@ impl Rows {
             }
         }
         let tables: Vec<_> = sources.iter().map(|source| &source.table).collect();
-        Ok(Self { table: Table::gather(&tables, picks)?, faults })
+        Ok(Self { table: pick_table(&tables, picks)?, faults })
     }
 
     /// Some neighbouring rows.

@@ -23,7 +23,7 @@ use std::{ops::Range, path::Path, sync::Arc, time::Duration};
 use bytes::Bytes;
 use forebay_columns::Buffer;
 use forebay_plan::{Error, ErrorKind, ErrorOrigin, File, Result};
-use futures::{StreamExt, stream};
+use futures::{StreamExt, future::BoxFuture, stream};
 use tokio::{
     runtime::Handle,
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -114,31 +114,33 @@ impl Storage {
     ///
     /// A folder stands for the files at any depth in it that `filter` takes. Folders and
     /// wildcards pass over hidden files and system litter. A pattern with no match is an error.
-    pub async fn list(
-        &self,
-        patterns: &[String],
-        allow: &Allow,
-        filter: &Filter,
-    ) -> Result<Vec<File>> {
-        let pinned = &self.pinned();
-        let find = |pattern: String| async move {
-            let (pattern, allow, filter) = (absolute(&pattern)?, allow.clone(), filter.clone());
-            if is_local(&pattern) {
-                self.unblock(move || walk::list(&pattern, &allow, &filter)).await?
-            } else {
-                self.spawn(remote::list(pinned.clone(), pattern, allow, filter)).await?
+    pub fn list<'a>(
+        &'a self,
+        patterns: &'a [String],
+        allow: &'a Allow,
+        filter: &'a Filter,
+    ) -> BoxFuture<'a, Result<Vec<File>>> {
+        Box::pin(async move {
+            let pinned = &self.pinned();
+            let find = |pattern: String| async move {
+                let (pattern, allow, filter) = (absolute(&pattern)?, allow.clone(), filter.clone());
+                if is_local(&pattern) {
+                    self.unblock(move || walk::list(&pattern, &allow, &filter)).await?
+                } else {
+                    self.spawn(remote::list(pinned.clone(), pattern, allow, filter)).await?
+                }
+            };
+            let mut lists = stream::iter(patterns.to_vec()).map(find).buffered(MAX_PATTERNS);
+            let mut files = Vec::new();
+            while let Some(found) = lists.next().await {
+                let mut found = found?;
+                found.sort_unstable_by(|a, b| a.url.cmp(&b.url));
+                found.dedup_by(|a, b| a.url == b.url);
+                files.append(&mut found);
+                glob::check_count(files.len())?;
             }
-        };
-        let mut lists = stream::iter(patterns.to_vec()).map(find).buffered(MAX_PATTERNS);
-        let mut files = Vec::new();
-        while let Some(found) = lists.next().await {
-            let mut found = found?;
-            found.sort_unstable_by(|a, b| a.url.cmp(&b.url));
-            found.dedup_by(|a, b| a.url == b.url);
-            files.append(&mut found);
-            glob::check_count(files.len())?;
-        }
-        Ok(files)
+            Ok(files)
+        })
     }
 
     /// The names of the folders in the one that `pattern` names, if it names one by itself.
@@ -205,8 +207,8 @@ impl Storage {
     }
 
     /// Opens a file for blocking reads, which run on the caller's threads.
-    pub async fn open(&self, file: &File) -> Result<OpenFile> {
-        OpenFile::new(self, file, None).await
+    pub fn open<'a>(&'a self, file: &'a File) -> BoxFuture<'a, Result<OpenFile>> {
+        Box::pin(async move { OpenFile::new(self, file, None).await })
     }
 
     /// [`Storage::with_file`], with a reader at the start of the file.
@@ -236,25 +238,29 @@ impl Storage {
     }
 
     /// A whole object, or `None` if there is none.
-    pub async fn get(&self, url: &str) -> Result<Option<Bytes>> {
-        let (path, shared) = (url.to_owned(), self.0.clone());
-        if !is_local(url) {
-            let get = async move { shared.remote.get(&path, &Allow::all(), u64::MAX).await };
-            return self.spawn(get).await?;
-        }
-        self.unblock(move || local::get(&path)).await?
+    pub fn get<'a>(&'a self, url: &'a str) -> BoxFuture<'a, Result<Option<Bytes>>> {
+        Box::pin(async move {
+            let (path, shared) = (url.to_owned(), self.0.clone());
+            if !is_local(url) {
+                let get = async move { shared.remote.get(&path, &Allow::all(), u64::MAX).await };
+                return self.spawn(get).await?;
+            }
+            self.unblock(move || local::get(&path)).await?
+        })
     }
 
     /// Writes a whole object. A reader sees all of it or none of it.
-    pub async fn put(&self, url: &str, bytes: Bytes) -> Result<()> {
-        let (path, shared) = (url.to_owned(), self.0.clone());
-        if !is_local(url) {
-            return self.spawn(async move { shared.remote.put(&path, bytes).await }).await?;
-        }
-        let put = move || {
-            local::put(Path::new(&path), &bytes).map_err(|error| local::fault(error, &path))
-        };
-        self.unblock(put).await?
+    pub fn put<'a>(&'a self, url: &'a str, bytes: Bytes) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            let (path, shared) = (url.to_owned(), self.0.clone());
+            if !is_local(url) {
+                return self.spawn(async move { shared.remote.put(&path, bytes).await }).await?;
+            }
+            let put = move || {
+                local::put(Path::new(&path), &bytes).map_err(|error| local::fault(error, &path))
+            };
+            self.unblock(put).await?
+        })
     }
 
     /// The same storage, which also counts the bytes and the waits of its own clones apart.

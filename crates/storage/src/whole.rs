@@ -5,6 +5,7 @@ use std::{io, os::unix::fs::FileExt, time::Instant};
 use bytes::Bytes;
 use forebay_columns::Buffer;
 use forebay_plan::{Error, Result, human_bytes, shown_url};
+use futures::future::BoxFuture;
 
 use crate::{Allow, Storage, absolute, is_local, local, unavailable, url::scheme};
 
@@ -13,33 +14,41 @@ impl Storage {
     /// pattern, and has to lead to a place within `allow`.
     ///
     /// A fault of the path or the file, such as that there is none, is of kind `Data` or `Pipeline`.
-    pub async fn load(&self, root: &str, path: &str, allow: &Allow, limit: u64) -> Result<Bytes> {
-        let is_relative = !path.starts_with('/') && scheme(path).is_none();
-        let url = if is_relative {
-            format!("{root}/{path}")
-        } else {
-            absolute(path).map_err(|error| Error::data(error.message()))?
-        };
-        let shown = shown_url(&url).into_owned();
-        let (start, allow, shared) = (Instant::now(), allow.clone(), self.0.clone());
-        let loaded = if is_local(&url) {
-            let root = is_relative.then(|| root.to_owned());
-            let loaded = self.unblock(move || load_local(&url, root, &allow, limit)).await?;
-            self.0.counters.read(1, 0);
-            loaded
-        } else {
-            let get = async move {
-                allow.check(&url)?;
-                shared.remote.get(&url, &allow, limit).await?.ok_or_else(missing)
+    pub fn load<'a>(
+        &'a self,
+        root: &'a str,
+        path: &'a str,
+        allow: &'a Allow,
+        limit: u64,
+    ) -> BoxFuture<'a, Result<Bytes>> {
+        Box::pin(async move {
+            let is_relative = !path.starts_with('/') && scheme(path).is_none();
+            let url = if is_relative {
+                format!("{root}/{path}")
+            } else {
+                absolute(path).map_err(|error| Error::data(error.message()))?
             };
-            self.spawn(get).await?
-        };
-        let bytes = loaded.as_ref().map_or(0, |bytes| bytes.len() as u64);
-        self.count_wait(start);
-        self.count_own(bytes);
-        self.0.counters.timed(start);
-        self.0.counters.read(0, bytes);
-        loaded.map_err(|error| error.in_file(shown))
+            let shown = shown_url(&url).into_owned();
+            let (start, allow, shared) = (Instant::now(), allow.clone(), self.0.clone());
+            let loaded = if is_local(&url) {
+                let root = is_relative.then(|| root.to_owned());
+                let loaded = self.unblock(move || load_local(&url, root, &allow, limit)).await?;
+                self.0.counters.read(1, 0);
+                loaded
+            } else {
+                let get = async move {
+                    allow.check(&url)?;
+                    shared.remote.get(&url, &allow, limit).await?.ok_or_else(missing)
+                };
+                self.spawn(get).await?
+            };
+            let bytes = loaded.as_ref().map_or(0, |bytes| bytes.len() as u64);
+            self.count_wait(start);
+            self.count_own(bytes);
+            self.0.counters.timed(start);
+            self.0.counters.read(0, bytes);
+            loaded.map_err(|error| error.in_file(shown))
+        })
     }
 }
 

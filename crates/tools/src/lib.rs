@@ -13,6 +13,7 @@ mod views;
 
 use forebay_plan::Result;
 use forebay_storage::Storage;
+use futures::future::LocalBoxFuture;
 
 /// One of these commands.
 #[derive(clap::Subcommand)]
@@ -31,15 +32,17 @@ pub enum Command {
 
 impl Command {
     /// Runs it, and returns its exit status.
-    pub async fn run(self) -> Result<u8> {
-        let storage = Storage::new(tokio::runtime::Handle::current());
-        match self {
-            Self::Inspect(arguments) => inspect::run(arguments, &storage).await?,
-            Self::Index(arguments) => index::run(arguments, &storage).await?,
-            Self::Pack(arguments) => pack::run(arguments, &storage).await?,
-            Self::Preview(arguments) => preview::run(arguments, &storage).await?,
-            Self::Bench(arguments) => bench::run(arguments, &storage).await?,
-        }
-        Ok(0)
+    pub fn run(self) -> LocalBoxFuture<'static, Result<u8>> {
+        Box::pin(async move {
+            let storage = Storage::new(tokio::runtime::Handle::current());
+            match self {
+                Self::Inspect(arguments) => inspect::run(arguments, &storage).await?,
+                Self::Index(arguments) => index::run(arguments, &storage).await?,
+                Self::Pack(arguments) => pack::run(arguments, &storage).await?,
+                Self::Preview(arguments) => preview::run(arguments, &storage).await?,
+                Self::Bench(arguments) => bench::run(arguments, &storage).await?,
+            }
+            Ok(0)
+        })
     }
 }
