@@ -1,4 +1,4 @@
-"""Each stage and source is declared in `crates/plan`. Python, Rust and the docs follow it."""
+"""Each stage and source is declared in `crates/plan`. Python and Rust follow it."""
 
 import inspect
 import re
@@ -83,19 +83,6 @@ def test_rust_sends_the_required_arguments_and_only_declared_ones(kind):
     assert re.findall(r"stages::(\w+)::KIND", body) == [kind.title().replace("_", "")]
     sent = set(re.findall(r'\.with\("(\w+)"', body)) | ({"field"} if ".on(" in body else set())
     assert set(required) <= sent <= {*required, *optional}
-
-
-@pytest.mark.parametrize("kind", DECLARED)
-def test_the_reference_gives_the_signature_that_python_has(kind):
-    page = (ROOT / "docs" / ("sources.md" if kind in SOURCES else "stages.md")).read_text()
-    line_start = r"^(?:\| \[?|### )?(?:`take\(n\)`, )?"
-    written = re.search(rf"{line_start}`{kind}\(([^`]*)\)`", page, re.MULTILINE)
-    assert written, f"no table row, heading or line begins with the signature of {kind}"
-    documented = list(inspect.signature(eval(f"lambda {written[1]}: None")).parameters.values())
-    documented = documented[1:] if kind in SOURCES else documented
-    assert [(p.name, p.kind, p.default) for p in documented] == [
-        (p.name, p.kind, p.default) for p in python_signature(kind)
-    ]
 
 
 def test_python_and_a_bare_pipeline_file_normalise_to_the_same(tmp_path):

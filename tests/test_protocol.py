@@ -1,4 +1,4 @@
-"""The protocol as `docs/protocol.md` gives it, spoken by a client that grpcio generates."""
+"""The protocol of `docs/reference/protocol.md`, spoken by a client that grpcio generates."""
 
 import gzip
 import importlib

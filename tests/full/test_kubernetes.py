@@ -264,7 +264,7 @@ def test_the_chart_passes_its_linter_and_has_the_release_s_version(plane):
 
 
 def test_the_documented_values_are_accepted(plane):
-    page = (ROOT / "docs/deploying.md").read_text()
+    page = (ROOT / "docs/guides/deploying.md").read_text()
     examples = re.findall(r'```yaml title="values.yaml"\n(.*?)```', page, re.DOTALL)
     assert examples
     for example in examples:

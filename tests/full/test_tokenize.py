@@ -20,7 +20,7 @@ BERT = "google-bert/bert-base-uncased"
 T5 = "google-t5/t5-small"
 XLM_R = "FacebookAI/xlm-roberta-base"
 
-REAL = (ROOT / "docs/architecture.md").read_text().split("\n\n")
+REAL = (ROOT / "docs/concepts/architecture.md").read_text().split("\n\n")
 REAL += (ROOT / "LICENSE").read_text().split("\n\n")
 REAL += [(ROOT / "python/forebay/_batch.py").read_text()]
 AWKWARD = [

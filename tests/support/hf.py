@@ -125,7 +125,7 @@ def evaluate(folder, cases):
 
 def accelerate_loop(folder, resume=False, kill_at=None):
     """Runs the loop in the docs."""
-    page = (ROOT / "docs/hugging-face.md").read_text()
+    page = (ROOT / "docs/guides/hugging-face.md").read_text()
     [code] = re.findall(r"```python.*\n(from accelerate (?:.*\n)*?)```", page)
     model, seen = llama(), []
 

@@ -52,7 +52,7 @@ def scrape(server):
 
 
 def documented_metrics():
-    text = (ROOT / "docs/monitoring.md").read_text()
+    text = (ROOT / "docs/reference/monitoring.md").read_text()
     return re.findall(r"^\| `(forebay_\w+)` \|", text, re.MULTILINE)
 
 

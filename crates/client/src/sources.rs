@@ -1,4 +1,4 @@
-//! A function for each source. `docs/sources.md` lists their optional arguments.
+//! A function for each source. `docs/reference/sources.md` lists their optional arguments.
 
 use std::sync::Arc;
 

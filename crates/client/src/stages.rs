@@ -1,4 +1,4 @@
-//! A method for each stage. `docs/stages.md` lists their optional arguments.
+//! A method for each stage. `docs/reference/stages.md` lists their optional arguments.
 
 use forebay_plan::{Args, DType, stages};
 use toml::Value;

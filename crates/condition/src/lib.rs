@@ -1,4 +1,4 @@
-//! The SQL conditions that filter records. `docs/conditions.md` describes the language.
+//! The SQL conditions that filter records. `docs/reference/conditions.md` describes the language.
 //!
 //! Text becomes tokens (`tokens`), which sqlparser parses and `parse` turns into a small `tree`.
 //! `check` finds mistakes of names and types in it, `evaluate` runs it on a table, and `decide`

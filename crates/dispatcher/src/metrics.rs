@@ -1,4 +1,4 @@
-//! The dispatcher's metrics, which include those of its readers. docs/monitoring.md lists them.
+//! The dispatcher's metrics, which include those of its readers. docs/reference/monitoring.md lists them.
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},

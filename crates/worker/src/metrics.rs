@@ -1,4 +1,4 @@
-//! The worker's metrics. docs/monitoring.md lists them.
+//! The worker's metrics. docs/reference/monitoring.md lists them.
 
 use std::{
     collections::BTreeMap,
