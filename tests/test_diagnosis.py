@@ -184,5 +184,5 @@ def test_advice_on_data(rows, tmp_path):
     (tmp_path / "packed.tfrecord.gz").write_bytes(gzip.compress(records, 1))
     assert advice(fb.read_tfrecord(tmp_path / "plain.tfrecord").shuffle()) == ""
     text = advice(fb.read_tfrecord(tmp_path / "packed.tfrecord.gz"))
-    assert all(words in text for words in ["few blocks (1)", "compressed"])
-    assert "read amplification" not in text
+    assert all(words in text for words in ["or row groups (1)", "are compressed"])
+    assert "reads all the data" not in text

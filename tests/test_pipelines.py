@@ -91,10 +91,13 @@ def test_explain_shows_the_data_the_fused_pass_and_the_trainers_part(tmp_path):
     images = data.decoded(data.write_images(tmp_path, [data.picture(0)] * 5)).shuffle()
     images = images.random_resized_crop("image", 8).random_flip("image").select("image")
     lines = images.cast("image", "float32").batch(2).explain().splitlines()
-    assert lines[0].startswith("read_tfrecord: 5 records in 1 shards")
+    assert lines[0].startswith("read_tfrecord: 5 records in 1 file,")
+    assert lines[1].startswith("order: shuffle(buffer_size=")
     assert any("decode_image" in line and "random_flip" in line for line in lines)
     assert any("trainer" in line and "cast" in line for line in lines)
     assert "not opened" in IMAGES.explain()
+    joined = fb.concat([images.take(1), images.take(2)]).repeat(2)
+    assert joined.explain().startswith("order: concat.repeat(2)\n")
 
 
 def test_take_skip_and_repeat(tmp_path, make_loader):

@@ -31,31 +31,33 @@ class Loader:
             with "", the pipeline runs in this process.
         run: Names the training run on a service. All its ranks need the same. The default is
             `FOREBAY_RUN`, or else the id that torchrun, Slurm or an indexed Kubernetes Job gives.
-        seed: The root of the order and of every random draw. All ranks need the same.
+        seed: Decides the order and every random draw. All ranks need the same.
         rank: This reader's rank. The default comes from a JAX sharding across processes, an
             initialised torch.distributed or JAX, or else from `RANK` and `WORLD_SIZE`.
         world_size: The number of ranks.
         deterministic: If false, whichever batch is ready comes first, still exactly once.
-        prefetch: How many batches wait at the trainer. None tunes itself.
+        prefetch: How many batches wait at the trainer, up to 4,096. None tunes itself.
         threads: The threads of an embedded loader. None uses this rank's share of the host's CPUs.
         local_threads: With a service, this many threads of this process make batches too.
         processes: How many Python processes an embedded loader forks for its functions and data
             sets. The default is its threads for `from_dataset`, and otherwise 0, which runs them in
-            this process. More than its threads raise those too, for code that waits on IO.
-        memory: The budget of an embedded loader, in bytes or as "2GiB". None uses a worker's
+            this process. For code that waits on IO, give more than `threads`, which then rises to
+            match.
+        memory: The memory budget of an embedded loader, in bytes or as "2GiB". None uses a worker's
             default, as far as this rank's share of the host allows.
         spill: Where an embedded loader unpacks compressed shards and row groups that do not fit its
             memory. The default is `FOREBAY_SPILL`, or else a folder in the user's cache folder.
-        spill_size: The most that it keeps there, in bytes or as "50GiB". The default is
+        spill_size: The most that it keeps in `spill`, in bytes or as "50GiB". The default is
             `FOREBAY_SPILL_SIZE`, or else half of the free space.
-        timeout: The seconds that a wait may go without progress before `UnavailableError`.
+        timeout: The seconds that a wait may go without progress before `UnavailableError`. None
+            waits for ever.
         token: The service's bearer token. The default is `FOREBAY_TOKEN`.
         tls_ca: A PEM file of the authorities that sign the service's certificates. It turns on TLS.
         index: Where an embedded loader keeps indexes, if not in the user's cache folder.
         collate_fn: Gets a batch's records as a list of dicts, of any shapes, and returns the batch.
         output: What numbers come as: "numpy", "torch" or "jax".
-        device: Where they go, a batch ahead of the loop: a PyTorch device, or a JAX device or
-            sharding.
+        device: A PyTorch device, or a JAX device or sharding. Each batch is sent there during the
+            step before it.
         pin_memory: Whether PyTorch tensors come in pinned memory. A CUDA `device` implies it.
         progress: Whether rank 0 shows a bar on stderr.
     """

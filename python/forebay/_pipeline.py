@@ -373,7 +373,7 @@ class Pipeline(ImageStages, ForeignMethods):
         return self._add("coalesce", fields=fields, into=into)
 
     def fill_null(self, values: Mapping[str, Any]) -> Pipeline:
-        """Give each named field's missing values the value beside it."""
+        """Replace missing values and NaN. `values` maps each field to its replacement."""
         return self._add("fill_null", values=values)
 
     def skip_errors(self, limit: int = 100, *, truncated: bool = False) -> Pipeline:
@@ -430,8 +430,8 @@ class Pipeline(ImageStages, ForeignMethods):
     ) -> Pipeline:
         """Keep the records as they are at this point, so that later epochs start from here.
 
-        They stay in memory as far as it goes, or else in the folder or bucket `path`, which workers
-        and later runs share. With a path and after `map`, `version` names the function's code.
+        They are kept in memory, or with `path` in a folder or bucket that workers and later runs
+        share. After a `map`, a path needs a `version`: change it whenever the function changes.
         """
         return self._add("cache", path=path, version=version)
 

@@ -19,10 +19,10 @@ pub(crate) struct Secrets {
     /// This process's certificate chain, in PEM form
     #[arg(long, env = "FOREBAY_TLS_CERT", value_name = "FILE", hide_env_values = true)]
     tls_cert: Option<OsString>,
-    /// That certificate's key
+    /// The private key of --tls-cert
     #[arg(long, env = "FOREBAY_TLS_KEY", value_name = "FILE", hide_env_values = true)]
     tls_key: Option<OsString>,
-    /// The authorities that sign the certificates of its peers
+    /// The certificate authorities to trust, in PEM form
     #[arg(long, env = "FOREBAY_TLS_CA", value_name = "FILE", hide_env_values = true)]
     tls_ca: Option<OsString>,
 }
@@ -46,7 +46,7 @@ impl Secrets {
 /// Who may call a server, and how it is monitored.
 #[derive(clap::Args)]
 pub(crate) struct Serving {
-    /// Serve /metrics, /healthz and /readyz at this address, with no token, and a dispatcher's status page
+    /// Serve /metrics, /healthz and /readyz at this address; they need no token. A dispatcher also serves its status page
     #[arg(long, env = "FOREBAY_HTTP", value_name = "ADDR")]
     http: Option<String>,
     #[command(flatten)]
@@ -54,7 +54,7 @@ pub(crate) struct Serving {
     /// Refuse callers that have no certificate from --tls-ca
     #[arg(long, env = "FOREBAY_TLS_CLIENT_CERTS", value_parser = switch)]
     tls_client_certs: bool,
-    /// Listen for other machines even with no token
+    /// Accept connections from other machines even with no token
     #[arg(long, env = "FOREBAY_INSECURE", value_parser = switch)]
     insecure: bool,
 }

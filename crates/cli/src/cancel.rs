@@ -12,7 +12,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// The run's name. For runs with none, at least 8 characters of their job's id
+    /// The run's name, as `forebay status` shows it. For an unnamed run, the first 8 or more characters of its job's id
     run: String,
     /// What its trainers are told
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]

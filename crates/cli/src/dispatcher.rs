@@ -18,19 +18,19 @@ pub(crate) struct Arguments {
     /// The address to listen on. Port 0 takes a free one
     #[arg(long, env = "FOREBAY_LISTEN", value_name = "ADDR", default_value = DEFAULT_SERVICE)]
     listen: String,
-    /// The folders and URL prefixes that jobs may read, and without --allow-write, write [default: the working folder]
+    /// The folders and URL prefixes that jobs may read. They may write there too, unless --allow-write is given [default: the working folder]
     #[arg(long, env = "FOREBAY_ALLOW", value_name = "PREFIX", num_args = 1..)]
     allow: Vec<String>,
-    /// The only folders and URL prefixes where jobs may write caches and snapshots
+    /// The only folders and URL prefixes where jobs may write, for `cache` and `pack --service`
     #[arg(long, env = "FOREBAY_ALLOW_WRITE", value_name = "PREFIX", num_args = 1..)]
     allow_write: Vec<String>,
-    /// A TOML file that gives each team its token, prefixes, modules and share. It is read again as it changes
+    /// A TOML file that gives each team its token, its data and its share of the workers. Changes need no restart
     #[arg(long, env = "FOREBAY_TEAMS", value_name = "FILE")]
     teams: Option<std::path::PathBuf>,
     /// A folder or bucket to keep indexes in [default: the user's cache folder]
     #[arg(long, env = "FOREBAY_INDEX", value_name = "URL")]
     index: Option<String>,
-    /// The most jobs that may be read at once
+    /// The most jobs that may run at once. A job is a pipeline with its data and seed
     #[arg(long, env = "FOREBAY_MAX_JOBS", value_name = "N", default_value = "256", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     max_jobs: usize,
     /// The most loaders that may be open at once, over all jobs

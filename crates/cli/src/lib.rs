@@ -50,17 +50,17 @@ enum LogFormat {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the dispatcher, which accepts jobs and assigns their splits to workers
+    /// Run the dispatcher, which accepts pipelines from trainers and divides the work among workers
     Dispatcher(dispatcher::Arguments),
     /// Run a worker, which makes batches and streams them to trainers
     Worker(worker::Arguments),
     /// Run a dispatcher and its workers on this machine
     Serve(serve::Arguments),
-    /// Run the whole service and a simulated trainer on photos
+    /// Try Forebay: run a service and a simulated trainer on photos
     Demo(demo::Arguments),
     /// Show a service's workers and jobs, and who is waiting for whom
     Status(status::Arguments),
-    /// End a run, whose trainers get an error with the reason
+    /// End a training run. Its trainers get an error with the reason
     Cancel(cancel::Arguments),
     #[command(flatten)]
     Tool(forebay_tools::Command),

@@ -21,7 +21,7 @@ pub(crate) struct Arguments {
     /// The address to listen on. Port 0 takes a free one
     #[arg(long, env = "FOREBAY_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:0")]
     listen: String,
-    /// Where trainers reach this worker. A bare host takes the listening port [default: where it listens, or on 0.0.0.0 its address on the route to the dispatcher]
+    /// The host, or host and port, at which trainers and other workers reach this one [default: the --listen address, or for 0.0.0.0 the address from which it reaches the dispatcher]
     #[arg(long, env = "FOREBAY_ADVERTISE", value_name = "ADDR")]
     advertise: Option<String>,
     #[command(flatten)]
@@ -36,13 +36,13 @@ pub(crate) struct Limits {
     /// A worker's threads for CPU work [default: the CPU quota]
     #[arg(long, env = "FOREBAY_THREADS", value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=4096))]
     threads: Option<usize>,
-    /// A worker's budget for batches, windows, caches and indexes, such as 2GiB [default: from the cgroup's limit]
+    /// A worker's memory budget, such as 2GiB [default: 60% of the container's limit; with none, 128MiB a thread and at least 2GiB]
     #[arg(long, env = "FOREBAY_MEMORY", value_name = "SIZE", value_parser = memory)]
     memory: Option<u64>,
     /// Where a worker unpacks compressed shards and row groups that do not fit its memory [default: spill, in the user's cache folder]
     #[arg(long, env = "FOREBAY_SPILL", value_name = "DIR")]
     spill: Option<PathBuf>,
-    /// The most that a worker keeps there, such as 50GiB [default: half of the free space]
+    /// The most that a worker keeps in the --spill folder, such as 50GiB [default: half of the free space]
     #[arg(long, env = "FOREBAY_SPILL_SIZE", value_name = "SIZE", value_parser = forebay_plan::parse_bytes)]
     spill_size: Option<u64>,
     /// How long a stage may spend on a few records before their job fails
@@ -54,10 +54,10 @@ pub(crate) struct Limits {
     /// The Python modules whose functions and data sets a job may use
     #[arg(long, env = "FOREBAY_ALLOW_PYTHON", value_name = "MODULE", num_args = 1.., value_delimiter = ',')]
     allow_python: Vec<String>,
-    /// A worker's Python processes. More than its threads raise those too, for code that waits on IO [default: its threads]
+    /// How many Python processes a worker runs. For code that waits on IO, give more than --threads, which then rises to match [default: one for each thread]
     #[arg(long, env = "FOREBAY_PROCESSES", value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=4096))]
     processes: Option<usize>,
-    /// The most streams that a worker serves at once: one for each loader that uses it
+    /// The most loaders that a worker serves at once
     #[arg(long, env = "FOREBAY_MAX_STREAMS", value_name = "N", default_value = "4096", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     max_streams: usize,
 }

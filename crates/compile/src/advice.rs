@@ -108,7 +108,7 @@ fn good_interleave(mixing: Mixing, manifest: &Manifest) -> u64 {
 fn use_interleave(interleave: u64, manifest: &Manifest) -> String {
     let spill = Extent::of(manifest).largest_block.saturating_mul(SPILLED_BUNDLES * interleave);
     format!(
-        "use shuffle(interleave={interleave}), which needs up to {} of spill room across the workers",
+        "use shuffle(interleave={interleave}), which needs up to {} of disk space in the spill folders",
         human_bytes(spill.min(manifest.bytes()))
     )
 }
@@ -140,8 +140,8 @@ fn unpacking(input: &InputPlan, threads: usize) -> Vec<String> {
     }
     if blocks < FEW_BLOCKS.max(threads as u64) {
         advice.push(format!(
-            "the data has few blocks ({blocks}), and one thread unpacks each, so further workers \
-             do not speed that up; split it with `forebay pack`"
+            "the data has few compressed shards or row groups ({blocks}), and one thread unpacks \
+             each, so more workers do not speed that up; split it with `forebay pack`"
         ));
     }
     if !input.source.format.has_row_groups() {
@@ -161,8 +161,8 @@ fn amplification(input: &InputPlan) -> Option<String> {
         input.read.reading == Reading::Windows && input.read.window_bytes >= MUCH_DATA;
     (ranks > 1 && has_large_windows && !input.manifest.has_imposed_blocks()).then(|| {
         format!(
-            "every rank reads the records of all, for a read amplification of {ranks}; a service \
-             shares the reads"
+            "each of the {ranks} ranks reads all the data to get its share; a service would read it \
+             only once"
         )
     })
 }
@@ -173,8 +173,8 @@ fn huge_blocks(input: &InputPlan) -> Option<String> {
         return None;
     }
     Some(format!(
-        "a block of {} may not fit in memory, and is then read from the spill folder record by \
-         record; shuffle(interleave={}) reads it in small blocks, which is faster on a slow disk",
+        "a shard or row group of {} may not fit in memory, and is then read from the spill folder \
+         record by record; shuffle(interleave={}) reads it in small blocks, which is faster on a slow disk",
         human_bytes(bytes),
         good_interleave(input.order.mixing()?, &input.manifest)
     ))
@@ -263,7 +263,7 @@ mod tests {
             interleaved(&[GIB; 100], 2).warnings(),
             ["the shuffle is weak if the data is sorted, as a batch draws on only about 2 of its \
               100 compressed shards; use shuffle(interleave=16), which needs up to 48.0 GiB of \
-              spill room across the workers"]
+              disk space in the spill folders"]
         );
     }
 
@@ -287,7 +287,7 @@ mod tests {
         let advice = |plan: JobPlan| plan.advice(1).join("\n");
         let huge = advice(plan(&[GIB], "{ kind = 'shuffle' }", 8));
         assert!(huge.contains("record by record; shuffle(interleave=1)"), "{huge}");
-        assert!(!huge.contains("amplification") && !huge.contains("weak"), "{huge}");
+        assert!(!huge.contains("reads all the data") && !huge.contains("weak"), "{huge}");
         let stages = "{ kind = 'shuffle' }, { kind = 'batch', size = 32 }";
         let weak = advice(plan(&[32 << 20; 100], stages, 1));
         assert!(weak.contains("only 8 at a time; use shuffle(interleave=32)"), "{weak}");

@@ -1,7 +1,7 @@
 //! A job's plan as text.
 
 use forebay_plan::{
-    human_bytes,
+    Identity, human_bytes,
     stages::{RandomSplit, SlidingWindow},
     view::Choice,
 };
@@ -16,7 +16,7 @@ impl JobPlan {
     pub fn explain(&self, threads: usize) -> String {
         let mut lines = Vec::new();
         if !self.sampler.has_one_order() || self.sampler.buckets().is_some() {
-            lines.push(format!("order: {}", self.identity().order));
+            lines.push(format!("order: {}", without_digest(&self.identity().order)));
         }
         let passes = self.explain_passes();
         for (branch, passes) in self.branches.iter().zip(passes) {
@@ -35,7 +35,7 @@ impl JobPlan {
         }
         if !self.program.learns_fields_from_records() {
             let fields = self.program.schema().fields.iter().map(ToString::to_string);
-            lines.push(format!("fields: {}", fields.collect::<Vec<_>>().join(", ")));
+            lines.push(format!("result: {}", fields.collect::<Vec<_>>().join(", ")));
         }
         let warnings = self.branches.iter().flat_map(|branch| &branch.definition.warnings);
         lines.extend(warnings.map(|warning| format!("warning: {warning}")));
@@ -59,7 +59,8 @@ impl JobPlan {
             let mut line = format!("{name}: {:.3}% of the records", 100.0 * count / all.max(1.0));
             if self.sampler.has_end() {
                 let passes = count / records.max(1) as f64;
-                line += &format!(", so an epoch makes {passes:.2} passes over its {records}");
+                line +=
+                    &format!(", so an epoch makes {passes:.2} passes over its {records} records");
             }
             match own.len() {
                 ..MAX_SHOWN => own.push(line),
@@ -76,7 +77,9 @@ fn explain_view(branch: &BranchPlan) -> Vec<String> {
     let source = branch.plan.source();
     let mut lines = vec![format!("{}: {} records", source.format.kind(), stored.records())];
     if source.dataset().is_none() {
-        lines[0] += &format!(" in {} shards, {}", stored.shards.len(), human_bytes(stored.bytes()));
+        let files = stored.shards.len();
+        let noun = if files == 1 { "file" } else { "files" };
+        lines[0] += &format!(" in {files} {noun}, {}", human_bytes(stored.bytes()));
     }
     for (step, layer) in branch.view.steps.iter().zip(&branch.view.layers) {
         let (kept, all) = (layer.own.len(), layer.parent.len());
@@ -103,28 +106,41 @@ fn explain_view(branch: &BranchPlan) -> Vec<String> {
     lines
 }
 
+/// An order as a state spells it, without the digest in `concat(..)` or `balance(..)`.
+fn without_digest(order: &str) -> String {
+    match (order.split_once('('), order.split_once(')')) {
+        (Some((source @ ("concat" | "balance"), _)), Some((_, rest))) => format!("{source}{rest}"),
+        _ => order.to_owned(),
+    }
+}
+
 fn explain_input(input: &InputPlan) -> Vec<String> {
-    let order = format!("order: {}", input.identity(&input.order).order);
+    let (stages, _) = Identity::of_order(&input.order);
+    let order = match stages.strip_prefix('.') {
+        Some(stages) => format!("order: {}", stages.replace("shuffle(", "shuffle(buffer_size=")),
+        None => "order: as stored".to_owned(),
+    };
     if input.source.dataset().is_some() {
         return vec![order];
     }
     let manifest = &input.manifest;
     let reading = match input.read.reading {
-        _ if manifest.resident => "from the trainer's memory".to_owned(),
+        _ if manifest.resident => "the records are in the trainer's memory".to_owned(),
         _ if input.read.has_imposed_blocks => format!(
-            "a file's own blocks, each unpacked once, into memory or the spill folder; {} at a time",
+            "each compressed shard or row group is unpacked once, into memory or the spill folder, \
+             {} at a time",
             human_bytes(input.read.unpacked_bytes * input.order.interleave().unwrap_or(1)),
         ),
-        Reading::Direct => "each batch's own records, read amplification 1.0".to_owned(),
+        Reading::Direct => "each batch reads only its own records".to_owned(),
         Reading::Windows => {
             let records = input.order.sizes().block.min(manifest.records());
             format!(
-                "{} at a time into windows of {}; read amplification 1.0 for a service, and for \
-                 each embedded rank",
+                "blocks of {} fill a shuffle window of {}; a service reads each block once, and \
+                 without one every rank does",
                 human_bytes(records * input.read.row_bytes),
                 human_bytes(input.read.window_bytes),
             )
         }
     };
-    vec![order, format!("read: {reading}")]
+    vec![order, format!("storage: {reading}")]
 }

@@ -67,13 +67,13 @@ pub fn check_window(bytes: u64, memory: u64, shuffles_whole_blocks: bool) -> Res
         return Ok(());
     }
     let remedy = if shuffles_whole_blocks {
-        "it holds the order of whole shards or row groups, so use shuffle(interleave=4)"
+        "that includes the order of whole shards or row groups, so use shuffle(interleave=4)"
     } else {
         "lower shuffle's buffer_size"
     };
     Err(Error::pipeline(format!(
-        "one window of this data takes {}, which needs a memory budget of {} and has {}; {remedy}, \
-         or raise the worker's --memory or the embedded loader's memory",
+        "shuffling holds {} of this data at a time, which needs a memory budget of {}, but the \
+         budget is {}; {remedy}, or raise the worker's --memory or the embedded loader's memory",
         human_bytes(bytes),
         human_bytes(needed),
         human_bytes(memory),

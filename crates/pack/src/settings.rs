@@ -14,7 +14,7 @@ pub struct Settings {
     /// The most that a shard holds, before compression
     #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = shard_size)]
     pub shard_size: u64,
-    /// Compress each shard. It is then read as a whole, which shuffles less well
+    /// Compress each shard. It then has to be unpacked from its start, and shuffles less well
     #[arg(long, value_name = "CODEC", num_args = 0..=1, default_missing_value = "gzip")]
     pub(crate) compress: Option<Compression>,
     /// Shrink images whose longer side has more pixels than this

@@ -20,11 +20,11 @@ use futures::future::LocalBoxFuture;
 pub enum Command {
     /// Show what is in a data set, and a pipeline to start from
     Inspect(inspect::Arguments),
-    /// Scan and measure a data set ahead of time, so that jobs open at once
+    /// Index a data set, and count what its pipeline keeps, so that training starts at once
     Index(index::Arguments),
     /// Rewrite a data set as large TFRecord shards
     Pack(pack::Arguments),
-    /// Draw a labelled grid of the images that a pipeline yields
+    /// Show what the model will see: a grid of images, or tokens as text
     Preview(preview::Arguments),
     /// Run a pipeline alone, and show its rate and what limits it
     Bench(bench::Arguments),

@@ -23,7 +23,7 @@ impl<B> ReaderCore<B> {
 
     fn describe_cause(&self, dispatcher: &str) -> String {
         if self.finishing.contains(&self.steps.first_id()) {
-            return "this process to run the closing stages of the next batch".into();
+            return "this process to cast or normalize the next batch".into();
         }
         let first_id = self.steps.first_id();
         if self.local.making.contains(&first_id) && !self.pending.contains_key(&first_id) {

@@ -50,7 +50,7 @@ pub struct Arguments {
     /// Write the records in a uniformly random order
     #[arg(long)]
     shuffle: bool,
-    /// The seed of that order
+    /// The seed of --shuffle
     #[arg(long, value_name = "N", default_value = "0")]
     seed: u64,
     /// Replace the shards of an earlier run
