@@ -10,6 +10,7 @@ exclude_docs: |
 not_in_nav: |
   /source/
 hooks: [docs/source_pages.py]
+extra_css: [site.css]
 
 validation:
   omitted_files: warn
@@ -20,7 +21,7 @@ validation:
 theme:
   name: material
   font: false # so that the site loads nothing from elsewhere
-  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight, toc.integrate]
   palette:
     - { media: "(prefers-color-scheme: light)", scheme: default, primary: teal }
     - { media: "(prefers-color-scheme: dark)", scheme: slate, primary: teal }
