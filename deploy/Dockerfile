@@ -1,6 +1,6 @@
 # From the project's root:
-#   docker build -f deploy/Dockerfile -t forebay:0.1.0 .
-#   docker build -f deploy/Dockerfile -t forebay:0.1.0-python --target python .
+#   docker build -f deploy/Dockerfile -t forebay:0.2.0 .
+#   docker build -f deploy/Dockerfile -t forebay:0.2.0-python --target python .
 
 # The runtime images need a glibc at least as new as the build image's.
 ARG BUILD_IMAGE=docker.io/library/rust:1.95-bookworm

@@ -1,4 +1,4 @@
-# Builds wheels and images. A tag such as v0.1.0 also pushes the images to this repository's registry.
+# Builds wheels and images. A tag such as v0.2.0 also pushes the images to this repository's registry.
 name: Release
 
 on:
