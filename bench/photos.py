@@ -19,10 +19,10 @@ from typing import Any
 
 import cv2
 import numpy as np
+from loaders import SIZE, random_crop
 from PIL import Image
 
 import forebay as fb
-from loaders import SIZE, random_crop
 
 LARGE = (4000, 3000)
 TILES = 4  # along each side of a large photo

@@ -1,14 +1,13 @@
 """Runs the examples of the README and the docs, and checks their links and generated parts."""
 
 import importlib.util
-import io
 import json
 import re
 import runpy
 import shutil
 import subprocess
 import sys
-import tarfile
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -52,17 +51,15 @@ def script_of(page, folder):
 def write_photos(folder):
     photos = [data.picture(i, (260, 240)) for i in range(12)]
     data.write_images(folder / "data", photos, shards=3)
-    mask = io.BytesIO()
-    Image.new("P", (260, 240)).save(mask, "PNG")
-    with tarfile.open(folder / "segmentation.tar", "w") as archive:
-        for number, photo in enumerate(photos):
-            subfolder = folder / "photos" / ["cat", "dog"][number % 2]
-            subfolder.mkdir(parents=True, exist_ok=True)
-            (subfolder / f"{number}.jpg").write_bytes(photo)
-            for extension, body in [("jpg", photo), ("mask.png", mask.getvalue())]:
-                member = tarfile.TarInfo(f"{number}.{extension}")
-                member.size = len(body)
-                archive.addfile(member, io.BytesIO(body))
+    objects = []
+    for number, photo in enumerate(photos):
+        file = Path(["cat", "dog"][number % 2], f"{number}.jpg")
+        for kind in ("photos", "masks"):
+            (folder / kind / file.parent).mkdir(parents=True, exist_ok=True)
+        (folder / "photos" / file).write_bytes(photo)
+        Image.new("P", (260, 240)).save(folder / "masks" / file.with_suffix(".png"))
+        objects.append({"file": str(file), "boxes": [[10, 20, 110, 90]], "labels": [3]})
+    (folder / "objects.jsonl").write_text("\n".join(map(json.dumps, objects)))
 
 
 def write_texts(folder):

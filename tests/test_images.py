@@ -225,7 +225,9 @@ def test_resizing_and_cropping(tmp_path, kind, mode):
 @pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
 @pytest.mark.parametrize("options", [{}, {"restart_marker_rows": 1}, {"quality": 100}])
 def test_crops_of_a_progressive_jpeg(tmp_path, subsampling, options):
-    file = saved(photo(size=(203, 150)), "JPEG", progressive=True, subsampling=subsampling, **options)
+    file = saved(
+        photo(size=(203, 150)), "JPEG", progressive=True, subsampling=subsampling, **options
+    )
     (path := tmp_path / "image").write_bytes(file)
     assert_same(ours(path), pillows(path))
     cropped = ours(path, lambda rows: rows.center_crop("data", (50, 61)))

@@ -1,6 +1,7 @@
 """Functions' arguments and repeatability, and workers whose code is out of date."""
 
 import functools
+import itertools
 import logging
 import math
 import os
@@ -97,6 +98,15 @@ def test_no_generator_gets_past_a_cache(rows, make_loader, seed_globals):
     flipped = rows.map(fn.flip_by_own_generator, seed_globals=seed_globals)
     with pytest.raises(fb.PipelineError, match="flip_by_own_generator is random or not repeatable"):
         list(make_loader(flipped.cache().batch(8)))
+
+
+def test_a_refused_function_stays_refused(rows):
+    calls = itertools.count()
+    cached = rows.map(lambda record: {"is_first": next(calls) == 0}).cache().batch(8)
+    loader = fb.Loader(cached, threads=1)
+    for _ in range(3):
+        with pytest.raises(fb.PipelineError, match="is random or not repeatable"):
+            list(loader)
 
 
 def test_a_rare_draw_from_a_global_generator_gets_past_no_cache(rows):

@@ -37,7 +37,7 @@ class ImageStages:
         box_format: str = "xyxy",
         mask_fill: float = 0,
     ) -> Self:
-        """Resize as Pillow does: "bilinear", "bicubic" or "lanczos" with antialiasing, or "nearest".
+        """Resize as Pillow does, by "bilinear", "bicubic", "lanczos" or "nearest" interpolation.
 
         One number is the length of the shorter side, unless the longer would pass `max_size`.
         """
@@ -173,7 +173,7 @@ class ImageStages:
     ) -> Self:
         """With probability `p`, blur as torchvision's `GaussianBlur` does.
 
-        `kernel_size` is an odd number, or `(width, height)`. `sigma` is fixed, or a range to draw from.
+        `kernel_size` is an odd number, or `(width, height)`. `sigma` is a number or a range.
         """
         return self._add("gaussian_blur", field=field, kernel_size=kernel_size, sigma=sigma, p=p)
 
@@ -195,7 +195,7 @@ class ImageStages:
     def mixup(
         self, field: str, label: str, classes: int, *, alpha: float = 0.2, cutmix_alpha: float = 0
     ) -> Self:
-        """After `batch`, mix each record with the one before it. `label` becomes float32 `[classes]`.
+        """After `batch`, mix each record with the one before. `label` becomes float32 `[classes]`.
 
         `alpha` turns on MixUp and `cutmix_alpha` CutMix. With both, each batch gets one of the two.
         Put `normalize` after this stage, so that workers send uint8.

@@ -70,6 +70,15 @@ def test_arrays_of_other_ranks_and_empty_batches(output):
     assert empty["x"].shape == (0, 1, 4, 5)
 
 
+@pytest.mark.parametrize("output", ["torch", "jax"])
+@pytest.mark.parametrize("ending", ["normalize", "then channels_first", "channels_first before"])
+def test_clips_and_mixed_batches(crops, output, ending):
+    clips = np.random.default_rng(0).integers(0, 256, (3, 3, 4, 5, 3), np.uint8)
+    check_same(fb.Loader, ENDINGS[ending](fb.from_arrays({"image": clips})).batch(2), output)
+    mixed = crops.batch(4).mixup("image", "label", 7, cutmix_alpha=1)
+    check_same(fb.Loader, ENDINGS[ending](mixed), output)
+
+
 def test_what_draws_stays_on_the_cpu(crops, make_loader):
     erased = crops.normalize("image", MEAN, STD).random_erasing("image").batch(4)
     check_same(make_loader, erased, "torch", finishes_on_device=False)

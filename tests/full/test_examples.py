@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +25,8 @@ from support.trainers import example, torchrun
 SAMPLES = data.sample_data()
 # Fetching the model is part of installing, so it needs the proxies that the tests run without.
 INSTALL_ENVIRONMENT = dict(os.environ)
+# The model takes half a second for each. The samples have 250.
+VIT_PHOTOS = int(os.environ.get("VIT_PHOTOS", "12"))
 
 
 @pytest.fixture
@@ -161,16 +164,21 @@ def test_the_rust_trainer_learns_the_same_embedded_and_on_the_service(tmp_path, 
     assert int(re.search(r"epoch 2: (\d+) of 200 right", embedded)[1]) > 190
 
 
+def downloaded(model, *patterns):
+    """The folder with these files of a public model."""
+    code = (
+        "import huggingface_hub as hub\n"
+        f"print(hub.snapshot_download({model!r}, allow_patterns={list(patterns)}))"
+    )
+    path = subprocess.check_output([sys.executable, "-c", code], env=INSTALL_ENVIRONMENT, text=True)
+    return Path(path.splitlines()[-1])
+
+
 @pytest.fixture(scope="module")
 def resnet18():
     import timm
 
-    code = (
-        "import huggingface_hub as hub\n"
-        "print(hub.hf_hub_download('timm/resnet18.a1_in1k', 'model.safetensors'))"
-    )
-    path = subprocess.check_output([sys.executable, "-c", code], env=INSTALL_ENVIRONMENT, text=True)
-    source = {"file": path.splitlines()[-1]}
+    source = {"file": downloaded("timm/resnet18.a1_in1k", "*.safetensors") / "model.safetensors"}
     return timm.create_model("resnet18.a1_in1k", True, pretrained_cfg_overlay=source).eval()
 
 
@@ -203,3 +211,26 @@ def test_a_pretrained_resnet_predicts_the_same_through_torchvision(tmp_path, res
     assert len(ours) >= 20
     assert agreement >= 0.99
     assert accuracy > 0.6 or not SAMPLES  # the real photos are named by class
+
+
+def test_vit_agrees_with_its_own_processor(torch):
+    from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+    folder = downloaded("google/vit-base-patch16-224", "*.json", "*.safetensors")
+    processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
+    model = AutoModelForImageClassification.from_pretrained(folder).eval()
+    files = data.photos(VIT_PHOTOS)
+    images = fb.from_arrays({"image": files}).decode_image("image").resize("image", (224, 224))
+    images = images.normalize("image", processor.image_mean, processor.image_std)
+    ours = images.channels_first("image").batch(len(files))[0]["image"]
+    opened = [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
+    theirs = processor(opened, return_tensors="pt")["pixel_values"]
+    assert np.abs(ours - theirs.numpy()).mean((1, 2, 3)).max() * 127.5 < 0.5
+    with torch.inference_mode():
+        classes = [
+            torch.cat([model(own).logits.argmax(1) for own in pixels.split(10)])
+            for pixels in (torch.from_numpy(ours), theirs)
+        ]
+    agreement = np.mean(np.equal(*map(np.asarray, classes)))
+    print(f"ViT on {len(files)} photos: agreement {agreement:.3f}")
+    assert agreement >= 0.99

@@ -205,3 +205,16 @@ def test_feature_lists_are_those_of_parse_sequence_example(tmp_path):
     [batch] = fb.read_tfrecord(tmp_path).parse_example(ours).batch(1).head()
     for name in kinds:
         assert batch[name].to_list() == [expected[name].numpy().tolist()]
+
+
+@pytest.mark.parametrize("buckets", [1, 1000, 2**63 - 1])
+def test_hash_is_tensorflows(buckets):
+    rng = np.random.default_rng(0)
+    # The hash has a case for each range of lengths, up to 64 bytes and past it.
+    strings = [rng.bytes(length) for length in range(300)]
+    numbers = rng.integers(-(2**63), 2**63, 300) >> rng.integers(0, 64, 300)
+    rows = fb.from_arrays({"string": strings, "number": numbers})
+    [batch] = rows.hash("string", buckets).hash("number", buckets).batch(300)
+    for name, values in {"string": strings, "number": tf.strings.as_string(numbers)}.items():
+        expected = tf.strings.to_hash_bucket_fast(values, buckets)
+        assert batch[name].tolist() == expected.numpy().tolist()

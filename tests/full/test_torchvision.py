@@ -17,11 +17,22 @@ from torchvision.transforms.autoaugment import _apply_op
 
 import forebay as fb
 from support.data import decoded, photos, picture, write_images
+from support.vision import (
+    DRAWS,
+    TOLERANCE,
+    assert_alike,
+    assert_columns_alike,
+    box_of,
+    coordinates,
+    copies,
+    error,
+    is_flipped,
+    opened,
+    operations,
+    whole,
+)
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-# The most that the mean error may be, in levels of 255.
-TOLERANCE = 0.5
-DRAWS = 4000
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -52,59 +63,12 @@ def rows(files, tmp_path_factory):
     return decoded(write_images(tmp_path_factory.mktemp("photos"), files))
 
 
-def opened(file):
-    return Image.open(io.BytesIO(file)).convert("RGB")
-
-
 def each(pipeline, field="image"):
     return [batch[field][0] for batch in fb.Loader(pipeline.batch(1))]
 
 
-def whole(pipeline):
-    (batch,) = fb.Loader(pipeline.batch(100_000))
-    return batch
-
-
-def copies(image, count):
-    return fb.from_arrays({"image": np.asarray(image)[None]}).repeat(count)
-
-
-def error(actual, expected):
-    expected = np.asarray(expected)
-    assert actual.shape == expected.shape
-    return np.abs(actual.astype(np.float32) - expected).mean()
-
-
 def in_levels(normalized):
     return np.asarray(normalized, np.float32) * np.float32(STD)[:, None, None] * 255
-
-
-def assert_alike(ours, theirs):
-    """Kolmogorov and Smirnov's test, at a level that equal distributions miss once in 10^5."""
-    ours, theirs = np.sort(ours), np.sort(theirs)
-    both = np.concatenate([ours, theirs])
-    shares = [np.searchsorted(side, both, "right") / len(side) for side in (ours, theirs)]
-    assert np.abs(shares[0] - shares[1]).max() < 2.47 * np.sqrt(1 / len(ours) + 1 / len(theirs))
-
-
-def assert_columns_alike(ours, theirs):
-    for column in zip(np.transpose(ours), np.transpose(theirs), strict=True):
-        assert_alike(*column)
-
-
-def coordinates(height, width):
-    """A mask in which each pixel holds its own row and column."""
-    return np.stack(np.mgrid[:height, :width], -1).astype(np.int16)
-
-
-def box_of(mask):
-    """The top, left, height and width that an enlarged mask of coordinates was cut from."""
-    (top, left), (bottom, right) = mask.min((0, 1)).tolist(), mask.max((0, 1)).tolist()
-    return top, left, bottom - top + 1, right - left + 1
-
-
-def is_flipped(mask):
-    return mask[0, 0, 1] > mask[0, -1, 1]
 
 
 @pytest.mark.parametrize("size", [256, 37, 600, (224, 224), (50, 333)])
@@ -131,14 +95,6 @@ def test_casts_round_as_torch_does(dtype):
     actual = whole(fb.from_arrays({"x": values}).cast("x", dtype))["x"]
     expected = torch.from_numpy(values).to(getattr(torch, dtype)).view(torch.int16)
     np.testing.assert_array_equal(actual.view(np.int16), expected)
-
-
-def operations(image, magnitude=9):
-    """RandAugment's choices for an image of this size, as a name and a signed magnitude."""
-    space = T.RandAugment()._augmentation_space(31, (image.height, image.width))
-    for name, (magnitudes, signed) in space.items():
-        amount = float(magnitudes[magnitude]) if magnitudes.ndim else 0.0
-        yield from ((name, sign * amount) for sign in ((1, -1) if signed else (1,)))
 
 
 def apply(image, operation):

@@ -52,9 +52,16 @@ fn random_recipes_give_the_same_bytes_fused_and_unfused() {
         "rand_augment field='image'",
         "rand_augment field='mask', num_ops=3, magnitude=20",
         "random_erasing field='image', p=0.8, value=[1, 2, 3]",
+        "resize field='image', size=13, max_size=19, interpolation='lanczos', masks=['mask']",
+        "random_resized_crop field='image', size=26, interpolation='bicubic', masks=['mask']",
+        "center_crop field='image', size=35, masks=['mask'], mask_fill=255",
+        "rand_augment field='image', p=0.7, masks=['mask'], mask_fill=9",
+        "random_grayscale field='image', p=0.5",
+        "gaussian_blur field='image', kernel_size=3, p=0.5",
+        "random_solarize field='image'",
     ];
     let (source, mut draws) = (photos(), Draws::new(1));
-    for _ in 0..80 {
+    for _ in 0..200 {
         let mut pick = |_| stages[draws.below(stages.len() as u64) as usize];
         let recipe = format!(
             "decode_image field='image'
