@@ -148,10 +148,10 @@ class View(NamedTuple):
 
 def of_views(size: int, batches: int, views: list[View]) -> Recipe:
     def ours(folder: Path, size: int) -> fb.Pipeline:
-        rows = photos(folder)
-        for number, view in enumerate(views):
-            rows = view.ours(rows, f"view{number}")
-        return rows.drop("image").batch(size)
+        rows, fields = photos(folder), [f"view{number}" for number in range(len(views))]
+        for field, view in zip(fields, views, strict=True):
+            rows = view.ours(rows, field)
+        return rows.select(*fields).batch(size)
 
     def theirs(folder: Path, size: int) -> Iterator[Any]:
         transforms = [view.theirs() for view in views]

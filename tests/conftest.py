@@ -93,3 +93,15 @@ def setenv(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     setenv(HOME=tmp_path)
     return setenv
+
+
+@pytest.fixture
+def seeded_torch():
+    """PyTorch on one thread. More spin, which on a busy machine is many times slower."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    yield torch
+    torch.set_num_threads(threads)

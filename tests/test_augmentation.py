@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import forebay as fb
-from support.data import decoded, digests, photos, picture, write_images
+from support.data import decoded, digests, example, photos, picture, write_images, write_tfrecord
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 RANDOM = np.random.default_rng(0)
@@ -114,10 +114,13 @@ def test_each_frame_of_a_clip_gets_what_an_image_would(make_loader, tmp_path):
         np.testing.assert_array_equal(batch["image"][:, frame], expected["image"])
 
 
-def test_a_list_of_files_is_a_clip():
+def test_a_list_of_files_is_a_clip(tmp_path):
     files = [picture(seed, (40, 30), "PNG") for seed in range(3)]
-    clips = fb.from_arrays({"image": [files, files[:2], [files[0], picture(0, (9, 9))]]})
-    clips = clips.decode_image("image")
+    lists = [files, files[:2], [files[0], picture(0, (9, 9))]]
+    path = write_tfrecord(tmp_path / "clips.tfrecord", (example(image=own) for own in lists))
+    clips = (
+        fb.read_tfrecord(path).parse_example({"image": fb.VarLen("bytes")}).decode_image("image")
+    )
     expected = [np.asarray(Image.open(io.BytesIO(file))) for file in files]
     np.testing.assert_array_equal(clips[0]["image"], expected)
     np.testing.assert_array_equal(clips[1]["image"], expected[:2])
@@ -166,10 +169,10 @@ def test_mixup_leaves_filler_rows_alone():
 
 @pytest.mark.parametrize("source", ["arrays", "dataset"])
 def test_mixup_on_a_rank_with_an_empty_batch(source):
-    arrays = labelled(5)
-    records = [{name: values[row] for name, values in arrays.items()} for row in range(5)]
+    arrays = labelled(3)
+    records = [{name: values[row] for name, values in arrays.items()} for row in range(3)]
     rows = fb.from_arrays(arrays) if source == "arrays" else fb.from_dataset(records)
-    mixed = rows.batch(2).mixup("image", "label", 5, cutmix_alpha=1)
+    mixed = rows.batch(1).mixup("image", "label", 5, cutmix_alpha=1)
     first, last = fb.Loader(mixed, rank=1, world_size=2)
     assert_labels_match(first)
     assert (len(last["image"]), last["label"].shape) == (0, (0, 5))

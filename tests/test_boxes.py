@@ -102,9 +102,10 @@ def test_sanitising_takes_the_format_from_the_stage_before():
     assert rows.sanitize_boxes("boxes", box_format="xyxy")[0]["boxes"].tolist() == []
 
 
-def test_boxes_and_labels_that_do_not_fit_are_bad_records():
+def test_boxes_and_labels_that_do_not_fit_are_bad_records(tmp_path):
     arrays = {"boxes": [[0, 0, 5, 5], [0, 0, 5, 5], [0, 0, 5]], "labels": [[1], [1, 2], [1]]}
-    rows = fb.from_arrays(arrays).sanitize_boxes("boxes", labels=["labels"])
+    pq.write_table(pa.table(arrays), tmp_path / "rows.parquet")
+    rows = fb.read_parquet(tmp_path / "rows.parquet").sanitize_boxes("boxes", labels=["labels"])
     assert rows[0]["labels"].tolist() == [1]
     with pytest.raises(fb.DataError, match="it has 2 entries, but there are 1 boxes"):
         rows[1]

@@ -198,6 +198,18 @@ def test_preview_draws_the_first_batch_with_normalisation_undone(tmp_path, finis
     assert [label.split(";")[0] for label in labels] == expected
 
 
+def test_preview_draws_each_view_with_its_boxes(tmp_path):
+    arrays = {"image": np.full((1, 160, 160, 3), 90, np.uint8), "boxes": [[[10, 20, 30, 40]]]}
+    np.savez(tmp_path / "a.npz", **arrays)
+    views = fb.read_numpy(tmp_path / "a.npz").copy("image", "plain")
+    grid, _ = preview(tmp_path, views.random_flip("image", 1, boxes=["boxes"], box_format="xywh"))
+    flipped, plain = grid[8:168, 8:168], grid[8:168, 168:328]
+    y, x = np.nonzero((flipped == [255, 0, 0]).all(2))
+    assert (x.min(), y.min(), x.max(), y.max()) == (120, 20, 149, 59)
+    assert (flipped[25:55, 125:145] == 90).all()
+    assert (plain == 90).all()
+
+
 def test_preview_shows_real_records_and_odd_names(tmp_path):
     write_classes(tmp_path / "photos", ["<b>é猫\x1b\n"], each=3)
     rows = fb.read_image_folder(tmp_path / "photos").decode_image("image", mode="gray")

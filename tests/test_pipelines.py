@@ -139,3 +139,11 @@ def test_from_arrays_takes_arrays_as_people_hold_them(service, caplog):
 def test_importing_forebay_imports_no_framework():
     code = "import forebay, sys; print({'numpy', 'torch', 'jax', 'tensorflow'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_small_and_large_batches_arrive_in_order(tmp_path, service):
+    """A worker sends small ones together, and large ones alone."""
+    sizes = np.random.default_rng(0).choice([0, 10, 5000, 300_000], 600, p=[0.3, 0.4, 0.25, 0.05])
+    records = [bytes([number % 256]) * size for number, size in enumerate(sizes)]
+    rows = fb.read_tfrecord(data.write_tfrecord(tmp_path / "a.tfrecord", records)).batch(1)
+    assert [batch["record"][0] for batch in fb.Loader(rows, service=service)] == records

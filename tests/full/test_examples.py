@@ -30,14 +30,8 @@ VIT_PHOTOS = int(os.environ.get("VIT_PHOTOS", "12"))
 
 
 @pytest.fixture
-def torch():
-    """PyTorch on one thread. More spin, which on a busy machine is many times slower."""
-    import torch
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield torch
-    torch.set_num_threads(threads)
+def torch(seeded_torch):
+    return seeded_torch
 
 
 def patterns(count, side, channels, seed):

@@ -25,15 +25,15 @@ from support.vision import (
     whole,
 )
 
+# Masks are resized as Pillow images: on tensors, torchvision's nearest is off by half a pixel.
+NEAREST = v2.InterpolationMode.NEAREST
 HEIGHT, WIDTH = 60, 84
 EDGES = torch.tensor([[3.5, 7, 40, 30], [60, 40, 84, 60], [0, 0, 5, 4], [30, 20, 50, 41.25]])
 MASK = np.random.default_rng(0).integers(0, 20, (HEIGHT // 6, WIDTH // 6), np.uint8)
 MASK = MASK.repeat(6, 0).repeat(6, 1)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("seeded_torch")
 
 
 def boxes_in(box_format):
@@ -59,13 +59,17 @@ def test_the_detection_recipe(box_format):
     rows = rows.random_flip("image", **moved).sanitize_boxes("boxes", labels=["labels"], min_size=2)
     sanitize, counts = v2.SanitizeBoundingBoxes(min_size=2), set()
     for record in rows:
-        expected = {"boxes": boxes_in(box_format), "mask": tv_tensors.Mask(MASK)}
+        expected = {"boxes": boxes_in(box_format), "mask": Image.fromarray(MASK)}
         for name, own in expected.items():
-            own = F.resized_crop(own, *box_of(record["places"]), [90, 120])
+            own = F.resized_crop(own, *box_of(record["places"]), [90, 120], NEAREST)
             expected[name] = F.horizontal_flip(own) if is_flipped(record["places"]) else own
-        kept = sanitize({"boxes": expected["boxes"], "labels": torch.arange(len(EDGES))})
+        # Its rounding can leave an edge just outside the image, which would drop the box.
+        kept = sanitize(
+            {"boxes": F.clamp_bounding_boxes(expected["boxes"]), "labels": torch.arange(len(EDGES))}
+        )
         np.testing.assert_allclose(record["boxes"], kept["boxes"], atol=1e-3)
         assert record["labels"].tolist() == kept["labels"].tolist()
+        assert error(record["mask"], expected["mask"]) == 0
         counts.add(len(record["labels"]))
     assert len(counts) > 2
 
@@ -82,14 +86,13 @@ def test_the_detection_recipe(box_format):
             lambda rows, **moved: rows.center_crop("image", (31, 45), **moved),
             v2.CenterCrop((31, 45)),
         ),
-        (lambda rows, **moved: rows.center_crop("image", 91, **moved), v2.CenterCrop(91)),
+        (lambda rows, **moved: rows.center_crop("image", 92, **moved), v2.CenterCrop(92)),
     ],
 )
 def test_fixed_geometry(ours, theirs):
     [record] = ours(annotated("xywh"), masks=["mask"], boxes=["boxes"], box_format="xywh")
     np.testing.assert_allclose(record["boxes"], theirs(boxes_in("xywh")), atol=1e-3)
-    # On tensors, torchvision's nearest neighbour is off by half a pixel.
-    theirs.interpolation = v2.InterpolationMode.NEAREST
+    theirs.interpolation = NEAREST
     assert error(record["mask"], theirs(Image.fromarray(MASK))) == 0
 
 
@@ -106,13 +109,13 @@ def test_a_padded_crop_fills_the_mask():
 def test_masks_and_boxes_under_rand_augment():
     moved = {"masks": ["mask"], "boxes": ["boxes"], "mask_fill": 255}
     batch = whole(annotated("xyxy", 300).rand_augment("image", 1, 15, **moved))
-    apply, nearest = v2.RandAugment()._apply_image_or_video_transform, v2.InterpolationMode.NEAREST
+    apply = v2.RandAugment()._apply_image_or_video_transform
     mask, possible = Image.fromarray(MASK), {MASK.tobytes(): EDGES}
     for choice in operations(mask, 15):
         if choice[0].startswith(("Shear", "Translate", "Rotate")):
-            moved_mask = apply(mask, *choice, nearest, {"others": [255]})
+            moved_mask = apply(mask, *choice, NEAREST, {"others": [255]})
             possible[moved_mask.tobytes()] = apply(
-                boxes_in("xyxy"), *choice, nearest, {"others": None}
+                boxes_in("xyxy"), *choice, NEAREST, {"others": None}
             )
     for actual, boxes in zip(batch["mask"], batch["boxes"], strict=True):
         np.testing.assert_allclose(boxes, possible[actual.tobytes()], atol=1e-2)
@@ -152,7 +155,7 @@ def mixed_pairs(**alphas):
     return torch.from_numpy(images), list(rows.batch(2).mixup("image", "label", 2, **alphas))
 
 
-@pytest.mark.parametrize("alpha", [0.2, 0.8, 3])
+@pytest.mark.parametrize("alpha", [0.2, 0.8, 3.0])
 def test_mixup_and_its_draws(alpha):
     images, ours = mixed_pairs(alpha=alpha)
     mixup = v2.MixUp(alpha=alpha, num_classes=2)

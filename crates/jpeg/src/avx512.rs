@@ -104,7 +104,10 @@ fn idct(block: &Block, quantizer: &Block) -> (Samples, bool) {
             transform::<COLUMN_SHIFT>(pairs, [weights(0), weights(1), weights(2), weights(3)], 0);
         // Each quarter gets one pair of its row's frequencies, four times over.
         let spread = |at: i32| {
-            _mm512_permutexvar_epi32(vector([[at; 4], [at + 2; 4], [at + 8; 4], [at + 10; 4]]), rows)
+            _mm512_permutexvar_epi32(
+                vector([[at; 4], [at + 2; 4], [at + 8; 4], [at + 10; 4]]),
+                rows,
+            )
         };
         let weights = PAIRED.map(|samples| vector([samples; 4]));
         transform::<ROW_SHIFT>([spread(0), spread(1), spread(4), spread(5)], weights, 128)

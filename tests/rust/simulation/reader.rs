@@ -14,9 +14,6 @@ use super::{
     world::{Bug, EPOCHS, Setup},
 };
 
-/// Large enough that a tuned prefetch starts small.
-const BATCH_BYTES: usize = 32 << 20;
-
 const LOCAL_LIMITS: LocalLimits = LocalLimits { making: 2, claimed: 32 };
 
 /// A batch whose closing stages are running.
@@ -121,7 +118,13 @@ impl Reader {
                 Message::ReadReply(reply) => self.core.handle_dispatcher_message(now, call, reply),
                 Message::FetchReply(reply) => self.core.handle_worker_message(now, call, reply),
                 Message::Batch(header, batch) => match setup.finish_time {
-                    None => self.core.handle_batch(now, call, &header, Ok(batch), BATCH_BYTES),
+                    None => self.core.handle_batch(
+                        now,
+                        call,
+                        &header,
+                        Ok(batch),
+                        setup.bytes_at_reader(header.id),
+                    ),
                     Some(time) => {
                         if self.core.handle_batch_received(now, call, &header) {
                             let finishing = Finishing { id: header.id, batch, done_at: now + time };
@@ -135,7 +138,12 @@ impl Reader {
             self.act(network);
         }
         while let Some(done) = self.finishing.pop_front_if(|first| first.done_at <= now) {
-            self.core.handle_batch_finished(now, done.id, Ok(done.batch), BATCH_BYTES);
+            self.core.handle_batch_finished(
+                now,
+                done.id,
+                Ok(done.batch),
+                setup.bytes_at_reader(done.id),
+            );
         }
         self.make_locally(network, setup);
         // Without its timers, a reader never learns of a call that was lost in silence.
@@ -162,7 +170,12 @@ impl Reader {
             && let Some((id, span)) = self.making.pop_front()
         {
             self.making_since = now;
-            self.core.handle_local_batch(now, id, Ok(setup.records(span)), BATCH_BYTES);
+            self.core.handle_local_batch(
+                now,
+                id,
+                Ok(setup.records(span)),
+                setup.bytes_at_reader(id),
+            );
         }
         self.act(network);
     }

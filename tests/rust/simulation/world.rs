@@ -59,6 +59,16 @@ impl Setup {
         Self::with_batches(draws, 70)
     }
 
+    /// With large batches a tuned prefetch starts small, and small ones get their credit in lots.
+    pub fn bytes_at_reader(&self, id: u64) -> usize {
+        match self.orders[0].len() % 4 {
+            0 => 100,
+            1 if !id.is_multiple_of(70) => 100,
+            1 => 4 << 20,
+            _ => 32 << 20,
+        }
+    }
+
     /// A shard has up to `most_batches` batches.
     fn with_batches(draws: &mut Draws, most_batches: u64) -> Self {
         let (size, block) = (1 + draws.below(9), 1 + draws.below(4));

@@ -19,6 +19,6 @@ struct Buckets(u64);
 impl Ids for Buckets {
     #[inline]
     fn id(&self, text: &[u8]) -> Result<i64, String> {
-        Ok((farmhash::fingerprint64(text) % self.0) as i64)
+        Ok((farmhash2::fingerprint64(text) % self.0) as i64)
     }
 }
