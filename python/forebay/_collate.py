@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from forebay import _whole_items
+from forebay._base_output import Collate, Output
 from forebay._batch import COLLATED, Batch, Ragged
 from forebay._errors import PipelineError
 from forebay._generators import call_seeded
-from forebay._outputs import Collate, Output
 from forebay._pipeline import Pipeline
 
 TURN_SECONDS = 300

@@ -13,10 +13,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from forebay import _agreement, _lightning, _native, _ranks
+from forebay._base_output import Lookup
 from forebay._batch import own_bfloat16
 from forebay._changes import Snapshot
 from forebay._errors import DataError, PipelineError, StateError
-from forebay._outputs import Destination, Lookup
+from forebay._outputs import Destination
 from forebay._pipeline import Pipeline
 from forebay._readers import Reader, SyntheticReader
 from forebay._settings import Settings

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from forebay._base_output import Output
 from forebay._batch import Batch, keep_bfloat16_bits, own_bfloat16
 from forebay._errors import ForebayError
-from forebay._outputs import Output
 
 if TYPE_CHECKING:
     from collections.abc import Callable

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from forebay._base_output import Lookup, Output
 from forebay._batch import Batch, Ragged, map_arrays, map_leaves
 from forebay._errors import PipelineError
-from forebay._outputs import Lookup, Output
 
 jax.tree_util.register_pytree_node(
     Ragged, lambda ragged: ((ragged.values, ragged.offsets), None), lambda _, parts: Ragged(*parts)

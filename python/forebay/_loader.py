@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, Self
 
 from forebay import _ranks
+from forebay._base_output import Collate
 from forebay._batch import Batch
 from forebay._epochs import Epoch, Sampler
 from forebay._errors import DataError, PipelineError, StateError
 from forebay._handle import Handle
-from forebay._outputs import Collate, Destination, require
+from forebay._outputs import Destination, require
 from forebay._pipeline import Pipeline
 from forebay._plain import whole
 from forebay._readers import Reader

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from forebay import _native
+from forebay._base_output import Output
 from forebay._batch import Batch
 from forebay._errors import PipelineError
 from forebay._iterations import DevicePrefetch, Direct, Iteration, peek_only
-from forebay._outputs import Output
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

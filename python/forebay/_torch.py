@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from forebay._base_output import Lookup, Output
 from forebay._batch import BFLOAT16_BITS, Batch, map_arrays, map_leaves
 from forebay._errors import PipelineError
-from forebay._outputs import Lookup, Output
 from forebay._pinned import PINNED
 
 logger = logging.getLogger("forebay")

@@ -7,6 +7,7 @@
 mod arrays;
 mod embedded;
 mod epochs;
+mod explain;
 mod feed;
 mod loader;
 mod local_opener;

@@ -3,15 +3,13 @@
 use std::{path::Path, sync::Arc};
 
 use forebay_columns::Table;
-use forebay_compile::JobPlan;
-use forebay_engine::Host;
+use forebay_engine::{ForkServer, Host, ModuleDigests};
 use forebay_plan::{
     Args, Branch, Error, InputCall, Plan, Result, Schema, SourceCall, Stage, StageCall,
 };
 use forebay_storage::{Allow, Storage, is_local};
-use forebay_transforms::Program;
 
-use crate::{LoaderOptions, LocalOpener, arrays, embedded, python::Hosted, runtime::Runtime};
+use crate::{arrays, runtime::Runtime};
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
@@ -26,6 +24,22 @@ pub struct Pipeline {
     /// The table of each `from_arrays` in it, in order.
     pub(crate) arrays: Vec<Arc<Table>>,
     pub(crate) host: Option<Hosted>,
+}
+
+/// The trainer's own Python, which has a pipeline's functions and data sets.
+#[derive(Clone)]
+pub(crate) struct Hosted {
+    pub host: Arc<dyn Host>,
+    /// The copy of it that a loader has made.
+    pub fork_server: Option<Arc<ForkServer>>,
+    /// What a loader has found of the code that workers would run.
+    pub code: ModuleDigests,
+}
+
+impl std::fmt::Debug for Hosted {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Hosted")
+    }
 }
 
 /// Reads a pipeline file, from a path or from a URL of any store. It blocks meanwhile. Relative paths
@@ -153,39 +167,6 @@ impl Pipeline {
             Error::pipeline(format!("cannot write the pipeline file: {error}"))
                 .in_file(path.as_ref().to_string_lossy())
         })
-    }
-
-    /// The optimised plan as text, with advice. This indexes and measures the data if that has not been done.
-    pub async fn explain(&self) -> Result<String> {
-        let plan = self.absolute_plan()?;
-        let runtime = Runtime::new()?;
-        let storage = Storage::new(runtime.handle.clone());
-        let (to_open, pipeline) = (plan.clone(), self.clone());
-        let opening = runtime.handle.spawn(async move {
-            let options = LoaderOptions::new();
-            let (scanner, progress) = (embedded::default_scanner(&storage), Default::default());
-            let opener = LocalOpener {
-                pipeline: &pipeline,
-                options: &options,
-                storage: &storage,
-                scanner: &scanner,
-                progress: &progress,
-            };
-            JobPlan::new(opener.open(to_open).await?, 1)
-        });
-        let opened = opening.await.map_err(|e| Error::internal(e.to_string()).caused_by(e))?;
-        let error = match opened {
-            Ok(job) => return Ok(job.explain(forebay_engine::cpu_quota())),
-            Err(error) => error,
-        };
-        // The data may be where only the workers can reach it.
-        let schema = forebay_formats::check(plan.source()).ok().flatten();
-        let program =
-            schema.and_then(|schema| Program::compile(self.plan().as_ref().ok()?, &schema).ok());
-        let source = format!("{}: not opened ({error})", plan.source().format.kind());
-        let program = program.ok_or(error)?;
-        let advice = program.advice(0).iter().map(|advice| format!("advice: {advice}")).collect();
-        Ok([vec![source], program.explain(), advice].concat().join("\n"))
     }
 }
 

@@ -2,27 +2,11 @@
 
 use std::sync::{Arc, Weak};
 
-use forebay_engine::{Engine, ForkServer, Host, ModuleDigests, Python, Runner};
+use forebay_engine::{Engine, ForkServer, Python, Runner};
 use forebay_plan::{Manifest, Plan, Result, sources::DatasetOptions};
 use forebay_storage::Storage;
 
-use crate::{LoaderOptions, Pipeline};
-
-/// The trainer's own Python, which has a pipeline's functions and data sets.
-#[derive(Clone)]
-pub(crate) struct Hosted {
-    pub host: Arc<dyn Host>,
-    /// The copy of it that a loader has made.
-    pub fork_server: Option<Arc<ForkServer>>,
-    /// What a loader has found of the code that workers would run.
-    pub code: ModuleDigests,
-}
-
-impl std::fmt::Debug for Hosted {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Hosted")
-    }
-}
+use crate::{LoaderOptions, Pipeline, pipeline::Hosted};
 
 impl Pipeline {
     /// The pipeline with a copy of the trainer as it is now, if it needs one and has none yet.

@@ -10,6 +10,7 @@ mod column;
 mod gather;
 pub mod layout;
 pub mod packet;
+mod row_error;
 mod share;
 mod statistics;
 mod table;
@@ -21,8 +22,9 @@ pub use buffer_pool::{
     PoolUsage, limit_idle_buffers, limit_pool, pool_usage, release_held, trim_pool,
 };
 pub use column::{Arrays, Column, Dense, Element, Ragged, Shapes, Strings, Values, common_shape};
+pub use row_error::RowError;
 pub use share::{share_long_rows, share_rows_of_at_least};
 pub use statistics::{Bounds, Statistics};
-pub use table::{RowError, Table};
+pub use table::Table;
 pub use unify::{missing_number, unify_fields};
 pub use views::{View, Views, prefetch};

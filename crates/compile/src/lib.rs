@@ -2,6 +2,7 @@
 //! trainer all reach the same [`JobPlan`] from a job's definition.
 
 mod advice;
+mod branch;
 mod explain;
 #[cfg(test)]
 mod golden;
@@ -9,6 +10,7 @@ mod identity;
 mod input;
 mod measuring;
 mod profile;
+mod read_profile;
 mod selection;
 mod view;
 
@@ -23,9 +25,11 @@ use forebay_transforms::Program;
 
 pub use crate::{
     advice::needed_interleave,
-    input::{BranchPlan, InputPlan},
+    branch::BranchPlan,
+    input::InputPlan,
     measuring::{MeasuringJob, MeasuringPlan},
-    profile::{Extent, Profile, ReadProfile, Reading},
+    profile::Profile,
+    read_profile::{Extent, ReadProfile, Reading},
     selection::Selection,
     view::ViewPlan,
 };

@@ -8,39 +8,13 @@ use forebay_plan::{DType, Shape};
 use crate::{
     load::is_untyped,
     mistake::{Mistake, excerpt},
-    tree::{Arithmetic, Function, Literal, Node, Operation, Tree},
+    scalar::{Arithmetic, Literal, Scalar},
+    tree::{Function, Node, Operation, Tree},
 };
 
 /// The most fields that an error lists.
 const MAX_LISTED_FIELDS: usize = 100;
 const QUOTING_HINT: &str = "; a name with / or - in it takes double quotes";
-
-/// The type of a single value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Scalar {
-    Boolean,
-    Number,
-    /// A string or bytes.
-    String,
-}
-
-impl Scalar {
-    fn of(dtype: DType) -> Self {
-        match dtype {
-            DType::Bool => Self::Boolean,
-            DType::Str | DType::Bytes => Self::String,
-            _ => Self::Number,
-        }
-    }
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Boolean => "true or false",
-            Self::Number => "a number",
-            Self::String => "a string",
-        }
-    }
-}
 
 /// The type of a field or an expression.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,8 +9,9 @@ use forebay_columns::{Bounds, Statistics};
 use forebay_plan::DType;
 
 use crate::{
+    scalar::{Arithmetic, Comparison, Literal},
     set::Set,
-    tree::{Arithmetic, Comparison, Function, Literal, Node, Operation},
+    tree::{Function, Node, Operation},
     vector::{Truth, Vector, and, or},
 };
 

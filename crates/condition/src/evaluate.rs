@@ -8,7 +8,8 @@ use memchr::memmem::{self, Finder};
 use crate::{
     like::is_continuation,
     load::Input,
-    tree::{Comparison, Function, Node, Operation, Tree},
+    scalar::Comparison,
+    tree::{Function, Node, Operation, Tree},
     vector::{Text, Truth, Vector, and, or, zip},
 };
 

@@ -12,6 +12,7 @@ mod load;
 mod mistake;
 mod numbers;
 mod parse;
+mod scalar;
 mod set;
 mod tokens;
 mod tree;

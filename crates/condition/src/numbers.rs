@@ -6,7 +6,7 @@ use std::cmp::Ordering;
 use forebay_plan::DType;
 use half::{bf16, f16};
 
-use crate::tree::Arithmetic;
+use crate::scalar::Arithmetic;
 
 /// An integer result does not fit 128 bits.
 pub(crate) struct Overflow;

@@ -15,9 +15,10 @@ use sqlparser::{
 use crate::{
     like::Pattern,
     mistake::{Location, Mistake, excerpt},
+    scalar::{Arithmetic, Comparison, Literal},
     set::Set,
     tokens::{ConditionDialect, tokenize, too_deep, unexpected, unfinished},
-    tree::{Arithmetic, Comparison, FUNCTIONS, Literal, MAX_DEPTH, Node, Operation, Tree},
+    tree::{FUNCTIONS, MAX_DEPTH, Node, Operation, Tree},
 };
 
 const MAX_TEXT_BYTES: usize = 1 << 20;

@@ -5,9 +5,8 @@ use std::cmp::Ordering;
 use forebay_plan::DType;
 
 use crate::{
-    check::Scalar,
     numbers::{compare_exactly, exact_float, round_literal},
-    tree::Literal,
+    scalar::{Literal, Scalar},
     vector::{Truth, Vector},
 };
 

@@ -1,8 +1,13 @@
 //! A condition after parsing. It holds only what the language allows.
 
-use std::{cmp::Ordering, ops::RangeInclusive};
+use std::ops::RangeInclusive;
 
-use crate::{like::Pattern, mistake::Location, set::Set};
+use crate::{
+    like::Pattern,
+    mistake::Location,
+    scalar::{Arithmetic, Comparison, Literal},
+    set::Set,
+};
 
 /// How deep a tree may be. Everything that walks one recurses, and relies on this.
 pub(crate) const MAX_DEPTH: usize = 100;
@@ -47,60 +52,6 @@ pub(crate) enum Operation {
     Negate,
     Arithmetic(Arithmetic),
     Call(Function),
-}
-
-#[derive(Debug)]
-pub(crate) enum Literal {
-    Null,
-    Boolean(bool),
-    Integer(i128),
-    Float(f64),
-    String(String),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Comparison {
-    Equal,
-    NotEqual,
-    Less,
-    LessOrEqual,
-    Greater,
-    GreaterOrEqual,
-}
-
-impl Comparison {
-    /// The comparison that means the same with its operands swapped.
-    pub fn swapped(self) -> Self {
-        match self {
-            Self::Less => Self::Greater,
-            Self::LessOrEqual => Self::GreaterOrEqual,
-            Self::Greater => Self::Less,
-            Self::GreaterOrEqual => Self::LessOrEqual,
-            Self::Equal | Self::NotEqual => self,
-        }
-    }
-
-    /// Whether it holds for operands in this order.
-    #[inline]
-    pub fn holds(self, ordering: Ordering) -> bool {
-        match self {
-            Self::Equal => ordering.is_eq(),
-            Self::NotEqual => ordering.is_ne(),
-            Self::Less => ordering.is_lt(),
-            Self::LessOrEqual => ordering.is_le(),
-            Self::Greater => ordering.is_gt(),
-            Self::GreaterOrEqual => ordering.is_ge(),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Arithmetic {
-    Add,
-    Subtract,
-    Multiply,
-    Divide,
-    Remainder,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use crate::{
     numbers::{
         compare_exactly, exact_float, float_arithmetic, integer_arithmetic, round_literal, to_float,
     },
-    tree::{Arithmetic, Comparison, Literal},
+    scalar::{Arithmetic, Comparison, Literal},
 };
 
 /// True, false or NULL.

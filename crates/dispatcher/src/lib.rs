@@ -9,6 +9,7 @@
 
 mod call;
 mod clients;
+mod measure_task;
 mod measuring;
 mod metrics;
 mod opening;

@@ -26,7 +26,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use crate::measuring::{MeasureTask, MeasuringJobs};
+use crate::measure_task::{MeasureTask, MeasuringJobs};
 
 /// A task that kills workers must not kill them all. Fewer may all have been preempted.
 const MAX_LOST_WORKERS: u32 = 4;

@@ -3,6 +3,7 @@
 //! It runs in the trainer's own interpreter, in processes forked from the trainer, or in processes
 //! that import it afresh. `forebay/_calls.py` answers the same requests in all three.
 
+mod descriptors;
 mod fork_server;
 mod interpreter;
 mod pool;

@@ -9,6 +9,7 @@ mod builder;
 mod layout;
 mod listing;
 mod messages;
+mod metadata;
 mod read;
 
 use std::{
@@ -24,7 +25,6 @@ use forebay_plan::{Error, Result, sources::TableOptions};
 use forebay_storage::{Cursor, OpenFile};
 
 pub(crate) use self::listing::list;
-pub use self::messages::has_arrow_header;
 use self::{
     buffers::Origin,
     layout::{Batch, Layout},

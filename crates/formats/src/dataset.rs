@@ -11,14 +11,15 @@ use futures::{StreamExt, future::BoxFuture, stream};
 use crate::{
     IndexSource, Rows, Slices,
     builder::missing,
-    format::{self, Format, Selected, Sizes, Wanted},
+    format::{Format, Selected, Sizes, Wanted},
     index::Index,
     index_cache::IndexCache,
     index_key,
     open::scanned_file,
-    packing::Packing,
+    packing::{Packing, READ_AHEAD_BYTES},
+    registry::format_of,
     scan,
-    slices::{OwnedBlock, READ_AHEAD_BYTES},
+    slices::OwnedBlock,
 };
 
 /// Enough of a compressed file for its first header.
@@ -106,7 +107,7 @@ impl Dataset {
         indexes: Arc<dyn IndexSource>,
         memory: &Arc<MemoryPool>,
     ) -> Result<Self> {
-        let (format, schema) = (format::of(source)?, &manifest.schema);
+        let (format, schema) = (format_of(source)?, &manifest.schema);
         let known: HashSet<_> = schema.fields.iter().map(|field| &field.name).collect();
         if let Some(unknown) = fields.iter().find(|name| !known.contains(name)) {
             schema.field(unknown)?;

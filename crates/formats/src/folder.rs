@@ -4,6 +4,7 @@
 //! user names, or matches with a wildcard, are read as they are.
 
 mod delta;
+mod refusal;
 mod splits;
 mod tables;
 

@@ -2,7 +2,10 @@
 
 use forebay_plan::{Error, Result, strip_byte_order_mark};
 
-use crate::{has_arrow_header, numpy, tfrecord};
+use crate::{
+    magic::{has_arrow_header, tfrecord_payload_len},
+    numpy::header::MAGIC as NUMPY_MAGIC,
+};
 
 /// Fails for what stands in place of data that never arrived.
 pub(crate) fn check_is_data(head: &[u8]) -> Result<()> {
@@ -41,8 +44,8 @@ pub(crate) fn check_no_other_format(head: &[u8]) -> Result<()> {
     let refusal = match head {
         [b'P', b'A', b'R', b'1', 0x15, ..] => "a Parquet file; use read_parquet",
         _ if has_arrow_header(head) => "an Arrow file; use read_arrow",
-        _ if head.starts_with(numpy::header::MAGIC) => "a NumPy array; use read_numpy",
-        _ if tfrecord::payload_len(head).is_some() => "a TFRecord file; use read_tfrecord",
+        _ if head.starts_with(NUMPY_MAGIC) => "a NumPy array; use read_numpy",
+        _ if tfrecord_payload_len(head).is_some() => "a TFRecord file; use read_tfrecord",
         _ if matches!(
             head.get(257..265),
             Some([b'u', b's', b't', b'a', b'r', 0, ..] | b"ustar  \0")

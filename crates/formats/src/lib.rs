@@ -3,7 +3,7 @@
 //! Opening a source is [`check`], [`list`] and [`manifest`], which [`scan`]s each shard once for
 //! its index. A [`Dataset`] then reads blocks, whole or as [`Slices`].
 //!
-//! To add a format, implement `Format` in a new file and name it in `format::of`.
+//! To add a format, implement `Format` in a new file and name it in `registry::format_of`.
 
 mod arrow;
 mod builder;
@@ -19,6 +19,8 @@ mod input;
 mod jsonl;
 mod leaves;
 mod lines;
+mod lister;
+mod magic;
 mod merge;
 #[cfg(test)]
 mod mutation;
@@ -30,6 +32,7 @@ mod packing;
 mod parquet;
 mod partitions;
 mod progress;
+mod registry;
 mod rows;
 mod scanner;
 mod selection;
@@ -45,12 +48,13 @@ mod webdataset;
 pub mod example;
 pub mod write;
 
-pub use arrow::has_arrow_header;
 pub use dataset::Dataset;
 pub use format::{COMPRESSED_EXTENSIONS, MAX_BLOCK_BYTES, MAX_RECORD_BYTES};
+pub use lister::folder_url;
+pub use magic::has_arrow_header;
 pub use open::{
-    Listing, ShardCheck, check, folder_url, index_key, index_keys, list, list_with_times, manifest,
-    max_scans, scan, scan_counting,
+    Listing, ShardCheck, check, index_key, index_keys, list, list_with_times, manifest, max_scans,
+    scan, scan_counting,
 };
 pub use packed::ledger;
 pub use packing::decompress_head;

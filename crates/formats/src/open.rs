@@ -8,26 +8,26 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use forebay_plan::{
-    Error, ErrorKind, File, Manifest, Result, Schema, Shard, Source, Summary, digest, sources,
+    Error, File, Manifest, Result, Schema, Shard, Source, Summary, digest, sources,
 };
-use forebay_storage::{Allow, Cursor, Filter, Storage, absolute, is_local, roots, unescape};
+use forebay_storage::{Allow, Cursor, Filter, Storage, roots};
 use futures::{StreamExt, TryStreamExt, future::BoxFuture, stream};
 
 use crate::{
     IndexStore, ScanProgress, Scanner, arrow,
     folder::{self, Folders, Splits},
-    format::{self, Options},
+    format::Options,
     index::{self, Index},
+    lister::Lister,
     merge::Merger,
     packed,
     partitions::Partitions,
+    registry::format_of,
     tokens,
 };
 
 const MAX_SCANS: usize = 256;
 const MAX_ROOTS: usize = 64;
-/// The paths that a format looks up at a time, if it lists its files itself.
-pub(crate) const MAX_LOOKUPS: usize = 32;
 
 /// How many scans a process may have under way, each of which holds a lock file open.
 pub fn max_scans() -> usize {
@@ -36,7 +36,7 @@ pub fn max_scans() -> usize {
 
 /// Checks a source's kind and arguments with no IO. Gives its schema, unless the data decides that.
 pub fn check(source: &Source) -> Result<Option<Schema>> {
-    let format = format::of(source)?;
+    let format = format_of(source)?;
     if source.paths.is_empty() {
         return Err(Error::pipeline("no paths are given").context(source.format.kind()));
     }
@@ -96,29 +96,6 @@ impl From<Vec<File>> for Listing {
     }
 }
 
-/// Lists paths for a format whose files refer to other files.
-#[derive(Clone, Copy)]
-pub(crate) struct Lister<'a> {
-    pub storage: &'a Storage,
-    allow: &'a Allow,
-    filter: &'a Filter,
-}
-
-impl Lister<'_> {
-    pub async fn list(self, path: String) -> Result<Vec<File>> {
-        self.storage.list(&[path], self.allow, self.filter).await
-    }
-
-    /// The file at `url`, if there is one.
-    pub async fn find(self, url: String) -> Result<Option<File>> {
-        match self.list(url.clone()).await {
-            Ok(files) => Ok(files.into_iter().find(|file| file.url == url)),
-            Err(error) if error.kind() == ErrorKind::Pipeline => Ok(None),
-            Err(error) => Err(error),
-        }
-    }
-}
-
 /// Finds the files of a source.
 pub async fn list(storage: &Storage, source: &Source, allow: &Allow) -> Result<Listing> {
     list_with(storage, source, allow, |filter| filter).await
@@ -137,7 +114,7 @@ fn list_with<'a>(
 ) -> BoxFuture<'a, Result<Listing>> {
     Box::pin(async move {
         check(source)?;
-        let format = format::of(source)?;
+        let format = format_of(source)?;
         let filter = adjust(Filter::new(format.wanted()));
         let lister = Lister { storage, allow, filter: &filter };
         let mut contents = None;
@@ -186,15 +163,6 @@ fn list_with<'a>(
     })
 }
 
-/// The URL of a folder that is named by one `path`, which is no pattern.
-pub fn folder_url(path: &str) -> Result<String> {
-    let mut url = absolute(path)?;
-    if is_local(&url) {
-        url = unescape(&url);
-    }
-    Ok(url.trim_end_matches('/').to_owned())
-}
-
 /// Reads one shard for its index. The work runs on the storage's threads, a few scans at a time.
 pub async fn scan(storage: &Storage, source: &Source, file: &File) -> Result<Bytes> {
     scan_counting(storage, source, file, Arc::default()).await
@@ -208,7 +176,7 @@ pub async fn scan_counting(
     file: &File,
     progress: Arc<AtomicU64>,
 ) -> Result<Bytes> {
-    let (format, options) = (format::of(source)?, Options::new(source, file));
+    let (format, options) = (format_of(source)?, Options::new(source, file));
     let scan = move |cursor: Cursor| Ok(format.scan(cursor.counting(progress), options)?.encode());
     storage.with_cursor(file, scan).await
 }
@@ -267,7 +235,7 @@ pub fn manifest<'a>(
     check_shard: ShardCheck<'a>,
 ) -> BoxFuture<'a, Result<Manifest>> {
     Box::pin(async move {
-        let format = format::of(source)?;
+        let format = format_of(source)?;
         let mut manifest = Manifest::default();
         progress.begin(&files);
         manifest.warnings.extend(warnings);

@@ -15,10 +15,9 @@ use crate::{
     Rows,
     builder::assemble,
     example::Example,
-    folder_url,
     format::{Format, Options, Wanted},
     index::Index,
-    open::Lister,
+    lister::{Lister, folder_url},
     tfrecord,
 };
 

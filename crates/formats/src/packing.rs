@@ -17,8 +17,9 @@ use liblzma::{bufread::XzDecoder, stream as xz};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{encoding::Encoding, head::zstd_content_size};
-use crate::slices::READ_AHEAD_BYTES;
 
+/// The stored bytes that one stream holds or has asked for ahead of need.
+pub(crate) const READ_AHEAD_BYTES: u64 = 16 << 20;
 /// The largest zstd window, which is what `zstd --long=30` writes.
 const MAX_WINDOW_LOG: u32 = 30;
 /// The largest xz dictionary. `xz -9` writes 64 MiB.

@@ -15,8 +15,9 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::{
     COMPRESSED_EXTENSIONS, decompress_head,
-    format::{self, Options, has_extension},
+    format::{Options, has_extension},
     packing::{Codec, Encoding, zstd_content_size},
+    registry::format_of,
 };
 
 /// From this size on, reading through a file takes longer than waiting for its first bytes.
@@ -88,7 +89,7 @@ impl LocalScanner {
     /// Blocks until the scan may run. Only a file's first bytes tell what it needs, and waiting on
     /// the scan's own thread saves a second request for them.
     fn scan_in_turn(&self, source: &Source, options: Options, mut cursor: Cursor) -> Result<Bytes> {
-        let format = format::of(source)?;
+        let format = format_of(source)?;
         let size = cursor.size();
         let mut bytes =
             BASE_BYTES + cursor.max_held_bytes() + (size / OFFSETS_SHARE).min(MAX_OFFSETS_BYTES);

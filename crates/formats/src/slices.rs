@@ -10,13 +10,11 @@ use crate::{
     Rows,
     format::{Format, Selected, Wanted},
     index::Index,
-    packing::Unpacker,
+    packing::{READ_AHEAD_BYTES, Unpacker},
 };
 
 /// About the bytes of decoded rows in a slice.
 pub(crate) const SLICE_BYTES: u64 = 2 << 20;
-/// The stored bytes that one stream holds or has asked for ahead of need.
-pub(crate) const READ_AHEAD_BYTES: u64 = 16 << 20;
 /// Metadata gives only the mean size of strings and lists. So a stream of a table decodes them in
 /// steps of a part of a slice, and at most this many rows, and counts their real bytes.
 const MAX_UNEVEN_STEP_ROWS: u64 = 1024;

@@ -9,6 +9,7 @@ use crate::{
     format::{Format, Options, Wanted, check_record_size, has_extension},
     index::{Index, Offsets},
     input::{Input, Stream},
+    magic::{tfrecord_checksum, tfrecord_payload_len},
 };
 
 const HEADER: usize = 12;
@@ -24,18 +25,6 @@ pub(crate) fn schema() -> Schema {
     Schema::new(vec![Field::scalar("record", DType::Bytes)])
 }
 
-#[inline]
-pub(crate) fn checksum(bytes: &[u8]) -> [u8; 4] {
-    crc_fast::crc32_iscsi(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
-}
-
-/// The length of the payload, if `bytes` begin with a valid header.
-#[inline]
-pub(crate) fn payload_len(bytes: &[u8]) -> Option<u64> {
-    let (len, rest) = bytes.split_first_chunk::<8>()?;
-    (*rest.first_chunk()? == checksum(len)).then(|| u64::from_le_bytes(*len))
-}
-
 impl Format for TfRecord {
     fn schema(&self) -> Option<Schema> {
         Some(schema())
@@ -47,13 +36,13 @@ impl Format for TfRecord {
     }
 
     fn scan(&self, cursor: Cursor, options: Options) -> Result<Index> {
-        let mut input = Input::new(cursor, |head| payload_len(head).is_some())?;
+        let mut input = Input::new(cursor, |head| tfrecord_payload_len(head).is_some())?;
         let (mut offsets, mut header) = (Offsets::default(), [0; HEADER]);
         let end = loop {
             let (start, record) = (input.position(), offsets.records());
             let count = input.read(&mut header)?;
             if count == HEADER {
-                let Some(len) = payload_len(&header) else {
+                let Some(len) = tfrecord_payload_len(&header) else {
                     if !options.truncated || record == 0 {
                         return Err(broken(record, start));
                     }
@@ -90,7 +79,7 @@ pub(crate) fn payloads(wanted: &Wanted, buffer: &mut Buffer) -> Result<(Views, V
     let mut position = 0;
     for record in first - wanted.skipped()..wanted.records.end {
         let start = position + HEADER;
-        let end = payload_len(&bytes[position..])
+        let end = tfrecord_payload_len(&bytes[position..])
             .filter(|len| len.saturating_add((start + FOOTER) as u64) <= bytes.len() as u64)
             .ok_or_else(|| wanted.mismatch(record))? as usize
             + start;
@@ -98,7 +87,7 @@ pub(crate) fn payloads(wanted: &Wanted, buffer: &mut Buffer) -> Result<(Views, V
         if record < first {
             continue;
         }
-        if checksum(&bytes[start..end]) == bytes[end..position] {
+        if tfrecord_checksum(&bytes[start..end]) == bytes[end..position] {
             views.push(View::new(0, start..end));
         } else {
             faults.push(RowError::new(views.len(), "the record does not match its checksum"));
@@ -128,7 +117,7 @@ pub(crate) mod tests {
     pub fn shard(records: &[Vec<u8>]) -> Vec<u8> {
         let frame = |record: &Vec<u8>| {
             let len = (record.len() as u64).to_le_bytes();
-            [&len[..], &checksum(&len), record, &checksum(record)].concat()
+            [&len[..], &tfrecord_checksum(&len), record, &tfrecord_checksum(record)].concat()
         };
         records.iter().flat_map(frame).collect()
     }

@@ -3,7 +3,10 @@
 use serde::{Serialize, de::DeserializeOwned};
 use toml::Value;
 
-use crate::{Args, Error, Result};
+use crate::{Error, Result};
+
+/// Named arguments. One that is absent takes its default.
+pub type Args = toml::Table;
 
 /// One declared argument of a stage or a source.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +17,15 @@ pub struct Argument {
     pub is_required: bool,
     /// The value that it takes when left out. `None` also stands for Python's `None`.
     pub default: Option<Value>,
+}
+
+/// The name of a stage or a source, and the arguments that it declares.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Signature {
+    /// The name.
+    pub kind: &'static str,
+    /// The arguments.
+    pub arguments: Vec<Argument>,
 }
 
 /// A struct whose fields are named arguments. [`arguments!`] implements this.

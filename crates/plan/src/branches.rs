@@ -3,39 +3,13 @@
 //! A stage after a `mix` or a `concat` is carried out for each input, right after the input's own.
 //! So it fuses with them, and a field that it drops is never read.
 
-use std::{ops::Range, sync::Arc};
+use std::sync::Arc;
 
 use crate::{
-    Error, Pipeline, Plan, Result, Stage,
+    Error, Pipeline, Plan, Result, Stage, StagePlace,
     sources::Format,
     stages::{Map, Role, SourceField},
 };
-
-/// Where the user wrote a stage.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct StagePlace {
-    /// Its index in the pipeline that it was added to.
-    pub number: usize,
-    /// Names that pipeline in messages, if it is an input of another.
-    pub label: String,
-    /// Its index in the outermost pipeline's [`Plan::all_stages`].
-    pub id: usize,
-    /// The earlier branches that it follows a `concat` of. `with_index` counts on from them.
-    counts_after: Range<usize>,
-    /// The stored records of those branches, once [`Plan::with_record_counts`] has told them.
-    pub first_index: u64,
-}
-
-impl StagePlace {
-    pub(crate) fn own(index: usize) -> Self {
-        Self { number: index, id: index, ..Self::default() }
-    }
-
-    /// Whether the stage follows a `concat` in which this branch is not the first.
-    pub(crate) fn follows_other_branches(&self) -> bool {
-        !self.counts_after.is_empty()
-    }
-}
 
 /// A stored source, and every stage that its records go through.
 #[derive(Clone, Debug)]

@@ -6,11 +6,12 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Cursor, Mixture, Plan, Result, Resumed, digest, pool_around,
+    Cursor, Mixture, Plan, Result, Resumed, digest,
+    error::misfit,
+    pool_around,
     sampler::{Passes, trained_before},
     sequence::ENDLESS,
     sources::MixOptions,
-    state::misfit,
     weights::list_quoted,
 };
 

@@ -212,6 +212,11 @@ impl std::error::Error for Error {
     }
 }
 
+/// The error for a state that another loader has saved.
+pub(crate) fn misfit(difference: impl std::fmt::Display) -> Error {
+    Error::state(format!("the state does not fit this loader: {difference}"))
+}
+
 #[cfg(test)]
 mod tests {
     use std::{error::Error as _, io};

@@ -6,9 +6,10 @@ use crate::{
     dealer::Dealer,
     runs::{cut_run, take_rows},
     sequence::ENDLESS,
-    weights::MAX_HALVINGS,
 };
 
+/// The most times that an input halves its windows. Beyond this, a window is one block anyway.
+pub(crate) const MAX_HALVINGS: u32 = 16;
 /// Shares become whole numbers out of this many. All numbers up to 20 and 100,000 divide it, so
 /// that usual weights stay exact.
 const WHOLE: f64 = 232_792_560.0 * 10_000.0;

@@ -3,7 +3,7 @@
 //! Nothing here knows which stages exist. [`Plan`](crate::Plan) parses a pipeline into types.
 
 use crate::{
-    Error, Result,
+    Args, Error, Result,
     arguments::{read, refuse_unknown},
 };
 
@@ -15,9 +15,6 @@ pub const MAX_STAGES: usize = 256;
 
 /// How deep `mix` and `concat` may be nested.
 pub(crate) const MAX_DEPTH: usize = 8;
-
-/// Named arguments. One that is absent takes its default.
-pub type Args = toml::Table;
 
 /// A call of a function that makes a source.
 #[derive(Clone, Debug, PartialEq)]

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    Argument, Arguments, Asset, Assets, Error, InputCall, MAX_STAGES, Pipeline, Result, Resumed,
-    Sequence, Source, SourceCall, StageKey, StagePlace, ViewStage,
+    Arguments, Asset, Assets, Error, InputCall, MAX_STAGES, Pipeline, Result, Resumed, Sequence,
+    Source, SourceCall, StageKey, StagePlace, ViewStage,
     arrangement::Arrangement,
     pipeline::{MAX_DEPTH, too_deep},
     sources::{DatasetOptions, Format, MixOptions},
@@ -16,15 +16,6 @@ use crate::{
 
 /// The most sources in one pipeline.
 const MAX_BRANCHES: usize = 10_000;
-
-/// The name of a stage or a source, and the arguments that it declares.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Signature {
-    /// The name.
-    pub kind: &'static str,
-    /// The arguments.
-    pub arguments: Vec<Argument>,
-}
 
 /// A pipeline whose stages exist, have arguments of the right types, and stand in a valid order.
 ///

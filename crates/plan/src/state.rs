@@ -5,7 +5,7 @@ use sha2::{Digest, Sha256};
 
 use crate::{
     Cursor, Error, ListingMark, Manifest, MixedInputs, Order, Plan, Result, Resumption, Schedule,
-    ShuffleSizes, cursors::Cursors, manifest::short_hex,
+    ShuffleSizes, cursors::Cursors, error::misfit, manifest::short_hex,
 };
 
 /// The newest version of the state format.
@@ -256,10 +256,6 @@ impl State {
         let received = self.unordered.as_ref().map_or(&[][..], |unordered| &unordered.received);
         Ok((Cursor { epoch: self.epoch, position: self.position }, received))
     }
-}
-
-pub(crate) fn misfit(difference: impl std::fmt::Display) -> Error {
-    Error::state(format!("the state does not fit this loader: {difference}"))
 }
 
 fn check_version(version: u64) -> Result<()> {

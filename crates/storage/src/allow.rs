@@ -11,10 +11,8 @@ use forebay_plan::{Error, Result};
 use crate::{
     absolute,
     glob::escape,
-    is_local,
-    remote::hub,
-    unescape,
-    url::{percent_decode, scheme},
+    hub_address, is_local, unescape,
+    url::{is_hub, percent_decode, scheme},
 };
 
 /// The folders and URL prefixes given to `--allow`.
@@ -113,8 +111,8 @@ fn outside(url: &str) -> Error {
 
 /// Whether `url` is `prefix`, or lies under it.
 pub(crate) fn covers(prefix: &str, url: &str) -> bool {
-    if hub::is_hub(url) {
-        return hub::covers(prefix, url) && is_plain(url);
+    if is_hub(url) {
+        return hub_address::covers(prefix, url) && is_plain(url);
     }
     let under = |rest: &str| rest.is_empty() || rest.starts_with('/');
     url.strip_prefix(prefix).is_some_and(under) && is_plain(url)

@@ -82,27 +82,6 @@ pub(crate) fn accepts(pattern: &str, name: &str) -> bool {
     matches(pattern, name) || unescape(pattern) == name
 }
 
-/// The folders that a pattern's matches may lie under, each with its closing slash: the pattern
-/// itself, and what comes before the first wildcard in each expansion of its braces.
-pub fn roots(pattern: &str) -> Result<Vec<String>> {
-    let mut pattern = crate::absolute(pattern)?;
-    // A bucket's listing drops the empty parts of a key.
-    if let Some((scheme, rest)) = pattern.split_once("://")
-        && !crate::is_local(&pattern)
-        && !scheme.starts_with("http")
-    {
-        let parts: Vec<_> = rest.split('/').filter(|part| !part.is_empty()).collect();
-        pattern = format!("{scheme}://{}", parts.join("/"));
-    }
-    let pattern = pattern.trim_end_matches('/');
-    let mut roots = vec![unescape(pattern) + "/"];
-    for pattern in expand(pattern)? {
-        let plain = pattern.split('/').take_while(|part| !has_wildcard(part));
-        roots.push(plain.map(|part| unescape(part) + "/").collect());
-    }
-    Ok(roots)
-}
-
 /// Whether one name matches one part of a pattern. Only a leading dot matches a hidden name.
 pub(crate) fn matches(pattern: &str, name: &str) -> bool {
     if is_litter(name) && !(pattern.starts_with('.') && name.starts_with('.')) {

@@ -8,6 +8,7 @@ mod best_effort;
 mod cursor;
 mod filter;
 mod glob;
+mod hub_address;
 mod local;
 mod open_file;
 mod range_reader;
@@ -33,12 +34,12 @@ pub use allow::Allow;
 pub use best_effort::BestEffort;
 pub use cursor::{Cursor, from_io};
 pub use filter::Filter;
-pub use glob::{MAX_FILES, escape, has_wildcard, roots, unescape};
+pub use glob::{MAX_FILES, escape, has_wildcard, unescape};
 pub use local::{descriptor_limit, read_cached};
 pub use open_file::OpenFile;
 pub use range_reader::RangeReader;
 pub use stats::Stats;
-pub use url::{absolute, check_writable, is_local};
+pub use url::{absolute, check_writable, is_local, roots};
 
 use crate::{
     local::Descriptors,

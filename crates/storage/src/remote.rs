@@ -9,6 +9,7 @@ mod fault;
 mod fetch;
 pub(crate) mod hub;
 mod listing;
+mod lookups;
 mod pacing;
 mod page;
 mod rate_limit;

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use forebay_plan::{Error, Result};
 
-use crate::{glob, remote::hub::is_hub};
+use crate::glob;
+
+pub(crate) const HUB_SCHEME: &str = "hf://";
 
 /// The part before `://`, if this is a URL.
 pub(crate) fn scheme(url: &str) -> Option<&str> {
@@ -16,6 +18,10 @@ pub(crate) fn scheme(url: &str) -> Option<&str> {
 /// Whether this is a path or a `file://` URL.
 pub fn is_local(url: &str) -> bool {
     url.starts_with('/') || scheme(url).is_none_or(|scheme| scheme.eq_ignore_ascii_case("file"))
+}
+
+pub(crate) fn is_hub(url: &str) -> bool {
+    url.starts_with(HUB_SCHEME)
 }
 
 /// Refuses a place for output that lies in a read-only store.
@@ -68,6 +74,27 @@ pub fn absolute(pattern: &str) -> Result<String> {
         }
     }
     Ok(if base.is_empty() { "/".into() } else { base })
+}
+
+/// The folders that a pattern's matches may lie under, each with its closing slash: the pattern
+/// itself, and what comes before the first wildcard in each expansion of its braces.
+pub fn roots(pattern: &str) -> Result<Vec<String>> {
+    let mut pattern = absolute(pattern)?;
+    // A bucket's listing drops the empty parts of a key.
+    if let Some((scheme, rest)) = pattern.split_once("://")
+        && !is_local(&pattern)
+        && !scheme.starts_with("http")
+    {
+        let parts: Vec<_> = rest.split('/').filter(|part| !part.is_empty()).collect();
+        pattern = format!("{scheme}://{}", parts.join("/"));
+    }
+    let pattern = pattern.trim_end_matches('/');
+    let mut roots = vec![glob::unescape(pattern) + "/"];
+    for pattern in glob::expand(pattern)? {
+        let plain = pattern.split('/').take_while(|part| !glob::has_wildcard(part));
+        roots.push(plain.map(|part| glob::unescape(part) + "/").collect());
+    }
+    Ok(roots)
 }
 
 fn folder(path: Option<PathBuf>, which: &str) -> Result<String> {

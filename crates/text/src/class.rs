@@ -1,9 +1,7 @@
 //! The tokenizer classes of transformers 5, which take the vocabulary from `tokenizer.json` and bring their own rules
 //! for normalising and splitting text. Those rules often differ from the file's: SmolLM2 loses its split at digits.
 
-use serde_json::{Value, json};
-
-use crate::config::{Config, token_text};
+use serde_json::Value;
 
 /// Model types for which transformers ignores the class that the folder names, and runs `tokenizer.json` as written.
 const MODELS_WITHOUT_CLASS: &str = "arctic aria bigbird_pegasus chatlm ernie4_5 ernie4_5_moe flex_olmo fuyu glm glm4 \
@@ -12,8 +10,6 @@ const MODELS_WITHOUT_CLASS: &str = "arctic aria bigbird_pegasus chatlm ernie4_5 
     ministral3 mistral mistral3 mistral_large4 mixtral modernbert modernbert-decoder molmo molmo2 nemotron olmo2 olmo3 \
     olmo_hybrid persimmon phi3 phi3_v phimoe pixtral qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen4_exp smolvlm stablelm \
     umt5 vipllava xlm-roberta-xl";
-
-const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Class {
@@ -128,86 +124,4 @@ impl Class {
             Self::Gemma | Self::Gpt2 | Self::Llama | Self::Qwen2 => None,
         }
     }
-
-    /// Puts the class's rules in place of those in the definition, which is the object in `tokenizer.json`.
-    pub fn rewrite(self, config: &Config, definition: &mut Value) {
-        let option = |name: &str, default: bool| config.get(name).as_bool().unwrap_or(default);
-        let unknown = token_text(config.get("unk_token"));
-        let byte_level = |use_regex: bool| {
-            let add_prefix_space = option("add_prefix_space", false);
-            json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space, "use_regex": use_regex})
-        };
-        let metaspace = |scheme: &str, split: bool| json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split});
-        let sequence = |first: Value, second: Value| json!({"type": "Sequence", "pretokenizers": [first, second]});
-
-        let (normalizer, pre_tokenizer, mut model) = match self {
-            Self::Bert => (
-                json!({
-                    "type": "BertNormalizer",
-                    "clean_text": true,
-                    "handle_chinese_chars": option("tokenize_chinese_chars", true),
-                    "strip_accents": config.get("strip_accents").as_bool(),
-                    "lowercase": option("do_lower_case", true),
-                }),
-                json!({"type": "BertPreTokenizer"}),
-                json!({
-                    "type": "WordPiece",
-                    "unk_token": unknown,
-                    "continuing_subword_prefix": "##",
-                    "max_input_chars_per_word": 100,
-                }),
-            ),
-            Self::Gemma => (
-                json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"}),
-                Value::Null,
-                json!({"type": "BPE", "fuse_unk": true, "byte_fallback": true, "unk_token": unknown}),
-            ),
-            Self::Gpt2 | Self::Roberta => (Value::Null, byte_level(true), json!({"type": "BPE"})),
-            Self::Llama => {
-                let scheme = match (option("add_prefix_space", true), option("legacy", false)) {
-                    (false, _) => "never",
-                    (true, true) => "always",
-                    (true, false) => "first",
-                };
-                (
-                    Value::Null,
-                    metaspace(scheme, false),
-                    json!({"type": "BPE", "fuse_unk": true, "byte_fallback": true}),
-                )
-            }
-            Self::Qwen2 => {
-                let pattern = json!({"Regex": QWEN2_PATTERN});
-                let split = json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false});
-                (json!({"type": "NFC"}), sequence(split, byte_level(false)), json!({"type": "BPE"}))
-            }
-            Self::T5 | Self::XlmRoberta => {
-                let scheme = if self == Self::T5 || option("add_prefix_space", true) {
-                    "always"
-                } else {
-                    "never"
-                };
-                (
-                    precompiled_normalizer(&definition["normalizer"]),
-                    sequence(json!({"type": "WhitespaceSplit"}), metaspace(scheme, true)),
-                    json!({"type": "Unigram", "unk_id": if self == Self::T5 { 2 } else { 3 }, "byte_fallback": false}),
-                )
-            }
-        };
-
-        model["vocab"] = definition["model"]["vocab"].take();
-        if model["type"] == "BPE" {
-            model["merges"] = definition["model"]["merges"].take();
-        }
-        definition["model"] = model;
-        definition["normalizer"] = normalizer;
-        definition["pre_tokenizer"] = pre_tokenizer;
-    }
-}
-
-/// SentencePiece's table of replacements, without any normalizer that the file puts beside it.
-fn precompiled_normalizer(normalizer: &Value) -> Value {
-    let members = normalizer["normalizers"]
-        .as_array()
-        .map_or(std::slice::from_ref(normalizer), Vec::as_slice);
-    members.iter().find(|member| member["type"] == "Precompiled").cloned().unwrap_or_default()
 }

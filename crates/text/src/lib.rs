@@ -5,6 +5,7 @@
 mod added_tokens;
 mod chat;
 mod class;
+mod class_rules;
 mod config;
 mod tokenizer;
 

@@ -19,9 +19,9 @@ use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::OnceCell};
 
 use crate::{
+    dispatcher::Dispatcher,
     measurers::{Measurers, allow_of},
     peers::{JobPeers, PeerLinks},
-    registration::Dispatcher,
 };
 
 /// How long a job outlives its last use, unless the dispatcher says that it is still being read.

@@ -5,7 +5,9 @@
 
 mod advertise;
 mod batches;
+mod blocking;
 mod bundle;
+mod dispatcher;
 mod jobs;
 mod measurers;
 mod metrics;
@@ -41,9 +43,7 @@ use futures::future::LocalBoxFuture;
 use tokio::{runtime::Handle, sync::watch};
 use tonic::service::{LayerExt, Routes};
 
-use crate::{
-    batches::Batches, jobs::Jobs, owner::Owner, peers::PeerLinks, registration::Dispatcher,
-};
+use crate::{batches::Batches, dispatcher::Dispatcher, jobs::Jobs, owner::Owner, peers::PeerLinks};
 
 /// A reader may call just after the drain begins, on a lease that it got just before.
 const MIN_DRAIN: Duration = Duration::from_millis(100);

@@ -15,7 +15,7 @@ use forebay_storage::{Allow, Storage};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use crate::{registration::Dispatcher, tasks::run_blocking};
+use crate::{blocking::run_blocking, dispatcher::Dispatcher};
 
 /// How long a measurer outlives its last task. It may hold unpacked blocks until then.
 const LINGER: Duration = Duration::from_secs(2);

@@ -27,7 +27,7 @@ use tokio::{
     time::MissedTickBehavior,
 };
 
-use crate::registration::Dispatcher;
+use crate::dispatcher::Dispatcher;
 
 /// A connection that has gone unused for this long is closed when another is opened.
 const CLOSE_IDLE_AFTER: Duration = Duration::from_secs(600);

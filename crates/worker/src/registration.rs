@@ -1,4 +1,4 @@
-//! The worker's side of its connection to the dispatcher.
+//! Keeps a worker registered with the dispatcher: its `Work` call, with the heartbeats and the tasks.
 
 use std::{
     convert::Infallible,
@@ -7,22 +7,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use async_trait::async_trait;
-use bytes::Bytes;
-use forebay_formats::IndexSource;
-use forebay_plan::{Error, ErrorKind, ErrorOrigin, JobId, Result};
+use forebay_plan::{Error, ErrorKind, Result};
 use forebay_proto::{
-    access::Credentials,
-    download, from_status, is_misrouted, transport,
-    v1::{self, dispatcher_service_client::DispatcherServiceClient, work_request, work_response},
+    from_status, is_misrouted, transport,
+    v1::{self, work_request, work_response},
     wait_for_answer,
 };
 use forebay_storage::Storage;
-use parking_lot::Mutex;
-use tokio::{runtime::Handle, task::JoinSet};
+use tokio::task::JoinSet;
 
 use crate::{
     Shared, advertise,
+    dispatcher::{Client, Dispatcher, network_error},
     tasks::{self, RequestQueue, ScanCounters},
 };
 
@@ -36,8 +32,6 @@ const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 const QUIET_WAIT: Duration = Duration::from_secs(2);
 /// A task holds its pipeline, whose list of paths may be long.
 const MAX_RESPONSE_BYTES: usize = 64 << 20;
-
-type Client = DispatcherServiceClient<transport::Channel>;
 
 /// A stretch of time without a connection to the dispatcher.
 struct Outage {
@@ -67,44 +61,7 @@ impl TimeTotals {
     }
 }
 
-/// The dispatcher, as a worker sees it.
-pub(crate) struct Dispatcher {
-    address: String,
-    credentials: Credentials,
-    /// Set while registered.
-    client: Mutex<Option<Client>>,
-    /// Indexes are asked for from CPU threads, which have no sockets or timers.
-    io: Handle,
-}
-
 impl Dispatcher {
-    pub fn new(address: String, credentials: Credentials) -> Result<Arc<Self>> {
-        transport::endpoint(&address)?;
-        if credentials.has_certificate() != credentials.has_authorities() {
-            return Err(Error::access(
-                "a worker both calls and serves, so for TLS it needs all of --tls-cert, --tls-key and --tls-ca",
-            ));
-        }
-        Ok(Arc::new(Self { address, credentials, client: Mutex::default(), io: Handle::current() }))
-    }
-
-    /// A job's definition. Workers take these from the dispatcher only.
-    pub async fn job(&self, id: &JobId) -> Result<Bytes> {
-        let mut client = self.client()?;
-        let request = v1::GetJobRequest { job_id: id.to_string() };
-        download(client.get_job(request), |reply| reply.chunk).await
-    }
-
-    /// The worker that owns a unit.
-    pub async fn find_owner(&self, request: v1::FindOwnerRequest) -> Result<v1::FindOwnerResponse> {
-        Ok(wait_for_answer(self.client()?.find_owner(request)).await?.into_inner())
-    }
-
-    /// A new connection to another worker, guarded as the one to the dispatcher is.
-    pub async fn connect_peer(&self, address: &str) -> Result<transport::Channel> {
-        transport::connect_worker(address, &self.address, &self.credentials).await
-    }
-
     /// Registers, and again whenever the connection is lost. Ends only if the dispatcher refuses.
     /// A registration with no address gets one from the route to the dispatcher and from `local`.
     pub async fn stay_registered(
@@ -242,32 +199,8 @@ impl Dispatcher {
             shared.batches.handle_tick();
         }
     }
-
-    fn client(&self) -> Result<Client> {
-        let client = self.client.lock().clone();
-        client.ok_or_else(|| network_error("it has no connection to the dispatcher"))
-    }
-}
-
-/// Indexes come through the dispatcher, so that a shard is scanned once for the whole fleet.
-#[async_trait]
-impl IndexSource for Dispatcher {
-    async fn get(&self, key: &str) -> Option<Bytes> {
-        let mut client = self.client().ok()?;
-        let request = v1::GetIndexRequest { key: key.into(), ..Default::default() };
-        let downloading =
-            async move { download(client.get_index(request), |reply| reply.chunk).await };
-        match self.io.spawn(downloading).await {
-            Ok(Ok(index)) if !index.is_empty() => Some(index),
-            _ => None,
-        }
-    }
 }
 
 fn no_answer() -> Error {
     network_error("the dispatcher does not answer")
-}
-
-fn network_error(message: &str) -> Error {
-    Error::unavailable(message).with_origin(ErrorOrigin::Network)
 }

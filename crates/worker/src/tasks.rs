@@ -17,7 +17,7 @@ use forebay_proto::v1::{self, TaskKind, work_request};
 use forebay_storage::Storage;
 use futures::{Stream, StreamExt, channel::mpsc, stream};
 
-use crate::measurers::Measurers;
+use crate::{blocking::run_blocking, measurers::Measurers};
 
 /// The kinds of task that this worker runs.
 pub(crate) const TASK_KINDS: [TaskKind; 4] =
@@ -137,15 +137,6 @@ pub(crate) async fn run(
         Ok(forebay_open::encode_features(features).into())
     })
     .await
-}
-
-/// Runs `work` away from the threads that send heartbeats.
-pub(crate) async fn run_blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|error| Error::internal("a task crashed; see the worker's log").caused_by(error))?
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ mod code;
 mod fleet;
 mod history;
 mod job;
+mod job_runs;
 mod leases;
 mod owners;
 mod rates;

@@ -6,7 +6,8 @@ use forebay_plan::{Error, ErrorKind, Result, Schedule};
 use forebay_proto::v1::{self, fetch_response, read_response};
 
 use super::{
-    CallId, ReaderCore, Steps, is_storage_error, recovery::MIN_LATE_AFTER, workers::KnownWorker,
+    CallId, ReaderCore, Steps, is_storage_error,
+    workers::{KnownWorker, MIN_LATE_AFTER},
 };
 
 /// Bounds the time that a worker claims for a batch, so that arithmetic on it cannot overflow.

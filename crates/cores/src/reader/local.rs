@@ -12,7 +12,7 @@ use std::{
 
 use forebay_plan::Result;
 
-use super::{Action, PendingBatch, ReaderCore, recovery::MIN_LATE_AFTER};
+use super::{Action, PendingBatch, ReaderCore, workers::MIN_LATE_AFTER};
 
 /// A worker that has owed an answer for this long counts as down, until it is given up for good.
 const DOWN_AFTER: Duration = Duration::from_secs(2);

@@ -8,7 +8,10 @@ use std::time::{Duration, Instant};
 use forebay_plan::{Error, ErrorKind};
 use forebay_proto::v1::read_request;
 
-use super::{ReaderCore, no_answer, workers::SentWant};
+use super::{
+    ReaderCore, no_answer,
+    workers::{MIN_LATE_AFTER, SentWant},
+};
 
 /// A batch that this many workers were lost with fails the run. Fewer may all have been preempted.
 const MAX_LOST_WORKERS: u32 = 4;
@@ -21,7 +24,6 @@ const LATER_TRY_DELAY: Duration = Duration::from_secs(1);
 const MAX_REFUSALS: u32 = 8;
 /// A batch is late when the reader has waited this many times as long as other workers take.
 const LATE_FACTOR: u32 = 4;
-pub(super) const MIN_LATE_AFTER: Duration = Duration::from_millis(500);
 /// When a batch is late if no other worker has delivered one to compare with.
 const DEFAULT_LATE_AFTER: Duration = Duration::from_secs(1);
 /// A draining worker keeps its wants without credit this long, as they may yet get credit.

@@ -11,11 +11,13 @@ use forebay_proto::{
     v1::{self, fetch_request},
 };
 
-use super::{Action, CallId, Outbox, recovery::MIN_LATE_AFTER};
+use super::{Action, CallId, Outbox};
 
 /// A worker that owes an answer is pinged after this much silence, and is lost after the maximum.
 const PING_AFTER: Duration = Duration::from_secs(1);
 const MAX_SILENCE: Duration = Duration::from_secs(4);
+/// No batch counts as late before the reader has waited this long for it.
+pub(super) const MIN_LATE_AFTER: Duration = Duration::from_millis(500);
 /// A worker that was heard from this recently is taken to be alive.
 const JUST_HEARD: Duration = Duration::from_millis(500);
 /// A worker that failed is not called at all for this long.

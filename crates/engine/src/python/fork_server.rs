@@ -17,7 +17,7 @@ use std::{
 use forebay_plan::{Error, Result};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
-use super::{Host, process::send_descriptors};
+use super::{Host, descriptors::send_descriptors};
 
 /// How long the server gets to end its processes before it is killed.
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);

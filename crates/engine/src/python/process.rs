@@ -6,10 +6,9 @@
 use std::{
     collections::HashMap,
     fs::File,
-    io::{self, BufReader, BufWriter, ErrorKind, IoSlice, Read, Write},
-    mem::MaybeUninit,
+    io::{self, BufReader, BufWriter, ErrorKind, Read, Write},
     os::{
-        fd::{AsFd, BorrowedFd},
+        fd::AsFd,
         unix::{fs::FileExt, net::UnixStream},
     },
     process::ExitStatus,
@@ -19,12 +18,9 @@ use std::{
 
 use bytes::Bytes;
 use forebay_columns::Buffer;
-use rustix::{
-    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg},
-    process::{Pid, Signal, kill_process_group},
-};
+use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::fork_server::Forked;
+use super::{descriptors::send_descriptors, fork_server::Forked};
 
 /// How long a process that has closed its socket gets to say how it ended.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -144,15 +140,6 @@ impl Process {
             }
         }
     }
-}
-
-/// Sends one byte, and up to two descriptors with it.
-pub(super) fn send_descriptors(socket: &UnixStream, descriptors: &[BorrowedFd]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    assert!(control.push(SendAncillaryMessage::ScmRights(descriptors)), "there is room for two");
-    let send = || sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::empty());
-    Ok(rustix::io::retry_on_intr(send).map(drop)?)
 }
 
 /// It needs no writable folder, which a container may lack.

@@ -12,7 +12,7 @@ use super::{
     buffers::{LENGTH_BYTES, Origin, unpacked_len},
     damaged, damaged_by, guarded,
     layout::{Batch, Compression, Dictionary, Layout, Node, StoredSchema, child_fields},
-    messages::read_at,
+    metadata::read_at,
     read::ArrayReader,
 };
 use crate::{

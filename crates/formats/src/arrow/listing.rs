@@ -6,7 +6,7 @@ use forebay_plan::{Error, File, Result};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::open::{Lister, MAX_LOOKUPS};
+use crate::lister::{Lister, MAX_LOOKUPS};
 
 /// Lists the shards of a `Dataset`.
 pub const STATE: &str = "state.json";

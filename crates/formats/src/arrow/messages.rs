@@ -3,52 +3,27 @@
 //! A stream is a schema message, then dictionary batches and record batches. A file wraps a stream
 //! in a magic string, and has a footer that says where the batches are.
 
-use std::io::{BufRead, Read, Seek, SeekFrom};
+use std::io::BufRead;
 
 use arrow_ipc::{Message, MessageHeader};
-use forebay_plan::{Error, Result, human_bytes};
+use forebay_plan::{Error, Result};
 use forebay_storage::{Cursor, from_io};
 
-use super::{bad_metadata, builder::LayoutBuilder, damaged, damaged_by, layout::StoredSchema};
+use super::{
+    bad_metadata, builder::LayoutBuilder, damaged, damaged_by, layout::StoredSchema,
+    metadata::read_at,
+};
 use crate::{
     foreign::{check_is_data, check_no_other_format},
     format::Options,
     index::Index,
+    magic::{ARROW_CONTINUATION, ARROW_MAGIC, has_arrow_header},
     packing::Codec,
     selection::Selection,
 };
 
-const FILE_MAGIC: &[u8] = b"ARROW1";
-/// The magic string is padded to this.
+/// A file's magic string is padded to this.
 const FILE_HEADER_BYTES: u64 = 8;
-/// Comes before the length of each message, except in files from before Arrow 0.15.
-const CONTINUATION: [u8; 4] = [0xff; 4];
-const MAX_METADATA_BYTES: u64 = 256 << 20;
-
-/// Whether `head` is the start of an Arrow file or stream.
-pub fn has_arrow_header(head: &[u8]) -> bool {
-    let is_schema = |bytes| {
-        arrow_ipc::root_as_message(bytes).is_ok_and(|message| message.header_as_schema().is_some())
-    };
-    head.starts_with(FILE_MAGIC)
-        || (head.starts_with(&CONTINUATION) && head.get(8..).is_some_and(is_schema))
-}
-
-/// The `len` bytes at `start`, or `None` if the file ends before they do.
-pub fn read_at(cursor: &mut Cursor, start: u64, len: u64) -> Result<Option<Vec<u8>>> {
-    if start.saturating_add(len) > cursor.size() {
-        return Ok(None);
-    } else if len > MAX_METADATA_BYTES {
-        return Err(damaged(&format!(
-            "it has metadata of over {}",
-            human_bytes(MAX_METADATA_BYTES)
-        )));
-    }
-    let mut bytes = vec![0; len as usize];
-    cursor.seek(SeekFrom::Start(start)).map_err(from_io)?;
-    cursor.read_exact(&mut bytes).map_err(from_io)?;
-    Ok(Some(bytes))
-}
 
 /// What lies at some place in a stream.
 enum Next {
@@ -61,7 +36,7 @@ enum Next {
 
 fn next_at(cursor: &mut Cursor, mut position: u64) -> Result<Next> {
     let mut word = read_at(cursor, position, 4)?;
-    if word.as_deref() == Some(&CONTINUATION) {
+    if word.as_deref() == Some(&ARROW_CONTINUATION) {
         position += 4;
         word = read_at(cursor, position, 4)?;
     }
@@ -92,7 +67,7 @@ pub fn scan(mut cursor: Cursor, selection: &Selection, options: Options) -> Resu
         return Err(Error::data(
             "the file is compressed as a whole; unpack it, or have Arrow compress its buffers",
         ));
-    } else if !head.starts_with(FILE_MAGIC) {
+    } else if !head.starts_with(ARROW_MAGIC) {
         return scan_stream(&mut cursor, 0, selection, options);
     }
     match read_footer(&mut cursor)? {
@@ -103,10 +78,10 @@ pub fn scan(mut cursor: Cursor, selection: &Selection, options: Options) -> Resu
 
 /// `None` if the file is cut short.
 fn read_footer(cursor: &mut Cursor) -> Result<Option<Vec<u8>>> {
-    let tail_len = 4 + FILE_MAGIC.len() as u64;
+    let tail_len = 4 + ARROW_MAGIC.len() as u64;
     let Some(end) = cursor.size().checked_sub(tail_len) else { return Ok(None) };
     let tail = read_at(cursor, end, tail_len)?.unwrap_or_default();
-    let Some(&[a, b, c, d]) = tail.strip_suffix(FILE_MAGIC) else { return Ok(None) };
+    let Some(&[a, b, c, d]) = tail.strip_suffix(ARROW_MAGIC) else { return Ok(None) };
     let len = u64::from(u32::from_le_bytes([a, b, c, d]));
     let start =
         end.checked_sub(len).ok_or_else(|| damaged("the footer is longer than the file"))?;

@@ -10,8 +10,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::tables::refusal;
-use crate::{format::MAX_RECORD_BYTES, open::MAX_LOOKUPS};
+use super::refusal::refusal;
+use crate::{format::MAX_RECORD_BYTES, lister::MAX_LOOKUPS};
 
 /// The newest protocol that is known, and the features of it that [`Table`] sees through or checks.
 const MAX_READER_VERSION: u32 = 3;

@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use forebay_plan::{Error, ErrorKind, File, Result};
 use forebay_storage::escape;
 
-use super::{Folders, delta};
-use crate::open::Lister;
+use super::{Folders, delta, refusal::refusal};
+use crate::lister::Lister;
 
 /// Whether a file of this name may be part of a table's log. Listings of Parquet take these in.
 pub(crate) fn is_table_log(name: &str) -> bool {
@@ -25,15 +25,6 @@ fn is_hudi_file(name: &str) -> bool {
     let [group, task, time] = parts[..] else { return false };
     let has_uuid = group.len() >= 36 && group.matches('-').count() >= 4;
     has_uuid && task.split('-').map(is_number).eq([true; 3]) && is_number(time)
-}
-
-/// The error for a table whose live files cannot be told. `root` has its closing slash.
-pub(super) fn refusal(root: &str, table: &str) -> Error {
-    Error::data(format!(
-        "this is {table}, whose files may hold rows that have been deleted or replaced; export its \
-         current version as plain Parquet, or pass the list of its live files"
-    ))
-    .in_file(root.trim_end_matches('/'))
 }
 
 /// Takes the logs out of a listing of Parquet, along with the files that they say are removed.

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use forebay_plan::{Error, ErrorKind, File, Result};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::open::{Lister, MAX_LOOKUPS};
+use crate::lister::{Lister, MAX_LOOKUPS};
 
 /// The files that `paths` name, with each pair's `.idx` file right before its `.bin` file.
 pub async fn list(lister: Lister<'_>, paths: &[String]) -> Result<Vec<File>> {

@@ -6,11 +6,12 @@ use super::{Buckets, Mix, MixChild, Node, Passes, Sampler};
 use crate::{
     Error, Manifest, Mixture, Plan, Result, Sequence, Stage,
     draws::derive_from_bytes,
+    mixture::MAX_HALVINGS,
     sequence::ENDLESS,
     shuffle_sizes::interleave_for_packed,
     sources::MixOptions,
     stages::{Balance, Shuffle},
-    weights::{MAX_HALVINGS, list_quoted},
+    weights::list_quoted,
 };
 
 /// The records that one branch's view keeps.

@@ -3,7 +3,6 @@
 //! A file's URL keeps the revision as its user spelled it. Its version holds the id of its content
 //! and the commit that it was listed at, which is the one that every read asks for.
 
-mod address;
 mod listing;
 mod refusal;
 mod token;
@@ -18,11 +17,8 @@ use forebay_plan::{Error, File, Result};
 use reqwest::{Response, StatusCode, Url};
 
 pub(super) use self::listing::Lister;
+pub(crate) use self::listing::Snapshots;
 use self::token::Token;
-pub(crate) use self::{
-    address::{Address, covers, is_hub},
-    listing::Snapshots,
-};
 use super::{
     Append, Env, Fault,
     client::Clients,
@@ -31,7 +27,10 @@ use super::{
     redirects::Redirects,
     web::{self, MAX_REDIRECTS},
 };
-use crate::stats::Counters;
+use crate::{
+    hub_address::{Address, MODELS},
+    stats::Counters,
+};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
@@ -242,7 +241,7 @@ impl Hub {
     }
 
     fn download_url(&self, address: &Address, revision: &str) -> Url {
-        let kind = Some(address.kind).filter(|kind| *kind != address::MODELS);
+        let kind = Some(address.kind).filter(|kind| *kind != MODELS);
         let repository = [address.owner, address.name, "resolve", revision];
         self.url(kind.into_iter().chain(repository).chain(address.path.iter().copied()))
     }

@@ -1,6 +1,6 @@
 //! Listing buckets and repositories, and finding files on web servers.
 
-use std::{pin::pin, sync::Arc};
+use std::sync::Arc;
 
 use forebay_plan::{Error, File, Result};
 use futures::{StreamExt, future::BoxFuture, stream};
@@ -8,14 +8,12 @@ use futures::{StreamExt, future::BoxFuture, stream};
 use super::{
     Backend, Endpoint, Location,
     bucket::Bucket,
-    hub::{Address, Lister, is_hub},
+    hub::Lister,
+    lookups::{gather, takes},
     page::Page,
     tries::retry,
 };
-use crate::{Allow, Filter, Storage, glob};
-
-/// The names or folders looked up at a time.
-const MAX_LOOKUPS: usize = 64;
+use crate::{Allow, Filter, Storage, glob, hub_address::Address, url::is_hub};
 
 /// The files that a URL pattern names, in any order. It runs on the IO runtime.
 pub(crate) async fn list(
@@ -92,19 +90,6 @@ async fn each_page(
             None => return Ok(()),
         }
     }
-}
-
-/// Runs several look-ups at a time, and joins what they find.
-pub(super) async fn gather(
-    lists: impl stream::Stream<Item = impl Future<Output = Result<Vec<File>>>>,
-) -> Result<Vec<File>> {
-    let mut lists = pin!(lists.buffered(MAX_LOOKUPS));
-    let mut all = Vec::new();
-    while let Some(files) = lists.next().await {
-        all.append(&mut files?);
-        glob::check_count(all.len())?;
-    }
-    Ok(all)
 }
 
 async fn list_one(
@@ -225,28 +210,4 @@ impl Walk<'_> {
             Ok(files)
         })
     }
-}
-
-/// Whether `parts` match a key, or a folder that the key is a wanted file in.
-pub(super) fn takes(filter: &Filter, parts: &[&str], names: &[&str], size: u64) -> bool {
-    // For each count of leading names, whether the parts so far match those names.
-    let mut matched: Vec<bool> = (0..=names.len()).map(|count| count == 0).collect();
-    for part in parts.strip_suffix(&["**"]).unwrap_or(parts) {
-        if *part == "**" {
-            for (index, name) in names.iter().enumerate().take(names.len() - 1) {
-                matched[index + 1] |= matched[index] && !glob::is_litter(name);
-            }
-        } else {
-            for (index, name) in names.iter().enumerate().rev() {
-                matched[index + 1] = matched[index] && glob::accepts(part, name);
-            }
-            matched[0] = false;
-        }
-    }
-    let within =
-        |count: usize| matched[count] && !names[count..].iter().any(|n| glob::is_litter(n));
-    let name = names[names.len() - 1];
-    // An empty object may be a folder's marker, which is not worth a note.
-    let is_wanted = || if size == 0 { (filter.accepts)(name) } else { filter.takes(name) };
-    matched[names.len()] || ((0..names.len()).any(within) && is_wanted())
 }

@@ -13,12 +13,13 @@ use reqwest::{Response, Url};
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::sync::OnceCell;
 
-use super::{Address, Hub, refusal};
+use super::{Hub, refusal};
 use crate::{
     Filter, glob,
+    hub_address::Address,
     remote::{
         Endpoint, Fault,
-        listing::{gather, takes},
+        lookups::{gather, takes},
         tries::retry,
     },
     unavailable,

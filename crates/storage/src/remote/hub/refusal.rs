@@ -3,7 +3,7 @@
 use forebay_plan::Error;
 use reqwest::{Response, StatusCode};
 
-use super::{Address, address::MODELS};
+use crate::hub_address::{Address, MODELS};
 use crate::remote::fault::header;
 
 const LOG_IN: &str = "set HF_TOKEN or run `hf auth login` wherever the data is listed or read";

@@ -2,11 +2,10 @@
 
 use forebay_plan::{Error, Result};
 
-use crate::url::percent_decode;
+use crate::url::{HUB_SCHEME, percent_decode};
 
-const SCHEME: &str = "hf://";
-pub(super) const MODELS: &str = "models";
-pub(super) const DATASETS: &str = "datasets";
+pub(crate) const MODELS: &str = "models";
+pub(crate) const DATASETS: &str = "datasets";
 const KINDS: [&str; 3] = [MODELS, DATASETS, "spaces"];
 
 /// `hf://[KIND/]OWNER/NAME[@REVISION][/PATH]`.
@@ -23,10 +22,6 @@ pub(crate) struct Address<'a> {
     /// The URL up to the path, as it was spelled.
     pub root: String,
     names_revision: bool,
-}
-
-pub(crate) fn is_hub(url: &str) -> bool {
-    url.starts_with(SCHEME)
 }
 
 /// The names between a URL's slashes.
@@ -76,7 +71,7 @@ impl<'a> Address<'a> {
         if path.iter().any(|name| matches!(*name, "." | "..") || has_control(name)) {
             return Err(invalid("a path must not hold control characters or the parts . and .."));
         }
-        let root = format!("{SCHEME}{}", parts[..parts.len() - path.len()].join("/"));
+        let root = format!("{HUB_SCHEME}{}", parts[..parts.len() - path.len()].join("/"));
         let (path, names_revision) = (path.to_vec(), spelled.is_some());
         Ok(Self { kind, owner, name, revision, path, root, names_revision })
     }
