@@ -59,8 +59,7 @@ impl JobPlan {
 
     /// The advice on the shuffle that is too important to wait until a user asks for it.
     pub(crate) fn shuffle_warnings(&self) -> Vec<String> {
-        let lens: Vec<_> = self.inputs.iter().map(|input| input.order.epoch_len()).collect();
-        let counts = self.sampler.counts(&lens);
+        let counts = self.positions_by_input();
         // An input that gives a batch only a record or two has none to mix within it.
         let least =
             MIN_INTERLEAVE as f64 * counts.iter().sum::<f64>() / self.profile.batch_size as f64;
@@ -71,6 +70,12 @@ impl JobPlan {
         };
         let warnings = self.branches.iter().filter_map(|own| Some(own.labelled(warning(own)?)));
         warnings.take(MAX_ADVICE).collect()
+    }
+
+    /// About how many positions of the first epoch each input fills.
+    pub(crate) fn positions_by_input(&self) -> Vec<f64> {
+        let lens: Vec<_> = self.inputs.iter().map(|input| input.order.epoch_len()).collect();
+        self.sampler.counts(&lens)
     }
 
     /// The input that has all of a branch's records, unless `balance` divides them.

@@ -49,8 +49,7 @@ impl JobPlan {
         if self.sampler.has_one_order() {
             return lines;
         }
-        let lens: Vec<_> = self.inputs.iter().map(|input| input.order.epoch_len()).collect();
-        let counts = self.sampler.counts(&lens);
+        let counts = self.positions_by_input();
         let all: f64 = counts.iter().sum();
         for (input, count) in self.inputs.iter().zip(counts) {
             let (own, records) = (&mut lines[input.branch.number], input.view.records().len());

@@ -123,7 +123,6 @@ pub struct ReadProfile {
 
 impl ReadProfile {
     pub(crate) fn new(branch: &BranchPlan, view: &ViewPlan, order: &Order, ranks: u64) -> Self {
-        let BranchPlan { plan: branch, program, .. } = branch;
         let (manifest, sequence, sizes) =
             (&view.records().manifest, order.sequence(), order.sizes());
         let total_bytes = manifest.bytes();
@@ -135,27 +134,8 @@ impl ReadProfile {
         // Whether a rank is better off taking its own rows from the spill folder than taking all.
         let reads_own_rows =
             ranks > 1 && ranks * (row_bytes + ROW_OVERHEAD_BYTES) >= SPILL_READ_BYTES;
-        let packed = view.packed();
-        let is_direct = if let Some((packed, _)) = packed {
-            // A row that is made alone takes whole documents through the stages. A window takes the
-            // rows of all ranks, and on a service leaves the work to its owner alone.
-            let cost = packed.touched_tokens as f64 / packed.tokens.max(1) as f64;
-            let is_near = is_local || has_imposed_blocks;
-            let is_cheaper = cost < ranks as f64 || (is_near && cost <= CHEAP_ROWS);
-            is_cheaper || !sequence.is_shuffled() || manifest.resident || sizes.block == 1
-        } else if branch.joining_index().is_some() && !slides_within(program, view) {
-            true
-        } else if has_imposed_blocks {
-            order.is_interleaved() && reads_own_rows && !view.has_upper_layers()
-        } else if manifest.resident || sizes.block == 1 {
-            true
-        } else if !sequence.is_shuffled() {
-            is_local || branch.sequence().batch_size() * row_bytes >= LARGE_REQUEST
-        } else if row_bytes >= LARGE_RECORD {
-            is_local || ranks > 1
-        } else {
-            is_local && ranks >= MANY_RANKS
-        };
+        let facts = ReadFacts { row_bytes, ranks, is_local, has_imposed_blocks, reads_own_rows };
+        let is_direct = facts.is_direct(branch, view, order);
 
         let mut window_rows = sizes.window;
         let rows = sizes.window.min(manifest.records());
@@ -167,16 +147,16 @@ impl ReadProfile {
         // Even a window that holds no data holds its order, which a huge buffer_size makes large.
         let slots = if sequence.is_shuffled() { window_rows.min(manifest.records()) } else { 0 };
         let order_bytes = slots * SLOT_BYTES + rows / sizes.block * BLOCK_BYTES;
-        let holds_no_data = is_direct || (has_imposed_blocks && packed.is_none());
+        let holds_no_data = is_direct || (has_imposed_blocks && view.packed().is_none());
         let data_bytes = if holds_no_data { 0 } else { rows * row_bytes };
         // Small rows come out of a row group as quickly as out of a spill file.
-        let is_slow_to_unpack = reads_own_rows || !branch.source().format.has_row_groups();
+        let is_slow_to_unpack = reads_own_rows || !branch.plan.source().format.has_row_groups();
         Self {
             reading: if is_direct { Reading::Direct } else { Reading::Windows },
             reads_ahead: true,
             leaves_rows_in_window: !is_direct
                 && !has_imposed_blocks
-                && program.reads_scattered_records(),
+                && branch.program.reads_scattered_records(),
             row_bytes,
             total_bytes,
             window_rows,
@@ -192,6 +172,48 @@ impl ReadProfile {
             has_imposed_blocks: has_imposed_blocks && !view.has_upper_layers(),
             is_local,
         }
+    }
+}
+
+/// What the choice of a [`Reading`] goes by, besides the plans.
+struct ReadFacts {
+    row_bytes: u64,
+    ranks: u64,
+    is_local: bool,
+    has_imposed_blocks: bool,
+    reads_own_rows: bool,
+}
+
+impl ReadFacts {
+    /// Whether [`Reading::Direct`] is the better way. The first case that applies decides.
+    fn is_direct(&self, branch: &BranchPlan, view: &ViewPlan, order: &Order) -> bool {
+        let Self { row_bytes, ranks, is_local, has_imposed_blocks, reads_own_rows } = *self;
+        let is_shuffled = order.sequence().is_shuffled();
+        let window_saves_no_reads = view.records().manifest.resident || order.sizes().block == 1;
+        if let Some((packed, _)) = view.packed() {
+            // A row that is made alone takes whole documents through the stages. A window takes the
+            // rows of all ranks, and on a service leaves the work to its owner alone.
+            let cost = packed.touched_tokens as f64 / packed.tokens.max(1) as f64;
+            let is_near = is_local || has_imposed_blocks;
+            let is_cheaper = cost < ranks as f64 || (is_near && cost <= CHEAP_ROWS);
+            return is_cheaper || !is_shuffled || window_saves_no_reads;
+        }
+        if branch.plan.joining_index().is_some() && !slides_within(&branch.program, view) {
+            return true;
+        }
+        if has_imposed_blocks {
+            return order.is_interleaved() && reads_own_rows && !view.has_upper_layers();
+        }
+        if window_saves_no_reads {
+            return true;
+        }
+        if !is_shuffled {
+            return is_local || branch.plan.sequence().batch_size() * row_bytes >= LARGE_REQUEST;
+        }
+        if row_bytes >= LARGE_RECORD {
+            return is_local || ranks > 1;
+        }
+        is_local && ranks >= MANY_RANKS
     }
 }
 
