@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import forebay as fb
-from support.clouds import Mock
+from support.clouds import Mock, bucket
 from support.cluster import Cluster
 from support.hub import Hub
 from support.web import Store
@@ -105,3 +105,16 @@ def seeded_torch():
     torch.manual_seed(0)
     yield torch
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def serve_bucket(serve, setenv):
+    """Starts a mock of a bucket with these files, which stands in for S3, GCS and Azure."""
+
+    def serve_bucket(files):
+        server = serve(lambda request: bucket(files, request))
+        setenv(AWS_ENDPOINT_URL=server.url, GOOGLE_BASE_URL=server.url)
+        setenv(AZURE_STORAGE_ENDPOINT=server.url, AZURE_STORAGE_ACCOUNT_NAME="account")
+        return server
+
+    return serve_bucket

@@ -17,11 +17,8 @@ def files():
 
 
 @pytest.fixture
-def server(serve, setenv, files):
-    server = serve(lambda request: bucket(files, request))
-    setenv(AWS_ENDPOINT_URL=server.url, GOOGLE_BASE_URL=server.url)
-    setenv(AZURE_STORAGE_ENDPOINT=server.url, AZURE_STORAGE_ACCOUNT_NAME="account")
-    return server
+def server(serve_bucket, files):
+    return serve_bucket(files)
 
 
 @every_store

@@ -59,11 +59,8 @@ def agent(serve, setenv, issuer):
 
 
 @pytest.fixture
-def server(serve, setenv, agent):
-    server = serve(lambda request: bucket(FILES, request))
-    setenv(AWS_ENDPOINT_URL=server.url, GOOGLE_BASE_URL=server.url)
-    setenv(AZURE_STORAGE_ENDPOINT=server.url, AZURE_STORAGE_ACCOUNT_NAME="account")
-    return server
+def server(serve_bucket, agent):
+    return serve_bucket(FILES)
 
 
 @pytest.fixture
