@@ -35,6 +35,8 @@
 //! - No batch is started that would take that sum over the budget, except a reader's next batch
 //!   when nothing else is in progress and nothing can be evicted.
 
+mod eviction;
+mod starting;
 #[cfg(test)]
 mod tests;
 
@@ -204,32 +206,6 @@ struct JobLoad {
 struct TeamLoad {
     share: f64,
     in_progress: usize,
-}
-
-/// A reader's first waiting batch. The least is started first, so the order of the fields matters.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Candidate {
-    urgency: Urgency,
-    /// Teams with fewer batches in progress for their share go first.
-    team_load: u64,
-    /// Jobs with fewer batches in progress go first.
-    job_in_progress: usize,
-    /// Readers that wait for their next batch take turns. Of others, the one with the fewest bytes
-    /// goes first.
-    turn: u64,
-    /// Earlier positions go first, so that the ranks of a job move through a window together.
-    span: Span,
-    reader: ReaderId,
-    id: u64,
-}
-
-/// A reader's last ready batch. The greatest is evicted first.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Victim {
-    lacks_credit: bool,
-    reader_bytes: u64,
-    reader: ReaderId,
-    id: u64,
 }
 
 /// A worker's readers and the batches that they want. The [module](self) says how to drive it.
@@ -432,112 +408,6 @@ impl<B: Clone> Scheduler<B> {
         self.used += bytes;
         self.readers.entry(reader_id).and_modify(|reader| reader.sending = Some(bytes));
         self.actions.push_back(Action::Send { reader: reader_id, id, batch, is_shared });
-    }
-
-    /// Starts the most urgent batch, if there is or can be room for it.
-    fn start_next(&mut self) -> Option<Action<B>> {
-        let candidates = self.readers.iter().filter_map(|(&id, reader)| self.candidate(id, reader));
-        let Candidate { urgency, span, reader, id, .. } = candidates.min()?;
-        let JobLoad { profile, row_bytes, .. } = &self.jobs[&self.readers[&reader].job];
-        let bytes = span.len() * profile.making_bytes(row_bytes.unwrap_or(profile.input_row_bytes));
-        if !self.make_room(bytes, urgency, reader) {
-            return None;
-        }
-        self.attempts += 1;
-        self.readers.entry(reader).and_modify(|reader| reader.last_attempt = self.attempts);
-        let ticket = Ticket { reader, id, attempt: self.attempts };
-        self.set_status(&self.readers[&reader].batch_key(span), Status::InProgress(ticket), bytes);
-        Some(Action::Make { ticket, span, urgent: urgency == Urgency::Next })
-    }
-
-    /// A reader's first waiting batch, unless its job has enough batches in progress.
-    fn candidate(&self, reader_id: ReaderId, reader: &Reader) -> Option<Candidate> {
-        let key = *reader.waiting.first()?;
-        let (job, urgency) = (&self.jobs[&reader.job], reader.urgency(key));
-        let mut limit = match job.row_bytes {
-            Some(_) => job.profile.concurrency(self.threads),
-            None => 1,
-        };
-        // Work ahead must not delay a batch that has to be made again.
-        if urgency == Urgency::Next {
-            limit *= 2;
-        }
-        // Ready batches with credit wait only for the link. While that is the limit, more batches
-        // would drop out of the CPU's cache before they are sent, so these count as in progress.
-        let ready = reader.ready.iter().take(limit);
-        let waiting_for_link = ready.take_while(|key| !key.lacks_credit).count();
-        if job.in_progress + waiting_for_link >= limit {
-            return None;
-        }
-        let team = self.teams.get(&job.team);
-        Some(Candidate {
-            urgency,
-            team_load: team.map_or(0, |team| (1e6 * team.in_progress as f64 / team.share) as u64),
-            job_in_progress: job.in_progress,
-            turn: if urgency == Urgency::Next { reader.last_attempt } else { reader.bytes },
-            span: reader.wanted[&key.id].span,
-            reader: reader_id,
-            id: key.id,
-        })
-    }
-
-    /// Evicts ready batches for one of `bytes` bytes. Returns whether that one may start.
-    fn make_room(&mut self, bytes: u64, urgency: Urgency, claimant: ReaderId) -> bool {
-        if bytes > self.budget && urgency != Urgency::Next {
-            return false;
-        }
-        while self.used + bytes > self.budget {
-            // Work ahead evicts only to even out the readers' shares, so that two readers never
-            // undo each other's work.
-            let fair_share = self.readers[&claimant].bytes + 2 * bytes;
-            let has_evicted = self.drop_oldest_kept()
-                || self.evict(|reader, key| match urgency {
-                    Urgency::Next => true,
-                    Urgency::Credited => key.lacks_credit,
-                    Urgency::AheadOfCredit => {
-                        key.lacks_credit && reader.bytes - reader.wanted[&key.id].bytes > fair_share
-                    }
-                });
-            if !has_evicted {
-                let is_idle = self.jobs.values().all(|job| job.in_progress == 0);
-                return urgency == Urgency::Next && is_idle;
-            }
-        }
-        true
-    }
-
-    /// Batches that were started together may all turn out larger than their estimate, as when
-    /// large records lie side by side. Those that can wait are made again later.
-    fn evict_down_to_budget(&mut self) {
-        while self.used > self.budget
-            && (self.drop_oldest_kept()
-                || self.evict(|reader, key| reader.wanted.keys().next() != Some(&key.id)))
-        {}
-    }
-
-    /// Evicts the last ready batch of the reader that has most, of those that `is_allowed` accepts
-    /// for every reader that wants them. Returns whether there was any.
-    fn evict(&mut self, is_allowed: impl Fn(&Reader, QueueKey) -> bool) -> bool {
-        let allows = |&(reader_id, id): &(ReaderId, u64)| {
-            let reader = &self.readers[&reader_id];
-            is_allowed(reader, reader.queue_key(id))
-        };
-        let victims = self.readers.iter().filter_map(|(&reader_id, reader)| {
-            let QueueKey { lacks_credit, id } = *reader.ready.last()?;
-            let victim = Victim { lacks_credit, reader_bytes: reader.bytes, reader: reader_id, id };
-            let key = reader.batch_key(reader.wanted[&id].span);
-            self.batches[&key].wants.iter().all(allows).then_some((victim, key))
-        });
-        let Some((_, key)) = victims.max() else { return false };
-        self.set_status(&key, Status::Waiting, 0);
-        true
-    }
-
-    /// Returns whether there was any.
-    fn drop_oldest_kept(&mut self) -> bool {
-        let Some((_, key)) = self.kept.pop_first() else { return false };
-        self.used -= self.batches.remove(&key).map_or(0, |batch| batch.bytes);
-        true
     }
 
     fn add_want(&mut self, reader_id: ReaderId, Want { id, span, credit, copies }: Want) {
