@@ -13,6 +13,7 @@ mod assets;
 mod branches;
 mod buckets;
 mod bundles;
+mod cache_rules;
 mod causes;
 mod cursors;
 mod dealer;

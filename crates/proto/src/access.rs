@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity, Server, ServerTlsConfig};
 
-use crate::transport::root_cause;
+use crate::failures::root_cause;
 
 /// A token travels in HTTP/2 headers, which peers limit to about 8 KiB.
 const MAX_TOKEN_BYTES: usize = 4096;

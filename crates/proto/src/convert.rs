@@ -4,7 +4,7 @@ use forebay_plan::{Error, ErrorKind, ErrorOrigin, Result, Span, Unit};
 use prost::Message;
 use tonic::{Code, Status};
 
-use crate::transport::broken;
+use crate::failures::broken;
 use crate::v1::{self, FailureKind, FailureOrigin, fetch_request, fetch_response};
 use crate::v1::{
     read_records_response, read_request, read_response, unit, work_request, work_response,

@@ -20,11 +20,12 @@ use tower::{Service, ServiceExt};
 
 use crate::{
     batch::{HeaderReader, Incoming, malformed},
+    failures::broken,
     framing::{Deframer, Piece, frame},
     from_status,
     socket::Watermark,
     to_status,
-    transport::{Channel, broken},
+    transport::Channel,
     v1::{self, fetch_response},
 };
 

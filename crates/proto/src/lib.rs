@@ -4,6 +4,7 @@ pub mod access;
 pub mod batch;
 mod convert;
 mod download;
+mod failures;
 pub mod fetch;
 pub mod framing;
 mod gate;

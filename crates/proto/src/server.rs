@@ -16,8 +16,8 @@ use tonic_health::ServingStatus;
 
 use crate::{
     access::{Credentials, TlsFiles, with_tls},
+    failures::broken,
     gate::Gate,
-    transport::broken,
 };
 pub use crate::{
     gate::Auditor,

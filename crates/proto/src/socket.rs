@@ -13,8 +13,8 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::transport::MAX_FRAME;
-
+/// Room for a whole chunk in one frame. With the default of 16 KiB, framing doubles the CPU cost.
+pub(crate) const MAX_FRAME: u32 = 1 << 20;
 /// The watermark moves in these steps, up to four of them.
 const STEP: usize = 256 << 10;
 /// HTTP/2 may have read most of a frame, and TLS most of a record, that the caller has yet to see.

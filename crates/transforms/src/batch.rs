@@ -6,11 +6,10 @@ use forebay_columns::{
 use forebay_plan::{Args, DType, Plan, Result, Shape, stages::CausalLm};
 
 use crate::{
-    literal,
-    op::fault,
-    rows,
+    context::fault,
+    literal, rows,
     scope::{Scope, Type},
-    stages::causal_lm::{IGNORED, LABELS},
+    token_fields::{IGNORED, LABELS},
 };
 
 /// The most bytes that padding may make of one field of one batch.

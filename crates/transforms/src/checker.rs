@@ -9,11 +9,11 @@ use forebay_plan::{
 use crate::{
     Load, Map,
     batch::Batcher,
-    op::{Op, StageRef},
+    context::StageRef,
+    op::Op,
     scope::{Scope, distinct},
-    stages::{
-        self, causal_lm::LOSS_MASK, decode_image::DecodeUnchanged, pack_sequences, sliding_window,
-    },
+    stages::{self, decode_image::DecodeUnchanged, pack_sequences, sliding_window},
+    token_fields::LOSS_MASK,
 };
 
 /// Finds a plan's mistakes, with no IO.

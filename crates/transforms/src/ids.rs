@@ -4,9 +4,10 @@ use forebay_columns::{Column, Dense, RowError, Table, Values};
 use forebay_plan::{DType, Result};
 
 use crate::{
+    context::{Context, Live, fault, take_column},
     convert::number,
     flat,
-    op::{Context, Live, Op, TableOp, fault, take_column},
+    op::{Op, TableOp},
     scope::{Scope, Type},
 };
 

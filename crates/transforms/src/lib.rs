@@ -9,6 +9,7 @@
 mod args;
 mod batch;
 mod checker;
+mod context;
 mod convert;
 mod cost;
 mod example;
@@ -27,16 +28,17 @@ mod stages;
 #[cfg(test)]
 mod tests;
 mod timings;
+mod token_fields;
 mod token_rows;
 mod tokenizers;
 
 pub use checker::{check, check_names, fields_need_measuring};
+pub use context::Context;
 pub use convert::Lookup;
 pub use cost::Cost;
 pub use example::infer_features;
 pub use forebay_image::KERNEL_VERSION;
 pub use measurement::{MeasurementBuilder, too_many_classes};
-pub use op::Context;
 pub use program::{Leg, Phase, Program};
 pub use stages::{
     load_file::Load,

@@ -4,9 +4,10 @@ use forebay_columns::{RowError, Table};
 
 use crate::{
     checker::Node,
+    context::{Context, Live, StageRef, Stopwatch},
     convert::{Conversion, Convert, DrawKeys},
     image::Chain,
-    op::{Context, Live, Op, StageRef, Stopwatch, TableOp},
+    op::{Op, TableOp},
 };
 
 /// One pass over a table.

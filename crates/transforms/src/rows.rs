@@ -5,7 +5,7 @@ use forebay_columns::{
 };
 use forebay_plan::{DType, Field, Schema, Shape};
 
-use crate::{MAX_VALUE_BYTES, op::fault};
+use crate::{MAX_VALUE_BYTES, context::fault};
 
 /// Builds a column of arrays.
 pub(crate) struct RowWriter {

@@ -13,7 +13,7 @@ use crate::{
     Load,
     batch::Batcher,
     checker::{self, End},
-    op::{Context, Live, Stopwatch, take_column},
+    context::{Context, Live, Stopwatch, take_column},
     planner::{self, Pass},
     scope::Scope,
     stages::pack_sequences::keep_lists,

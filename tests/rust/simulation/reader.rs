@@ -28,6 +28,7 @@ pub struct Reader {
     layout: Layout,
     ordered: bool,
     prefetch: Option<usize>,
+    greatest_depth: usize,
     pub step_time: Duration,
     core: ReaderCore<Batch>,
     ends: BTreeMap<CallId, u64>,
@@ -71,6 +72,7 @@ impl Reader {
             layout,
             ordered,
             prefetch,
+            greatest_depth: 0,
             step_time,
             core: core(now, setup, layout, ordered, prefetch),
             ends: BTreeMap::new(),
@@ -192,6 +194,9 @@ impl Reader {
             let (buffered, depth) = (steps.buffered() + self.finishing.len(), steps.depth());
             (steps.take(now), buffered, depth)
         });
+        // Credit is not taken back when a large batch lowers the depth.
+        self.greatest_depth = self.greatest_depth.max(depth);
+        let depth = if setup.has_mixed_sizes() { self.greatest_depth } else { depth };
         // Local batches take no credit, and their number is bounded by the steps that are queued.
         if buffered > depth && self.local_time.is_none() {
             return Err(format!(

@@ -62,11 +62,14 @@ impl Setup {
     /// With large batches a tuned prefetch starts small, and small ones get their credit in lots.
     pub fn bytes_at_reader(&self, id: u64) -> usize {
         match self.orders[0].len() % 4 {
-            0 => 100,
-            1 if !id.is_multiple_of(70) => 100,
-            1 => 4 << 20,
+            _ if self.has_mixed_sizes() && id % 70 == 69 => 4 << 20,
+            0 | 1 => 100,
             _ => 32 << 20,
         }
+    }
+
+    pub fn has_mixed_sizes(&self) -> bool {
+        self.orders[0].len() % 4 == 1
     }
 
     /// A shard has up to `most_batches` batches.

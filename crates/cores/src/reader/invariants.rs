@@ -36,6 +36,12 @@ impl<B> ReaderCore<B> {
             if batch.workers.is_empty() {
                 without_worker.insert(id);
             }
+            if id < self.credit_end && !batch.workers.is_empty() {
+                let calls =
+                    batch.workers.iter().filter_map(|&own| self.workers.get(own)?.call.as_ref());
+                let mut wants = calls.filter_map(|call| call.wants.get(&id));
+                assert!(wants.any(|want| want.has_credit), "batch {id} has no credit");
+            }
             for &worker_id in &batch.workers {
                 assignments += 1;
                 let call = self.workers.get(worker_id).and_then(|worker| worker.call.as_ref());

@@ -4,7 +4,7 @@
 //! colours differently, and refuse or misread other files that Pillow reads, so this is our own.
 
 use super::color::packed_sample;
-use super::unchanged::palette_content;
+use super::samples::palette_content;
 use super::{Content, Header, Layout, Orientation, Sample, Unchanged};
 use crate::scratch::reuse;
 use crate::{ImageError, Size};

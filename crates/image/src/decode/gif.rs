@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 
 use gif::{ColorOutput, DecodingError, Frame};
 
-use super::unchanged::palette_content;
+use super::samples::palette_content;
 use super::{Content, Header, Layout, Orientation, Sample, Unchanged};
 use crate::scratch::reuse;
 use crate::{ImageError, Size};

@@ -5,7 +5,7 @@ use std::io::{Cursor, ErrorKind};
 use png::{BitDepth, ColorType, DecodingError, OutputInfo, Transformations};
 
 use super::color::packed_sample;
-use super::unchanged::palette_content;
+use super::samples::palette_content;
 use super::{Content, Header, Layout, Orientation, Sample, Unchanged};
 use crate::scratch::reuse;
 use crate::{ImageError, Size};

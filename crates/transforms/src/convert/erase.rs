@@ -8,8 +8,9 @@ use forebay_plan::{DType, Draws};
 
 use super::{number, planar_axis};
 use crate::{
+    context::{Context, Live, StageRef},
     image::round,
-    op::{Context, Live, StageRef, TableOp},
+    op::TableOp,
     rows::repeat_into,
 };
 

@@ -1,5 +1,6 @@
 //! Changes of a field's dtype, layout and values that keep its size. These may run on the trainer.
 
+mod axes;
 mod blend;
 mod erase;
 mod kernels;
@@ -15,13 +16,13 @@ use forebay_plan::{DType, Shape};
 pub use self::lookup::Lookup;
 use self::passes::{Numbers, Pass, Passes};
 pub(crate) use self::{
+    axes::{planar_axis, transpose_shape},
     blend::blend,
     erase::{DrawKeys, Eraser},
     kernels::Affine,
-    passes::{planar_axis, transpose_shape},
 };
 use crate::{
-    op::{StageRef, Stopwatch, fault, take_column},
+    context::{StageRef, Stopwatch, fault, take_column},
     rows,
     scope::Type,
 };

@@ -12,7 +12,7 @@ use super::{
     RECORD,
     wire::{self, Kind, MALFORMED, Malformed, Reader, Run},
 };
-use crate::op::StageRef;
+use crate::context::StageRef;
 
 /// The features for the plan's [stage to infer](Plan::stage_to_infer), from the first records.
 ///

@@ -7,10 +7,9 @@ use forebay_image::{Affine, Size, Step};
 use forebay_plan::{DType, Result, Shape, stages::BoxFormat};
 
 use crate::{
+    context::fault,
     convert::number,
-    flat,
-    op::fault,
-    rows,
+    flat, rows,
     scope::{Scope, Type},
 };
 

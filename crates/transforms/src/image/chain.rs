@@ -1,28 +1,20 @@
 //! Runs consecutive image stages a row at a time, so that geometry fuses with decoding and pixels
 //! stay in the CPU's cache.
 
-use std::{
-    cell::Cell,
-    sync::{Arc, OnceLock},
-};
+use std::sync::{Arc, OnceLock};
 
-use forebay_columns::{Column, RowError, Table};
-use forebay_image::{Content, DecodeOptions, Mode, Renderer, content};
+use forebay_columns::Column;
+use forebay_image::{Content, DecodeOptions, Mode, content};
 
-use super::{Action, Boxes, ImageOp, canvas::files_of, run::Run, shares::Shares};
-use crate::{
-    op::{Context, StageRef, Stopwatch, take_column},
-    rows,
-};
-
-thread_local!(static RENDERER: Cell<Option<Box<Renderer>>> = const { Cell::new(None) });
+use super::{Action, ImageOp, canvas::files_of, shares::Shares};
+use crate::context::StageRef;
 
 /// Image stages that run together.
 #[derive(Default)]
 pub(crate) struct Chain {
     pub(super) tracks: Vec<Track>,
     /// Each field of boxes, with the first stage that moves it.
-    box_fields: Vec<(Arc<str>, StageRef)>,
+    pub(super) box_fields: Vec<(Arc<str>, StageRef)>,
     pub(super) links: Vec<Link>,
     pub(super) shares: Shares,
 }
@@ -159,44 +151,5 @@ impl Chain {
         let kinds: Vec<_> = self.links.iter().map(|link| link.origin.kind).collect();
         let fused = if kinds.len() > 1 { ", in one pass" } else { "" };
         format!("{}: {}{fused}", kinds.join(" + "), self.fields().collect::<Vec<_>>().join(", "))
-    }
-
-    pub fn run(
-        &self,
-        table: &mut Table,
-        context: &Context,
-        stopwatch: &mut Stopwatch,
-    ) -> Result<(), RowError> {
-        let take = |track: &Track| {
-            let column = take_column(table, &track.field);
-            let column = column.and_then(|column| match rows::first_null(&column) {
-                Some(row) => Err(rows::missing(row, &track.field)),
-                None => Ok(column),
-            });
-            column.map_err(|error| track.origin.annotate(error))
-        };
-        let inputs = self.tracks.iter().map(take).collect::<Result<Vec<_>, _>>()?;
-        let take_boxes = |(field, origin): &(Arc<str>, StageRef)| {
-            let boxes = take_column(table, field).and_then(|column| Boxes::read(column, field));
-            boxes.map_err(|error| origin.annotate(error))
-        };
-        let mut boxes = self.box_fields.iter().map(take_boxes).collect::<Result<Vec<_>, _>>()?;
-        // A panic drops the renderer, with whatever state it was left in.
-        let mut renderer = RENDERER.take().unwrap_or_default();
-        if self.shares.is_due(self.tracks.iter().any(|track| track.decode.is_some())) {
-            renderer.start_timing();
-        }
-        let outputs = Run::new(self, &inputs, &mut boxes, &mut renderer, context).all(stopwatch);
-        // A bad first record leaves it running.
-        renderer.stop_timing();
-        RENDERER.set(Some(renderer));
-        self.shares.lap(stopwatch, self.tracks[0].origin.index);
-        for (track, output) in self.tracks.iter().zip(outputs?) {
-            table.columns.insert(0, (track.field.clone(), output.finish()));
-        }
-        for ((field, _), boxes) in self.box_fields.iter().zip(boxes) {
-            table.set(field.clone(), boxes.finish());
-        }
-        Ok(())
     }
 }

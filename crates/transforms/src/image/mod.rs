@@ -18,8 +18,8 @@ pub(crate) use self::{
 };
 use crate::{
     args::probability,
+    context::Live,
     literal,
-    op::{Live, Op},
     scope::{Scope, Type, distinct},
 };
 
@@ -143,7 +143,7 @@ pub(crate) fn plan_geometry(
     scope: &mut Scope,
     moved: Annotations,
     geometry: impl Geometry + 'static,
-) -> Result<Op> {
+) -> Result<ImageOp> {
     let name = moved.image;
     if let Some(known) = movable_type(scope, name)? {
         if geometry.blends() && known.dtype != DType::U8 {
@@ -169,7 +169,7 @@ pub(crate) fn plan_geometry(
         }
         scope.set(name, Some(known))?;
     }
-    Ok(Op::Image(op))
+    Ok(op)
 }
 
 /// Checks a stage that adjusts the pixels of each image with probability `p`.

@@ -1,6 +1,8 @@
 //! Takes each row of a part through a chain's stages.
 
-use forebay_columns::{Column, RowError, prefetch};
+use std::{cell::Cell, sync::Arc};
+
+use forebay_columns::{Column, RowError, Table, prefetch};
 use forebay_image::{Adjustment, Affine, Filter, Renderer, Step};
 
 use super::{
@@ -9,7 +11,7 @@ use super::{
     chain::{Link, Track},
 };
 use crate::{
-    op::{Context, StageRef, Stopwatch, fault},
+    context::{Context, StageRef, Stopwatch, fault, take_column},
     rows::{self, RowWriter},
 };
 
@@ -17,8 +19,51 @@ use crate::{
 const MAX_PREFETCH_BYTES: usize = 8 << 10;
 const PREFETCH_ROWS: usize = 2;
 
+thread_local!(static RENDERER: Cell<Option<Box<Renderer>>> = const { Cell::new(None) });
+
+impl Chain {
+    pub fn run(
+        &self,
+        table: &mut Table,
+        context: &Context,
+        stopwatch: &mut Stopwatch,
+    ) -> Result<(), RowError> {
+        let take = |track: &Track| {
+            let column = take_column(table, &track.field);
+            let column = column.and_then(|column| match rows::first_null(&column) {
+                Some(row) => Err(rows::missing(row, &track.field)),
+                None => Ok(column),
+            });
+            column.map_err(|error| track.origin.annotate(error))
+        };
+        let inputs = self.tracks.iter().map(take).collect::<Result<Vec<_>, _>>()?;
+        let take_boxes = |(field, origin): &(Arc<str>, StageRef)| {
+            let boxes = take_column(table, field).and_then(|column| Boxes::read(column, field));
+            boxes.map_err(|error| origin.annotate(error))
+        };
+        let mut boxes = self.box_fields.iter().map(take_boxes).collect::<Result<Vec<_>, _>>()?;
+        // A panic drops the renderer, with whatever state it was left in.
+        let mut renderer = RENDERER.take().unwrap_or_default();
+        if self.shares.is_due(self.tracks.iter().any(|track| track.decode.is_some())) {
+            renderer.start_timing();
+        }
+        let outputs = Run::new(self, &inputs, &mut boxes, &mut renderer, context).all(stopwatch);
+        // A bad first record leaves it running.
+        renderer.stop_timing();
+        RENDERER.set(Some(renderer));
+        self.shares.lap(stopwatch, self.tracks[0].origin.index);
+        for (track, output) in self.tracks.iter().zip(outputs?) {
+            table.columns.insert(0, (track.field.clone(), output.finish()));
+        }
+        for ((field, _), boxes) in self.box_fields.iter().zip(boxes) {
+            table.set(field.clone(), boxes.finish());
+        }
+        Ok(())
+    }
+}
+
 /// One run of a chain. Its lists have an entry for each track.
-pub(super) struct Run<'a> {
+struct Run<'a> {
     chain: &'a Chain,
     inputs: &'a [Column],
     canvases: Vec<Canvas<'a>>,
@@ -32,7 +77,7 @@ pub(super) struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    pub fn new(
+    fn new(
         chain: &'a Chain,
         inputs: &'a [Column],
         boxes: &'a mut [Boxes],
@@ -60,7 +105,7 @@ impl<'a> Run<'a> {
     }
 
     /// Renders every row.
-    pub fn all(mut self, stopwatch: &mut Stopwatch) -> Result<Vec<RowWriter>, RowError> {
+    fn all(mut self, stopwatch: &mut Stopwatch) -> Result<Vec<RowWriter>, RowError> {
         let chain = self.chain;
         for row in 0..self.context.records.len() {
             self.row = row;

@@ -4,7 +4,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::op::Stopwatch;
+use crate::context::Stopwatch;
 
 /// One image is timed in each of the first parts, and then in one part of every so many.
 const FIRST_PARTS: u64 = 16;

@@ -6,7 +6,9 @@ use forebay_plan::{
 };
 
 use super::{Program, list};
-use crate::{checker::End, convert::Conversion, op::StageRef, planner::Pass, section::Section};
+use crate::{
+    checker::End, context::StageRef, convert::Conversion, planner::Pass, section::Section,
+};
 
 impl Program {
     /// The plan, a line for each pass.

@@ -6,17 +6,13 @@ use forebay_plan::{
     stages::{self, CausalLm},
 };
 
-use super::pack_sequences::{POSITIONS, SEGMENT_IDS};
 use crate::{
-    op::{Context, Live, Op, TableOp, fault, take_column},
+    context::{Context, Live, fault, take_column},
+    op::{Op, TableOp},
     rows,
     scope::{Scope, Type},
+    token_fields::{IGNORED, LABELS, LOSS_MASK, POSITIONS, SEGMENT_IDS},
 };
-
-pub(crate) const LOSS_MASK: &str = "loss_mask";
-pub(crate) const LABELS: &str = CausalLm::FIELDS[1];
-/// The label that a loss leaves out.
-pub(crate) const IGNORED: i64 = -100;
 
 pub(super) fn plan(stage: stages::CausalLm, scope: &mut Scope) -> Result<Op> {
     let stages::CausalLm { field, shift } = stage;

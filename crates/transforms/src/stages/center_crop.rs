@@ -11,7 +11,7 @@ use crate::{
 };
 
 pub(super) fn plan(stage: stages::CenterCrop, scope: &mut Scope) -> Result<Op> {
-    plan_geometry(scope, stage.moved(), CenterCrop(pixel_size(stage.size)?))
+    plan_geometry(scope, stage.moved(), CenterCrop(pixel_size(stage.size)?)).map(Op::Image)
 }
 
 struct CenterCrop(Size);

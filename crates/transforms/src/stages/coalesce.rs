@@ -5,8 +5,9 @@ use forebay_plan::{Result, Shape, stages};
 
 use crate::{
     args::ensure,
+    context::{Context, Live, fault, prune_made_field, take_column},
     convert::number,
-    op::{Context, Live, Op, TableOp, fault, prune_made_field, take_column},
+    op::{Op, TableOp},
     program::list,
     scope::{Scope, Type, distinct},
 };

@@ -4,7 +4,8 @@ use forebay_columns::{RowError, Table, share_long_rows};
 use forebay_plan::{Result, stages};
 
 use crate::{
-    op::{Context, Live, Op, TableOp, prune_made_field, take_column},
+    context::{Context, Live, prune_made_field, take_column},
+    op::{Op, TableOp},
     scope::Scope,
 };
 

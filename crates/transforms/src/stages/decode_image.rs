@@ -9,8 +9,9 @@ use forebay_plan::{
 
 use crate::{
     Fault,
+    context::{Context, StageRef, fault, take_column},
     image::{Action, ImageOp},
-    op::{Context, Op, StageRef, fault, take_column},
+    op::Op,
     rows::{self, RowWriter},
     scope::{Scope, Type},
 };

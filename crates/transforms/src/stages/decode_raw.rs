@@ -5,7 +5,8 @@ use forebay_plan::{DType, Result, Shape, stages};
 
 use crate::{
     args::ensure,
-    op::{Context, Live, Op, TableOp, fault, take_column},
+    context::{Context, Live, fault, take_column},
+    op::{Op, TableOp},
     rows,
     scope::{Scope, Type},
 };

@@ -4,9 +4,10 @@ use forebay_columns::{Column, RowError, Table, Values, View};
 use forebay_plan::{DType, Result, stages};
 
 use crate::{
+    context::{Context, Live, fault},
     convert::number,
     literal,
-    op::{Context, Live, Op, TableOp, fault},
+    op::{Op, TableOp},
     program::list,
     rows::{self, RowWriter},
     scope::Scope,

@@ -6,7 +6,7 @@ use forebay_columns::{Column, RowError, Table, Values};
 use forebay_plan::{DType, Error, Plan, Result, Shape, stages::LoadFile};
 
 use crate::{
-    op::{Live, StageRef},
+    context::{Live, StageRef},
     scope::{Scope, Type},
 };
 

@@ -5,7 +5,10 @@ use forebay_plan::{
     Args, Draws, Error, Plan, Result, Stage, StageKey, sources::DatasetOptions, stages,
 };
 
-use crate::op::{Context, Op, StageRef};
+use crate::{
+    context::{Context, StageRef},
+    op::Op,
+};
 
 pub(crate) fn plan(
     stages::Function { name: function, is_local, .. }: stages::Function,

@@ -9,7 +9,8 @@ use half::{bf16, f16};
 
 use super::{map, pack_sequences};
 use crate::{
-    op::{Context, Live, Op, TableOp, fault, take_column},
+    context::{Context, Live, fault, take_column},
+    op::{Op, TableOp},
     scope::{Scope, Type},
 };
 

@@ -7,10 +7,11 @@ use forebay_plan::{DType, Draws, Result, Shape, StageKey, stages};
 
 use crate::{
     args::ensure,
+    context::{Context, FILLER, Live, fault, take_column},
     convert::{blend, number},
     flat,
     image::image_type,
-    op::{Context, FILLER, Live, Op, TableOp, fault, take_column},
+    op::{Op, TableOp},
     scope::{Scope, Type, distinct},
 };
 

@@ -8,16 +8,15 @@ use std::ops::Range;
 use forebay_columns::{Dense, Ragged, RowError, Table};
 use forebay_plan::{DType, Error, Result, Shape, stages::PackSequences};
 
-use super::causal_lm::{IGNORED, LABELS};
 use crate::{
+    context::{Context, Live, take_column},
     literal,
-    op::{Context, Live, Op, TableOp, take_column},
+    op::{Op, TableOp},
     rows,
     scope::{Scope, Type},
+    token_fields::{IGNORED, LABELS, POSITIONS, SEGMENT_IDS},
 };
 
-pub(super) const SEGMENT_IDS: &str = "segment_ids";
-pub(super) const POSITIONS: &str = "positions";
 /// The lengths of a row's segments. No file can have this name.
 const SEGMENTS: &str = "\0segments";
 

@@ -4,8 +4,9 @@ use forebay_columns::{RowError, Table};
 use forebay_plan::{Result, stages};
 
 use crate::{
+    context::{Context, Live, take_column},
     example::{Feature, Parser, RECORD, parse_list},
-    op::{Context, Live, Op, TableOp, take_column},
+    op::{Op, TableOp},
     program::list,
     rows,
     scope::Scope,

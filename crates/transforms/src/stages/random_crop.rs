@@ -13,7 +13,7 @@ use crate::{
 pub(super) fn plan(stage: stages::RandomCrop, scope: &mut Scope) -> Result<Op> {
     let stages::RandomCrop { size, padding, pad_if_needed, .. } = stage;
     let crop = RandomCrop { size: pixel_size(size)?, padding: padding.0, pad_if_needed };
-    plan_geometry(scope, stage.moved(), crop)
+    plan_geometry(scope, stage.moved(), crop).map(Op::Image)
 }
 
 struct RandomCrop {

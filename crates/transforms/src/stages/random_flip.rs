@@ -11,7 +11,7 @@ use crate::{
 };
 
 pub(super) fn plan(stage: stages::RandomFlip, scope: &mut Scope) -> Result<Op> {
-    plan_geometry(scope, stage.moved(), RandomFlip(probability(stage.p)?))
+    plan_geometry(scope, stage.moved(), RandomFlip(probability(stage.p)?)).map(Op::Image)
 }
 
 struct RandomFlip(f64);

@@ -17,7 +17,7 @@ pub(super) fn plan(stage: stages::RandomResizedCrop, scope: &mut Scope) -> Resul
         ratio: range("ratio", &stage.ratio, RATIOS)?,
         filter: filter(stage.interpolation),
     };
-    plan_geometry(scope, stage.moved(), crop)
+    plan_geometry(scope, stage.moved(), crop).map(Op::Image)
 }
 
 struct RandomResizedCrop {

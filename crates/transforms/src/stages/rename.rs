@@ -6,7 +6,8 @@ use forebay_columns::{RowError, Table};
 use forebay_plan::{Result, stages};
 
 use crate::{
-    op::{Context, Live, Op, TableOp},
+    context::{Context, Live},
+    op::{Op, TableOp},
     program::list,
     scope::{Scope, distinct},
 };

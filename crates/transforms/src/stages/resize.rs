@@ -27,6 +27,7 @@ pub(super) fn plan(stage: stages::Resize, scope: &mut Scope) -> Result<Op> {
         }
     };
     plan_geometry(scope, stage.moved(), Resize { target, filter: filter(stage.interpolation) })
+        .map(Op::Image)
 }
 
 enum Target {

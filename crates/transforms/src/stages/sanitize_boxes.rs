@@ -10,9 +10,10 @@ use forebay_plan::{
 
 use crate::{
     args::ensure,
+    context::{Context, Live, fault, take_column},
     flat,
     image::{Boxes, box_type},
-    op::{Context, Live, Op, TableOp, fault, take_column},
+    op::{Op, TableOp},
     program::list,
     rows::RowWriter,
     scope::{Scope, distinct},

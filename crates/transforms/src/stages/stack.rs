@@ -5,8 +5,9 @@ use forebay_plan::{DType, Result, Shape, stages};
 
 use crate::{
     args::ensure,
+    context::{Context, Live, fault, prune_made_field, take_column},
     convert::{Affine, number},
-    op::{Context, Live, Op, TableOp, fault, prune_made_field, take_column},
+    op::{Op, TableOp},
     program::list,
     rows::{self, RowWriter},
     scope::{Scope, Type, distinct},

@@ -11,7 +11,8 @@ use forebay_text::Tokenizer;
 
 use crate::{
     args::ensure,
-    op::{Context, Live, Op, TableOp, fault, take_column},
+    context::{Context, Live, fault, take_column},
+    op::{Op, TableOp},
     rows,
     scope::{Scope, Type},
     tokenizers,

@@ -4,14 +4,13 @@ use forebay_columns::{Buffer, Dense, Ragged, RowError, Table};
 use forebay_plan::{Asset, DType, Error, Result, Shape, stages};
 use forebay_text::ChatTemplate;
 
-use super::{
-    causal_lm::LOSS_MASK,
-    tokenize::{check_arguments, check_text, text_at},
-};
+use super::tokenize::{check_arguments, check_text, text_at};
 use crate::{
-    op::{Context, Live, Op, TableOp, fault, take_column},
+    context::{Context, Live, fault, take_column},
+    op::{Op, TableOp},
     rows,
     scope::{Scope, Type},
+    token_fields::LOSS_MASK,
     tokenizers,
 };
 

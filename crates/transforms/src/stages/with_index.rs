@@ -4,7 +4,8 @@ use forebay_columns::{Dense, RowError, Table};
 use forebay_plan::{DType, Result, Shape, stages};
 
 use crate::{
-    op::{Context, Live, Op, TableOp},
+    context::{Context, Live},
+    op::{Op, TableOp},
     scope::{Scope, Type},
 };
 
