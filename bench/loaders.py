@@ -99,7 +99,7 @@ def measure(batches: Iterable[Any], seconds: float, warmup: float = 2.0) -> dict
     gb = records * record_bytes / 1e9
     return {
         "records_per_s": round(records / wall, 1),
-        "cpu_s_per_1k": round(cpu / records * 1000, 5),
+        "cpu_s_per_1k": round(cpu / records * 1000, 7),
         "peak_mem_mb": round(peak / 1e6),
         "first_batch_s": round(first_batch_s, 2),
         "first_batch_cpu_s": round(first_batch_cpu_s, 2),

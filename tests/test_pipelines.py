@@ -141,6 +141,20 @@ def test_importing_forebay_imports_no_framework():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
+@pytest.mark.parametrize("block_size", [1, 3, 50])
+def test_shuffled_numbers_are_parsed_where_they_lie_in_their_window(tmp_path, block_size):
+    """Each block is a buffer, and the parser has a path of its own for a buffer's last bytes."""
+    records = (
+        data.example(id=n, big=-(n << 40), half=n / 2, other=b"x" * (n % 9)) for n in range(500)
+    )
+    rows = fb.read_tfrecord(data.write_tfrecord(tmp_path / "a.tfrecord", records))
+    features = {"id": data.INT, "big": data.INT, "half": fb.FixedLen([], "float32")}
+    [batch] = rows.shuffle(200, block_size=block_size).parse_example(features).batch(500)
+    assert sorted(batch["id"]) == list(range(500))
+    assert batch["big"].tolist() == [-(n << 40) for n in batch["id"].tolist()]
+    assert batch["half"].tolist() == (batch["id"] / 2).tolist()
+
+
 def test_small_and_large_batches_arrive_in_order(tmp_path, service):
     """A worker sends small ones together, and large ones alone."""
     sizes = np.random.default_rng(0).choice([0, 10, 5000, 300_000], 600, p=[0.3, 0.4, 0.25, 0.05])

@@ -68,7 +68,7 @@ impl AsyncRead for YieldingStream {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.read_since_yield >= burst() {
+        if self.read_since_yield >= BURST {
             self.read_since_yield = 0;
             context.waker().wake_by_ref();
             return Poll::Pending;
@@ -78,12 +78,6 @@ impl AsyncRead for YieldingStream {
         self.read_since_yield += buffer.filled().len() - before;
         poll
     }
-}
-
-fn burst() -> usize {
-    static B: std::sync::LazyLock<usize> =
-        std::sync::LazyLock::new(|| std::env::var("X_BURST").map_or(BURST, |v| v.parse().unwrap()));
-    *B
 }
 
 impl AsyncWrite for YieldingStream {

@@ -95,6 +95,12 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
+    /// Adds a row of one string.
+    #[inline]
+    pub fn push_string(&mut self, string: View) {
+        self.strings.push(string);
+    }
+
     /// Adds rows of one number each, given as their bits.
     #[inline]
     pub fn push_numbers(&mut self, cells: &[u64]) {

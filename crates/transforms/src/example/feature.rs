@@ -77,4 +77,8 @@ impl Feature {
     pub(super) fn is_one_number(&self) -> bool {
         self.kind != Kind::Bytes && self.count() == Some(1)
     }
+
+    pub(super) fn is_one_string(&self) -> bool {
+        self.kind == Kind::Bytes && self.shape.as_ref().is_some_and(Vec::is_empty)
+    }
 }

@@ -1,7 +1,9 @@
-//! Recognises keys, and the usual encoding of a feature that is one number.
+//! Recognises keys, and the usual encoding of a feature that is one number or one short string.
 //!
 //! Writers encode such a map entry as `0a L 0a K key 12 N+4 kind N+2 0a N value`, where the value
 //! is N bytes and L is K + N + 8. A few comparisons of whole words verify all of it.
+
+use std::ops::Range;
 
 use super::{
     Feature,
@@ -27,7 +29,8 @@ pub(super) struct Pattern {
 enum Value {
     Int,
     Float,
-    /// Anything but one number.
+    String,
+    /// Several values, or any number of them.
     Other,
     Unwanted,
 }
@@ -51,6 +54,7 @@ impl Pattern {
         let value = match feature.kind {
             Kind::Int if feature.is_one_number() => Value::Int,
             Kind::Float if feature.is_one_number() => Value::Float,
+            Kind::Bytes if feature.is_one_string() => Value::String,
             _ => Value::Other,
         };
         let tail = u64::from_le_bytes([0x12, 4, (feature.kind as u8) << 3 | 2, 2, 0x0a, 0, 0, 0]);
@@ -72,6 +76,11 @@ impl Pattern {
         self.value == Value::Unwanted
     }
 
+    #[inline(always)]
+    pub fn is_string(&self) -> bool {
+        self.value == Value::String
+    }
+
     /// Whether the window starts with a short entry that an unwanted pattern says to pass over.
     #[inline(always)]
     pub fn skips(&self, window: &Window) -> bool {
@@ -91,9 +100,10 @@ impl Pattern {
         self.starts(window) && (len <= HEAD_KEY || window[4..4 + len] == *key())
     }
 
-    /// The bits of the number in an entry that matches, if it is encoded the usual way.
+    /// The value of an entry that matches, if it is encoded the usual way: a number's bits, or a
+    /// string's place for [`string_range`]. The window begins at the offset `at` of its buffer.
     #[inline(always)]
-    pub fn number(&self, window: &Window) -> Option<u64> {
+    pub fn value(&self, window: &Window, at: usize) -> Option<u64> {
         let key_len = usize::from(self.key_len & 0x7f);
         let len = u64::from(window[1]).wrapping_sub(key_len as u64 + 8);
         let tail = self.tail.wrapping_add(len.wrapping_mul(0x0100_0100_0100));
@@ -117,9 +127,17 @@ impl Pattern {
                 Some(join_sevens(value) | top << 56)
             }
             Value::Float => (len == 4).then_some(value & 0xffff_ffff),
+            Value::String => (len < 0x80).then(|| ((at + 10 + key_len) as u64) << 8 | len),
             Value::Other | Value::Unwanted => None,
         }
     }
+}
+
+/// Where a string that [`Pattern::value`] found lies in its buffer.
+#[inline(always)]
+pub(super) fn string_range(value: u64) -> Range<usize> {
+    let start = (value >> 8) as usize;
+    start..start + usize::from(value as u8)
 }
 
 /// The key of a short entry.

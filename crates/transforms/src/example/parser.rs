@@ -4,13 +4,13 @@
 //! at the same index in the last record that began the same way. A miss costs a hash look-up, and an
 //! unusual encoding the general reader. Every path gives the same result.
 
-use forebay_columns::{Column, RowError, Views};
+use forebay_columns::{Column, RowError, View, Views};
 use parking_lot::Mutex;
 
 use super::{
     Feature,
     builder::{self, Builder, Problem},
-    keys::{Keys, Pattern, Window, short_key},
+    keys::{Keys, Pattern, Window, short_key, string_range},
     orders::{Guess, Orders},
     sequence::check_is_no_list,
     wire::{self, Kind, MALFORMED, Malformed, Reader},
@@ -28,6 +28,7 @@ pub(crate) struct Parser {
     features: Vec<Feature>,
     patterns: Vec<Pattern>,
     keys: Keys,
+    gives_only_numbers: bool,
     /// What earlier calls learned. A call takes one, so there are as many as threads.
     learned: Mutex<Vec<Orders>>,
 }
@@ -38,8 +39,17 @@ enum Found {
     Nothing,
     /// Its number is in the tile.
     Number,
+    /// The place of its string is in the tile.
+    String,
     /// Its message is yet to be read.
     Message,
+}
+
+impl Found {
+    #[inline(always)]
+    fn value_of(pattern: &Pattern) -> Self {
+        if pattern.is_string() { Self::String } else { Self::Number }
+    }
 }
 
 /// The state of one call.
@@ -52,7 +62,14 @@ struct Scan<'a> {
 impl Parser {
     pub fn new(features: Vec<Feature>) -> Self {
         let patterns = features.iter().map(Pattern::new).collect();
-        Self { keys: Keys::new(&features), patterns, features, learned: Mutex::default() }
+        let gives_only_numbers = features.iter().all(|feature| feature.kind != Kind::Bytes);
+        Self {
+            keys: Keys::new(&features),
+            patterns,
+            features,
+            gives_only_numbers,
+            learned: Mutex::default(),
+        }
     }
 
     pub fn features(&self) -> &[Feature] {
@@ -60,7 +77,7 @@ impl Parser {
     }
 
     pub fn gives_only_numbers(&self) -> bool {
-        self.features.iter().all(|feature| feature.kind != Kind::Bytes)
+        self.gives_only_numbers
     }
 
     /// A column for each feature. Byte strings point into `records`.
@@ -97,6 +114,11 @@ impl Parser {
                 for (slot, &found) in scan.found.iter().enumerate() {
                     let message = match found {
                         Found::Number => continue,
+                        Found::String => {
+                            let range = string_range(scan.tile[slot][cell]);
+                            builders[slot].push_string(View::new(view.buffer, range));
+                            continue;
+                        }
                         Found::Message => scan.messages[slot],
                         Found::Nothing => {
                             check_is_no_list(&self.features[slot], record)
@@ -133,7 +155,9 @@ impl Parser {
             let (way, mut index) = (Orders::way(entries), 0);
             loop {
                 index += self.predicted(&mut entries, orders.from(way, index), cell, scan);
-                if !entries.is_empty() && entries.buffer.len() - entries.at <= size_of::<Window>() {
+                let is_at_end =
+                    entries.buffer.len().saturating_sub(entries.at) <= size_of::<Window>();
+                if !entries.is_empty() && is_at_end && self.gives_only_numbers {
                     index +=
                         self.predicted_at_end(&mut entries, orders.from(way, index), cell, scan);
                 }
@@ -150,7 +174,7 @@ impl Parser {
         Ok(())
     }
 
-    /// Reads entries for as long as they are the numbers and unwanted keys predicted, and counts
+    /// Reads entries for as long as they are the values and unwanted keys predicted, and counts
     /// them. The last may run past the end of `entries`.
     // On its own, the loop keeps its state in registers.
     #[inline(never)]
@@ -177,9 +201,9 @@ impl Parser {
                     break;
                 }
             } else if pattern.matches(window, || self.features[slot].name.as_bytes())
-                && let Some(bits) = pattern.number(window)
+                && let Some(bits) = pattern.value(window, at)
             {
-                (found[slot], tile[slot][cell]) = (Found::Number, bits);
+                (found[slot], tile[slot][cell]) = (Found::value_of(pattern), bits);
             } else {
                 break;
             }
@@ -191,6 +215,7 @@ impl Parser {
     }
 
     /// As [`Self::predicted`], for entries so near the end of their buffer that no window fits.
+    /// It reads a copy, into which no string could point.
     fn predicted_at_end(
         &self,
         entries: &mut Reader,
@@ -223,8 +248,10 @@ impl Parser {
             let len = 2 + usize::from(window[1]);
             match self.keys.find(key, |slot| self.patterns[slot].matches(window, || name(slot))) {
                 Some(slot) => {
-                    if let Some(bits) = self.patterns[slot].number(window) {
-                        (scan.found[slot], scan.tile[slot][cell]) = (Found::Number, bits);
+                    let pattern = &self.patterns[slot];
+                    if let Some(bits) = pattern.value(window, entries.at) {
+                        (scan.found[slot], scan.tile[slot][cell]) =
+                            (Found::value_of(pattern), bits);
                         entries.at += len;
                         return Ok(guess(slot));
                     }
