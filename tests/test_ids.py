@@ -57,6 +57,13 @@ def test_a_vocabulary_is_a_list_or_a_file(rows, make_loader, tmp_path, ending):
     assert batch["tags"].tolist() == [[2, 1, 9], [9, 9, 9], [1, 9, 9], [0, 2, 2]]
 
 
+def test_values_that_differ_in_any_one_byte_get_their_own_ids():
+    words = ["a" * length for length in range(40)]
+    words += [f"{word[:at]}x{word[at + 1 :]}" for word in words for at in range(len(word))]
+    ids = fb.from_arrays({"word": words}).lookup("word", words).batch(len(words))
+    assert ids[0]["word"].tolist() == list(range(len(words)))
+
+
 def test_the_longest_list_reaches_a_service(rows, service, tmp_path):
     words = [f"city number {number}" for number in range(99_999)] + ["Oslo"]
     ids = rows.skip(3).select("city").lookup("city", words).batch(1)

@@ -75,15 +75,33 @@ struct Words {
 }
 
 struct Word {
+    ends: Ends,
     start: u32,
-    end: u32,
+    len: u32,
     position: u32,
 }
 
 impl Word {
     fn of<'a>(&self, text: &'a [u8]) -> &'a [u8] {
-        &text[self.start as usize..self.end as usize]
+        &text[self.start as usize..][..self.len as usize]
     }
+
+    #[inline]
+    fn is(&self, value: &[u8], ends: Ends, text: &[u8]) -> bool {
+        (self.ends, self.len as usize) == (ends, value.len())
+            && (value.len() <= size_of::<Ends>() || self.of(text) == value)
+    }
+}
+
+/// A value's first and last bytes. They are all of a short one, whose text then need not be loaded.
+type Ends = [u64; 2];
+
+#[inline]
+fn ends_of(value: &[u8]) -> Ends {
+    if let (Some(first), Some(last)) = (value.first_chunk(), value.last_chunk()) {
+        return [*first, *last].map(u64::from_le_bytes);
+    }
+    [value.iter().fold(0, |word, &byte| word << 8 | u64::from(byte)), 0]
 }
 
 impl Words {
@@ -97,9 +115,10 @@ impl Words {
         for (position, value) in (0..).zip(values) {
             let start = text.len() as u32;
             text.extend_from_slice(value.as_bytes());
-            let word = Word { start, end: text.len() as u32, position };
+            let ends = ends_of(value.as_bytes());
+            let word = Word { ends, start, len: value.len() as u32, position };
             let hash = |word: &Word| hasher.hash_one(word.of(&text));
-            match table.entry(hash(&word), |other| other.of(&text) == value.as_bytes(), hash) {
+            match table.entry(hash(&word), |other| other.is(value.as_bytes(), ends, &text), hash) {
                 Entry::Vacant(slot) => drop(slot.insert(word)),
                 Entry::Occupied(first) => {
                     return Err(Error::pipeline(format!(
@@ -115,8 +134,8 @@ impl Words {
 
     #[inline]
     fn position(&self, value: &[u8]) -> Option<i64> {
-        let word =
-            self.table.find(self.hasher.hash_one(value), |word| word.of(&self.text) == value);
+        let (hash, ends) = (self.hasher.hash_one(value), ends_of(value));
+        let word = self.table.find(hash, |word| word.is(value, ends, &self.text));
         word.map(|word| word.position.into())
     }
 }
