@@ -64,10 +64,11 @@ def test_the_detection_recipe(box_format):
             own = F.resized_crop(own, *box_of(record["places"]), [90, 120], NEAREST)
             expected[name] = F.horizontal_flip(own) if is_flipped(record["places"]) else own
         # Its rounding can leave an edge just outside the image, which would drop the box.
-        kept = sanitize(
-            {"boxes": F.clamp_bounding_boxes(expected["boxes"]), "labels": torch.arange(len(EDGES))}
+        edges = F.clamp_bounding_boxes(
+            F.convert_bounding_box_format(expected["boxes"], new_format="XYXY")
         )
-        np.testing.assert_allclose(record["boxes"], kept["boxes"], atol=1e-3)
+        kept = sanitize({"boxes": edges, "labels": torch.arange(len(EDGES))})
+        np.testing.assert_allclose(record["boxes"], expected["boxes"][kept["labels"]], atol=1e-3)
         assert record["labels"].tolist() == kept["labels"].tolist()
         assert error(record["mask"], expected["mask"]) == 0
         counts.add(len(record["labels"]))
