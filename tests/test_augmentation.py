@@ -214,3 +214,6 @@ def test_mistakes_are_named(stage, message):
 def test_a_label_past_the_classes_is_a_bad_record():
     with pytest.raises(fb.DataError, match="3 is no class from 0 to 2"):
         list(fb.from_arrays(labelled(4)).batch(4).mixup("image", "label", 3))
+    several = fb.from_arrays(labelled(2) | {"label": np.array([[0, 0, 1], [2, -1, -1]])})
+    with pytest.raises(fb.DataError, match="it holds 2, but a label is"):
+        list(several.batch(2).mixup("image", "label", 3))

@@ -113,6 +113,46 @@ def test_boxes_and_labels_that_do_not_fit_are_bad_records(tmp_path):
         rows[2]
 
 
+def test_a_forgotten_keyword_is_refused():
+    rows = one_object(BOX).random_flip("image", boxes=["boxes"], box_format="xywh")
+    with pytest.raises(fb.PipelineError, match='pass box_format="xywh" here too'):
+        list(rows.resize("image", 9, boxes=["boxes"]))
+    with pytest.raises(fb.PipelineError, match="name them in boxes= here too"):
+        list(rows.resize("image", 9))
+    for other in (rows.select("image"), rows.map(lambda record: record)):
+        assert other.resize("image", 9)[0]["image"].shape == (9, 12, 3)
+    assert rows.copy("image", "view").resize("view", 9)[0]["view"].shape == (9, 12, 3)
+
+
+def test_a_clips_mask_moves_only_with_it():
+    mask = np.arange(3 * 6 * 8, dtype=np.uint8).reshape(1, 3, 6, 8)
+    clips = fb.from_arrays({"image": np.zeros((1, 3, 6, 8, 3), np.uint8), "mask": mask})
+    flipped = clips.random_flip("image", 1, masks=["mask"])
+    np.testing.assert_array_equal(flipped[0]["mask"], mask[0, ..., ::-1])
+    with pytest.raises(fb.PipelineError, match="is a clip's mask"):
+        list(flipped.center_crop("mask", 4))
+
+
+def test_instance_masks_go_with_their_boxes():
+    masks = np.arange(2 * 6 * 8, dtype=np.uint8).reshape(1, 2, 6, 8, 1)
+    arrays = {"image": np.zeros((1, 6, 8, 3), np.uint8), "boxes": [[[0, 0, 1, 1], [2, 2, 6, 4]]]}
+    moved = {"masks": ["masks"], "boxes": ["boxes"]}
+    crops = fb.from_arrays(arrays | {"masks": masks}).center_crop("image", 4, **moved)
+    [record] = crops.sanitize_boxes("boxes", labels=["masks"])
+    np.testing.assert_array_equal(record["masks"], masks[0, 1:, 1:5, 2:6])
+    with pytest.raises(fb.DataError, match=r"several are \[count, height, width, 1\]"):
+        list(fb.from_arrays(arrays | {"masks": masks[..., 0]}).center_crop("image", 4, **moved))
+
+
+def test_a_short_box_in_json_lines_can_be_found(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text('{"boxes": [[1, 2, 9, 9]]}\n{"boxes": [[1, 2, 9]]}\n')
+    with pytest.raises(fb.PipelineError, match="give the field a dtype in columns="):
+        list(fb.read_jsonl(path).sanitize_boxes("boxes"))
+    with pytest.raises(fb.DataError, match="record 1"):
+        list(fb.read_jsonl(path, columns={"boxes": "float32"}).sanitize_boxes("boxes"))
+
+
 def test_a_fill_that_the_mask_cannot_hold_is_refused():
     rows = one_object(BOX).cast("mask", "uint8")
     with pytest.raises(fb.PipelineError, match="mask_fill"):

@@ -17,7 +17,7 @@ from torchvision.transforms.autoaugment import _apply_op
 
 import forebay as fb
 from support.data import decoded, photos, picture, write_images
-from support.vision import (
+from support.pixels import (
     DRAWS,
     TOLERANCE,
     assert_alike,

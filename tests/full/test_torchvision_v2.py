@@ -10,7 +10,7 @@ from torchvision.transforms.v2 import functional as F
 
 import forebay as fb
 from support.data import photos, picture
-from support.vision import (
+from support.pixels import (
     DRAWS,
     TOLERANCE,
     assert_alike,

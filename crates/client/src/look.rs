@@ -59,7 +59,7 @@ impl Pipeline {
     }
 
     /// Statistics of each field, over the records of the whole epoch. Padding and the filler of
-    /// short batches are left out.
+    /// short batches are left out, unless `mixup` or a `map` follows `batch`.
     pub async fn describe(&self) -> Result<Vec<FieldSummary>> {
         Look::new(self.clone()).describe().await
     }

@@ -17,8 +17,8 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use crate::{
-    bundle::{self, Bundle},
     jobs::LoadedJob,
+    parcel::{self, Parcel},
     traces::BatchTrace,
 };
 
@@ -27,8 +27,8 @@ use crate::{
 pub(crate) enum Delivery {
     /// A batch or its failure, with the reader's id for it. A reader has at most one outstanding.
     Batch(u64, Result<Outgoing>),
-    /// The reader's bundle, after waiting this long for more batches.
-    Bundle(Duration),
+    /// The reader's parcel, after waiting this long for more batches.
+    Parcel(Duration),
 }
 
 /// A batch or its failure, waiting to be sent to any number of readers.
@@ -57,7 +57,7 @@ struct Reader {
     /// The batch that is on its way, whose memory stays reserved.
     sending: Option<Arc<ReadyBatch>>,
     /// To the scheduler, these batches have been sent, except for one that has filled it.
-    bundle: Bundle,
+    parcel: Parcel,
 }
 
 #[derive(Default)]
@@ -157,7 +157,7 @@ impl Batches {
                     deliveries: sender,
                     wants,
                     sending: None,
-                    bundle: Bundle::default(),
+                    parcel: Parcel::default(),
                 },
             );
             reader
@@ -253,15 +253,15 @@ fn to_outgoing(output: BatchOutput, duration: Duration) -> Outgoing {
 }
 
 impl Reader {
-    fn add_to_bundle(&mut self, batch: &Outgoing) {
-        let was_empty = self.bundle.is_empty();
-        self.bundle.push(batch);
+    fn add_to_parcel(&mut self, batch: &Outgoing) {
+        let was_empty = self.parcel.is_empty();
+        self.parcel.push(batch);
         let has_credit = self.wants.first_key_value().is_some_and(|(_, want)| want.credit);
-        let is_quick = batch.header.make_seconds < bundle::MAX_WAIT.as_secs_f64();
-        if self.bundle.is_full() || !has_credit || !is_quick {
-            self.deliver(Delivery::Bundle(Duration::ZERO));
+        let is_quick = batch.header.make_seconds < parcel::MAX_WAIT.as_secs_f64();
+        if self.parcel.is_full() || !has_credit || !is_quick {
+            self.deliver(Delivery::Parcel(Duration::ZERO));
         } else if was_empty {
-            self.deliver(Delivery::Bundle(bundle::MAX_WAIT));
+            self.deliver(Delivery::Parcel(parcel::MAX_WAIT));
         }
     }
 
@@ -291,9 +291,9 @@ impl Driver {
         }
         reader.wants.remove(&id);
         match outgoing {
-            Ok(batch) if Bundle::suits(&batch) => {
-                reader.add_to_bundle(&batch);
-                if !reader.bundle.is_full() {
+            Ok(batch) if Parcel::suits(&batch) => {
+                reader.add_to_parcel(&batch);
+                if !reader.parcel.is_full() {
                     self.scheduler.handle_sent(reader_id);
                 }
             }
@@ -374,13 +374,13 @@ impl Subscription {
     }
 
     /// The messages of the small batches that have been made since the last call, if any.
-    pub fn take_bundle(&self) -> Option<Bytes> {
+    pub fn take_parcel(&self) -> Option<Bytes> {
         self.batches.update(|driver| {
-            let bundle = &mut driver.readers.get_mut(&self.reader)?.bundle;
-            if bundle.is_full() {
+            let parcel = &mut driver.readers.get_mut(&self.reader)?.parcel;
+            if parcel.is_full() {
                 driver.scheduler.handle_sent(self.reader);
             }
-            (!bundle.is_empty()).then(|| bundle.take())
+            (!parcel.is_empty()).then(|| parcel.take())
         })
     }
 

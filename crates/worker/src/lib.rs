@@ -6,12 +6,12 @@
 mod advertise;
 mod batches;
 mod blocking;
-mod bundle;
 mod dispatcher;
 mod jobs;
 mod measurers;
 mod metrics;
 mod owner;
+mod parcel;
 mod peers;
 mod reader;
 mod registration;

@@ -136,7 +136,7 @@ async fn run_call(
     let mut has_sent_draining = false;
     outbox.push(Kind::Ready(v1::Ready {}));
     let mut last_written = Instant::now();
-    let mut bundle_due: Option<Instant> = None;
+    let mut parcel_due: Option<Instant> = None;
     let mut stall_check = tokio::time::interval(STALL_TIMEOUT / 4);
     // Requests are read even while writing is held up: h2 closes a connection that buffers too
     // many small unread frames.
@@ -161,20 +161,20 @@ async fn run_call(
             Some(delivery) = subscription.deliveries.recv() => match delivery {
                 Delivery::Batch(id, batch) => {
                     // Otherwise a run of large batches could hold an earlier small one back.
-                    if bundle_due.take().is_some() {
-                        outbox.frames.extend(subscription.take_bundle());
+                    if parcel_due.take().is_some() {
+                        outbox.frames.extend(subscription.take_parcel());
                     }
                     outbox.push_batch(id, batch);
                 }
-                Delivery::Bundle(wait) => {
+                Delivery::Parcel(wait) => {
                     let due = Instant::now() + wait;
-                    bundle_due = Some(bundle_due.map_or(due, |earlier| earlier.min(due)));
+                    parcel_due = Some(parcel_due.map_or(due, |earlier| earlier.min(due)));
                 }
             },
-            // A bundle stays where it is while the link is busy, and holds later batches back once full.
-            () = sleep_until(bundle_due), if outbox.frames.is_empty() => {
-                bundle_due = None;
-                outbox.frames.extend(subscription.take_bundle());
+            // A parcel stays where it is while the link is busy, and holds later batches back once full.
+            () = sleep_until(parcel_due), if outbox.frames.is_empty() => {
+                parcel_due = None;
+                outbox.frames.extend(subscription.take_parcel());
             }
             request = requests.next() => match request? {
                 Some(request) => handle_request(request, shared, &job, &subscription, &mut outbox)?,

@@ -17,6 +17,11 @@ const SHAPES: &str = "boxes are [count, 4], or a list of four numbers for each";
 
 /// The type of a field that must hold boxes.
 pub(crate) fn box_type(scope: &Scope, name: &str) -> Result<Option<Type>> {
+    if let Some(known) = scope.get(name)?.filter(|known| known.dtype == DType::Str) {
+        let cause = "as lists are if some differ in length; to find those records in JSON Lines, \
+                     give the field a dtype in columns=";
+        return Err(known.refuse(name, cause));
+    }
     let Some(known) = scope.numbers(name)? else { return Ok(None) };
     let fits = match &known.shape {
         Shape::Ragged(item) => matches!(item[..], [] | [4]),

@@ -3,6 +3,7 @@
 mod boxes;
 mod canvas;
 mod chain;
+mod following;
 mod run;
 mod shares;
 
@@ -15,6 +16,7 @@ use forebay_plan::{
 pub(crate) use self::{
     boxes::{Boxes, box_type},
     chain::Chain,
+    following::check_following,
 };
 use crate::{
     args::probability,

@@ -157,7 +157,9 @@ impl<'a> Run<'a> {
             return Ok(());
         };
         let (own, name, other) = (describe(size(mask)), &link.op.image, describe(size(image)));
-        Err(self.fail(link.origin, mask, format!("the mask is {own}, but {name:?} is {other}")))
+        let shapes = "a mask is [height, width], and several are [count, height, width, 1]";
+        let problem = format!("the mask is {own}, but {name:?} is {other}; {shapes}");
+        Err(self.fail(link.origin, mask, problem))
     }
 
     /// Queues a stage's steps on the image and its masks, and applies them to its boxes.

@@ -123,6 +123,9 @@ impl Mixup {
         number::load_floats(bytes, labels.dtype(), &mut values);
         match values[..] {
             _ if shape == [out.len()] && out.len() > 1 => {
+                if let Some(value) = values.iter().find(|value| !(0.0..=1.0).contains(*value)) {
+                    return refuse(format!("it holds {value}, but {}", label_shapes(out.len())));
+                }
                 out.iter_mut().zip(values).for_each(|(out, value)| *out += (weight * value) as f32);
             }
             [class] if class.fract() == 0.0 && (0.0..out.len() as f64).contains(&class) => {

@@ -42,12 +42,15 @@ use std::sync::Arc;
 
 use forebay_plan::{Plan, Result, Stage};
 
-use crate::{op::Op, scope::Scope};
+use crate::{image::check_following, op::Op, scope::Scope};
 
 /// Checks the stage at `index` against the fields in scope, updates those, and gives the stage's work.
 pub(crate) fn plan(plan: &Plan, index: usize, scope: &mut Scope) -> Result<Op> {
     let (stage, place) = (&plan.stages()[index], plan.place(index));
     let asset = plan.asset_of(stage);
+    if let Some(moved) = stage.annotations() {
+        check_following(&plan.stages()[..index], moved, scope)?;
+    }
     match stage.clone() {
         Stage::Cast(stage) => cast::plan(stage, scope),
         Stage::CausalLm(stage) => causal_lm::plan(stage, scope),

@@ -12,19 +12,19 @@ use forebay_proto::{batch::Outgoing, framing::put_small_batch};
 /// The longest that a batch waits for others.
 pub(crate) const MAX_WAIT: Duration = Duration::from_millis(1);
 const MAX_BATCH_BYTES: usize = 16 << 10;
-/// A bundle is not charged to the memory pool, so this bounds what a stalled reader holds.
+/// A parcel is not charged to the memory pool, so this bounds what a stalled reader holds.
 const MAX_BYTES: usize = 64 << 10;
 /// Half a reader's credit, so that the worker has more to do while the reader takes these.
 const MAX_BATCHES: usize = 32;
 
 /// The messages of some small batches.
 #[derive(Default)]
-pub(crate) struct Bundle {
+pub(crate) struct Parcel {
     messages: BytesMut,
     batches: usize,
 }
 
-impl Bundle {
+impl Parcel {
     pub fn suits(batch: &Outgoing) -> bool {
         batch.buffer_bytes() <= MAX_BATCH_BYTES
     }
