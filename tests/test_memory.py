@@ -96,7 +96,7 @@ def test_a_window_over_the_budget_is_refused_with_the_size_it_needs(folder, clus
     pipeline = data.numbered(folder).shuffle(100_000).batch(8)
     service = cluster.start(1, "--memory", BUDGET).address
     for loader in (fb.Loader(pipeline, service=service), fb.Loader(pipeline, memory=BUDGET)):
-        with pytest.raises(fb.PipelineError, match=r"takes 3\d\d MiB.*buffer_size.*--memory"):
+        with pytest.raises(fb.PipelineError, match=r"holds 3\d\d MiB.*buffer_size.*--memory"):
             list(loader)
 
 
