@@ -11,12 +11,10 @@ pub(crate) fn check_following(before: &[Stage], moved: Annotations, scope: &Scop
     let mut earlier =
         before.iter().rev().take_while(keeps_fields).filter_map(|stage| stage.annotations());
     let image = moved.image;
-    let is_clips_mask = |own: Annotations| {
-        own.masks.iter().any(|mask| mask == image)
-            && dims(scope, own.image).len() == 4
-            && matches!(dims(scope, image)[..], [_, _, last] if last != Some(1))
+    let was_frame_mask = |own: Annotations| {
+        own.masks.iter().any(|mask| mask == image) && is_frame_mask(scope, own.image, image)
     };
-    if earlier.clone().any(is_clips_mask) {
+    if earlier.clone().any(was_frame_mask) {
         return Err(Error::pipeline(format!(
             "{image:?} is a clip's mask, and alone would be taken for one image; name it in masks="
         )));
@@ -38,6 +36,12 @@ pub(crate) fn check_following(before: &[Stage], moved: Annotations, scope: &Scop
         }
     }
     Ok(())
+}
+
+/// Whether `image` is a clip, and `mask` is `[frames, height, width]`.
+pub(super) fn is_frame_mask(scope: &Scope, image: &str, mask: &str) -> bool {
+    dims(scope, image).len() == 4
+        && matches!(dims(scope, mask)[..], [_, _, last] if last != Some(1))
 }
 
 /// The dimensions of a field, or none if it is not known to be an array.

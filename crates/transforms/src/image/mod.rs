@@ -117,17 +117,12 @@ impl ImageOp {
     /// Checks the masks and boxes that are to move with the image.
     pub fn annotated(mut self, scope: &mut Scope, moved: Annotations) -> Result<Self> {
         distinct([&self.image].into_iter().chain(moved.masks).chain(moved.boxes))?;
-        let rank = |known: &Type| match &known.shape {
-            Shape::Array(dims) => Some(dims.len()),
-            _ => None,
-        };
-        let is_clip = scope.get(&self.image)?.as_ref().and_then(rank) == Some(4);
         for field in moved.masks {
             let mut mask = Mask { field: field.clone(), fill: Vec::new(), has_frames: false };
             if let Some(known) = movable_type(scope, field)? {
                 let fill = literal::encode(&moved.mask_fill.into(), known.dtype);
                 mask.fill = fill.map_err(|error| error.context("mask_fill"))?;
-                mask.has_frames = is_clip && rank(&known) == Some(3) && channels(&known) != Some(1);
+                mask.has_frames = following::is_frame_mask(scope, &self.image, field);
             }
             self.masks.push(mask);
         }
