@@ -7,7 +7,17 @@ import pytest
 from PIL import Image, ImageOps
 
 import forebay as fb
-from support.data import decoded, digests, example, photos, picture, write_images, write_tfrecord
+from support.data import (
+    decoded,
+    digests,
+    each,
+    example,
+    photos,
+    picture,
+    whole,
+    write_images,
+    write_tfrecord,
+)
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 RANDOM = np.random.default_rng(0)
@@ -16,14 +26,6 @@ RANDOM = np.random.default_rng(0)
 @pytest.fixture(scope="module")
 def rows(tmp_path_factory):
     return decoded(write_images(tmp_path_factory.mktemp("photos"), photos(6)))
-
-
-def each(pipeline, field="image"):
-    return [batch[field][0] for batch in pipeline.batch(1)]
-
-
-def whole(pipeline):
-    return pipeline.batch(100_000)[0]
 
 
 def noise(*shape):

@@ -20,14 +20,10 @@ from support.data import (
     ids,
     numbered,
     picture,
+    whole,
     write_numbered,
     write_tfrecord,
 )
-
-
-def whole(pipeline):
-    (batch,) = fb.Loader(pipeline.batch(100_000))
-    return batch
 
 
 def unpacked(folder):

@@ -16,7 +16,7 @@ from torchvision.transforms import functional as F
 from torchvision.transforms.autoaugment import _apply_op
 
 import forebay as fb
-from support.data import decoded, photos, picture, write_images
+from support.data import decoded, each, photos, picture, whole, write_images
 from support.pixels import (
     DRAWS,
     TOLERANCE,
@@ -29,7 +29,6 @@ from support.pixels import (
     is_flipped,
     opened,
     operations,
-    whole,
 )
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -51,10 +50,6 @@ def images(files):
 @pytest.fixture(scope="module")
 def rows(files, tmp_path_factory):
     return decoded(write_images(tmp_path_factory.mktemp("photos"), files))
-
-
-def each(pipeline, field="image"):
-    return [batch[field][0] for batch in fb.Loader(pipeline.batch(1))]
 
 
 def in_levels(normalized):

@@ -9,7 +9,7 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
 import forebay as fb
-from support.data import photos, picture
+from support.data import photos, picture, whole
 from support.pixels import (
     DRAWS,
     TOLERANCE,
@@ -22,7 +22,6 @@ from support.pixels import (
     is_flipped,
     opened,
     operations,
-    whole,
 )
 
 # Masks are resized as Pillow images: on tensors, torchvision's nearest is off by half a pixel.

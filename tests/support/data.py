@@ -133,3 +133,14 @@ def digests(batches):
 
 def ids(batches, name="id"):
     return [value for batch in batches for value in batch[name].tolist()]
+
+
+def whole(pipeline):
+    """All records as one batch."""
+    (batch,) = fb.Loader(pipeline.batch(100_000))
+    return batch
+
+
+def each(pipeline, field="image"):
+    """A field's value in each record, whatever its shape."""
+    return [batch[field][0] for batch in fb.Loader(pipeline.batch(1))]

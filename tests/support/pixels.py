@@ -17,11 +17,6 @@ def opened(file):
     return Image.open(io.BytesIO(file)).convert("RGB")
 
 
-def whole(pipeline):
-    (batch,) = fb.Loader(pipeline.batch(100_000))
-    return batch
-
-
 def copies(image, count):
     return fb.from_arrays({"image": np.asarray(image)[None]}).repeat(count)
 
